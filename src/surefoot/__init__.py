@@ -1,0 +1,1 @@
+"""Exact nearest-neighbour search and dependable compute on any GPU."""
