@@ -1,0 +1,1 @@
+"""The `surefoot` command: one module for each command, listed in `main`."""

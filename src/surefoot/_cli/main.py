@@ -1,0 +1,124 @@
+"""Chooses a command, runs it, and turns its failures into a message and an exit code.
+
+A command is a module of this package with `add_arguments(parser)` and `run(args) -> int`. It is
+imported only once it is chosen, so that `surefoot --help` pays for none of them.
+"""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from surefoot._errors import BadTypeError, BadValueError, SurefootError
+
+# Name: (module, one line of help).
+COMMANDS = {
+    "demo": ("demo", "search real vectors on the best device, and check the answers"),
+    "knn": ("knn", "find the exact nearest neighbours of the vectors in a file"),
+    "verify": ("verify", "measure the recall of another tool's answers"),
+    "devices": ("devices", "list the devices that surefoot can use"),
+    "bench": ("bench", "time surefoot beside the peers that are installed"),
+}
+
+# 0 is success, and 1 is a check that ran and failed; commands return those themselves.
+EXIT_BAD_INPUT = 2
+EXIT_CANNOT_RUN = 3
+# What a shell reports for a process that SIGINT or SIGPIPE ended.
+EXIT_INTERRUPTED = 130
+EXIT_CLOSED_PIPE = 141
+
+_EPILOG = """\
+examples:
+  surefoot demo
+  surefoot knn base.fvecs queries.fvecs -k 100 -o truth.ivecs
+  surefoot knn embeddings.npy --metric cosine --radius 0.02
+  surefoot verify base.fvecs queries.fvecs answers.ivecs
+
+`surefoot COMMAND --help` describes a command.
+
+exit codes:
+  0 done, 1 a check failed, 2 bad arguments or input, 3 no device, memory or disk for the work
+"""
+
+
+class _PrintVersion(argparse.Action):
+    """Like argparse's own version action, but reads the package's metadata only when asked."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> None:
+        from importlib import metadata
+
+        try:
+            version = metadata.version("surefoot")
+        except metadata.PackageNotFoundError:
+            version = "(a source tree that is not installed)"
+        print(f"surefoot {version}")
+        parser.exit()
+
+
+def _parser(chosen: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="surefoot",
+        description="Exact nearest-neighbour search and dependable compute on any vendor's GPU.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="print the version")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, (module_name, summary) in COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        if name == chosen:
+            module = importlib.import_module(f"surefoot._cli.{module_name}")
+            module.add_arguments(command)
+            command.set_defaults(_run=module.run)
+    return parser
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    parser = _parser(argv[0] if argv else None)
+    try:
+        args = parser.parse_args(argv)
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    if "_run" not in args:
+        parser.print_help(sys.stderr)
+        return EXIT_BAD_INPUT
+    return int(args._run(args))
+
+
+def _fail(message: object, code: int) -> int:
+    print(f"surefoot: error: {message}", file=sys.stderr)
+    return code
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line `argv` (by default the process's own) and return its exit code."""
+    try:
+        code = _dispatch(sys.argv[1:] if argv is None else argv)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes standard output again at exit, and would report the closed pipe then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return EXIT_CLOSED_PIPE
+    except KeyboardInterrupt:
+        print("surefoot: interrupted", file=sys.stderr)
+        return EXIT_INTERRUPTED
+    except (BadValueError, BadTypeError) as error:
+        return _fail(error, EXIT_BAD_INPUT)
+    except SurefootError as error:
+        return _fail(error, EXIT_CANNOT_RUN)
+    except MemoryError as error:
+        return _fail(f"out of memory. {error}".strip(), EXIT_CANNOT_RUN)
+    except OSError as error:
+        wrong_path = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
+        return _fail(
+            f"{error.filename}: {error.strerror}" if error.filename else error,
+            EXIT_BAD_INPUT if isinstance(error, wrong_path) else EXIT_CANNOT_RUN,
+        )
+    return code

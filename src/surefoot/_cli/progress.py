@@ -1,0 +1,37 @@
+"""A progress bar for the calls that report through `surefoot._progress`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+from surefoot._progress import listening
+
+# Work that ends sooner than this shows no bar.
+_DELAY_SECONDS = 1.0
+# A log file keeps every redraw, so it gets far fewer of them than a terminal.
+_LOG_INTERVAL_SECONDS = 10.0
+
+
+@contextmanager
+def progress_bar(description: str, unit: str = " queries") -> Iterator[None]:
+    """Show on standard error how far the calls inside have come, if they take long."""
+    terminal = sys.stderr.isatty()
+    with tqdm(
+        desc=description,
+        unit=unit,
+        unit_scale=True,
+        file=sys.stderr,
+        delay=_DELAY_SECONDS,
+        mininterval=0.1 if terminal else _LOG_INTERVAL_SECONDS,
+        leave=not terminal,
+        dynamic_ncols=terminal,
+    ) as bar:
+
+        def show(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        with listening(show):
+            yield
