@@ -1,0 +1,1 @@
+"""Reads vectors from the files that people keep them in."""

@@ -1,0 +1,84 @@
+"""FAISS's flat index files, with or without an id map around them. FAISS itself is not needed.
+
+A file is a four-letter kind, a common header, and then the rows. An id map has the same header,
+then a whole inner index, then the ids.
+"""
+
+import os
+import struct
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from surefoot.formats._source import Source, open_source
+
+Wrapper = Literal["IndexIDMap", "IndexIDMap2"]
+
+_FLAT = (b"IxF2", b"IxFI", b"IxFl")
+_WRAPPERS: dict[bytes, Wrapper] = {b"IxMp": "IndexIDMap", b"IxM2": "IndexIDMap2"}
+KINDS = (*_FLAT, *_WRAPPERS)
+
+# Kind, dimensions, rows, two unused numbers, whether it is trained, metric.
+_HEADER = "<4siq16x?i"
+_METRICS = {0: "inner_product", 1: "sqeuclidean", 2: "manhattan", 3: "chebyshev"}
+
+
+class FlatIndex(NamedTuple):
+    rows: NDArray[np.float32]  # Memory-mapped, read-only, and not aligned to four bytes.
+    metric: str  # surefoot's name for it. FAISS's L2 is "sqeuclidean".
+    ids: NDArray[np.int64] | None  # As stored: FAISS allows repeated and negative ids.
+    wrapper: Wrapper | None
+
+
+def read_flat_index(path: str | os.PathLike[str]) -> FlatIndex:
+    """Read the flat index at `path`. Any other kind of FAISS index is a `BadValueError`."""
+    with open_source(path) as source:
+        return parse_flat_index(source)
+
+
+def parse_flat_index(source: Source) -> FlatIndex:
+    wrapper = _WRAPPERS.get(source.bytes_at(0, 4))
+    offset = _header(source, 0)[3] if wrapper else 0
+    kind = source.bytes_at(offset, 4)
+    if len(kind) == 4 and kind not in _FLAT:
+        raise source.error(
+            f"this is not a flat FAISS index: its kind is {kind.decode('latin-1')!r}. Only "
+            "IndexFlat, alone or in an IndexIDMap, is read; save the vectors themselves instead"
+        )
+    dimensions, count, metric, offset = _header(source, offset)
+    rows, offset = _vector(source, offset, "<f4", (count, dimensions))
+    ids = None
+    if wrapper:
+        mapped_ids, offset = _vector(source, offset, "<i8", (count,))
+        ids = np.array(mapped_ids, np.int64)
+    if offset != source.size:
+        raise source.error(f"{source.size - offset:,} bytes follow the end of the FAISS index")
+    return FlatIndex(rows, metric, ids, wrapper)
+
+
+def _header(source: Source, offset: int) -> tuple[int, int, str, int]:
+    """Dimensions, rows, metric, and the offset of what follows."""
+    _, dimensions, count, _, code = source.unpack(_HEADER, offset)
+    if code not in _METRICS:
+        raise source.error(
+            f"the index uses FAISS's metric number {code}; only inner product, L2, L1 and Linf "
+            "are supported"
+        )
+    # Metrics after the first two are followed by a float32 argument.
+    end = offset + struct.calcsize(_HEADER) + (4 if code > 1 else 0)
+    return dimensions, count, _METRICS[code], end
+
+
+def _vector(
+    source: Source, offset: int, dtype: str, shape: tuple[int, ...]
+) -> tuple[NDArray[Any], int]:
+    """An array that is stored after its own length, and the offset of what follows."""
+    (length,) = source.unpack("<Q", offset)
+    values = source.map(offset + 8, dtype, shape)
+    if length != values.size:
+        raise source.error(
+            f"the FAISS index is damaged: its header promises {values.size:,} values, but "
+            f"{length:,} are stored"
+        )
+    return values, offset + 8 + values.nbytes

@@ -1,0 +1,96 @@
+"""An open input file that can be mapped, whether it came as a file, a pipe or an archive."""
+
+import bz2
+import gzip
+import lzma
+import os
+import shutil
+import stat
+import struct
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from math import prod
+from pathlib import PurePath
+from typing import IO, Any, Literal
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from surefoot._errors import BadValueError
+
+_UNPACKERS: dict[str, Callable[[IO[bytes]], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+}
+
+
+class Source:
+    """A seekable file, with reads that check its real size before they trust a header."""
+
+    def __init__(self, name: str, suffix: str, file: IO[bytes]) -> None:
+        self.name = name
+        self.suffix = suffix
+        self.file = file
+        self.size = file.seek(0, os.SEEK_END)
+
+    def error(self, problem: str) -> BadValueError:
+        return BadValueError(f"{self.name}: {problem}")
+
+    def bytes_at(self, offset: int, count: int) -> bytes:
+        """Up to `count` bytes; fewer where the file ends."""
+        self.file.seek(offset)
+        return self.file.read(count)
+
+    def unpack(self, layout: str, offset: int) -> tuple[Any, ...]:
+        """The header fields at `offset`, laid out as for `struct`."""
+        size = struct.calcsize(layout)
+        if offset + size > self.size:
+            raise self.error(f"the file is cut short: it ends in a header, at {self.size:,} bytes")
+        return struct.unpack(layout, self.bytes_at(offset, size))
+
+    def map(
+        self, offset: int, dtype: DTypeLike, shape: tuple[int, ...], order: Literal["C", "F"] = "C"
+    ) -> NDArray[Any]:
+        """A read-only array over the file's own bytes. It stays valid once the file is closed."""
+        dtype = np.dtype(dtype)
+        extent = " x ".join(f"{side:,}" for side in shape)
+        if any(not 0 <= side < 2**56 for side in shape):
+            raise self.error(f"the header is damaged: it gives a size of {extent}")
+        end = offset + prod(shape) * dtype.itemsize
+        if end > self.size:
+            raise self.error(
+                f"the file is cut short: its header promises {extent} {dtype.name} values, which "
+                f"take {end:,} bytes, but it holds {self.size:,}"
+            )
+        if end == offset:
+            return np.empty(shape, dtype)
+        return np.memmap(self.file, dtype, "r", offset, shape, order)
+
+
+@contextmanager
+def open_source(path: str | os.PathLike[str]) -> Iterator[Source]:
+    """Open `path`. A pipe or a compressed file is first copied to a nameless temporary file."""
+    name = os.fspath(path)
+    pure = PurePath(name.lower())
+    unpacker = _UNPACKERS.get(pure.suffix)
+    suffix = PurePath(pure.stem).suffix if unpacker else pure.suffix
+    with ExitStack() as stack:
+        file: IO[bytes] = stack.enter_context(open(name, "rb"))
+        if unpacker or not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            try:
+                shutil.copyfileobj(unpacker(file) if unpacker else file, copy)
+            except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
+                if getattr(error, "errno", None):  # The disk's fault, not the archive's.
+                    raise
+                raise BadValueError(
+                    f"{name}: the {pure.suffix} file is cut short or damaged ({error})"
+                ) from error
+            file = copy
+        source = Source(name, suffix, file)
+        if not source.size:
+            raise source.error("the file is empty")
+        yield source
