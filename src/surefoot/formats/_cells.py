@@ -1,0 +1,110 @@
+"""The ways in which people and spreadsheets write a number in a cell."""
+
+import re
+from collections.abc import Sequence
+from enum import Enum, auto
+from math import nan
+
+import numpy as np
+from numpy.typing import NDArray
+
+MARKS = (".", ",")
+
+
+class Cell(Enum):
+    NUMBER = auto()  # The same under either decimal mark: 12
+    POINT = auto()  # A number only under a decimal point: 12.5 or 1,234.5
+    COMMA = auto()  # A number only under a decimal comma: 12,5 or 1.234,5
+    AMBIGUOUS = auto()  # A different number under each: 1,234
+    QUANTITY = auto()  # Meant as a number, but with a sign that changes its meaning: $5 or 5%
+    LIST = auto()
+    MISSING = auto()
+    TEXT = auto()
+
+
+_MISSING = re.compile(
+    r"(?i)|[-.?\u2013\u2014]+|n\.?/?a\.?|<na>|null|none|nil|missing|unknown|\\n"
+    r"|[-+]?(nan|inf|infinity|\u221e)|#[a-z/0]+[!?]?|#+"
+)
+_QUANTITY = re.compile(r"-?[$€£¥₹] ?-?[\d.,]+|-?[\d., \xa0\u202f]+[$€£¥₹%]")
+_LIST = re.compile(r"(?s)[\[{]\s*(?:[-+.\d]|nan).*[\]}]")
+# The typographic minus, full-width forms, and the spaces and apostrophes that group digits.
+_TO_ASCII = {
+    **{code: code - 0xFEE0 for code in range(0xFF0B, 0xFF1A)},
+    **str.maketrans("\u2212\xa0\u202f\u2009\u2019", "-   '"),
+}
+
+
+def _plain(mark: str) -> str:
+    return rf"[-+]?+(?:[0-9]++(?:[{mark}][0-9]*+)?+|[{mark}][0-9]++)(?:[eE][-+]?+[0-9]++)?+"
+
+
+def _grouped(mark: str, group: str) -> re.Pattern[str]:
+    # Threes, or the twos and a last three of India.
+    return re.compile(
+        rf"[-+]?(?:[1-9]\d{{0,2}}([{group} '])\d{{3}}(?:\1\d{{3}})*"
+        rf"|[1-9]\d?(?:[{group}]\d\d)+,\d{{3}})(?:[{mark}]\d*)?",
+        re.ASCII,
+    )
+
+
+_PLAIN = {mark: re.compile(_plain(mark)) for mark in MARKS}
+_GROUPED = {".": _grouped(".", ","), ",": _grouped(",", ".")}
+_UNGROUP = {".": str.maketrans("", "", ", '"), ",": str.maketrans(",", ".", ". '")}
+# A whole run of cells at once, each followed by a NUL: several times faster than one by one.
+_PLAIN_RUN = {mark: re.compile(rf"(?: *+{_plain(mark)} *+\0)*+") for mark in MARKS}
+
+
+def number(cell: str, mark: str) -> float | None:
+    """The cell's value when `mark` is the decimal mark, or None."""
+    text = cell.strip()
+    if not text.isascii():
+        text = text.translate(_TO_ASCII)
+    if text.startswith("(") and text.endswith(")"):
+        text = f"-{text[1:-1]}"
+    elif text.endswith("-"):
+        text = f"-{text[:-1]}"
+    if _PLAIN[mark].fullmatch(text) or _GROUPED[mark].fullmatch(text):
+        return float(text.translate(_UNGROUP[mark]))
+    return None
+
+
+def classify(cell: str) -> Cell:
+    text = cell.strip()
+    if not text[:1].isalpha():
+        point, comma = number(text, "."), number(text, ",")
+        if point is not None and comma is not None:
+            return Cell.NUMBER if point == comma else Cell.AMBIGUOUS
+        if point is not None or comma is not None:
+            return Cell.POINT if comma is None else Cell.COMMA
+        if _QUANTITY.fullmatch(text):
+            return Cell.QUANTITY
+        if _LIST.fullmatch(text):
+            return Cell.LIST
+    return Cell.MISSING if _MISSING.fullmatch(text) else Cell.TEXT
+
+
+def plain_run(cells: Sequence[str], mark: str) -> str | None:
+    """The cells joined by NULs if every one is a plain number under `mark`, or else None."""
+    joined = "\0".join(cells)
+    plain = _PLAIN_RUN[mark].fullmatch(joined + "\0") and joined.count("\0") == len(cells) - 1
+    return joined if plain else None
+
+
+def numbers(cells: Sequence[str], mark: str) -> NDArray[np.float64]:
+    """The cells' values, with NaN for each that is not a number."""
+    joined = plain_run(cells, mark)
+    if joined is None:
+        values = (number(cell, mark) for cell in cells)
+        return np.array([nan if value is None else value for value in values], np.float64)
+    if mark == ",":
+        cells = joined.replace(",", ".").split("\0")
+    return np.fromiter(map(float, cells), np.float64, len(cells))
+
+
+def list_items(cell: str) -> list[str]:
+    """The items of a list written by Python, JSON, NumPy or PostgreSQL; none if it is no list."""
+    text = cell.strip()
+    if not _LIST.fullmatch(text):
+        return []
+    return text[1:-1].split(",") if "," in text else text[1:-1].split()

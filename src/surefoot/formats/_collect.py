@@ -1,0 +1,68 @@
+"""Gathers blocks of rows into `Vectors`, leaving out incomplete rows when that was asked for."""
+
+from collections.abc import Callable, Sequence
+from itertools import chain, compress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from surefoot.formats._options import Options
+from surefoot.formats._source import Source
+from surefoot.formats._spool import Spool
+from surefoot.formats._vectors import Vectors
+
+
+class Collector:
+    """Takes rows in which a reader has marked every value that it could not read as NaN."""
+
+    def __init__(self, source: Source, options: Options) -> None:
+        self._source = source
+        self._options = options
+        self._spool = Spool()
+        # Tuples of text are invisible to the garbage collector, which would rescan a long list.
+        self._labels: list[tuple[str, ...]] = []
+        self._complete: list[NDArray[np.bool_]] = []
+        self._first_problem = ""
+        self.seen = 0
+
+    def add(
+        self,
+        rows: NDArray[Any],
+        labels: Sequence[str] | None,
+        problem: Callable[[int], str],
+        complete: NDArray[np.bool_] | None = None,
+    ) -> None:
+        """Add a block. `problem(i)` says what is wrong with its row i, and where in the file."""
+        finite = np.isfinite(rows).all(axis=1)
+        complete = finite if complete is None else complete & finite
+        if not complete.all():
+            self._first_problem = self._first_problem or problem(int(complete.argmin()))
+            if not self._options.skip_incomplete:
+                raise self._source.error(
+                    f"{self._first_problem}. Correct it, choose other columns with "
+                    f"{self._options.spell('columns')}, or leave such rows out with "
+                    f"{self._options.spell('skip_incomplete')}"
+                )
+            rows = rows[complete]
+        self._spool.append(rows)
+        if labels is not None:
+            self._labels.append(tuple(compress(labels, complete.tolist())))
+        self._complete.append(complete)
+        self.seen += len(complete)
+
+    def finish(self, columns: tuple[str, ...] | None, notes: Sequence[str]) -> Vectors:
+        skipped = self.seen - self._spool.count
+        if skipped and not self._spool.count:
+            raise self._source.error(f"every row is incomplete. First: {self._first_problem}")
+        ids, left_out = None, np.empty(0, np.int64)
+        if skipped:
+            complete = np.concatenate(self._complete)
+            ids, left_out = np.flatnonzero(complete), np.flatnonzero(~complete)
+            note = (
+                f"skipped {skipped:,} of {self.seen:,} rows as incomplete; the others keep their "
+                f"row numbers. First: {self._first_problem}"
+            )
+            notes = [*notes, note]
+        labels = tuple(chain.from_iterable(self._labels)) if self._labels else None
+        return Vectors(self._spool.finish(), ids, labels, columns, None, left_out, tuple(notes))

@@ -1,0 +1,223 @@
+"""Decides which of a table's columns make the vector and which one names the rows."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from enum import Enum
+from functools import cached_property
+from typing import NamedTuple
+
+from surefoot._errors import BadValueError
+from surefoot.formats._options import Options
+from surefoot.formats._source import Source
+
+_IDENTIFIER = re.compile(r"(?i:id|index|unnamed: \d+|__index_level_\d+__|.*[_ .-]id)|.*[a-z]I[Dd]")
+_LATITUDE = re.compile(r"(decimal)?lat(itude)?(deg(rees)?)?")
+_LONGITUDE = re.compile(r"(decimal)?(lon|lng|long|longitude)(deg(rees)?)?")
+_POSITIONS = re.compile(r"(\d{1,9})(?:-(\d{1,9}))?")
+
+
+class NoSuchColumnError(BadValueError):
+    """A column that was asked for is not in the table."""
+
+
+class Kind(Enum):
+    """What a column holds. The value is the reason for leaving such a column out."""
+
+    NUMBER = "not chosen"
+    LIST = "a list"
+    TEXT = "not numbers"
+    EMPTY = "empty"
+    IDENTIFIER = "an id or index"
+
+
+class Choice(NamedTuple):
+    positions: list[int]
+    id_position: int | None
+    names: tuple[str, ...] | None
+    notes: list[str]
+
+
+def simplify(name: str) -> str:
+    """A column name without what people vary freely: case, spaces, underscores and hyphens."""
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+class Columns:
+    """A table's columns: `width` of them, with `names` if it has a header."""
+
+    def __init__(
+        self, source: Source, options: Options, names: Sequence[str] | None, width: int
+    ) -> None:
+        self.source = source
+        self.options = options
+        self.names = names
+        self.width = width
+
+    def title(self, position: int) -> str:
+        return self.names[position] if self.names and self.names[position] else str(position)
+
+    def describe(self, position: int) -> str:
+        named = self.names and self.names[position]
+        return f"column {named!r}" if named else f"column {position} (counting from 0)"
+
+    def choose(self, kinds_of: Callable[[Sequence[int]], Sequence[Kind]]) -> Choice:
+        """Choose. `kinds_of(positions)` may be costly, so it is called once, with few of them."""
+        id_position = self._id_position()
+        positions = self._requested()
+        reasons = dict.fromkeys(range(self.width), Kind.NUMBER)
+        if positions is None:
+            candidates = [position for position in reasons if position != id_position]
+            reasons.update(zip(candidates, kinds_of(candidates), strict=True))
+            positions = self._by_kind(candidates, reasons)
+        elif positions:
+            kinds_of(positions)
+        if self.options.coordinates and set(self._coordinates(positions)) == set(positions):
+            positions = self._coordinates(positions)
+        names = tuple(self.names[position] for position in positions) if self.names else None
+        return Choice(positions, id_position, names, self._notes(positions, id_position, reasons))
+
+    def _id_position(self) -> int | None:
+        wanted, data = self.options.id_column, self.options.inherits("id_column")
+        if wanted is None:
+            return None
+        try:
+            found = self._find(wanted)
+        except NoSuchColumnError:
+            if data is None:
+                raise
+            return None
+        if len(found) != 1:
+            raise self.source.error(f"{self.options.spell('id_column')} takes a single column")
+        if data is not None and not self._named(wanted):
+            # The data's id position means nothing in queries that have no column to spare.
+            needed = len(data.columns) if data.columns else data.rows.shape[1]
+            return found[0] if self.width > needed else None
+        return found[0]
+
+    def _requested(self) -> list[int] | None:
+        wanted, data = self.options.columns, self.options.inherits("columns")
+        if data is not None and data.columns and all(data.columns) and self.names:
+            lone_list = len(data.columns) == 1 and data.rows.shape[1] > 1
+            if lone_list and not self._named(data.columns[0]):
+                return None
+            if tuple(self.names) == data.columns:
+                return list(range(self.width))
+            if self.options.coordinates and self._coordinates(range(self.width)):
+                return self._coordinates(range(self.width))
+            return [self._find(name, by_position=False)[0] for name in data.columns]
+        if wanted is None:
+            return self._coordinates(range(self.width)) or None
+        try:
+            positions = [position for item in wanted for position in self._find(item)]
+        except NoSuchColumnError:
+            if data is None:
+                raise
+            return None
+        if len(set(positions)) < len(positions):
+            raise self.source.error(f"{self.options.spell('columns')} names a column twice")
+        return positions
+
+    def _by_kind(self, candidates: list[int], kinds: dict[int, Kind]) -> list[int]:
+        for position in candidates:
+            if kinds[position] is Kind.NUMBER and self._is_identifier(position):
+                kinds[position] = Kind.IDENTIFIER
+        option = self.options.spell("columns")
+        lists = [position for position in candidates if kinds[position] is Kind.LIST]
+        if len(lists) > 1:
+            raise self.source.error(
+                f"several columns hold lists of numbers: {self._list(lists)}. "
+                f"Choose one with {option}"
+            )
+        numbers = lists or [position for position in candidates if kinds[position] is Kind.NUMBER]
+        if not numbers:
+            found = self._with_reasons(candidates, kinds) or "only the id column"
+            raise self.source.error(
+                f"there is no column of numbers to search; found {found}. "
+                f"Name the columns with {option}, or check {self.options.spell('delimiter')}"
+            )
+        return numbers
+
+    def _is_identifier(self, position: int) -> bool:
+        if not self.names:
+            return False
+        # A blank name marks an index only where pandas and R put one: first.
+        name = self.names[position]
+        return bool(_IDENTIFIER.fullmatch(name)) if name else position == 0
+
+    def _coordinates(self, among: Sequence[int]) -> list[int]:
+        """The latitude and the longitude, where they are wanted and the names leave no doubt."""
+        if not (self.options.coordinates and self.names):
+            return []
+        found = [
+            [position for position in among if pattern.fullmatch(simplify(self.names[position]))]
+            for pattern in (_LATITUDE, _LONGITUDE)
+        ]
+        return found[0] + found[1] if len(found[0]) == len(found[1]) == 1 else []
+
+    @cached_property
+    def _lookup(self) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
+        exact: dict[str, list[int]] = {}
+        loose: dict[str, list[int]] = {}
+        for position, name in enumerate(self.names or ()):
+            exact.setdefault(name, []).append(position)
+            loose.setdefault(simplify(name), []).append(position)
+        return exact, loose
+
+    def _named(self, item: str | int) -> list[int]:
+        if not isinstance(item, str):
+            return []
+        exact, loose = self._lookup
+        # Simplified, the range 1-2 would be the name 12.
+        return exact.get(item) or (
+            [] if _POSITIONS.fullmatch(item) else loose.get(simplify(item), [])
+        )
+
+    def _find(self, item: str | int, by_position: bool = True) -> list[int]:
+        """The column of that name or else, counting from 0, of that position or range."""
+        named = self._named(item)
+        if len(named) > 1:
+            raise self.source.error(
+                f"columns {named[0]} and {named[1]} are both named {item!r}; give "
+                f"{self.options.spell('columns')} by position, counting from 0"
+            )
+        if named:
+            return named
+        span = _POSITIONS.fullmatch(str(item).strip()) if by_position else None
+        if span and int(span[1]) <= int(span[2] or span[1]) < self.width:
+            return list(range(int(span[1]), int(span[2] or span[1]) + 1))
+        there = (
+            f"The columns are {self._list(range(self.width))}"
+            if self.names
+            else f"The columns have no names, so give positions from 0 to {self.width - 1}"
+        )
+        if not by_position:
+            there += f". Name those that match the data's with {self.options.spell('columns')}"
+        raise NoSuchColumnError(f"{self.source.name}: there is no column {item!r}. {there}")
+
+    def _notes(
+        self, positions: list[int], id_position: int | None, reasons: dict[int, Kind]
+    ) -> list[str]:
+        counting = "" if self.names else " (counting from 0)"
+        notes = [f"using columns {self._list(positions)}{counting}"] if positions else []
+        if id_position is not None:
+            notes.append(f"ids from {self.describe(id_position)}")
+        used = {*positions, id_position}
+        others = [position for position in range(self.width) if position not in used]
+        if positions and others:
+            notes.append(f"left out {self._with_reasons(others, reasons)}")
+        return notes
+
+    def _with_reasons(self, positions: Sequence[int], reasons: dict[int, Kind]) -> str:
+        groups = {kind: [it for it in positions if reasons[it] is kind] for kind in Kind}
+        return "; ".join(f"{self._list(it)} ({kind.value})" for kind, it in groups.items() if it)
+
+    def _list(self, positions: Sequence[int]) -> str:
+        def title(position: int) -> str:
+            unnamed = self.names and not self.names[position]
+            return f"unnamed column {position}" if unnamed else self.title(position)
+
+        if len(positions) <= 32:
+            return ", ".join(map(title, positions))
+        first = ", ".join(map(title, positions[:4]))
+        return f"{first}, ..., {title(positions[-1])} ({len(positions):,} in all)"

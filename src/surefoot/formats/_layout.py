@@ -1,0 +1,170 @@
+"""Finds where a delimited table begins: past any title, at its header or at its first row."""
+
+from collections import Counter
+from itertools import pairwise
+from typing import NamedTuple
+
+from surefoot.formats._cells import Cell, classify
+from surefoot.formats._columns import simplify
+from surefoot.formats._options import Options
+from surefoot.formats._records import Record, is_blank
+from surefoot.formats._source import Source
+
+
+class Layout(NamedTuple):
+    line: int  # Of the header, or of the first row where there is none.
+    names: list[str] | None
+    width: int
+    least_width: int  # Without the blank cells that a trailing delimiter adds.
+    notes: list[str]
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+    after_blank: bool
+
+    @property
+    def filled(self) -> int:
+        """How many cells hold something, counting the blank corner above an index column."""
+        return 1 + sum(map(bool, self.cells[1:]))
+
+
+def find_layout(source: Source, options: Options, sample: list[Record]) -> Layout:
+    rows = [
+        _Row(line, [cell.strip() for cell in cells], is_blank(above))
+        for (_, above), (line, cells) in pairwise([(0, []), *sample])
+        if not is_blank(cells)
+    ]
+    if not rows:
+        raise source.error("the file begins with nothing but blank lines")
+    if options.header:
+        start = next((at for at, row in enumerate(rows) if row.line == options.header), None)
+        if start is None:
+            raise source.error(f"no header starts on line {options.header}")
+        named = True
+    elif options.header == 0:
+        start, named = 0, False
+    else:
+        start, named = _Guess(source, options, rows).start()
+
+    line, cells, _ = rows[start]
+    notes = []
+    if start:
+        title = _shorten(" ".join(filter(None, rows[0].cells)))
+        notes.append(f"skipped what is above line {line}, beginning {title!r}")
+    if options.header is None and not named:
+        notes.append(f"found no header, so line {line} is the first row")
+    if options.header is None and named and classify(cells[-1]) is Cell.NUMBER:
+        notes.append(f"took line {line} as the header; {options.spell('header')} 0 makes it a row")
+    least_width = max(position for position, cell in enumerate(cells) if cell) + 1
+    names = [cells[0].removeprefix("# "), *cells[1:]] if named else None
+    return Layout(line, names, len(cells), least_width, notes)
+
+
+def _shorten(text: str) -> str:
+    return text if len(text) <= 40 else f"{text[:37]}..."
+
+
+class _Guess:
+    """Tells a header from a row by what it holds in the columns that hold numbers further down."""
+
+    def __init__(self, source: Source, options: Options, rows: list[_Row]) -> None:
+        self.source = source
+        self.options = options
+        self.rows = rows
+        later = rows[len(rows) // 2 :][:20]
+        self.usual_fill = Counter(row.filled for row in later).most_common(1)[0][0]
+        votes: Counter[int] = Counter()
+        for row in later:
+            for position, kind in enumerate(map(classify, row.cells)):
+                if kind is not Cell.MISSING:
+                    votes[position] += -1 if kind is Cell.TEXT else 2
+        self.numeric = sorted(position for position, vote in votes.items() if vote > 0)
+
+    def start(self) -> tuple[int, bool]:
+        """The row at which the table starts, and whether it is a header."""
+        rows = self.rows
+        first_data = next((at for at, row in enumerate(rows) if self._is_data(row)), len(rows))
+        for at, row in enumerate(rows[: first_data + 1]):
+            if self._has_requested_names(row):
+                return at, True
+        if not self.numeric:
+            return next(at for at, row in enumerate(rows) if row.filled >= self.usual_fill), True
+        headers = [at for at in range(first_data) if self._is_header(rows[at])]
+        if headers:
+            fullest = max(rows[at].filled for at in headers)
+            headers = [at for at in headers if rows[at].filled == fullest]
+            # Text below the header is a faulty row, to be reported; a title stands apart.
+            return next((at for at in headers[::-1] if rows[at].after_blank), headers[0]), True
+        start = 0
+        while start < min(first_data, len(rows) - 1) and self._is_title(start, first_data):
+            start += 1
+        return start, self._is_numbered_header(start)
+
+    def _count(self, row: _Row) -> tuple[int, int]:
+        """How many of the numeric columns hold numbers in this row, and how many hold text."""
+        kinds = [classify(row.cells[it]) for it in self.numeric if it < len(row.cells)]
+        texts = kinds.count(Cell.TEXT)
+        return len(kinds) - texts - kinds.count(Cell.MISSING), texts
+
+    def _is_data(self, row: _Row) -> bool:
+        return self._count(row)[0] * 2 > len(self.numeric) and row.filled * 2 > self.usual_fill
+
+    def _is_header(self, row: _Row) -> bool:
+        texts = self._count(row)[1]
+        corner = self.numeric[0] == 0 and not row.cells[0]
+        return texts > 0 and (texts + corner) * 2 > len(self.numeric)
+
+    def _is_title(self, at: int, first_data: int) -> bool:
+        row = self.rows[at]
+        apart = any(below.after_blank for below in self.rows[at + 1 : first_data + 1])
+        return (
+            classify(row.cells[0]) is Cell.TEXT
+            and row.filled < self.usual_fill
+            and (apart or not self._count(row)[0])
+        )
+
+    def _has_requested_names(self, row: _Row) -> bool:
+        data = self.options.inherits("columns")
+        requested = (data and data.columns) or self.options.columns
+        names = {
+            simplify(name)
+            for name in requested or [self.options.id_column or 0]
+            if isinstance(name, str) and classify(name.replace("-", "")) is Cell.TEXT
+        }
+        # A title of one word may be a column's name too.
+        full = row.filled * 2 > self.usual_fill
+        return full and bool(names) and names <= set(map(simplify, row.cells))
+
+    def _is_numbered_header(self, at: int) -> bool:
+        """Whether a row of numbers is a header: pandas' 0, 1, 2, or a run of years."""
+        row, below = self.rows[at], self.rows[at + 1 :][:20]
+        corner = not row.cells[0]
+        positions = [it for it in self.numeric if it < len(row.cells) and (it or not corner)]
+        first = _counts_from(row, positions)
+        if first is None or not below or not (first == 0 or 1900 <= first <= 2100):
+            return False
+        if corner:
+            return True
+        if len(positions) < 2:
+            return False
+        cells = [it.cells[at] for it in below for at in positions if at < len(it.cells)]
+        if not any(cell.lstrip("+-").isdigit() for cell in cells):
+            return True
+        if len(positions) == 2 or _counts_from(below[0], positions) is not None:
+            return False
+        option = self.options.spell("header")
+        raise self.source.error(
+            f"line {row.line} counts {first}, {first + 1}, {first + 2}, so it may be a header or "
+            f"a row. Set {option} to {row.line} for a header, or to 0 for none"
+        )
+
+
+def _counts_from(row: _Row, positions: list[int]) -> int | None:
+    """The first of the row's cells at `positions`, if they are consecutive whole numbers."""
+    cells = [row.cells[it] for it in positions if it < len(row.cells)]
+    if not cells or not (cells[0].isascii() and cells[0].isdigit() and len(cells[0]) < 10):
+        return None
+    first = int(cells[0])
+    return first if cells == [str(first + step) for step in range(len(cells))] else None

@@ -1,0 +1,72 @@
+"""What a reader is asked to do."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from surefoot.formats._source import Source
+from surefoot.formats._vectors import Vectors
+
+Role = Literal["data", "queries", "answers"]
+
+# The usual names of each role's array in a file that holds several, likeliest first.
+_ARRAY_NAMES: dict[Role, tuple[str, ...]] = {
+    "data": ("train", "base", "data", "embeddings", "vectors"),
+    "queries": ("test", "queries", "query"),
+    "answers": ("neighbors", "neighbours", "ids", "indices"),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `read`, followed by those that only the command line sets."""
+
+    columns: Sequence[str | int] | None = None
+    id_column: str | int | None = None
+    skip_incomplete: bool = False
+    array: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    header: int | None = None
+
+    role: Role = "data"
+    # The data that these queries go with.
+    data: Vectors | None = None
+    # Which of `columns` and `id_column` were given for the data, and so apply to the queries only
+    # as far as they fit.
+    inherited: Collection[str] = ()
+    # Whether the vectors are a latitude and a longitude.
+    coordinates: bool = False
+    command_line: bool = False
+
+    def inherits(self, option: str) -> Vectors | None:
+        """The data from which these queries take `option`, if they do."""
+        return self.data if option in self.inherited else None
+
+    def spell(self, option: str) -> str:
+        """How this caller writes `option`, for a message that suggests it."""
+        if not self.command_line:
+            return f"`{option}`"
+        prefix = "query-" if self.role == "queries" and "column" in option else ""
+        return f"--{prefix}{option.replace('_', '-')}"
+
+    def choose_array(self, source: Source, shapes: dict[str, tuple[int, ...]]) -> str:
+        """Which of a file's numeric arrays to read."""
+        if self.array in shapes:
+            return self.array
+        if not shapes:
+            raise source.error("the file holds no array of numbers")
+        matrices = [name for name, shape in shapes.items() if len(shape) == 2] or list(shapes)
+        if self.array is None:
+            usual = [name for name in _ARRAY_NAMES[self.role] if name in matrices]
+            if usual or len(matrices) == 1:
+                return (usual or matrices)[0]
+        listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+        way = f"{source.name}:{matrices[0]}" if self.command_line else f"array={matrices[0]!r}"
+        problem = (
+            "the file holds several arrays"
+            if self.array is None
+            else f"there is no array of numbers named {self.array!r}"
+        )
+        raise source.error(f"{problem}. It has {listed}; choose one, as in {way}")

@@ -1,0 +1,169 @@
+"""Word vectors: the text of GloVe, word2vec and fastText, and word2vec's binary form."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+
+from surefoot._progress import advance
+from surefoot.formats._options import Options
+from surefoot.formats._source import Source
+from surefoot.formats._spool import Spool, block_rows
+from surefoot.formats._vectors import Vectors
+
+SUFFIXES = (".vec", ".w2v", ".emb", ".glove")
+
+_HEADER = re.compile(rb"(?:\xef\xbb\xbf)? *(\d{1,15}) +(\d{1,9}) *\r?\n")
+_SAMPLE_BYTES = 1 << 20
+# word2vec itself cuts words at 100 bytes; phrases and titles from other tools run longer.
+_LONGEST_WORD = 1 << 12
+
+
+def has_header(source: Source) -> bool:
+    return _HEADER.match(source.bytes_at(0, 64)) is not None
+
+
+def looks_like_words(source: Source) -> bool:
+    """Whether a text file of no telling suffix has a word and then numbers on each line."""
+    lines = source.bytes_at(0, _SAMPLE_BYTES).split(b"\n", 20)[:20]
+    rows = [tokens for line in lines if (tokens := line.split())]
+    header = _HEADER.match(source.bytes_at(0, 64))
+    if header and len(rows) > 1:
+        return int(header[2]) > 1 and len(rows[1]) == int(header[2]) + 1
+    return (
+        bool(rows)
+        and len(rows[0]) > 2
+        and all(map(_is_number, rows[0][1:]))
+        # A table's tabs, commas or semicolons would show on every line; a word is rarely one.
+        and not all(re.search(rb"[\t,;|]", line) for line in lines if line.strip())
+        and sum(not _is_number(tokens[0]) for tokens in rows) * 2 > len(rows)
+    )
+
+
+def read_words(source: Source, options: Options) -> Vectors:
+    header = _HEADER.match(source.bytes_at(0, 64))
+    if header is None:
+        return _read_text(source, options, None, None)
+    count, width = int(header[1]), int(header[2])
+    # The shortest row is a one-letter word and one-digit numbers, in either form.
+    if not width or count * (1 + 2 * width) > source.size:
+        raise source.error(
+            f"the file is cut short, or its header is wrong: it promises {count:,} words of "
+            f"{width:,} values, but the file holds {source.size:,} bytes"
+        )
+    # After the first word, text goes on in printable characters, and float32 values do not.
+    values = source.bytes_at(header.end(), _LONGEST_WORD).partition(b" ")[2]
+    if source.suffix == ".bin" and re.fullmatch(rb"[-+.\deE ]+\r?", values.partition(b"\n")[0]):
+        binary = len(values.partition(b"\n")[0].split()) < min(width, 64)
+    else:
+        binary = source.suffix == ".bin" or bool(re.search(rb"[\0-\x08\x0e-\x1f]", values))
+    if binary:
+        return _read_binary(source, options, header.end(), count, width)
+    return _read_text(source, options, count, width)
+
+
+class _Words:
+    """Decodes words one at a time, since a single file may mix encodings."""
+
+    def __init__(self, source: Source, options: Options) -> None:
+        self.source = source
+        self.encoding = options.encoding
+        self.labels: list[str] = []
+        self.guessed = 0
+
+    def add(self, word: bytes) -> None:
+        try:
+            self.labels.append(word.decode(self.encoding or "utf-8"))
+        except UnicodeError as error:
+            if self.encoding:
+                raise self.source.error(f"the word {word!r} is not {self.encoding}") from error
+            self.guessed += 1
+            self.labels.append(word.decode("cp1252", "backslashreplace"))
+
+    def with_rows(self, spool: Spool) -> Vectors:
+        note = f"words that are not UTF-8 were read as Windows-1252: {self.guessed:,}"
+        return Vectors(
+            spool.finish(), labels=tuple(self.labels), notes=(note,) if self.guessed else ()
+        )
+
+
+def _read_text(source: Source, options: Options, count: int | None, width: int | None) -> Vectors:
+    words, spool = _Words(source, options), Spool()
+    lines = _lines(source)
+    if count is not None:
+        next(lines)
+    values: list[float] = []
+    for number, line in lines:
+        # Only ASCII spaces separate: words hold no-break spaces, and a few hold plain ones too.
+        tokens = line.split()
+        width = width or max(1, len(tokens) - 1)
+        if len(tokens) <= width or (len(tokens) > width + 1 and _is_number(tokens[-width - 1])):
+            raise source.error(
+                f"rows of unequal length, or a file cut short: line {number:,} has "
+                f"{len(tokens) - 1:,} values after its word, but {width:,} were expected"
+            )
+        words.add(b" ".join(tokens[:-width]))
+        try:
+            values += map(float, tokens[-width:])
+        except ValueError:
+            token = next(token for token in tokens[-width:] if not _is_number(token))
+            shown = token[:40].decode(errors="replace")
+            raise source.error(f"line {number:,} holds {shown!r}, which is not a number") from None
+        if len(words.labels) - spool.count == block_rows(4 * width):
+            spool.append(np.array(values).reshape(-1, width))
+            values = []
+            advance(source.file.tell(), source.size)
+    spool.append(np.array(values).reshape(-1, width or 1))
+    if count is not None and count != spool.count:
+        raise source.error(
+            f"the file is cut short, or its header is wrong: it promises {count:,} words, but "
+            f"the file holds {spool.count:,}"
+        )
+    return words.with_rows(spool)
+
+
+def _lines(source: Source) -> Iterator[tuple[int, bytes]]:
+    source.file.seek(3 if source.bytes_at(0, 3) == codecs.BOM_UTF8 else 0)
+    return ((number, line) for number, line in enumerate(source.file, 1) if not line.isspace())
+
+
+def _read_binary(source: Source, options: Options, start: int, count: int, width: int) -> Vectors:
+    words, spool = _Words(source, options), Spool()
+    content = source.map(0, np.uint8, (source.size,)).data
+    # The original tool ends each row with a newline; gensim does not.
+    word = re.compile(rb"\n?([^ ]{0,%d}) " % _LONGEST_WORD)
+    position = start
+
+    def rows() -> Iterator[memoryview]:
+        nonlocal position
+        for row in range(count):
+            found = word.match(content, position)
+            if found is None or found.end() + 4 * width > source.size:
+                raise source.error(
+                    f"the file is cut short, or its header is wrong: it promises {count:,} words "
+                    f"of {width:,} values, but the file holds {row:,}"
+                )
+            words.add(found[1])
+            position = found.end() + 4 * width
+            yield content[found.end() : position]
+
+    stream = rows()
+    while block := b"".join(islice(stream, block_rows(max(width, 64)))):
+        spool.append(np.frombuffer(block, "<f4").reshape(-1, width))
+        advance(spool.count, count)
+    if source.bytes_at(position, 3) not in (b"", b"\n", b"\r\n"):
+        raise source.error(
+            f"the header promises {count:,} words of {width:,} values, but "
+            f"{source.size - position:,} more bytes follow them"
+        )
+    return words.with_rows(spool)
+
+
+def _is_number(token: bytes) -> bool:
+    try:
+        float(token)
+    except ValueError:
+        return False
+    return True
