@@ -1,0 +1,84 @@
+// What the loop nests need from an instruction set. One file in kernels/ fills in each Kernel.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace surefoot {
+
+// Rows are packed in tiles, laid out [word][row]. A word is four int8 codes or one float.
+constexpr int kTileRows = 64;
+// Term j of the exact formula goes to partial sum j mod kPartials. Rows of doubles are padded with
+// zeros to a multiple of it.
+constexpr int kPartials = 8;
+
+// The values match surefoot._metrics.Measure.
+enum class Measure { kSquared, kChord, kProduct, kManhattan, kChebyshev };
+
+enum class Element { kF16, kF32, kF64, kI8, kI16, kI32, kI64, kU8, kU16, kU32, kU64, kBool };
+
+// A user's array: any element type, any strides (in bytes), any alignment.
+struct Matrix {
+  const char* data;
+  int64_t rows, dims, row_stride, dim_stride;
+  Element element;
+
+  int64_t padded() const { return (dims + kPartials - 1) / kPartials * kPartials; }
+};
+
+// A tile's factors in the ceiling; surefoot._bounds defines them.
+struct Tile {
+  float step, top, residual, length, play, spread;
+};
+
+struct Extent {
+  double squares, highest, lowest;
+};
+
+struct Hit {
+  int32_t query, lane;
+  float ceiling;
+};
+
+// One tile against a block of queries. Pointers marked [q] have one entry per query.
+struct TileJob {
+  const uint32_t* rows;
+  const uint32_t* next_rows;  // the tile to prefetch
+  const float* bias;          // one per row; -infinity leaves the row out
+  Tile tile;
+  int64_t words;
+  int count;
+  const uint32_t* queries;  // [q][words]
+  const int32_t* start;     // [q] cancels Kernel::row_offset
+  const float* step;        // [q]
+  const float* length;      // [q]
+  const float* residual;    // [q]
+  const float* cutoff;      // [q] rows whose ceiling reaches this are hits
+  float* gain;              // [q] out: raw product to score
+  float* error;             // [q] out: the ceiling's allowance for rounding
+  float* lift;              // [q] out: error plus the tile's highest bias
+};
+
+// Writes at most count * kTileRows hits and returns how many.
+using ScanTile = int (*)(const TileJob&, Hit*);
+
+struct Kernel {
+  const char* name;
+  int query_limit;  // int8 codes of queries lie in [-limit - 1, limit]
+  int row_offset;   // added to rows' int8 codes, for instructions with one unsigned operand
+
+  ScanTile int8, product, manhattan, chebyshev;
+
+  // Widens a row to padded doubles. With `unit` it is normalised; false means it is all zeros.
+  bool (*load)(const Matrix&, int64_t row, bool unit, double* out);
+  // The exact formula, for one query and `count` consecutive padded rows.
+  void (*keys)(Measure, const double* query, const double* rows, int count, int64_t padded,
+               double* out);
+  // row = (row - centre) * scale.
+  Extent (*centre)(double* row, const double* centre, double scale, int64_t padded);
+  // These two write the codes and leave the rounding residual in `row`.
+  void (*round_int8)(double* row, int64_t padded, double step, int limit, int offset, uint8_t* out);
+  void (*round_float)(double* row, int64_t padded, float* out);
+};
+
+}  // namespace surefoot

@@ -1,0 +1,188 @@
+// The float64 row routines, in plain C++ that each instruction set's file compiles for itself.
+// Everything has internal linkage, so that the linker cannot hand one file another's wider code.
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#include "../kernel.h"
+
+namespace surefoot {
+namespace {
+
+struct Half {
+  uint16_t bits;
+
+  explicit operator double() const {
+    // Placed in a float, the exponent is 112 too low; the product also normalises subnormals.
+    uint32_t wide = (uint32_t(bits & 0x8000) << 16) | (uint32_t(bits & 0x7fff) << 13);
+    if ((bits & 0x7c00) == 0x7c00) wide |= 0x7f800000;
+    float value;
+    memcpy(&value, &wide, sizeof value);
+    return double(value) * 0x1p112;
+  }
+};
+
+struct Bool {
+  uint8_t byte;
+
+  explicit operator double() const { return byte != 0; }
+};
+
+template <class T>
+void widen(const char* __restrict from, int64_t dims, int64_t stride, double* __restrict out) {
+  T value;
+  if (stride == sizeof(T)) {  // a constant stride lets the compiler vectorise
+    for (int64_t j = 0; j < dims; ++j) {
+      memcpy(&value, from + j * int64_t(sizeof(T)), sizeof(T));
+      out[j] = double(value);
+    }
+  } else {
+    for (int64_t j = 0; j < dims; ++j) {
+      memcpy(&value, from + j * stride, sizeof(T));
+      out[j] = double(value);
+    }
+  }
+}
+
+inline double larger(double a, double b) { return a > b ? a : b; }
+inline double smaller(double a, double b) { return a < b ? a : b; }
+
+// Eight partial results, held in whatever vectors the instruction set has.
+#if defined(__GNUC__)
+#if defined(__AVX512F__)
+constexpr int kDoubles = 8;
+#elif defined(__AVX2__)
+constexpr int kDoubles = 4;
+#else
+constexpr int kDoubles = 2;
+#endif
+typedef double Doubles __attribute__((vector_size(kDoubles * sizeof(double))));
+inline Doubles larger(Doubles a, Doubles b) { return a > b ? a : b; }
+inline Doubles smaller(Doubles a, Doubles b) { return a < b ? a : b; }
+#else
+constexpr int kDoubles = 1;
+using Doubles = double;
+#endif
+
+inline Doubles read(const double* from) {
+  Doubles value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+
+struct Partials {
+  static constexpr int kVectors = kPartials / kDoubles;
+  Doubles part[kVectors] = {};
+
+  template <class Join>
+  double fold(Join join) const {
+    double s[kPartials];
+    memcpy(s, part, sizeof s);
+    return join(join(join(s[0], s[1]), join(s[2], s[3])), join(join(s[4], s[5]), join(s[6], s[7])));
+  }
+  double sum() const {
+    return fold([](double a, double b) { return a + b; });
+  }
+  double highest() const {
+    return fold([](double a, double b) { return larger(a, b); });
+  }
+};
+
+template <Measure M>
+inline double key(const double* query, const double* row, int64_t padded) {
+  Partials s;
+  for (int64_t j = 0; j < padded; j += kPartials) {
+    for (int v = 0; v < Partials::kVectors; ++v) {
+      const Doubles q = read(query + j + v * kDoubles), x = read(row + j + v * kDoubles);
+      if constexpr (M == Measure::kProduct) s.part[v] += q * x;
+      if constexpr (M == Measure::kSquared) s.part[v] += (q - x) * (q - x);
+      if constexpr (M == Measure::kManhattan) s.part[v] += larger(q - x, x - q);
+      if constexpr (M == Measure::kChebyshev) s.part[v] = larger(larger(q - x, x - q), s.part[v]);
+    }
+  }
+  if constexpr (M == Measure::kChebyshev) return s.highest();
+  return M == Measure::kProduct ? 0.0 - s.sum() : s.sum();
+}
+
+template <Measure M>
+void keys_of(const double* query, const double* rows, int count, int64_t padded, double* out) {
+  for (int i = 0; i < count; ++i) out[i] = key<M>(query, rows + i * padded, padded);
+}
+
+void keys(Measure measure, const double* query, const double* rows, int count, int64_t padded,
+          double* out) {
+  switch (measure) {
+    case Measure::kSquared:
+    case Measure::kChord:
+      return keys_of<Measure::kSquared>(query, rows, count, padded, out);
+    case Measure::kProduct:
+      return keys_of<Measure::kProduct>(query, rows, count, padded, out);
+    case Measure::kManhattan:
+      return keys_of<Measure::kManhattan>(query, rows, count, padded, out);
+    case Measure::kChebyshev:
+      return keys_of<Measure::kChebyshev>(query, rows, count, padded, out);
+  }
+}
+
+bool load(const Matrix& matrix, int64_t row, bool unit, double* out) {
+  using Widen = void (*)(const char*, int64_t, int64_t, double*);
+  static constexpr Widen kByElement[] = {widen<Half>,     widen<float>,    widen<double>,
+                                         widen<int8_t>,   widen<int16_t>,  widen<int32_t>,
+                                         widen<int64_t>,  widen<uint8_t>,  widen<uint16_t>,
+                                         widen<uint32_t>, widen<uint64_t>, widen<Bool>};
+  const int64_t padded = (matrix.dims + kPartials - 1) / kPartials * kPartials;
+  memset(out + padded - kPartials, 0, kPartials * sizeof(double));
+  kByElement[int(matrix.element)](matrix.data + row * matrix.row_stride, matrix.dims,
+                                  matrix.dim_stride, out);
+  if (!unit) return true;
+  const double squares = -key<Measure::kProduct>(out, out, padded);
+  if (squares == 0) return false;
+  const double length = sqrt(squares);
+  for (int64_t j = 0; j < padded; ++j) out[j] /= length;
+  return true;
+}
+
+Extent centre(double* row, const double* middle, double scale, int64_t padded) {
+  Partials squares, above, below;
+  for (int64_t j = 0; j < padded; j += kPartials) {
+    for (int v = 0; v < Partials::kVectors; ++v) {
+      const Doubles x = (read(row + j + v * kDoubles) - read(middle + j + v * kDoubles)) * scale;
+      memcpy(row + j + v * kDoubles, &x, sizeof x);
+      squares.part[v] += x * x;
+      above.part[v] = larger(x, above.part[v]);
+      below.part[v] = larger(-x, below.part[v]);
+    }
+  }
+  return {squares.sum(), above.highest(), -below.highest()};
+}
+
+void round_int8(double* __restrict row, int64_t padded, double step, int limit, int offset,
+                uint8_t* __restrict out) {
+  constexpr double kRound = 0x1.8p52;  // adding this leaves no bits for a fraction
+  const double inverse = 1 / step, high = limit, low = -limit - 1;
+  for (int64_t j = 0; j < padded; j += kPartials) {
+    double codes[kPartials];
+    for (int v = 0; v < kPartials; v += kDoubles) {
+      const Doubles x = read(row + j + v);
+      const Doubles code =
+          (smaller(larger(x * inverse, Doubles{} + low), Doubles{} + high) + kRound) - kRound;
+      const Doubles rest = x - code * step;
+      memcpy(codes + v, &code, sizeof code);
+      memcpy(row + j + v, &rest, sizeof rest);
+    }
+    for (int l = 0; l < kPartials; ++l) out[j + l] = uint8_t(int32_t(codes[l]) + offset);
+  }
+}
+
+void round_float(double* __restrict row, int64_t padded, float* __restrict out) {
+  for (int64_t j = 0; j < padded; ++j) {
+    // Dropping tiny codes keeps products normal: subnormals are slow, or flushed, by device.
+    const float code = fabs(row[j]) < 0x1p-60 ? 0.0f : float(row[j]);
+    out[j] = code;
+    row[j] -= code;
+  }
+}
+
+}  // namespace
+}  // namespace surefoot

@@ -1,0 +1,235 @@
+// The micro-kernel's shape, written once over an instruction set's vector operations.
+//
+// `Isa` gives the types Ints and Floats of kLanes lanes, the number of queries whose accumulators
+// fit in registers (kIntQueries, kFloatQueries), and the operations used below. Rows lie in the
+// lanes and a query's word is broadcast, so one layout serves one query as well as thousands.
+#pragma once
+
+#include "../kernel.h"
+#include "row_math.h"
+
+#if defined(__GNUC__)
+#define SUREFOOT_INLINE inline __attribute__((always_inline))
+#define SUREFOOT_NOINLINE __attribute__((noinline))
+#define SUREFOOT_PREFETCH(address) __builtin_prefetch(address, 0, 2)
+// For x86 vectors. Stops GCC from carrying a sum in two types, with a copy on each step.
+#define SUREFOOT_PIN(vector) asm("" : "+v"(vector))
+#else
+#define SUREFOOT_INLINE __forceinline
+#define SUREFOOT_NOINLINE __declspec(noinline)
+#define SUREFOOT_PREFETCH(address)
+#define SUREFOOT_PIN(vector)
+#endif
+
+namespace surefoot {
+namespace {
+
+template <class Isa>
+struct Int8Product {
+  using Sum = typename Isa::Ints;
+  static constexpr int kQueries = Isa::kIntQueries;
+  static Sum start(int32_t value) { return Isa::splat(value); }
+  static Sum load(const uint32_t* words) { return Isa::load_ints(words); }
+  static Sum broadcast(const uint32_t* word) { return Isa::splat(int32_t(*word)); }
+  static Sum add(Sum sum, Sum rows, Sum query) { return Isa::dot4(sum, rows, query); }
+  static typename Isa::Floats raw(Sum sum) { return Isa::to_floats(sum); }
+};
+
+template <class Isa>
+struct FloatScan {
+  using Sum = typename Isa::Floats;
+  static Sum start(int32_t) { return Isa::splat(0.0f); }
+  static Sum load(const uint32_t* words) { return Isa::load_floats(words); }
+  static Sum broadcast(const uint32_t* word) {
+    float value;
+    memcpy(&value, word, sizeof value);
+    return Isa::splat(value);
+  }
+  static Sum raw(Sum sum) { return sum; }
+};
+
+template <class Isa, class Sum = typename Isa::Floats>
+struct FloatProduct : FloatScan<Isa> {
+  static constexpr int kQueries = Isa::kFloatQueries;
+  static Sum add(Sum sum, Sum rows, Sum query) { return Isa::fma(rows, query, sum); }
+};
+
+// These two accumulate minus the distance, since a higher score is nearer. They need a spare
+// register for the difference, as the int8 product does.
+template <class Isa, class Sum = typename Isa::Floats>
+struct Manhattan : FloatScan<Isa> {
+  static constexpr int kQueries = Isa::kIntQueries;
+  static Sum add(Sum sum, Sum rows, Sum query) {
+    return Isa::add(sum, Isa::minus_gap(rows, query));
+  }
+};
+
+template <class Isa, class Sum = typename Isa::Floats>
+struct Chebyshev : FloatScan<Isa> {
+  static constexpr int kQueries = Isa::kIntQueries;
+  static Sum add(Sum sum, Sum rows, Sum query) {
+    return Isa::min(sum, Isa::minus_gap(rows, query));
+  }
+};
+
+// One query's sums over a strip of four vectors of rows. The members have names, and the strips
+// below too, because GCC 12 keeps an array of accumulators on the stack.
+template <class Isa, class Scan>
+struct Strip {
+  using Sum = typename Scan::Sum;
+  Sum a, b, c, d;
+
+  SUREFOOT_INLINE void start(int32_t value) { a = b = c = d = Scan::start(value); }
+
+  SUREFOOT_INLINE void add(const Strip& rows, const uint32_t* word) {
+    const Sum query = Scan::broadcast(word);
+    a = Scan::add(a, rows.a, query);
+    b = Scan::add(b, rows.b, query);
+    c = Scan::add(c, rows.c, query);
+    d = Scan::add(d, rows.d, query);
+  }
+
+  // Nearly every strip fails the first test, which takes the tile's highest bias for all its rows.
+  SUREFOOT_INLINE Hit* finish(const TileJob& job, int query, int lane, Hit* hits) {
+    Isa::pin(a), Isa::pin(b), Isa::pin(c), Isa::pin(d);
+    const auto best = Scan::raw(Isa::max(Isa::max(a, b), Isa::max(c, d)));
+    const auto top = Isa::fma(best, Isa::splat(job.gain[query]), Isa::splat(job.lift[query]));
+    if (!Isa::reaching(top, Isa::splat(job.cutoff[query]))) return hits;
+    hits = emit(a, job, query, lane, hits);
+    hits = emit(b, job, query, lane + Isa::kLanes, hits);
+    hits = emit(c, job, query, lane + 2 * Isa::kLanes, hits);
+    return emit(d, job, query, lane + 3 * Isa::kLanes, hits);
+  }
+
+  static SUREFOOT_INLINE Hit* emit(Sum sum, const TileJob& job, int query, int lane, Hit* hits) {
+    const auto lift = Isa::add(Isa::load_floats(job.bias + lane), Isa::splat(job.error[query]));
+    const auto ceilings = Isa::fma(Scan::raw(sum), Isa::splat(job.gain[query]), lift);
+    unsigned mask = Isa::reaching(ceilings, Isa::splat(job.cutoff[query]));
+    if (!mask) return hits;
+    float values[Isa::kLanes];
+    memcpy(values, &ceilings, sizeof values);
+    for (; mask; mask &= mask - 1) {
+      const int l = lowest_bit(mask);
+      *hits++ = {query, lane + l, values[l]};
+    }
+    return hits;
+  }
+
+  static SUREFOOT_INLINE int lowest_bit(unsigned mask) {
+#if defined(__GNUC__)
+    return __builtin_ctz(mask);
+#else
+    int bit = 0;
+    while (!(mask >> bit & 1)) ++bit;
+    return bit;
+#endif
+  }
+};
+
+// Queries [first, first + N) against the whole tile.
+template <class Isa, class Scan, int N>
+SUREFOOT_NOINLINE Hit* scan_queries(const TileJob& job, int first, Hit* hits) {
+  constexpr int kLanes = Isa::kLanes;
+  const int64_t words = job.words;
+  for (int lane = 0; lane < kTileRows; lane += 4 * kLanes) {
+    Strip<Isa, Scan> s0, s1, s2, s3, s4, s5;
+    s0.start(job.start[first]);
+    if constexpr (N > 1) s1.start(job.start[first + 1]);
+    if constexpr (N > 2) s2.start(job.start[first + 2]);
+    if constexpr (N > 3) s3.start(job.start[first + 3]);
+    if constexpr (N > 4) s4.start(job.start[first + 4]);
+    if constexpr (N > 5) s5.start(job.start[first + 5]);
+    const uint32_t* x = job.rows + lane;
+    const uint32_t* q = job.queries + first * words;
+    const uint32_t* const end = q + words;
+    do {
+      const Strip<Isa, Scan> rows{Scan::load(x), Scan::load(x + kLanes), Scan::load(x + 2 * kLanes),
+                                  Scan::load(x + 3 * kLanes)};
+      s0.add(rows, q);
+      if constexpr (N > 1) s1.add(rows, q + words);
+      if constexpr (N > 2) s2.add(rows, q + 2 * words);
+      if constexpr (N > 3) s3.add(rows, q + 3 * words);
+      if constexpr (N > 4) s4.add(rows, q + 4 * words);
+      if constexpr (N > 5) s5.add(rows, q + 5 * words);
+      x += kTileRows;
+    } while (++q != end);
+    hits = s0.finish(job, first, lane, hits);
+    if constexpr (N > 1) hits = s1.finish(job, first + 1, lane, hits);
+    if constexpr (N > 2) hits = s2.finish(job, first + 2, lane, hits);
+    if constexpr (N > 3) hits = s3.finish(job, first + 3, lane, hits);
+    if constexpr (N > 4) hits = s4.finish(job, first + 4, lane, hits);
+    if constexpr (N > 5) hits = s5.finish(job, first + 5, lane, hits);
+  }
+  return hits;
+}
+
+// As many of the queries from `first` on as fit in registers.
+template <class Isa, class Scan, int N = Scan::kQueries>
+SUREFOOT_INLINE Hit* scan_some(const TileJob& job, int first, Hit* hits) {
+  if constexpr (N > 1) {
+    if (job.count - first < N) return scan_some<Isa, Scan, N - 1>(job, first, hits);
+  }
+  return scan_queries<Isa, Scan, N>(job, first, hits);
+}
+
+inline void combine_factors(const TileJob& job, float* __restrict gain, float* __restrict error,
+                            float* __restrict lift) {
+  const Tile tile = job.tile;
+  const int count = job.count;
+  for (int i = 0; i < count; ++i) {
+    gain[i] = job.step[i] * tile.step;
+    error[i] = job.length[i] * tile.residual + job.residual[i] * tile.length;
+    lift[i] = error[i] + tile.top;
+  }
+}
+
+// Spreads the next tile's prefetches over `rounds` calls, so that they never stall the products.
+class Prefetcher {
+ public:
+  Prefetcher(const TileJob& job, int rounds)
+      : next_(job.next_rows),
+        end_(job.next_rows + job.words * kTileRows),
+        lines_((job.words * kTileRows / kLineWords + rounds - 1) / rounds) {}
+
+  void advance() {
+    for (int64_t i = 0; i < lines_ && next_ < end_; ++i, next_ += kLineWords) {
+      SUREFOOT_PREFETCH(next_);
+    }
+  }
+
+ private:
+  static constexpr int kLineWords = 16;
+  const uint32_t *next_, *end_;
+  int64_t lines_;
+};
+
+template <class Isa, class Scan>
+int scan_tile(const TileJob& job, Hit* const hits) {
+  combine_factors(job, job.gain, job.error, job.lift);
+  Prefetcher prefetcher(job, (job.count + Scan::kQueries - 1) / Scan::kQueries);
+  Hit* end = hits;
+  for (int first = 0; first < job.count; first += Scan::kQueries) {
+    prefetcher.advance();
+    end = scan_some<Isa, Scan>(job, first, end);
+  }
+  return int(end - hits);
+}
+
+template <class Isa>
+constexpr Kernel make_kernel(const char* name, ScanTile int8 = scan_tile<Isa, Int8Product<Isa>>) {
+  return {name,
+          Isa::kQueryLimit,
+          Isa::kRowOffset,
+          int8,
+          scan_tile<Isa, FloatProduct<Isa>>,
+          scan_tile<Isa, Manhattan<Isa>>,
+          scan_tile<Isa, Chebyshev<Isa>>,
+          load,
+          keys,
+          centre,
+          round_int8,
+          round_float};
+}
+
+}  // namespace
+}  // namespace surefoot

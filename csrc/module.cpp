@@ -1,0 +1,240 @@
+// Python bindings. surefoot._backends.host is the only caller; it allocates the packed arrays.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+#include <stdexcept>
+
+#include "dispatch.h"
+#include "rerank.h"
+#include "shortlist.h"
+#include "split.h"
+
+namespace nb = nanobind;
+
+namespace surefoot {
+namespace {
+
+template <class T>
+using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+template <class T>
+T* sized(const Array<T>& array, int64_t size) {
+  require(int64_t(array.size()) == size, "an array has the wrong size");
+  return array.data();
+}
+
+// The buffer protocol, unlike DLPack, gives strides in bytes, so any NumPy view can be read.
+class Borrowed {
+ public:
+  explicit Borrowed(nb::handle array) {
+    if (PyObject_GetBuffer(array.ptr(), &view_, PyBUF_RECORDS_RO)) throw nb::python_error();
+  }
+  Borrowed(const Borrowed&) = delete;
+  ~Borrowed() { PyBuffer_Release(&view_); }
+
+  Matrix matrix() const {
+    require(view_.ndim == 2 && view_.shape[1] > 0, "rows must have two axes and a column");
+    return {static_cast<const char*>(view_.buf),
+            view_.shape[0],
+            view_.shape[1],
+            view_.strides[0],
+            view_.strides[1],
+            element()};
+  }
+
+ private:
+  Element element() const {
+    const char code = view_.format[std::strlen(view_.format) - 1];
+    const int width = (view_.itemsize > 1) + (view_.itemsize > 2) + (view_.itemsize > 4);
+    if (code == '?') return Element::kBool;
+    if (std::strchr("efd", code)) return Element(int(Element::kF16) + width - 1);
+    if (std::strchr("bhilq", code)) return Element(int(Element::kI8) + width);
+    require(std::strchr("BHILQ", code), "rows must be real numbers");
+    return Element(int(Element::kU8) + width);
+  }
+
+  Py_buffer view_;
+};
+
+// Runs `work(team)` without the GIL. A signal handler's exception, as on Ctrl-C, stops it.
+template <class Work>
+auto released(int threads, Work work) {
+  Team team(threads, [] {
+    nb::gil_scoped_acquire gil;
+    return PyErr_CheckSignals() != 0;
+  });
+  try {
+    nb::gil_scoped_release no_gil;
+    return work(team);
+  } catch (const Interrupted&) {
+    throw nb::python_error();
+  }
+}
+
+template <class T>
+nb::object to_numpy(std::vector<T>& values) {
+  auto* owned = new std::vector<T>(std::move(values));
+  nb::capsule owner(owned, [](void* p) noexcept { delete static_cast<std::vector<T>*>(p); });
+  owned->reserve(1);  // NumPy wants an address even for no elements
+  return nb::ndarray<nb::numpy, T>(owned->data(), {owned->size()}, owner).cast();
+}
+
+nb::tuple to_tuple(Ranked ranked) {
+  return nb::make_tuple(to_numpy(ranked.counts), to_numpy(ranked.keys), to_numpy(ranked.ids),
+                        to_numpy(ranked.lowest));
+}
+
+PackedRows packed_rows(Array<const int32_t> order, Array<uint32_t> codes, Array<float> bias,
+                       Array<float> tiles) {
+  const int64_t count = int64_t(order.size()), tile_count = ceil_div(count, kTileRows);
+  require(codes.ndim() == 3, "codes must be [tile][word][row]");
+  const int64_t words = int64_t(codes.shape(1));
+  return {count,
+          words,
+          order.data(),
+          sized(codes, tile_count * words * kTileRows),
+          sized(bias, tile_count * kTileRows),
+          reinterpret_cast<Tile*>(sized(tiles, tile_count * sizeof(Tile) / sizeof(float)))};
+}
+
+PackedQueries packed_queries(int64_t words, Array<uint32_t> codes, Array<int32_t> start,
+                             Array<float> factors) {
+  const int64_t m = int64_t(start.size());
+  float* step = sized(factors, 3 * m);
+  return {m, sized(codes, m * words), start.data(), step, step + m, step + 2 * m};
+}
+
+void bind_survey(const Kernel& kernel, nb::handle rows, int measure, Array<const double> centre,
+                 Array<double> out, int threads) {
+  const Borrowed borrowed(rows);
+  const Matrix matrix = borrowed.matrix();
+  released(threads, [&](Team& team) {
+    survey(kernel, matrix, Measure(measure), sized(centre, matrix.padded()),
+           sized(out, matrix.rows), team);
+  });
+}
+
+void bind_pack_rows(const Kernel& kernel, nb::handle rows, const Format& format,
+                    Array<const double> centre, double scale, double grid,
+                    Array<const int32_t> order, Array<uint32_t> codes, Array<float> bias,
+                    Array<float> tiles, int threads) {
+  const Borrowed borrowed(rows);
+  const Matrix matrix = borrowed.matrix();
+  const Frame frame{sized(centre, matrix.padded()), scale, grid};
+  const PackedRows out = packed_rows(order, codes, bias, tiles);
+  require(out.count == matrix.rows && out.words == format.words(matrix.dims), "wrong packed shape");
+  released(threads, [&](Team& team) { pack_rows(kernel, matrix, frame, format, out, team); });
+}
+
+void bind_pack_queries(const Kernel& kernel, nb::handle queries, const Format& format,
+                       Array<const double> centre, double scale, double grid, Array<uint32_t> codes,
+                       Array<int32_t> start, Array<float> factors, Array<double> terms,
+                       int threads) {
+  const Borrowed borrowed(queries);
+  const Matrix matrix = borrowed.matrix();
+  const Frame frame{sized(centre, matrix.padded()), scale, grid};
+  const PackedQueries out = packed_queries(format.words(matrix.dims), codes, start, factors);
+  require(out.count == matrix.rows, "wrong packed shape");
+  released(threads, [&](Team& team) {
+    pack_queries(kernel, matrix, frame, format, out, sized(terms, 3 * out.count), team);
+  });
+}
+
+nb::tuple bind_shortlist(const Kernel& kernel, const Format& format, Array<const int32_t> order,
+                         Array<uint32_t> codes, Array<float> bias, Array<float> tiles,
+                         Array<const int32_t> visit, Array<uint32_t> query_codes,
+                         Array<int32_t> start, Array<float> factors, int64_t k, int64_t capacity,
+                         float caution, Array<const float> floors,
+                         std::optional<Array<const bool>> allowed, int threads) {
+  const PackedRows rows = packed_rows(order, codes, bias, tiles);
+  const PackedQueries queries = packed_queries(rows.words, query_codes, start, factors);
+  const Request request{k, capacity, caution, sized(floors, queries.count),
+                        allowed ? sized(*allowed, rows.count) : nullptr};
+  Shortlist out = released(threads, [&](Team& team) {
+    return shortlist(kernel, format, rows, sized(visit, ceil_div(rows.count, kTileRows)), queries,
+                     request, team);
+  });
+  return nb::make_tuple(to_numpy(out.starts), to_numpy(out.counts), to_numpy(out.rows),
+                        to_numpy(out.ceilings), to_numpy(out.cutoffs));
+}
+
+// The lists may come from a faulty GPU, so nothing in them is trusted as an address.
+void check_listed(const Listed& listed, int64_t queries, int64_t length, int64_t rows) {
+  for (int64_t i = 0; i < queries; ++i) {
+    const int64_t start = listed.starts[i], count = listed.counts[i];
+    if (start < 0 || count < 0 || start > length || count > length - start) {
+      throw std::out_of_range("a shortlist lies outside its buffer");
+    }
+    for (int64_t at = start; at < start + count; ++at) {
+      if (listed.rows[at] < 0 || listed.rows[at] >= rows) {
+        throw std::out_of_range("a shortlist names a row that does not exist");
+      }
+    }
+  }
+}
+
+nb::tuple bind_rerank(const Kernel& kernel, nb::handle rows, Array<const int64_t> ids, int measure,
+                      nb::handle queries, Array<const int64_t> starts, Array<const int64_t> counts,
+                      Array<const int32_t> listed_rows, Array<const float> ceilings,
+                      Array<const double> gains, int64_t k, double limit, int threads) {
+  const Borrowed borrowed_rows(rows), borrowed_queries(queries);
+  const Matrix x = borrowed_rows.matrix(), q = borrowed_queries.matrix();
+  require(x.dims == q.dims && k > 0, "wrong shape");
+  const int64_t length = int64_t(listed_rows.size());
+  const Stored stored{x, sized(ids, x.rows), Measure(measure)};
+  const Listed listed{sized(starts, q.rows), sized(counts, q.rows), listed_rows.data(),
+                      sized(ceilings, length), sized(gains, q.rows)};
+  return to_tuple(released(threads, [&](Team& team) {
+    check_listed(listed, q.rows, length, x.rows);
+    return rerank(kernel, stored, q, listed, {k, limit}, team);
+  }));
+}
+
+nb::tuple bind_compare_all(const Kernel& kernel, nb::handle rows, Array<const int64_t> ids,
+                           int measure, nb::handle queries,
+                           std::optional<Array<const int64_t>> chosen, int64_t k, double limit,
+                           int threads) {
+  const Borrowed borrowed_rows(rows), borrowed_queries(queries);
+  const Matrix x = borrowed_rows.matrix(), q = borrowed_queries.matrix();
+  require(x.dims == q.dims && k > 0, "wrong shape");
+  const Stored stored{x, sized(ids, x.rows), Measure(measure)};
+  return to_tuple(released(threads, [&](Team& team) {
+    return compare_all(kernel, stored, q, chosen ? chosen->data() : nullptr,
+                       chosen ? int64_t(chosen->size()) : x.rows, {k, limit}, team);
+  }));
+}
+
+}  // namespace
+}  // namespace surefoot
+
+NB_MODULE(_native, module) {
+  using namespace surefoot;
+  nb::set_leak_warnings(false);  // a daemon thread may hold a kernel at exit
+  module.attr("TILE_ROWS") = kTileRows;
+  nb::class_<Format>(module, "Format")
+      .def("__init__",
+           [](Format* self, int measure, bool int8, int query_limit, int row_offset,
+              double rounding) {
+             new (self) Format{Measure(measure), int8, query_limit, row_offset, rounding};
+           })
+      .def("words", &Format::words);
+  nb::class_<Kernel>(module, "Kernel")
+      .def_ro("name", &Kernel::name)
+      .def_ro("query_limit", &Kernel::query_limit)
+      .def_ro("row_offset", &Kernel::row_offset)
+      .def("survey", bind_survey)
+      .def("pack_rows", bind_pack_rows)
+      .def("pack_queries", bind_pack_queries)
+      .def("shortlist", bind_shortlist)
+      .def("rerank", bind_rerank)
+      .def("compare_all", bind_compare_all);
+  module.def("kernels", supported_kernels, nb::rv_policy::reference);
+}

@@ -1,0 +1,218 @@
+#include "pack.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <vector>
+
+#include "prefetch.h"
+#include "split.h"
+
+namespace surefoot {
+namespace {
+
+// These match surefoot._bounds.
+constexpr double kMargin = 0x1p-20, kTiny = 0x1p-60, kFarthest = 0x1p60, kHuge = 0x1p126;
+
+constexpr int64_t kValuesPerTask = 1 << 17;
+
+float rounded_up(double value) { return float(value * (1 + kMargin)); }
+
+// One thread's buffers and the steps that rows and queries share.
+class Encoder {
+ public:
+  Encoder(const Kernel& kernel, const Matrix& matrix, const Frame& frame, const Format& format)
+      : kernel_(kernel),
+        matrix_(matrix),
+        frame_(frame),
+        format_(format),
+        padded_(matrix.padded()),
+        zeros_(padded_),
+        codes_(padded_) {}
+
+  // A zero vector under cosine counts as a unit vector along an axis of its own.
+  Extent enter_frame(int64_t row, double* values) const {
+    const bool nonzero = kernel_.load(matrix_, row, format_.measure == Measure::kChord, values);
+    Extent extent = kernel_.centre(values, frame_.centre, frame_.scale, padded_);
+    if (!nonzero) extent.squares += frame_.scale * frame_.scale;
+    return extent;
+  }
+
+  float step(double highest, double lowest, int limit, double grid) const {
+    if (!format_.int8) return 1;
+    if (grid > 0 && highest <= limit * grid && lowest >= -(limit + 1) * grid) return float(grid);
+    return float(std::max(std::max(highest, -lowest) / limit, kTiny));
+  }
+
+  // Fills codes() and returns the length of what was lost. For the measures that are no product,
+  // that is in their own norm and includes this vector's share of the scan's rounding.
+  double encode(double* values, float step, int limit, int offset) {
+    const double share = format_.product() ? 0 : format_.rounding * norm(format_.measure, values);
+    if (format_.int8) {
+      kernel_.round_int8(values, padded_, step, limit, offset,
+                         reinterpret_cast<uint8_t*>(codes_.data()));
+    } else {
+      kernel_.round_float(values, padded_, codes_.data());
+    }
+    return format_.product() ? std::sqrt(norm(Measure::kSquared, values))
+                             : norm(format_.measure, values) + share;
+  }
+
+  double norm(Measure measure, const double* values) const {
+    double result;
+    kernel_.keys(measure, values, zeros_.data(), 1, padded_, &result);
+    return result;
+  }
+
+  const char* codes() const { return reinterpret_cast<const char*>(codes_.data()); }
+  const double* zeros() const { return zeros_.data(); }
+
+ private:
+  const Kernel& kernel_;
+  const Matrix& matrix_;
+  const Frame& frame_;
+  const Format& format_;
+  const int64_t padded_;
+  const std::vector<double> zeros_;
+  std::vector<float> codes_;
+};
+
+// Calls body(first, last) on pieces of [0, count), each of about kValuesPerTask values.
+template <class Body>
+void in_pieces(int64_t count, int64_t values_each, Team& team, Body body) {
+  const int64_t piece = std::max<int64_t>(1, kValuesPerTask / values_each);
+  team.run(ceil_div(count, piece),
+           [&](int64_t i) { body(i * piece, std::min(count, (i + 1) * piece)); });
+}
+
+// Rows narrower than this are kept between a tile's two passes; wider ones are read twice.
+constexpr int64_t kKeptDims = 4096;
+
+void pack_tile(Encoder& encoder, const Matrix& rows, const Frame& frame, const Format& format,
+               const PackedRows& out, int64_t tile, double* buffer) {
+  const int32_t* order = out.order + tile * kTileRows;
+  const int count = int(std::min<int64_t>(kTileRows, out.count - tile * kTileRows));
+  const int64_t slot = rows.dims <= kKeptDims ? rows.padded() : 0;
+  const bool biased = format.measure == Measure::kSquared || format.measure == Measure::kChord;
+  float* bias = out.bias + tile * kTileRows;
+
+  double highest = 0, lowest = 0, longest = 0;
+  for (int i = 0; i < count; ++i) {
+    if (tile * kTileRows + i + 4 < out.count) prefetch_row(rows, order[i + 4]);
+    const Extent extent = encoder.enter_frame(order[i], buffer + i * slot);
+    highest = std::max(highest, extent.highest);
+    lowest = std::min(lowest, extent.lowest);
+    longest = std::max(longest, extent.squares);
+    bias[i] = float(kTiny - (biased ? (1 - kMargin) * extent.squares / 2 : 0));
+  }
+  std::fill(bias + count, bias + kTileRows, -std::numeric_limits<float>::infinity());
+
+  const float step = encoder.step(highest, lowest, 127, frame.grid);
+  uint32_t* codes = out.codes + tile * out.words * kTileRows;
+  if (count < kTileRows) std::fill_n(codes, out.words * kTileRows, 0);
+  double residual = 0;
+  for (int i = 0; i < count; ++i) {
+    if (!slot) encoder.enter_frame(order[i], buffer);
+    residual = std::max(residual, encoder.encode(buffer + i * slot, step, 127, format.row_offset));
+    for (int64_t word = 0, words = out.words; word < words; ++word) {
+      std::memcpy(codes + word * kTileRows + i, encoder.codes() + 4 * word, 4);
+    }
+  }
+
+  const double length = std::sqrt(longest);
+  const auto [bottom, top] = std::minmax_element(bias, bias + count);
+  const double play = 2 * kTiny + (biased ? 2 * kMargin * longest : 0);
+  Tile& factors = out.tiles[tile];
+  factors.step = step;
+  factors.top = *top;
+  factors.play = rounded_up(play);
+  factors.spread = rounded_up(count < kTileRows ? kHuge : double(*top) - *bottom + play);
+  if (format.product()) {
+    factors.residual = rounded_up(residual + format.rounding * (length + residual));
+    factors.length = rounded_up(length);
+  } else {
+    factors.residual = rounded_up(residual);
+    factors.length = 1;
+  }
+}
+
+void pack_query(Encoder& encoder, const Kernel& kernel, const Matrix& queries, const Frame& frame,
+                const Format& format, const PackedQueries& out, double* terms, int64_t i,
+                double* values) {
+  const int64_t padded = queries.padded(), words = format.words(queries.dims);
+  double offset = 0, gain = frame.scale, size = 0, grid = frame.grid;
+  Extent extent;
+  if (format.measure == Measure::kProduct) {
+    // Scaling a query keeps its order of rows, so each is brought to a peak in [1/2, 1).
+    kernel.load(queries, i, false, values);
+    int exponent;
+    std::frexp(encoder.norm(Measure::kChebyshev, values), &exponent);
+    const double scale = std::ldexp(1.0, -exponent);
+    extent = kernel.centre(values, encoder.zeros(), scale, padded);
+    for (int64_t j = 0; j < queries.dims; ++j) {
+      const double term = values[j] * (frame.centre[j] * frame.scale);
+      offset -= term, size += std::fabs(term);
+    }
+    gain *= scale, grid = 0;
+  } else {
+    extent = encoder.enter_frame(i, values);
+    if (format.product()) offset = size = extent.squares / 2, gain *= frame.scale / 2;
+  }
+  if (!(extent.squares <= kFarthest * kFarthest)) {  // beyond float32: never certified
+    std::fill_n(values, padded, 0.0);
+    extent = {0, 0, 0};
+    offset = std::numeric_limits<double>::quiet_NaN();
+  }
+  const float step = encoder.step(extent.highest, extent.lowest, format.query_limit, grid);
+  const double residual = encoder.encode(values, step, format.query_limit, 0);
+  std::memcpy(out.codes + i * words, encoder.codes(), 4 * words);
+  int32_t sum = 0;
+  if (format.int8) {
+    for (int64_t j = 0; j < 4 * words; ++j) sum += int8_t(encoder.codes()[j]);
+  }
+  out.start[i] = -format.row_offset * sum;
+  out.step[i] = step;
+  out.length[i] = format.product() ? rounded_up(std::sqrt(extent.squares) + residual) : 1;
+  out.residual[i] = rounded_up(residual);
+  terms[i] = offset, terms[out.count + i] = gain, terms[2 * out.count + i] = size;
+}
+
+}  // namespace
+
+void survey(const Kernel& kernel, const Matrix& rows, Measure measure, const double* centre,
+            double* out, Team& team) {
+  in_pieces(rows.rows, rows.dims, team, [&](int64_t first, int64_t last) {
+    std::vector<double> values(rows.padded());
+    for (int64_t i = first; i < last; ++i) {
+      const bool nonzero = kernel.load(rows, i, measure == Measure::kChord, values.data());
+      kernel.keys(Measure::kSquared, values.data(), centre, 1, rows.padded(), out + i);
+      if (!nonzero) out[i] += 1;
+    }
+  });
+}
+
+void pack_rows(const Kernel& kernel, const Matrix& rows, const Frame& frame, const Format& format,
+               const PackedRows& out, Team& team) {
+  const int64_t tiles = ceil_div(out.count, kTileRows);
+  in_pieces(tiles, rows.dims * kTileRows / 8, team, [&](int64_t first, int64_t last) {
+    Encoder encoder(kernel, rows, frame, format);
+    std::vector<double> buffer(rows.padded() * (rows.dims <= kKeptDims ? kTileRows : 1));
+    for (int64_t tile = first; tile < last; ++tile) {
+      pack_tile(encoder, rows, frame, format, out, tile, buffer.data());
+    }
+  });
+}
+
+void pack_queries(const Kernel& kernel, const Matrix& queries, const Frame& frame,
+                  const Format& format, const PackedQueries& out, double* terms, Team& team) {
+  in_pieces(out.count, queries.dims, team, [&](int64_t first, int64_t last) {
+    Encoder encoder(kernel, queries, frame, format);
+    std::vector<double> values(queries.padded());
+    for (int64_t i = first; i < last; ++i) {
+      pack_query(encoder, kernel, queries, frame, format, out, terms, i, values.data());
+    }
+  });
+}
+
+}  // namespace surefoot

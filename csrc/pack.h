@@ -1,0 +1,52 @@
+// Rounds rows and queries to scan codes, and measures what the rounding lost.
+// surefoot._bounds states the format and the bound.
+#pragma once
+
+#include "kernel.h"
+#include "team.h"
+
+namespace surefoot {
+
+// Scan coordinates are (x - centre) * scale. `centre` is padded like a row.
+struct Frame {
+  const double* centre;
+  double scale;
+  double grid;  // the spacing of integer data in scan coordinates, or 0
+};
+
+struct Format {
+  Measure measure;
+  bool int8;
+  int query_limit, row_offset;
+  double rounding;  // g, the scan's relative error
+
+  int64_t words(int64_t dims) const { return int8 ? (dims + 3) / 4 : dims; }
+  bool product() const { return measure != Measure::kManhattan && measure != Measure::kChebyshev; }
+};
+
+struct PackedRows {
+  int64_t count, words;
+  const int32_t* order;  // [count] the stored row at each packed position
+  uint32_t* codes;       // [tiles][words][kTileRows]
+  float* bias;           // [tiles][kTileRows]
+  Tile* tiles;
+};
+
+struct PackedQueries {
+  int64_t count;
+  uint32_t* codes;  // [count][words]
+  int32_t* start;
+  float *step, *length, *residual;
+};
+
+// Each row's squared distance from `centre`.
+void survey(const Kernel&, const Matrix& rows, Measure, const double* centre, double* out, Team&);
+
+void pack_rows(const Kernel&, const Matrix& rows, const Frame&, const Format&, const PackedRows&,
+               Team&);
+
+// `terms` is [3][count]: offset, gain and size.
+void pack_queries(const Kernel&, const Matrix& queries, const Frame&, const Format&,
+                  const PackedQueries&, double* terms, Team&);
+
+}  // namespace surefoot

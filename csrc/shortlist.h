@@ -1,0 +1,28 @@
+// The scan's loop nest: every tile against every query, under a running threshold.
+#pragma once
+
+#include <vector>
+
+#include "pack.h"
+
+namespace surefoot {
+
+// surefoot._protocol.Request describes these.
+struct Request {
+  int64_t k, capacity;
+  float caution;
+  const float* floors;  // one per query
+  const bool* allowed;  // one per stored row, or null
+};
+
+struct Shortlist {
+  std::vector<int64_t> starts, counts;
+  std::vector<int32_t> rows;
+  std::vector<float> ceilings, cutoffs;
+};
+
+// `visit` lists the tiles in the order to scan them.
+Shortlist shortlist(const Kernel&, const Format&, const PackedRows&, const int32_t* visit,
+                    const PackedQueries&, const Request&, Team&);
+
+}  // namespace surefoot
