@@ -1,1 +1,8 @@
 """Exact nearest-neighbour search and dependable compute on any GPU."""
+
+from surefoot._devices.discovery import devices
+from surefoot._errors import DeviceLostError, SurefootError
+from surefoot._index.index import Index, knn
+from surefoot._settings import configure
+
+__all__ = ["DeviceLostError", "Index", "SurefootError", "configure", "devices", "knn"]

@@ -26,4 +26,8 @@ class DeviceFaultError(SurefootError):
 
 
 class OutOfMemoryError(SurefootError, MemoryError):
-    """The data or the result does not fit in memory."""
+    """The data, or the workspace, does not fit in the device's memory."""
+
+
+class ResultTooLargeError(SurefootError, MemoryError):
+    """The result would not fit in memory, whichever device computed it."""

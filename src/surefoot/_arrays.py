@@ -1,0 +1,87 @@
+"""The few operations that must work on both host arrays (NumPy) and device arrays (torch)."""
+
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+HostArray: TypeAlias = NDArray[Any]
+Array: TypeAlias = Any
+"""A NumPy array or a torch tensor; torch cannot be named here, as it is optional."""
+
+
+def on_host(array: Array) -> bool:
+    return isinstance(array, np.ndarray)
+
+
+def namespace(array: Array) -> ModuleType:
+    return np if on_host(array) else sys.modules["torch"]
+
+
+def to_host(array: Array) -> HostArray:
+    """The same values in NumPy. bfloat16, which NumPy lacks, widens exactly to float32."""
+    if isinstance(array, np.ndarray):
+        return array
+    array = array.cpu()
+    if array.dtype == namespace(array).bfloat16:
+        array = array.float()
+    return np.asarray(array.numpy())
+
+
+def beside(array: Array, other: Array) -> Array:
+    """`array`, in the memory that holds `other`."""
+    if on_host(other):
+        return to_host(array)
+    if on_host(array):
+        array = namespace(other).from_numpy(np.array(array))
+    return array.to(other.device)
+
+
+def take(array: Array, positions: HostArray) -> Array:
+    """Rows at ascending, distinct positions; a view when they are consecutive."""
+    if len(positions) and positions[-1] - positions[0] + 1 == len(positions):
+        return array[int(positions[0]) : int(positions[-1]) + 1]
+    return array[beside(positions, array)]
+
+
+def join(arrays: Sequence[Array], axis: int = 0) -> Array:
+    if len(arrays) == 1:
+        return arrays[0]
+    return namespace(arrays[0]).concatenate([beside(a, arrays[0]) for a in arrays], axis=axis)
+
+
+def join_exactly(matrices: Sequence[Array]) -> Array:
+    """Stack rows of any dtypes, so that each value reads as the same float64 as before."""
+    matrices = [beside(matrix, matrices[0]) for matrix in matrices]
+    if not on_host(matrices[0]) and len({matrix.dtype for matrix in matrices}) > 1:
+        # Unlike NumPy, torch promotes int64 with float16 to float16.
+        narrow = all(m.element_size() <= (4 if m.is_floating_point() else 2) for m in matrices)
+        matrices = [matrix.float() if narrow else matrix.double() for matrix in matrices]
+    return join(matrices)
+
+
+def filled(shape: tuple[int, ...], value: float, dtype: str, other: Array) -> Array:
+    """A new array in the memory that holds `other`."""
+    if on_host(other):
+        return np.full(shape, value, dtype)
+    return other.new_full(shape, value, dtype=getattr(namespace(other), dtype))
+
+
+def sort_pairs(keys: Array, ids: Array) -> tuple[Array, Array]:
+    """Sort each row of two matrices by (key, id)."""
+    if on_host(keys):
+        order = np.lexsort((ids, keys))
+        return np.take_along_axis(keys, order, 1), np.take_along_axis(ids, order, 1)
+    ids, order = ids.sort(dim=1)
+    keys, order = keys.gather(1, order).sort(dim=1, stable=True)
+    return keys, ids.gather(1, order)
+
+
+def is_mapped(array: Array) -> bool:
+    """Whether the array is a view of a memory-mapped file."""
+    while isinstance(array, np.ndarray | memoryview):
+        array = array.obj if isinstance(array, memoryview) else array.base
+    return type(array).__module__ == "mmap"

@@ -1,0 +1,86 @@
+"""The CPU backend: int8 and float32 scans in the native core."""
+
+from typing import Any
+
+import numpy as np
+
+from surefoot._arrays import Array, HostArray, to_host
+from surefoot._backends.host import TILE_ROWS, HostStore, PackedRows, choose_kernel
+from surefoot._bounds import Frame, Precision
+from surefoot._metrics import Measure
+from surefoot._protocol import Limits, Prepared, Request, Scan, Shortlist
+from surefoot._settings import threads
+
+_WORKSPACE = 256 << 20
+# While its block is scanned, a list may be twice its capacity; then it is copied once.
+_BYTES_PER_CANDIDATE = 24
+
+# Re-ranking a row costs about 128 float32 scans of it, or four direct comparisons (100
+# dimensions, Xeon with AVX-512).
+_INT8 = Scan("int8", crowd=1 / 128, least=256, most=4096)
+_FLOAT32 = Scan("float32", crowd=1 / 8, least=256, most=1 << 17)
+# Below this, int8 separates rows too poorly to repay its four times fewer instructions.
+_INT8_FROM_DIMS = 9
+
+
+class CpuBackend:
+    def __init__(self, kernel: str | None = None) -> None:
+        self.kernel = choose_kernel(kernel)
+
+    def limits(self, measure: Measure, dims: int) -> Limits:
+        coarse = measure.by_product and dims >= _INT8_FROM_DIMS
+        scans = (_INT8, _FLOAT32) if coarse else (_FLOAT32,)
+        return Limits(scans, rows=(1 << 31) - TILE_ROWS, work=2e11 * threads(), trivial_work=2e5)
+
+    def place(self, array: Array) -> HostArray:
+        return to_host(array)
+
+    def store(
+        self, rows: Array, ids: HostArray | range, measure: Measure, copy: bool
+    ) -> "CpuStore":
+        return CpuStore(self.kernel, rows, ids, measure, copy)
+
+    def release(self) -> None:
+        """Nothing is kept between calls."""
+
+
+class CpuStore(HostStore):
+    def __init__(
+        self, kernel: Any, rows: Array, ids: HostArray | range, measure: Measure, copy: bool
+    ) -> None:
+        super().__init__(kernel, rows, ids, measure, copy, kernel.query_limit, kernel.row_offset)
+        self._packed: dict[Precision, tuple[PackedRows, HostArray]] = {}
+
+    def pack(self, frame: Frame, precision: Precision) -> None:
+        packed = self.pack_rows(frame, precision)
+        self._packed[precision] = packed, _visiting_order(len(packed.tiles))
+
+    def batch(self, precision: Precision, capacity: int, queries: int) -> int:
+        per_query = _BYTES_PER_CANDIDATE * capacity + 8 * self.rows.shape[1]
+        return max(1, int(_WORKSPACE // per_query))
+
+    def shortlist(self, prepared: Prepared, request: Request) -> Shortlist:
+        rows, visit = self._packed[prepared.precision]
+        queries = prepared.codes
+        return Shortlist(
+            *self._kernel.shortlist(
+                self.format(prepared.precision),
+                *(self.order, rows.codes, rows.bias, rows.tiles, visit),
+                *(queries.codes, queries.start, queries.factors),
+                *(request.k, request.capacity, request.caution, request.floors, request.allowed),
+                threads(),
+            )
+        )
+
+
+def _visiting_order(tiles: int) -> HostArray:
+    """Shuffled, so that no data can beat the running threshold on every tile.
+
+    The first tiles still go first: in many dimensions they hold most of the neighbours, and an
+    early, tight threshold saves work on the rest.
+    """
+    order = np.arange(tiles, dtype=np.int32)
+    random = np.random.default_rng(0)
+    for part in np.split(order, [tiles // 64, tiles // 8]):
+        random.shuffle(part)
+    return order

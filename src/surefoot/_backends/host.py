@@ -1,0 +1,194 @@
+"""Rows in host memory, packed and re-ranked by the native core.
+
+The CPU backend adds a scan to this. So does any backend whose device cannot do float64.
+"""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from surefoot import _native  # type: ignore[attr-defined]
+from surefoot._arrays import Array, HostArray, to_host
+from surefoot._bounds import TILE_FACTORS, Frame, Precision, rounding
+from surefoot._errors import DeviceFaultError, DeviceUnavailableError
+from surefoot._metrics import PARTIALS, Measure
+from surefoot._protocol import Evidence, Nearest, Prepared, Shortlist, Within
+from surefoot._settings import threads
+
+TILE_ROWS: int = _native.TILE_ROWS
+_ALL = 1 << 40
+
+
+def kernel_names() -> list[str]:
+    """The instruction sets that this processor can run, fastest first."""
+    return [kernel.name for kernel in _native.kernels()]
+
+
+def choose_kernel(name: str | None = None) -> Any:
+    """The named kernel, or that of SUREFOOT_CPU_KERNEL, or the fastest."""
+    name = name or os.environ.get("SUREFOOT_CPU_KERNEL")
+    for kernel in _native.kernels():
+        if not name or kernel.name == name:
+            return kernel
+    raise DeviceUnavailableError(
+        f"this processor cannot run the kernel {name!r}; it can run {', '.join(kernel_names())}"
+    )
+
+
+@dataclass(frozen=True)
+class PackedRows:
+    """Tiles of TILE_ROWS rows. A word is four int8 codes or one float32."""
+
+    codes: HostArray
+    """(tiles, words, TILE_ROWS) uint32."""
+    bias: HostArray
+    """(tiles, TILE_ROWS) float32; -infinity past the last row."""
+    tiles: HostArray
+    """(tiles, 6) float32, in the order of TILE_FACTORS."""
+
+
+@dataclass(frozen=True)
+class PackedQueries:
+    codes: HostArray
+    """(m, words) uint32."""
+    start: HostArray
+    """(m,) int32: what each sum starts from, to cancel the rows' offset."""
+    factors: HostArray
+    """(3, m) float32: step, length, residual."""
+
+
+class HostStore:
+    """All of a Store but `pack`, `batch` and `shortlist`.
+
+    int8 codes of queries lie in [-query_limit - 1, query_limit]; rows' have `row_offset` added.
+    """
+
+    order: HostArray
+    """After `survey`: (rows,) int32, the stored row at each packed position."""
+
+    def __init__(
+        self,
+        kernel: Any,
+        rows: Array,
+        ids: HostArray | range,
+        measure: Measure,
+        copy: bool,
+        query_limit: int = 127,
+        row_offset: int = 0,
+    ) -> None:
+        host = to_host(rows)
+        self.rows = np.array(host, order="C") if copy and host is rows else host
+        self.measure = measure
+        self._kernel = kernel
+        self._ids = np.arange(ids.start, ids.stop) if isinstance(ids, range) else ids
+        self._int8_codes = (query_limit, row_offset)
+
+    def survey(self, centre: HostArray) -> float:
+        squares = np.empty(len(self.rows))
+        self._kernel.survey(self.rows, self.measure, _padded(centre), squares, threads())
+        longest = float(squares.max())
+        # One sort of words that hold a length's leading bits above the row's number is several
+        # times quicker than argsort. The likeliest neighbours come first.
+        words = squares.view(np.uint64)
+        if self.measure is Measure.PRODUCT:
+            np.invert(words, out=words)
+        row_bits = np.uint64((1 << len(words).bit_length()) - 1)
+        words &= ~row_bits
+        words |= np.arange(len(words), dtype=np.uint64)
+        words.sort()
+        words &= row_bits
+        self.order = words.astype(np.int32)
+        return longest
+
+    def pack_rows(self, frame: Frame, precision: Precision) -> PackedRows:
+        self._frame = (_padded(frame.centre), frame.scale, frame.grid)
+        count, dims = self.rows.shape
+        form = self.format(precision)
+        tiles = -(-count // TILE_ROWS)
+        packed = PackedRows(
+            _aligned_words(tiles * form.words(dims) * TILE_ROWS).reshape(tiles, -1, TILE_ROWS),
+            np.empty((tiles, TILE_ROWS), np.float32),
+            np.empty((tiles, len(TILE_FACTORS)), np.float32),
+        )
+        arrays = (self.order, packed.codes, packed.bias, packed.tiles)
+        self._kernel.pack_rows(self.rows, form, *self._frame, *arrays, threads())
+        return packed
+
+    def format(self, precision: Precision) -> Any:
+        error = rounding(precision, self.rows.shape[1])
+        return _native.Format(self.measure, precision == "int8", *self._int8_codes, error)
+
+    def prepare(self, queries: HostArray, precision: Precision) -> Prepared:
+        count, dims = queries.shape
+        form = self.format(precision)
+        packed = PackedQueries(
+            _aligned_words(count * form.words(dims)).reshape(count, -1),
+            np.empty(count, np.int32),
+            np.empty((3, count), np.float32),
+        )
+        terms = np.empty((3, count))
+        arrays = (packed.codes, packed.start, packed.factors, terms)
+        self._kernel.pack_queries(queries, form, *self._frame, *arrays, threads())
+        return Prepared(queries, precision, terms, packed)
+
+    def rerank_nearest(
+        self, prepared: Prepared, shortlist: Shortlist, k: int
+    ) -> tuple[Nearest, Evidence]:
+        *ranked, lowest = self._rerank(prepared, shortlist, k, np.inf)
+        nearest = _padded_to(Within(*ranked), k)
+        return nearest, Evidence(shortlist.cutoffs, prepared.terms, nearest.keys[:, -1], lowest)
+
+    def rerank_within(
+        self, prepared: Prepared, shortlist: Shortlist, limit: float
+    ) -> tuple[Within, Evidence]:
+        *ranked, lowest = self._rerank(prepared, shortlist, _ALL, limit)
+        bounds = np.full(len(lowest), limit)
+        return Within(*ranked), Evidence(shortlist.cutoffs, prepared.terms, bounds, lowest)
+
+    def compare_nearest(self, queries: HostArray, allowed: HostArray | None, k: int) -> Nearest:
+        return _padded_to(self._compare(queries, allowed, k, np.inf), k)
+
+    def compare_within(self, queries: HostArray, allowed: HostArray | None, limit: float) -> Within:
+        return self._compare(queries, allowed, _ALL, limit)
+
+    def _rerank(
+        self, prepared: Prepared, shortlist: Shortlist, k: int, limit: float
+    ) -> tuple[HostArray, ...]:
+        stored = (self.rows, self._ids, self.measure)
+        listed = (*shortlist[:4], prepared.terms[1])
+        try:
+            return tuple(
+                self._kernel.rerank(*stored, prepared.queries, *listed, k, limit, threads())
+            )
+        except IndexError as error:
+            raise DeviceFaultError(str(error)) from None
+
+    def _compare(
+        self, queries: HostArray, allowed: HostArray | None, k: int, limit: float
+    ) -> Within:
+        stored = (self.rows, self._ids, self.measure)
+        chosen = None if allowed is None else np.flatnonzero(allowed)
+        return Within(*self._kernel.compare_all(*stored, queries, chosen, k, limit, threads())[:3])
+
+
+def _padded(centre: HostArray) -> HostArray:
+    return np.append(centre, np.zeros(-len(centre) % PARTIALS))
+
+
+def _aligned_words(count: int) -> HostArray:
+    """A vector load that straddles two cache lines costs two."""
+    words = np.empty(count + 16, np.uint32)
+    skip = -words.ctypes.data % 64 // 4
+    return words[skip : skip + count]
+
+
+def _padded_to(ranked: Within, k: int) -> Nearest:
+    counts, keys, ids = ranked
+    if len(keys) == len(counts) * k:
+        return Nearest(keys.reshape(-1, k), ids.reshape(-1, k))
+    nearest = Nearest(np.full((len(counts), k), np.inf), np.full((len(counts), k), -1))
+    present = np.arange(k) < counts[:, None]
+    nearest.keys[present], nearest.ids[present] = keys, ids
+    return nearest

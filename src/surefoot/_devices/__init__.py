@@ -1,0 +1,1 @@
+"""Finds, chooses and opens devices. The only package that imports backends."""

@@ -1,0 +1,1 @@
+"""The public index, and its bookkeeping of rows, ids and devices."""

@@ -1,0 +1,262 @@
+"""`Index` and `knn`."""
+
+import math
+import numbers
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from surefoot._arrays import Array, HostArray, on_host, to_host
+from surefoot._devices import selection
+from surefoot._devices.selection import Placement
+from surefoot._errors import (
+    BadTypeError,
+    BadValueError,
+    DeviceFaultError,
+    DeviceLostError,
+    OutOfMemoryError,
+    ResultTooLargeError,
+)
+from surefoot._index.ids import as_filter, as_ids, as_new_ids
+from surefoot._index.querying import Querying
+from surefoot._index.results import RadiusResult, SearchReport, SearchResult
+from surefoot._index.table import Table
+from surefoot._inputs import as_integer, as_matrix, check_angles, check_values
+from surefoot._memory import free_memory
+from surefoot._metrics import Measure, metric_named
+
+_T = TypeVar("_T")
+
+# What "auto" expects of an index, whose searches are not known when it is built.
+_EXPECTED_QUERIES = 10_000
+_HOST = np.empty(0)
+
+
+class Index:
+    """Exact nearest-neighbour search over the rows of a matrix.
+
+    Answers are those of one float64 formula, with ties going to the lowest id, and are the same to
+    the last bit on every device. Any number of threads may use one index.
+
+    data: (rows, dimensions), of any real or boolean dtype, on the host or a GPU. It may be empty.
+    metric: "euclidean", "sqeuclidean", "cosine", "inner_product" (largest first), "manhattan",
+        "chebyshev", or "haversine" for (latitude, longitude) in radians.
+    device: "auto", "cpu", "gpu", "reference", or a name from `surefoot.devices()`. Only "auto"
+        ever moves work elsewhere.
+    ids: unique non-negative integers, one for each row. By default they count up from 0.
+    copy: with False the index may read `data` in place, which must then not change. A memory map
+        is never copied.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        metric: str = "euclidean",
+        device: str = "auto",
+        ids: Any = None,
+        *,
+        copy: bool = True,
+    ) -> None:
+        self._start(as_matrix(data, "data"), metric, device, ids, copy, _EXPECTED_QUERIES)
+
+    def _start(
+        self, data: Array, metric: str, device: str, ids: Any, copy: bool, queries: int
+    ) -> None:
+        count, dims = data.shape
+        self._metric = metric_named(metric)
+        self._dims: int = dims
+        if self._metric.on_sphere:
+            check_angles(to_host(data), "data")
+        self._home = _HOST if on_host(data) else data.new_empty(0)
+        placement = selection.place(device, data, float(count) * dims * queries)
+        self._table: Table | None = Table(placement, self._metric, dims)
+        self._add(data, ids, copy, "data")
+
+    def search(self, queries: Any, k: int, allow: Any = None) -> SearchResult:
+        """The k nearest rows to each query, as (distances, ids) with a `.report`.
+
+        queries: (count, dimensions). None searches for every row, in the order that they were
+            added, each left out of its own answer. Results are on the GPU if the queries are.
+        allow: the ids to consider, or a boolean mask indexed by id. If fewer than k remain, the
+            rest of the answer has id -1 and an infinite distance.
+        """
+        started = time.perf_counter()
+        k = as_integer(k, "k")
+        if k < 1:
+            raise BadValueError(f"k must be at least 1, not {k}")
+        queries = self._checked(queries)
+
+        def run(querying: Querying, rows: int) -> tuple[Array, ...]:
+            if queries is None and k >= rows:
+                raise BadValueError(f"k is {k}, but each of the {rows} rows has {rows - 1} others")
+            if k > rows:
+                raise BadValueError(f"k is {k}, but the index has only {rows} rows")
+            _check_room(rows if queries is None else len(queries), k)
+            return querying.nearest(k)
+
+        return SearchResult(*self._query(queries, allow, run, started))
+
+    def radius(self, queries: Any, r: float, allow: Any = None) -> RadiusResult:
+        """Every row at distance <= r (for inner product, >= r), as (offsets, distances, ids).
+
+        Query i's rows are [offsets[i], offsets[i + 1]), nearest first. `queries` and `allow` are as
+        in `search`. A result too large for the free memory is refused with a MemoryError.
+        """
+        started = time.perf_counter()
+        if isinstance(r, bool) or not isinstance(r, numbers.Real):
+            raise BadTypeError(f"r must be a number, not {r!r}")
+        if math.isnan(r) or (r < 0 and self._metric.measure is not Measure.PRODUCT):
+            raise BadValueError(f"r must be a distance, not {r}")
+        queries = self._checked(queries)
+        return RadiusResult(*self._query(queries, allow, lambda q, _: q.within(float(r)), started))
+
+    def add(self, rows: Any, ids: Any = None) -> HostArray:
+        """Add a copy of these rows, and return their ids.
+
+        By default ids count on from the largest that the index has ever held.
+        """
+        return np.array(self._add(self._fitting(rows, "rows"), ids, True, "rows"), np.int64)
+
+    def remove(self, ids: Any) -> None:
+        """Remove rows. The rest keep their ids. If an id is not there, nothing is removed."""
+        self._open().remove(as_ids(ids, "ids"))
+
+    def close(self) -> None:
+        """Free the index's memory, as soon as searches that are under way have ended."""
+        if self._table is not None:
+            device, self._table = self._table.placement.device, None
+            device.release()
+
+    def __len__(self) -> int:
+        return len(self._open())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        if self._table is None:
+            return "<surefoot.Index, closed>"
+        device = self._table.placement.device.info.name
+        return f"<surefoot.Index of {len(self)} x {self._dims}, {self._metric.name}, on {device}>"
+
+    def _open(self) -> Table:
+        if self._table is None:
+            raise BadValueError("the index is closed")
+        return self._table
+
+    def _fitting(self, value: Any, name: str) -> Array:
+        matrix = as_matrix(value, name)
+        if matrix.shape[1] != self._dims:
+            raise BadValueError(
+                f"{name} have {matrix.shape[1]} dimensions, but the index has {self._dims}"
+            )
+        if self._metric.on_sphere:
+            check_angles(to_host(matrix), name)
+        return matrix
+
+    def _checked(self, queries: Any) -> Array | None:
+        if queries is not None:
+            queries = self._fitting(queries, "queries")
+            check_values(queries, "queries")
+        return queries
+
+    def _add(self, rows: Array, ids: Any, copy: bool, label: str) -> HostArray | range:
+        table = self._open()
+        own_ids = None if ids is None else as_new_ids(ids, len(rows))
+        if not len(rows):
+            return range(0)
+        return _surviving(table, lambda: table.add(rows, own_ids, copy, label))
+
+    def _query(
+        self,
+        queries: Array | None,
+        allow: Any,
+        run: Callable[[Querying, int], tuple[Array, ...]],
+        started: float,
+    ) -> tuple[tuple[Array, ...], SearchReport]:
+        table = self._open()
+        allow = None if allow is None else as_filter(allow)
+        home = self._home if queries is None else queries
+        if (placement := table.placement).provisional:
+            rows = len(table)
+            work = float(rows) * self._dims * (rows if queries is None else len(queries))
+            if selection.worth_a_gpu(work):
+                _promote(table, placement, selection.for_work(work))
+
+        def attempt() -> tuple[tuple[Array, ...], SearchReport]:
+            snapshot = table.snapshot()
+            if not snapshot.count:
+                raise BadValueError("the index is empty; add rows before searching it")
+            querying = Querying(snapshot, self._metric, self._dims, queries, allow, home)
+            arrays = run(querying, snapshot.count)
+            where, tally = snapshot.placement, querying.tally
+            seconds = time.perf_counter() - started
+            return arrays, SearchReport(
+                where.device.info.name,
+                where.reason,
+                tally.precision,
+                seconds,
+                tally.retried,
+                tally.faults,
+            )
+
+        arrays, report = _surviving(table, attempt)
+        if report.faults:
+            message = f"{report.device} got {report.faults} scans wrong; they were done again"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return arrays, report
+
+
+_DEVICE_FAILURES = (DeviceLostError, DeviceFaultError, OutOfMemoryError)
+
+
+def _surviving(table: Table, job: Callable[[], _T]) -> _T:
+    """Run a job. If "auto" chose the device and it fails, move the table and run it again."""
+    while True:
+        placement = table.placement
+        try:
+            return job()
+        except _DEVICE_FAILURES as error:
+            table.move(placement, _refuge(placement, error))
+
+
+def _promote(table: Table, source: Placement, target: Placement) -> None:
+    try:
+        table.move(source, target)
+    except _DEVICE_FAILURES as error:
+        table.move(source, _refuge(target, error))
+
+
+def _refuge(failed: Placement, error: Exception) -> Placement:
+    refuge = selection.after_failure(failed, error)
+    if refuge is None:
+        raise error
+    message = f"{refuge.reason}; going on with {refuge.device.info.name}"
+    warnings.warn(message, RuntimeWarning, stacklevel=5)
+    return refuge
+
+
+def _check_room(queries: int, k: int) -> None:
+    needed = 16 * queries * k
+    if needed > 1 << 28 and needed > free_memory():
+        raise ResultTooLargeError(
+            f"{k} neighbours of {queries} queries take {needed / 1e9:.1f} GB, and "
+            f"{free_memory() / 1e9:.1f} GB is free; search fewer queries to a call"
+        )
+
+
+def knn(
+    data: Any, queries: Any, k: int, metric: str = "euclidean", device: str = "auto"
+) -> SearchResult:
+    """The k nearest rows of `data` to each query: `Index(data).search(queries, k)` in one call."""
+    data = as_matrix(data, "data")
+    queries = None if queries is None else as_matrix(queries, "queries")
+    index = Index.__new__(Index)
+    index._start(data, metric, device, None, False, len(data if queries is None else queries))
+    return index.search(queries, k)

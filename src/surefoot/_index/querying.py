@@ -1,0 +1,137 @@
+"""Runs queries over a snapshot: chunk by chunk, part by part, and from keys to distances."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from surefoot import _progress
+from surefoot._arrays import Array, HostArray, beside, filled, join, namespace, to_host
+from surefoot._index.table import Snapshot
+from surefoot._memory import free_memory
+from surefoot._metrics import Metric, sphere_points
+from surefoot._protocol import Nearest, Within
+from surefoot._search.merge import merge_nearest, merge_within
+from surefoot._search.tally import Tally
+
+_FEWEST_QUERIES, _MOST_QUERIES = 2048, 1 << 16
+_PAIRS_PER_CHUNK, _VALUES_PER_CHUNK = 1 << 22, 1 << 24
+# A pair takes 16 bytes in the result, and about three times that while results are merged.
+_BYTES_PER_PAIR = 64
+
+
+class Querying:
+    """One call. With `queries` None, every row is a query and is left out of its own answer."""
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        metric: Metric,
+        dims: int,
+        queries: Array | None,
+        allow: HostArray | None,
+        home: Array,
+    ) -> None:
+        """Results go to the memory that holds `home`."""
+        self.tally = Tally()
+        self._snapshot = snapshot
+        self._metric = metric
+        self._dims = dims
+        self._queries = queries
+        self._home = home
+        self._count = snapshot.count if queries is None else len(queries)
+        self._targets = []
+        for part, alive in snapshot.parts:
+            mask = alive if allow is None else part.allowed(allow, alive)
+            live = len(part.ids) if mask is None else int(np.count_nonzero(mask))
+            if live:
+                self._targets.append((part.segment, mask, live))
+
+    def nearest(self, k: int) -> tuple[Array, Array]:
+        wanted = k + (self._queries is None)
+        distances = ids = None
+        for start, queries, own_ids in self._chunks(max(1, _PAIRS_PER_CHUNK // wanted)):
+            answer = self._nearest(queries, wanted)
+            if own_ids is not None:
+                answer = _without_self(answer, own_ids)
+            found = beside(self._distances(answer.keys), self._home), beside(answer.ids, self._home)
+            if len(queries) == self._count:
+                return found
+            if distances is None or ids is None:
+                distances, ids = self._blank(self._count, k)
+            distances[start : start + len(queries)], ids[start : start + len(queries)] = found
+        return self._blank(0, k) if distances is None else (distances, ids)
+
+    def within(self, radius: float) -> tuple[Array, Array, Array]:
+        limit = self._metric.key_limit(radius)
+        possible = self._count * self._snapshot.count
+        room = possible if possible <= _PAIRS_PER_CHUNK else free_memory() // _BYTES_PER_PAIR
+        counts, distances, ids = [np.zeros(1, np.int64)], [np.empty(0)], [np.empty(0, np.int64)]
+        for _, queries, own_ids in self._chunks(_MOST_QUERIES):
+            answer = self._within(queries, limit, room)
+            room -= len(answer.ids)
+            owners = np.repeat(np.arange(len(queries)), answer.counts)
+            found = self._metric.distances(answer.keys)
+            kept = self._metric.within(found, radius)
+            if own_ids is not None:
+                kept &= answer.ids != own_ids[owners]
+            counts.append(np.bincount(owners[kept], minlength=len(queries)))
+            distances.append(found[kept])
+            ids.append(answer.ids[kept])
+        offsets = np.cumsum(join(counts))
+        home = self._home
+        return beside(offsets, home), beside(join(distances), home), beside(join(ids), home)
+
+    def _nearest(self, queries: Array, k: int) -> Nearest:
+        answers = []
+        for segment, mask, live in self._targets:
+            answer, tally = segment.nearest(queries, min(k, live), mask)
+            answers.append(answer)
+            self.tally.add(tally)
+        return merge_nearest(answers or [Nearest(*self._blank(len(queries), 0))], k)
+
+    def _within(self, queries: Array, limit: float, room: int) -> Within:
+        answers = []
+        for segment, mask, _ in self._targets:
+            answer, tally = segment.within(queries, limit, mask, room)
+            room -= len(answer.ids)
+            answers.append(answer)
+            self.tally.add(tally)
+        nothing = Within(np.zeros(len(queries), np.int64), np.empty(0), np.empty(0, np.int64))
+        return merge_within(answers or [nothing])
+
+    def _distances(self, keys: Array) -> Array:
+        # Arcsines always come from the host, and so do square roots unless a GPU holds the keys:
+        # torch does not promise to round those correctly on the CPU.
+        if self._metric.on_sphere or getattr(keys, "is_cpu", False):
+            keys = to_host(keys)
+        return self._metric.distances(keys)
+
+    def _blank(self, count: int, k: int) -> tuple[Array, Array]:
+        shape = (count, k)
+        return filled(shape, np.inf, "float64", self._home), filled(shape, -1, "int64", self._home)
+
+    def _chunks(self, most: int) -> Iterator[tuple[int, Array, HostArray | None]]:
+        """(first query, queries, their ids in a self-search), each a second or so of work."""
+        device = self._snapshot.placement.device
+        work = device.limits(self._metric.measure, self._dims).work
+        size = max(_FEWEST_QUERIES, int(work / (self._snapshot.count * self._dims)))
+        size = max(1, min(size, _MOST_QUERIES, most, _VALUES_PER_CHUNK // self._dims))
+        blocks: Iterator[tuple[Array, HostArray | None]]
+        if (given := self._queries) is None:
+            blocks = self._snapshot.blocks(size)
+        else:
+            blocks = ((given[at : at + size], None) for at in range(0, len(given), size))
+        start = 0
+        _progress.advance(0, self._count)
+        for queries, ids in blocks:
+            yield start, sphere_points(to_host(queries)) if self._metric.on_sphere else queries, ids
+            start += len(queries)
+            _progress.advance(start, self._count)
+
+
+def _without_self(answer: Nearest, own_ids: HostArray) -> Nearest:
+    """Drop each query's own row, or its last one if its own is not among them."""
+    keys, ids = answer
+    where = namespace(ids).where
+    past = (ids[:, :-1] == beside(own_ids, ids)[:, None]).cumsum(1) > 0
+    return Nearest(where(past, keys[:, 1:], keys[:, :-1]), where(past, ids[:, 1:], ids[:, :-1]))

@@ -1,0 +1,164 @@
+"""Turns what users pass into matrices, and refuses what cannot be searched."""
+
+import math
+import operator
+import sys
+from typing import Any
+
+import numpy as np
+
+from surefoot._arrays import Array, HostArray, namespace, on_host, to_host
+from surefoot._errors import BadTypeError, BadValueError
+
+_DLPACK_HOST_MEMORY = (1, 3, 11)  # pageable, and pinned by CUDA or ROCm
+_SMALLEST_PEAK = math.sqrt(sys.float_info.min)
+_VALUES_PER_CHECK = 1 << 24
+
+
+def as_array(value: Any, name: str) -> Array:
+    """A real-valued NumPy array, or a torch tensor if `value` is on a GPU. Copies only if it must."""
+    if hasattr(value, "nnz") or getattr(value, "is_sparse", False) is True:
+        raise BadTypeError(f"{name} is sparse; make it dense first, as with .toarray()")
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise BadValueError(f"{name} has masked values; fill or drop them first")
+    tensor = None if isinstance(value, np.ndarray) else _as_tensor(value, name)
+    if tensor is None:
+        return _as_numpy(value, name)
+    if tensor.is_complex():
+        raise BadTypeError(f"{name} must hold real numbers, not complex ones")
+    if tensor.is_floating_point() and tensor.element_size() == 1:
+        tensor = tensor.float()
+    return to_host(tensor) if tensor.device.type in ("cpu", "mps") else tensor
+
+
+def _as_tensor(value: Any, name: str) -> Array | None:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        return value.detach().resolve_neg()
+    where = getattr(value, "__dlpack_device__", None)
+    if where is None or where()[0] in _DLPACK_HOST_MEMORY:
+        return None
+    try:
+        from torch import from_dlpack
+    except ImportError:
+        raise BadTypeError(
+            f"{name} is in GPU memory, which surefoot reaches through torch: "
+            "pip install 'surefoot[triton]', or pass a NumPy array"
+        ) from None
+    return from_dlpack(value)
+
+
+def _as_numpy(value: Any, name: str) -> HostArray:
+    only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
+    try:
+        array = np.from_dlpack(value) if only_dlpack else np.asarray(value)
+    except ValueError as error:
+        raise BadValueError(f"{name} is not a rectangular array: {error}") from None
+    if array.dtype.kind == "O":
+        array = _from_objects(array, name)
+    if array.dtype.name.startswith(("bfloat16", "float8")):
+        return array.astype(np.float32)
+    if array.dtype.kind not in "fiub":
+        kind = {"c": "complex numbers", "U": "text", "S": "text", "T": "text"}.get(array.dtype.kind)
+        raise BadTypeError(f"{name} must hold real numbers, not {kind or array.dtype}")
+    if array.dtype.char == "g":
+        with np.errstate(over="ignore"):  # an overflow is refused later, with its row
+            return array.astype(np.float64)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _from_objects(array: HostArray, name: str) -> HostArray:
+    """Tables with mixed or nullable columns arrive as Python objects."""
+    for position, item in enumerate(array.flat):
+        if isinstance(item, str | bytes | complex) or not hasattr(item, "__float__"):
+            row = position // (array.size // len(array)) if array.ndim else 0
+            shown = "text" if isinstance(item, str | bytes) else type(item).__name__
+            raise BadTypeError(f"{name} must hold real numbers, but row {row} holds {shown}")
+    try:
+        return array.astype(np.float64)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise BadTypeError(f"{name} must hold real numbers: {error}") from None
+
+
+def as_matrix(value: Any, name: str) -> Array:
+    """As `as_array`, with one vector to a row."""
+    array = as_array(value, name)
+    shape = tuple(array.shape)
+    if len(shape) != 2:
+        hint = "; use x[None, :] for one vector or x[:, None] for one column" * (len(shape) == 1)
+        raise BadValueError(f"{name} must have shape (rows, dimensions), not {shape}{hint}")
+    if shape[1] == 0:
+        raise BadValueError(f"{name} has shape {shape}: vectors need at least one dimension")
+    return array
+
+
+def as_integer(value: Any, name: str) -> int:
+    try:
+        if not isinstance(value, bool | np.bool_):
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise BadTypeError(f"{name} must be an integer, not {value!r}")
+
+
+def holds_float64(matrix: Array) -> bool:
+    """Only such a matrix can hold a finite value that `check_values` refuses."""
+    return bool(matrix.dtype == namespace(matrix).float64)
+
+
+def check_values(matrix: Array, name: str, first_row: int = 0) -> None:
+    """Refuse NaN, infinity, and rows whose squared length leaves float64's range."""
+    xp = namespace(matrix)
+    if not (matrix.dtype.kind == "f" if on_host(matrix) else matrix.is_floating_point()):
+        return
+    dims = matrix.shape[1]
+    largest = math.sqrt(sys.float_info.max / (8 * dims))
+    step = max(1, _VALUES_PER_CHECK // dims)
+    for start in range(0, len(matrix), step):
+        block = matrix[start : start + step]
+        if not holds_float64(block) and _all_finite(block):
+            continue
+        peaks = to_host(xp.amax(abs(block), 1)).astype(np.float64)
+        bad = ~(peaks <= largest) | ((peaks > 0) & (peaks < _SMALLEST_PEAK))
+        if bad.any():
+            row = int(bad.argmax())
+            raise BadValueError(
+                f"row {first_row + start + row} of {name} {_fault(peaks[row], largest)}"
+            )
+
+
+def _all_finite(block: Array) -> bool:
+    if on_host(block):
+        return bool(np.isfinite(block).all())
+    return math.isfinite(block.sum().item())  # one kernel; an overflow only costs a closer look
+
+
+def _fault(peak: float, largest: float) -> str:
+    if math.isnan(peak):
+        return "holds NaN"
+    if math.isinf(peak):
+        return "holds infinity"
+    if peak > largest:
+        return f"holds {peak:.3g}: squares overflow float64 above {largest:.3g}; scale it down"
+    return (
+        f"has no value above {peak:.3g}: squares underflow float64 below {_SMALLEST_PEAK:.3g}; "
+        "scale it up"
+    )
+
+
+def check_angles(angles: HostArray, name: str) -> None:
+    """Refuse what cannot be (latitude, longitude) in radians."""
+    if angles.shape[1] != 2:
+        raise BadValueError(
+            f"haversine needs two columns, latitude and longitude; {name} has {angles.shape[1]}"
+        )
+    check_values(angles, name)
+    limits = np.array([np.pi / 2, 2 * np.pi]) * (1 + 2.0**-20)  # float32 rounds pi upwards
+    bad = (np.abs(angles.astype(np.float64)) > limits).any(axis=1)
+    if bad.any():
+        row = int(bad.argmax())
+        latitude, longitude = angles[row]
+        raise BadValueError(
+            f"row {row} of {name} is ({latitude:g}, {longitude:g}), which is not (latitude, "
+            "longitude) in radians; convert degrees with numpy.radians"
+        )

@@ -1,0 +1,1 @@
+"""The exact search, written once above the backends."""

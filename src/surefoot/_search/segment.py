@@ -1,0 +1,101 @@
+"""A fixed block of rows on one device: its frame, its packed copies, and searches of it."""
+
+import math
+from collections import Counter
+
+import numpy as np
+
+from surefoot._arrays import Array, HostArray, take, to_host
+from surefoot._bounds import MOST_DIMS, Frame, Precision, choose_centre, choose_frame
+from surefoot._inputs import check_values, holds_float64
+from surefoot._locks import Lock
+from surefoot._metrics import Measure, widen
+from surefoot._protocol import Backend, Nearest, Within
+from surefoot._search.goals import NearestGoal, WithinGoal
+from surefoot._search.ladder import Ladder
+from surefoot._search.tally import Tally
+
+_SAMPLE_ROWS, _SAMPLE_VALUES = 2047, 1 << 18
+# Packing costs about as much as this many queries by the formula alone, so a finer copy is built
+# only once so many have wanted it.
+_QUERIES_WORTH_A_PACK = 16
+
+
+class Segment:
+    """Thread-safe. Its methods take and return only arrays and plain data, so a proxy can host it.
+
+    `label` and `first_row` say where the rows came from, for errors.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        rows: Array,
+        ids: HostArray | range,
+        measure: Measure,
+        copy: bool = True,
+        label: str = "data",
+        first_row: int = 0,
+    ) -> None:
+        count, dims = rows.shape
+        self._backend = backend
+        self._store = backend.store(rows, ids, measure, copy)
+        self._packing = Lock()
+        self._packed: set[Precision] = set()
+        self._wanted: Counter[Precision] = Counter()
+        limits = backend.limits(measure, dims)
+        scans = [s for s in limits.scans if dims <= MOST_DIMS[s.precision] and count > s.least]
+        self._ladder = Ladder(self._store, measure, limits, scans)
+        if not scans:
+            check_values(self._store.rows, label, first_row)
+            return
+        self._frame = self._survey(measure, label, first_row)
+        self._store.pack(self._frame, scans[0].precision)
+        self._packed.add(scans[0].precision)
+
+    def nearest(self, queries: Array, k: int, allowed: HostArray | None) -> tuple[Nearest, Tally]:
+        """For at least one finite query, and k no greater than the number of allowed rows."""
+        goal = NearestGoal(len(queries), k)
+        tally = self._ladder.climb(self._backend.place(queries), goal, allowed, self._ready)
+        return goal.result(), tally
+
+    def within(
+        self, queries: Array, limit: float, allowed: HostArray | None, room: int
+    ) -> tuple[Within, Tally]:
+        """Rows with keys up to `limit`. More than `room` pairs raise ResultTooLargeError."""
+        goal = WithinGoal(len(queries), limit, room)
+        tally = self._ladder.climb(self._backend.place(queries), goal, allowed, self._ready)
+        return goal.result(), tally
+
+    def read(self, positions: HostArray) -> Array:
+        """The rows at ascending positions, in the backend's memory. Not to be written to."""
+        return take(self._store.rows, positions)
+
+    def _survey(self, measure: Measure, label: str, first_row: int) -> Frame:
+        rows = self._store.rows
+        count, dims = rows.shape
+        if holds_float64(rows):
+            check_values(rows, label, first_row)
+        size = min(count, _SAMPLE_ROWS, max(63, _SAMPLE_VALUES // dims))
+        # Not evenly spaced, as rows often repeat with a period.
+        positions = np.unique((np.arange(size) * (math.sqrt(5) - 1) / 2 % 1 * count).astype(int))
+        sample = to_host(take(rows, positions))
+        bytes_as_given = sample.dtype == np.uint8 and measure is not Measure.CHORD
+        with np.errstate(invalid="ignore"):
+            centre, integers = choose_centre(widen(sample, measure), bytes_as_given)
+        longest = self._store.survey(centre)
+        if not math.isfinite(longest):
+            check_values(rows, label, first_row)
+        return choose_frame(centre, integers, longest)
+
+    def _ready(self, precision: Precision, queries: int) -> bool:
+        """Whether this precision is packed, packing it now if enough queries have wanted it."""
+        if precision not in self._packed:
+            with self._packing:
+                self._wanted[precision] += queries
+                if self._wanted[precision] < _QUERIES_WORTH_A_PACK:
+                    return False
+                if precision not in self._packed:
+                    self._store.pack(self._frame, precision)
+                    self._packed.add(precision)
+        return True
