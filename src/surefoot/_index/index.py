@@ -1,10 +1,11 @@
 """`Index` and `knn`."""
 
+import io
 import math
 import numbers
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -17,16 +18,20 @@ from surefoot._errors import (
     BadValueError,
     DeviceFaultError,
     DeviceLostError,
+    DeviceUnavailableError,
     OutOfMemoryError,
     ResultTooLargeError,
 )
 from surefoot._index.ids import as_filter, as_ids, as_new_ids
 from surefoot._index.querying import Querying
 from surefoot._index.results import RadiusResult, SearchReport, SearchResult
+from surefoot._index.saving import KnownLabels, write_table
 from surefoot._index.table import Table
 from surefoot._inputs import as_integer, as_matrix, check_angles, check_values
 from surefoot._memory import free_memory
 from surefoot._metrics import Measure, metric_named
+from surefoot._storage import SavedIndex, parse_index, read_index
+from surefoot._storage.atomic import Path, replacing
 
 _T = TypeVar("_T")
 
@@ -68,6 +73,8 @@ class Index:
         count, dims = data.shape
         self._metric = metric_named(metric)
         self._dims: int = dims
+        self._device = device
+        self._labels: KnownLabels | None = None
         if self._metric.on_sphere:
             check_angles(to_host(data), "data")
         self._home = _HOST if on_host(data) else data.new_empty(0)
@@ -124,10 +131,29 @@ class Index:
         """Remove rows. The rest keep their ids. If an id is not there, nothing is removed."""
         self._open().remove(as_ids(ids, "ids"))
 
+    def save(self, path: Path, labels: Iterable[str] | None = None) -> None:
+        """Write the rows, ids and metric to one file, which any device can load.
+
+        The file appears whole or not at all, and may replace the one that this index came from.
+
+        labels: a string for each row, in the order that they were added. `surefoot.formats.read`
+            and the command line show them. By default a loaded index keeps those of its file.
+        """
+        with replacing(path) as file:
+            write_table(file, self._open(), labels, self._labels)
+
+    @classmethod
+    def load(cls, path: Path, device: str = "auto") -> Self:
+        """Open a saved index. The file is verified and memory-mapped, and runs no code."""
+        index = cls.__new__(cls)
+        index._restore(read_index(path), device)
+        return index
+
     def close(self) -> None:
         """Free the index's memory, as soon as searches that are under way have ended."""
         if self._table is not None:
             device, self._table = self._table.placement.device, None
+            self._labels = None
             device.release()
 
     def __len__(self) -> int:
@@ -144,6 +170,43 @@ class Index:
             return "<surefoot.Index, closed>"
         device = self._table.placement.device.info.name
         return f"<surefoot.Index of {len(self)} x {self._dims}, {self._metric.name}, on {device}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        named = isinstance(self._device, str | list | tuple)
+        device = self._device if named else self._open().placement.device.info.name
+        return {"file": self._as_file(), "device": device}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        saved = parse_index(state["file"], "the pickled index")
+        try:
+            self._restore(saved, state["device"])
+        except DeviceUnavailableError as error:
+            if state["device"] == "auto":
+                raise
+            # A pickle has no argument with which to name another device.
+            message = f"this index was pickled on {state['device']}, and now uses 'auto': {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            self._restore(saved, "auto")
+
+    def __copy__(self) -> Self:
+        index = type(self).__new__(type(self))
+        index._restore(parse_index(self._as_file(), "the copied index"), self._device)
+        return index
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self.__copy__()
+
+    def _as_file(self) -> bytes:
+        file = io.BytesIO()
+        write_table(file, self._open(), None, self._labels)
+        return file.getvalue()
+
+    def _restore(self, saved: SavedIndex, device: str) -> None:
+        ids = None if np.array_equal(saved.ids, np.arange(len(saved.ids))) else saved.ids
+        self._start(saved.rows, saved.metric, device, ids, False, _EXPECTED_QUERIES)
+        self._open().next_id = saved.next_id
+        if saved.packed_labels is not None:
+            self._labels = KnownLabels(saved.ids, saved.packed_labels)
 
     def _open(self) -> Table:
         if self._table is None:
