@@ -1,13 +1,18 @@
 """Process-wide settings: `configure` first, then SUREFOOT_<NAME>, then the default."""
 
+import math
+import numbers
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from surefoot._errors import BadTypeError, BadValueError
 from surefoot._inputs import as_integer
 
 _configured: dict[str, Any] = {}
+
+_DEADLINE_SECONDS, _IDLE_SECONDS = 60.0, 300.0
+_YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
 def _device(value: Any, name: str) -> str:
@@ -24,7 +29,43 @@ def _count(value: Any, name: str) -> int:
     return int(value)
 
 
-_PARSERS: dict[str, Callable[[Any, str], Any]] = {"device": _device, "threads": _count}
+def _switch(value: Any, name: str) -> bool | str:
+    word = str(value).lower()
+    if word not in (*_YES, *_NO, "auto"):
+        error = BadValueError if isinstance(value, str | int) else BadTypeError
+        raise error(f"{name} must be true, false or 'auto', not {value!r}")
+    return word if word == "auto" else word in _YES
+
+
+def _seconds(value: Any, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        raise BadTypeError(f"{name} must be a number of seconds, not {value!r}")
+    try:
+        seconds = float(value)
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise BadValueError(f"{name} must be seconds above 0, or inf for never, not {value!r}")
+    return seconds
+
+
+def _queues(value: Any, name: str) -> int | str:
+    if str(value).lower() == "auto":
+        return "auto"
+    if str(value) not in ("1", "2"):
+        error = BadValueError if isinstance(value, str | numbers.Integral) else BadTypeError
+        raise error(f"{name} must be 1, 2 or 'auto', not {value!r}")
+    return int(value)
+
+
+_PARSERS: dict[str, Callable[[Any, str], Any]] = {
+    "device": _device,
+    "threads": _count,
+    "isolate": _switch,
+    "deadline": _seconds,
+    "queues": _queues,
+    "idle_timeout": _seconds,
+}
 
 
 def setting(name: str) -> Any:
@@ -47,6 +88,42 @@ def threads() -> int:
     return min(cores or 1, int(shared)) if shared.isdecimal() and int(shared) else cores or 1
 
 
+def isolate(by_default: bool) -> bool:
+    """Whether a device runs in a worker process."""
+    chosen = setting("isolate")
+    return chosen if isinstance(chosen, bool) else by_default
+
+
+def deadline() -> float:
+    """The longest that a worker may stay silent during a call, in seconds."""
+    return setting("deadline") or _DEADLINE_SECONDS
+
+
+def idle_timeout() -> float:
+    return setting("idle_timeout") or _IDLE_SECONDS
+
+
+def queues(rocm: bool) -> int:
+    """The most streams that a backend may use, the current one included."""
+    chosen = setting("queues")
+    return chosen if isinstance(chosen, int) else 1 if rocm else 2
+
+
+def check_environment() -> None:
+    """Refuse a bad SUREFOOT_<NAME> now, not on the day that a job is big enough to read it."""
+    for name in _PARSERS:
+        setting(name)
+
+
+def for_worker() -> dict[str, Any]:
+    """The settings that backends read, as they stand now."""
+    return {"threads": threads(), "queues": setting("queues") or "auto"}
+
+
+def adopt(settings: Mapping[str, Any]) -> None:
+    _configured.update(settings)
+
+
 class _Restore:
     def __init__(self, names: Sequence[str]) -> None:
         self._before = {name: _configured.get(name) for name in names}
@@ -62,16 +139,38 @@ class _Restore:
                 _configured[name] = value
 
 
-def configure(*, device: str | None = None, threads: int | None = None) -> _Restore:
+def configure(
+    *,
+    device: str | None = None,
+    threads: int | None = None,
+    isolate: bool | str | None = None,
+    deadline: float | None = None,
+    queues: int | str | None = None,
+    idle_timeout: float | None = None,
+) -> _Restore:
     """Change settings for the whole process, or, in a `with` block, until the block ends.
 
     device: what "auto" stands for.
     threads: the most CPU threads that one call uses. By default, the cores that the process may
         run on, or OMP_NUM_THREADS if that is less.
+    isolate: whether devices opened from now on run in a worker process, where a driver's abort or
+        hang costs only a DeviceLostError. "auto" isolates wgpu, and ROCm for data from the host.
+    deadline: the seconds that a worker may go without finishing any piece of work (60).
+    queues: 1 creates no stream beyond the current one; 2 allows one more. "auto" is 1 on ROCm,
+        where a second stream can hold an idle card at full load, and 2 elsewhere.
+    idle_timeout: the seconds without a call after which a worker ends and frees its device (300).
+        The next call brings it back. `math.inf` turns this, or the deadline, off.
 
     Each setting can also come from the environment, as SUREFOOT_<NAME>.
     """
-    given = {"device": device, "threads": threads}
+    given = {
+        "device": device,
+        "threads": threads,
+        "isolate": isolate,
+        "deadline": deadline,
+        "queues": queues,
+        "idle_timeout": idle_timeout,
+    }
     parsed = {name: _PARSERS[name](v, name) for name, v in given.items() if v is not None}
     restore = _Restore(list(parsed))
     _configured.update(parsed)

@@ -1,0 +1,31 @@
+"""The notes that pass between a worker and its parent.
+
+The parent sends a Call, whose parcel is (function, arguments). The worker sends any number of
+Beats and then one Reply, whose parcel is the result or the exception. Only a Cancel may be sent
+while a call is under way.
+"""
+
+from typing import Any, NamedTuple
+
+
+class Call(NamedTuple):
+    keep: int | None
+    """The handle under which the result stays in the worker, or None to send it back."""
+    drop: list[int]
+    """Objects to forget first."""
+    settings: dict[str, Any]
+    path: list[str] | None
+    """The parent's sys.path, if it has changed."""
+
+
+class Cancel(NamedTuple):
+    pass
+
+
+class Beat(NamedTuple):
+    progress: tuple[int, int] | None = None
+
+
+class Reply(NamedTuple):
+    failed: bool
+    warnings: list[tuple[str, type[Warning]]]

@@ -1,0 +1,274 @@
+"""Hosts objects in a worker process, and brings them back after that process has ended."""
+
+import atexit
+import contextlib
+import functools
+import itertools
+import logging
+import math
+import operator
+import os
+import queue
+import threading
+import time
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+from surefoot import _settings
+from surefoot._devices.worker.channel import NOTHING
+from surefoot._devices.worker.messages import Call
+from surefoot._devices.worker.parcel import Hosted, Parcel, pack, unpack
+from surefoot._devices.worker.process import Process, search_path
+from surefoot._errors import BadValueError, DeviceLostError, OutOfMemoryError
+from surefoot._locks import Lock
+
+# Starting Python and importing a driver's packages can take this long, whatever the deadline.
+START_SECONDS = 30.0
+
+_log = logging.getLogger("surefoot")
+_handles = itertools.count()
+
+
+class Proxy(Hosted):
+    """Calling a public method calls that of the hosted object, which lives as long as this does."""
+
+    def __init__(self, worker: "Worker", recipe: Parcel) -> None:
+        self._handle = next(_handles)
+        self._worker = worker
+        self._recipe = recipe
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return functools.partial(self._call, name)
+
+    def _call(self, name: str, /, *arguments: Any, **keywords: Any) -> Any:
+        return self._worker.call(operator.methodcaller(name, *arguments, **keywords), self)
+
+
+def arguments_of(proxy: Proxy) -> tuple[Any, ...]:
+    """This process's copy of what the object was built from, after the backend."""
+    return tuple(unpack(proxy._recipe, {p._handle: p for p in proxy._recipe.hosted})[1][1:])
+
+
+class _Life:
+    """What lasts as long as one process."""
+
+    def __init__(self, name: str, environment: Mapping[str, str]) -> None:
+        self.path = search_path()
+        self.process = Process(name, environment)
+        self.built: set[int] = set()
+        self.alarm: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe in a finalizer
+        self.idle_timeout = math.inf
+        self.last_used = time.monotonic()
+
+
+class Worker:
+    """Thread-safe; calls take turns. The process starts when a call needs it.
+
+    opener: returns the backend, in the worker. It must be picklable.
+    environment: returns variables to add for the worker, each time that one starts.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        opener: Callable[[], Any],
+        environment: Callable[[], Mapping[str, str]] = dict,
+    ) -> None:
+        self._name = name
+        self._environment = environment
+        self._lock = Lock()
+        self._caller: int | None = None
+        self._life: _Life | None = None
+        self._hosted: set[int] = set()
+        self._stateful: set[int] = set()
+        self._dropped: deque[int] = deque()
+        self.backend = Proxy(self, pack((opener, ())))
+        _workers.add(self)
+
+    @property
+    def pid(self) -> int | None:
+        life = self._life
+        return None if life is None else life.process.pid
+
+    def start(self) -> None:
+        """Open the backend now, unless it is open."""
+        with self._turn() as life:
+            self._build(life, self.backend)
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        parcel = pack((function, arguments))
+        with self._turn() as life:
+            return self._send(life, parcel, None)
+
+    def host(self, factory: Callable[..., Any], *arguments: Any) -> Proxy:
+        """Build `factory(backend, *arguments)` in the worker."""
+        proxy = Proxy(self, pack((factory, (self.backend, *arguments))))
+        forget = weakref.finalize(proxy, self._forget, proxy._handle)
+        forget.atexit = False
+        self._hosted.add(proxy._handle)
+        if getattr(factory, "stateful", False):
+            self._stateful.add(proxy._handle)
+        try:
+            with self._turn() as life:
+                self._build(life, proxy)
+        except BaseException:
+            forget()
+            raise
+        return proxy
+
+    def release(self) -> None:
+        """Free what has been dropped. If nothing is hosted, that is the whole process."""
+        if self._caller == threading.get_ident():  # from a finalizer or a signal handler
+            return
+        with self._lock:
+            if self._life is None or not self._hosted or not self._life.process.settle():
+                self.end()
+            else:
+                with contextlib.suppress(DeviceLostError):  # which frees even more
+                    self.backend.release()
+
+    def end(self) -> None:
+        """End the process. The next call starts another."""
+        with self._lock:
+            life, self._life = self._life, None
+            if life is not None:
+                life.process.end()
+                life.alarm.put(None)
+
+    def _forget(self, handle: int) -> None:
+        self._hosted.discard(handle)
+        self._stateful.discard(handle)
+        if (life := self._life) is not None:
+            self._dropped.append(handle)
+            life.alarm.put(None)
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[_Life]:
+        idle_timeout = _settings.idle_timeout()
+        with self._lock:
+            if self._caller is not None:
+                raise BadValueError(f"{self._name} was called from within one of its own calls")
+            try:
+                self._caller = threading.get_ident()
+                if self._life is not None and not self._life.process.settle():
+                    _log.warning("the worker of %s has gone; starting another", self._name)
+                    self.end()
+                yield self._life or self._start()
+            except (DeviceLostError, OutOfMemoryError) as error:
+                # Running out of memory can lose a wgpu device without a word.
+                if isinstance(error, DeviceLostError) or not self._stateful:
+                    self.end()
+                raise
+            except BaseException:
+                if self._life is not None:  # the keeper stops a call that was interrupted
+                    self._life.alarm.put(None)
+                raise
+            finally:
+                self._caller = None
+                if (life := self._life) is not None:
+                    life.last_used = time.monotonic()
+                    if life.idle_timeout != idle_timeout:
+                        life.idle_timeout = idle_timeout
+                        life.alarm.put(None)
+
+    def _start(self) -> _Life:
+        born: Future[_Life] = Future()
+        arguments = (self._environment(), born)
+        try:
+            threading.Thread(None, self._keep, "surefoot-keeper", arguments, daemon=True).start()
+            life = self._life = born.result()
+        except (OSError, RuntimeError) as error:
+            raise DeviceLostError(
+                f"no worker can be started for {self._name}: {error}; isolate=False needs none"
+            ) from error
+        life.process.exchange(None, NOTHING, max(_settings.deadline(), START_SECONDS))
+        _log.debug("process %d is the worker of %s", life.process.pid, self._name)
+        return life
+
+    def _build(self, life: _Life, proxy: Proxy) -> None:
+        if proxy._worker is not self:
+            raise BadValueError(f"an object on {proxy._worker._name} was passed to {self._name}")
+        if proxy._handle not in life.built:
+            self._send(life, proxy._recipe, proxy._handle)
+            life.built.add(proxy._handle)
+
+    def _send(self, life: _Life, parcel: Parcel, keep: int | None) -> Any:
+        for proxy in parcel.hosted:
+            self._build(life, proxy)
+        deadline = _settings.deadline()
+        if keep == self.backend._handle:
+            deadline = max(deadline, START_SECONDS)
+        settings = _settings.for_worker()
+        path = None
+        if life.path != (now := search_path()):
+            path = life.path = now
+        drop = [self._dropped.popleft() for _ in range(len(self._dropped))]
+        life.built.difference_update(drop)
+        reply, parcel = life.process.exchange(Call(keep, drop, settings, path), parcel, deadline)
+        for message, category in reply.warnings:
+            warnings.warn(message, category, stacklevel=2)
+        if reply.failed:
+            raise unpack(parcel, copy=True)
+        return unpack(parcel, copy=True)
+
+    def _keep(self, environment: Mapping[str, str], born: "Future[_Life]") -> None:
+        """A thread that starts one process, tidies up between its calls, and ends it when idle."""
+        try:
+            life = _Life(self._name, environment)
+        except Exception as error:
+            born.set_exception(error)
+            return
+        born.set_result(life)
+        try:
+            while (wait := self._tend(life)) is not None:
+                with contextlib.suppress(queue.Empty):
+                    life.alarm.get(timeout=min(wait, 1e6))
+        finally:
+            with self._lock:
+                if self._life is life:
+                    self._life = None
+                life.process.end()
+
+    def _tend(self, life: _Life) -> float | None:
+        """How long to sleep, or None if the process should end."""
+        with self._lock:
+            if self._life is not life or not life.process.settle():
+                return None
+            left = life.last_used + life.idle_timeout - time.monotonic()
+            if left <= 0 and not self._stateful:
+                _log.info("%s has been idle for %g s; releasing it", self._name, life.idle_timeout)
+                return None
+            if self._dropped:
+                try:
+                    self._send(life, _NO_WORK, None)
+                except Exception as error:
+                    _log.warning("%s", error)
+                    return None
+            return math.inf if self._stateful and left <= 0 else left
+
+
+_NO_WORK = pack((tuple, ()))
+_workers: weakref.WeakSet[Worker] = weakref.WeakSet()
+
+
+@atexit.register
+def _end_all() -> None:
+    for worker in list(_workers):
+        if (life := worker._life) is not None:  # without the lock, which a daemon thread may hold
+            life.process.end()
+
+
+def _orphan_all() -> None:
+    """A forked child keeps the proxies, and starts workers of its own for them."""
+    for worker in _workers:
+        worker._life = worker._caller = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_orphan_all)
