@@ -16,7 +16,7 @@ _VALUES_PER_CHECK = 1 << 24
 
 
 def as_array(value: Any, name: str) -> Array:
-    """A real-valued NumPy array, or a torch tensor if `value` is on a GPU. Copies only if it must."""
+    """A real-valued NumPy array, or a tensor if `value` is on a GPU. Copies only if it must."""
     if hasattr(value, "nnz") or getattr(value, "is_sparse", False) is True:
         raise BadTypeError(f"{name} is sparse; make it dense first, as with .toarray()")
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):

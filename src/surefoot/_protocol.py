@@ -97,6 +97,8 @@ class Shortlist(NamedTuple):
     """float32."""
     cutoffs: Array
     """(m,) float32. No allowed row that is left out has a higher ceiling."""
+    capacity: int = 0
+    """For a backend that must know without reading `counts`: none of them is greater."""
 
 
 class Nearest(NamedTuple):

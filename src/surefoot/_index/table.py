@@ -6,6 +6,7 @@ an amortised cost. A search reads a snapshot, and never waits for a change that 
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -132,7 +133,7 @@ class Table:
         edges = [len(rows) * i // count for i in range(count + 1)]
         return [
             Part(placement.device, self.metric, rows[a:b], ids[a:b], copy, label, a)
-            for a, b in zip(edges, edges[1:], strict=False)
+            for a, b in itertools.pairwise(edges)
         ]
 
     def _merge_tail(self) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from surefoot import _bounds
 from surefoot._arrays import Array, HostArray, take, to_host
 from surefoot._bounds import Precision
-from surefoot._errors import DeviceFaultError
+from surefoot._errors import DeviceFaultError, OutOfMemoryError
 from surefoot._metrics import Measure
 from surefoot._protocol import Limits, Request, Scan, Store
 from surefoot._search.canary import Canaries
@@ -126,12 +126,17 @@ class _Climb:
     ) -> HostArray:
         """Returns the queries that were neither certified nor crowded."""
         size = self._store.batch(precision, capacity, len(positions))
-        return np.concatenate(
-            [
-                self._scan_until_sound(batch, precision, capacity, caution)
-                for batch in _batches(positions, size)
-            ]
-        )
+        doubtful = []
+        while len(positions):
+            batch = next(_batches(positions, size))
+            try:
+                doubtful.append(self._scan_until_sound(batch, precision, capacity, caution))
+                positions = positions[len(batch) :]
+            except OutOfMemoryError:  # another program or thread took the memory meanwhile
+                if len(batch) == 1:
+                    raise
+                size = len(batch) // 2
+        return np.concatenate(doubtful)
 
     def _scan_until_sound(
         self, batch: HostArray, precision: Precision, capacity: int, caution: float

@@ -1,0 +1,1 @@
+"""Matrix units of NVIDIA, AMD and Intel GPUs: torch for memory, Triton for kernels."""

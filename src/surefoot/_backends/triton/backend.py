@@ -1,0 +1,42 @@
+"""The Triton backend."""
+
+import torch
+
+from surefoot._arrays import Array, HostArray
+from surefoot._backends.triton.card import Card
+from surefoot._backends.triton.store import TritonStore
+from surefoot._metrics import Measure
+from surefoot._protocol import Limits, Scan
+
+# A listed row costs a second scan of its whole group: about as much as 4,000 rows in the float16
+# scan (100 dimensions, H100).
+_INT8 = Scan("int8", crowd=1 / 2048, least=512, most=1 << 13)
+_FLOAT16 = Scan("float16", crowd=1 / 256, least=2048, most=1 << 15)
+_FLOAT32 = Scan("float32", crowd=1 / 16, least=2048, most=1 << 17)
+# Narrower rows are padded to 32 codes, so int8 would be no quicker.
+_INT8_FROM_DIMS = 17
+
+
+class TritonBackend:
+    def __init__(self, device: str) -> None:
+        """`device` is torch's name for the GPU, or "cpu" under TRITON_INTERPRET=1."""
+        self.card = Card(device)
+
+    def limits(self, measure: Measure, dims: int) -> Limits:
+        scans: tuple[Scan, ...] = (_FLOAT32,)
+        if measure.by_product:
+            scans = (_INT8, _FLOAT16, _FLOAT32)[dims < _INT8_FROM_DIMS :]
+        return Limits(scans, rows=1 << 30, work=1e14, canaries=16)
+
+    def place(self, array: Array) -> torch.Tensor:
+        with self.card.in_use():
+            return self.card.place(array)
+
+    def store(
+        self, rows: Array, ids: HostArray | range, measure: Measure, copy: bool
+    ) -> TritonStore:
+        with self.card.in_use():
+            return TritonStore(self.card, self.card.place(rows, copy), ids, measure)
+
+    def release(self) -> None:
+        self.card.release()

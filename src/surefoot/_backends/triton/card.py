@@ -1,0 +1,87 @@
+"""One GPU: its properties, its workspace budget, and the guard around every use of it."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+import triton
+
+from surefoot import _progress
+from surefoot._arrays import Array, on_host
+from surefoot._backends.triton import transfer
+from surefoot._errors import DeviceLostError, OutOfMemoryError
+from surefoot._locks import Lock
+
+_WORKSPACE_SHARE, _MOST_WORKSPACE = 1 / 3, 16 << 30
+# Kernels are compiled for these types. Others widen to one that holds them as float64 does.
+_WIDER = {"bool": "uint8", "uint16": "int32", "uint32": "int64", "uint64": "float64"}
+
+
+class Card:
+    """`name` is a torch device. "cpu" stands for Triton's interpreter."""
+
+    def __init__(self, name: str) -> None:
+        self.device = torch.device(name)
+        self.hopper, self.processors = False, 1
+        self._process = os.getpid()
+        self._lock = Lock()
+        self._granted = 64 << 20
+        if self.device.type == "cuda":
+            properties = torch.cuda.get_device_properties(self.device)
+            self.hopper = properties.major == 9 and not torch.version.hip
+            self.processors = properties.multi_processor_count
+        elif self.device.type == "xpu":
+            self.processors = torch.xpu.get_device_properties(self.device).gpu_subslice_count
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Make this the current device, one thread at a time, and translate its failures."""
+        interpreted = self.device.type == "cpu"
+        if os.getpid() != self._process and not interpreted:
+            raise DeviceLostError(
+                f"{self.device} was opened before a fork, and a forked child cannot use it; "
+                "start processes with 'spawn'"
+            )
+        current = (
+            np.errstate(all="ignore")  # a GPU overflows silently, where NumPy would warn
+            if interpreted
+            else transfer.runtime(self.device).device(self.device)
+        )
+        try:
+            with self._lock, current:
+                yield
+        except torch.OutOfMemoryError as error:
+            self._granted = 0
+            raise OutOfMemoryError(f"{self.device} is out of memory: {error}") from None
+        except (torch.AcceleratorError, triton.errors.TritonError) as error:
+            raise DeviceLostError(f"{self.device} failed: {error}") from error
+        _progress.beat()
+
+    def place(self, array: Array, copy: bool = False) -> torch.Tensor:
+        """A matrix on this card, with each row contiguous, in a type that kernels read."""
+        wider = _WIDER.get(str(array.dtype).removeprefix("torch."))
+        if on_host(array):
+            return transfer.upload(array, self.device, wider)
+        placed = array.to(self.device, getattr(torch, wider) if wider else array.dtype)
+        if placed.stride(1) != 1 or (copy and placed is array):
+            placed = placed.clone(memory_format=torch.contiguous_format)
+        return placed
+
+    def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def workspace(self, wanted: int) -> int:
+        """How many of so many bytes a call may take."""
+        if wanted > self._granted and self.device.type != "cpu":  # asking the driver is slow
+            gpu = transfer.runtime(self.device)
+            cached = gpu.memory_reserved(self.device) - gpu.memory_allocated(self.device)
+            free = gpu.mem_get_info(self.device)[0] + cached
+            self._granted = min(int(free * _WORKSPACE_SHARE), _MOST_WORKSPACE)
+        return min(wanted, self._granted)
+
+    def release(self) -> None:
+        if self.device.type != "cpu" and os.getpid() == self._process:
+            with self.in_use():
+                transfer.runtime(self.device).empty_cache()

@@ -1,0 +1,88 @@
+"""The float64 formula of surefoot._metrics. Kernels that use it launch with fusion turned off."""
+
+import triton
+import triton.language as tl
+
+from surefoot._backends.triton.constants import (
+    CHEBYSHEV,
+    CHORD,
+    MANHATTAN,
+    PRODUCT,
+    ZERO_VECTOR_KEY,
+)
+
+
+@triton.jit
+def load_wide(starts: tl.tensor, live: tl.tensor, columns: tl.tensor, dims: tl.tensor) -> tl.tensor:
+    """float64 values of the rows that begin at `starts`; zero outside the matrix."""
+    mask = live[:, None] & (columns < dims)[None, :]
+    values = tl.load(starts[:, None] + columns[None, :], mask=mask, other=0)
+    if values.dtype.is_bf16() or values.dtype.is_fp16():
+        values = values.to(tl.float32)
+    return values.to(tl.float64)
+
+
+@triton.jit
+def _tree(partial: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """Only sums of two, so that the compiler has no order to choose."""
+    fours = tl.sum(tl.reshape(partial, (ROWS, 4, 2)), 2)
+    return tl.sum(tl.sum(tl.reshape(fours, (ROWS, 2, 2)), 2), 1)
+
+
+@triton.jit
+def divisors(
+    starts: tl.tensor, live: tl.tensor, dims: tl.tensor, MEASURE: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """What normalises each row under cosine, and which rows are zero vectors there."""
+    if MEASURE == CHORD:
+        partial = tl.zeros((ROWS, 8), tl.float64)
+        for first in range(0, dims, 32):
+            for i in tl.static_range(4):
+                values = load_wide(starts, live, first + 8 * i + tl.arange(0, 8), dims)
+                partial += values * values
+        squares = _tree(partial, ROWS)
+        zero = squares == 0
+        divisor = tl.sqrt(tl.where(zero, 1.0, squares))
+    else:
+        zero = tl.zeros((ROWS,), tl.int1)
+        divisor = tl.full((ROWS,), 1, tl.float64)
+    return divisor, zero
+
+
+@triton.jit
+def exact_keys(
+    query: tl.tensor,
+    starts: tl.tensor,
+    live: tl.tensor,
+    dims: tl.tensor,
+    MEASURE: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tl.tensor:
+    """Keys between the query at this address and the rows that begin at `starts`."""
+    query_start = query + tl.arange(0, 1)
+    always = tl.full((1,), 1, tl.int1)
+    query_divisor, query_zero = divisors(query_start, always, dims, MEASURE, 1)
+    divisor, zero = divisors(starts, live, dims, MEASURE, ROWS)
+    partial = tl.zeros((ROWS, 8), tl.float64)
+    for first in range(0, dims, 32):
+        for i in tl.static_range(4):  # unrolled, to keep several loads in flight
+            columns = first + 8 * i + tl.arange(0, 8)
+            q = load_wide(query_start, always, columns, dims)
+            x = load_wide(starts, live, columns, dims)
+            if MEASURE == CHORD:
+                q = q / query_divisor[:, None]
+                x = x / divisor[:, None]
+            if MEASURE == PRODUCT:
+                partial += q * x
+            elif MEASURE == MANHATTAN:
+                partial += tl.abs(q - x)
+            elif MEASURE == CHEBYSHEV:
+                partial = tl.maximum(partial, tl.abs(q - x))
+            else:
+                partial += (q - x) * (q - x)
+    keys = tl.max(partial, 1) if MEASURE == CHEBYSHEV else _tree(partial, ROWS)
+    if MEASURE == PRODUCT:
+        keys = tl.where(keys == 0, 0.0, -keys)
+    if MEASURE == CHORD:
+        keys = tl.where(zero | query_zero, ZERO_VECTOR_KEY, keys)
+    return keys

@@ -1,0 +1,161 @@
+"""The float64 half of a GPU store: exact keys, and the selection by (key, id)."""
+
+import numpy as np
+import torch
+from triton import cdiv
+
+from surefoot._arrays import HostArray, sort_pairs, to_host
+from surefoot._backends.triton import transfer, tuning
+from surefoot._backends.triton.card import Card
+from surefoot._backends.triton.rerank import compare, rerank
+from surefoot._metrics import Measure
+from surefoot._protocol import Evidence, Nearest, Prepared, Shortlist, Within
+
+EXACT = {"enable_fp_fusion": False}
+
+# The kernel sorts by counting, which is quadratic; torch sorts the longer lists.
+_LONGEST_COUNTED = 768
+# Selecting from a block of keys takes about this much for each.
+_BYTES_PER_KEY, _MOST_KEYS = 48, 1 << 26
+_COMPARED_ROWS = 128
+# Sleeping through a wait adds tens of microseconds, so a short one spins.
+_SLEEP_FROM_WORK = 1e11
+
+
+class Ranking:
+    def __init__(
+        self, card: Card, rows: torch.Tensor, ids: HostArray | range, measure: Measure
+    ) -> None:
+        self.card = card
+        self.rows = rows
+        self.measure = int(measure)
+        self._ids_ascend = isinstance(ids, range) or bool((ids[1:] > ids[:-1]).all())
+        self._ids = (
+            torch.arange(ids.start, ids.stop, device=card.device)
+            if isinstance(ids, range)
+            else transfer.upload(ids, card.device)
+        )
+        transfer.wait(card.device)  # the next search may be on another stream
+
+    def rerank_nearest(
+        self, prepared: Prepared, shortlist: Shortlist, k: int
+    ) -> tuple[Nearest, Evidence]:
+        with self.card.in_use():
+            listed, nearest, evidence, counts = self._rerank(
+                prepared, shortlist, k, _LONGEST_COUNTED
+            )
+            if len(long := np.flatnonzero(counts > _LONGEST_COUNTED)):
+                keys, ids = self._sorted(listed, counts, long, k)
+                where = transfer.upload(long, self.card.device)
+                nearest.keys[where], nearest.ids[where] = keys[:, :k], ids[:, :k]
+                evidence.bounds[long] = to_host(keys[:, k - 1])
+            return nearest, evidence
+
+    def rerank_within(
+        self, prepared: Prepared, shortlist: Shortlist, limit: float
+    ) -> tuple[Within, Evidence]:
+        with self.card.in_use():
+            listed, _, evidence, counts = self._rerank(prepared, shortlist, 1, -1)
+            evidence.bounds[:] = limit
+            return _up_to(*self._sorted(listed, counts, np.arange(len(counts)), 1), limit), evidence
+
+    def compare_nearest(self, queries: torch.Tensor, allowed: HostArray | None, k: int) -> Nearest:
+        with self.card.in_use():
+            rows = self._by_id(allowed)
+            room = self.card.workspace(_BYTES_PER_KEY * _MOST_KEYS) // _BYTES_PER_KEY
+            step = min(len(rows), max(k, room // 64))
+            answers = [
+                self._best(block, rows.split(step), k)
+                for block in queries.split(max(1, room // (step + k)))
+            ]
+            return Nearest(*(torch.cat(column) for column in zip(*answers, strict=True)))
+
+    def compare_within(
+        self, queries: torch.Tensor, allowed: HostArray | None, limit: float
+    ) -> Within:
+        with self.card.in_use():
+            rows = self._by_id(allowed)
+            keys, order = self._keys(queries, rows).sort(dim=1, stable=True)
+            return _up_to(keys, self._ids[rows][order], limit)
+
+    def _rerank(
+        self, prepared: Prepared, shortlist: Shortlist, k: int, longest: int
+    ) -> tuple[Nearest, Nearest, Evidence, HostArray]:
+        """Every listed row, unsorted; the best k of lists up to `longest`; the lists' lengths."""
+        queries = prepared.queries
+        count, dims = queries.shape
+        capacity = max(k, shortlist.capacity)
+        listed, nearest = self._pairs(count, capacity), self._pairs(count, k)
+        evidence = self.card.empty(7, count, dtype=torch.float64)
+        rerank[(count,)](
+            *(queries, self.rows, self._ids, *shortlist[:5], prepared.terms, *listed, *nearest),
+            *(evidence, dims, queries.stride(0), self.rows.stride(0), capacity, k, longest),
+            MEASURE=self.measure,
+            **tuning.rerank_options(),
+            **EXACT,
+        )
+        if count * self.rows.numel() > _SLEEP_FROM_WORK:
+            transfer.wait(self.card.device)
+        host = to_host(evidence)
+        return listed, nearest, Evidence(host[3], host[:3], host[4], host[5]), host[6].astype(int)
+
+    def _pairs(self, count: int, width: int) -> Nearest:
+        empty = self.card.empty
+        return Nearest(
+            empty(count, width, dtype=torch.float64), empty(count, width, dtype=torch.int64)
+        )
+
+    def _sorted(
+        self, listed: Nearest, counts: HostArray, chosen: HostArray, least: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The chosen queries' lists, sorted and padded to one width of at least `least`."""
+        width = max(least, int(counts[chosen].max()))
+        where, lengths = transfer.upload(np.stack([chosen, counts[chosen]]), self.card.device)
+        unused = torch.arange(width, device=self.card.device) >= lengths[:, None]
+        keys = listed.keys[where, :width].masked_fill_(unused, np.inf)
+        return sort_pairs(keys, listed.ids[where, :width].masked_fill_(unused, -1))
+
+    def _by_id(self, allowed: HostArray | None) -> torch.Tensor:
+        """The allowed rows in the order of their ids, so that a stable sort settles ties."""
+        if allowed is None:
+            rows = torch.arange(len(self.rows), device=self.card.device)
+        else:
+            rows = transfer.upload(np.flatnonzero(allowed), self.card.device)
+        return rows if self._ids_ascend else rows[self._ids[rows].argsort()]
+
+    def _keys(self, queries: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        keys = self.card.empty(len(queries), len(rows), dtype=torch.float64)
+        compare[(len(queries) * cdiv(len(rows), _COMPARED_ROWS),)](
+            *(queries, self.rows, rows, keys, queries.shape[1]),
+            *(queries.stride(0), self.rows.stride(0), len(queries), len(rows)),
+            MEASURE=self.measure,
+            ROWS=_COMPARED_ROWS,
+            **EXACT,
+        )
+        return keys
+
+    def _best(self, queries: torch.Tensor, chunks: tuple[torch.Tensor, ...], k: int) -> Nearest:
+        """Every array here stays in the order of ids until the last sort."""
+        keys, ids = self._pairs(len(queries), 0)
+        for rows in chunks:
+            new_keys, new_ids = _lowest(self._keys(queries, rows), self._ids[rows][None], k)
+            keys, ids = _lowest(torch.cat([keys, new_keys], 1), torch.cat([ids, new_ids], 1), k)
+        keys, order = keys.sort(dim=1, stable=True)
+        return Nearest(keys, ids.gather(1, order))
+
+
+def _lowest(keys: torch.Tensor, ids: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's k lowest keys, the leftmost of any that tie, in their present order."""
+    ids = ids.expand_as(keys)
+    if keys.shape[1] <= k:
+        return keys, ids
+    last = keys.topk(k, dim=1, largest=False, sorted=False).values.amax(1, keepdim=True)
+    below, tied = keys < last, keys == last
+    kept = below | (tied & (tied.cumsum(1, dtype=torch.int32) <= k - below.sum(1, keepdim=True)))
+    columns = kept.nonzero()[:, 1].view(-1, k)
+    return keys.gather(1, columns), ids.gather(1, columns)
+
+
+def _up_to(keys: torch.Tensor, ids: torch.Tensor, limit: float) -> Within:
+    kept = (keys <= limit) & (ids >= 0)
+    return Within(to_host(kept.sum(1)), to_host(keys[kept]), to_host(ids[kept]))

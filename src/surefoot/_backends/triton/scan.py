@@ -1,0 +1,162 @@
+"""The scan: a matrix product that keeps only maxima.
+
+A *group* is the 32 columns of a tile that one thread of a matrix unit already holds, so its maximum
+needs no shuffle. A *run* is every `runs`-th tile: rows sorted by length put a query's neighbours in
+adjacent tiles, and the stride spreads them over different runs.
+"""
+
+import triton
+import triton.language as tl
+
+from surefoot._backends.triton.constants import (
+    INFINITY,
+    LENGTH,
+    MANHATTAN,
+    NO_INT16,
+    NO_INT32,
+    PRODUCT,
+    RESIDUAL,
+    SPREAD,
+    STEP,
+    TILE,
+    TILE_STRIDE,
+    TOP,
+)
+
+
+@triton.jit
+def gain_and_error(query: tl.tuple, factors: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Combine queries' (step, length, residual) with the factors of the tiles at these addresses."""
+    step, length, residual = query
+    error = length * tl.load(factors + RESIDUAL) + residual * tl.load(factors + LENGTH)
+    return step * tl.load(factors + STEP), error
+
+
+@triton.jit
+def query_factors(factors: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    start = factors + 4 * rows
+    return tl.load(start), tl.load(start + 1), tl.load(start + 2)
+
+
+@triton.jit
+def _block(
+    codes: tl.tensor,
+    first: tl.tensor,
+    column: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tensor:
+    if TMA:
+        block = codes.load([first, column])
+    else:
+        within = tl.arange(0, ROWS)[:, None] * width + tl.arange(0, DEPTH)[None, :]
+        block = tl.load(codes + first.to(tl.int64) * width + column + within)
+    return block
+
+
+@triton.jit
+def _multiply(queries: tl.tensor, rows: tl.tensor, raw: tl.tensor) -> tl.tensor:
+    return tl.dot(queries, rows.T, raw, input_precision="ieee", out_dtype=raw.dtype)
+
+
+@triton.jit
+def _minus_distance(
+    queries: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    MEASURE: tl.constexpr,
+    QUERIES: tl.constexpr,
+) -> tl.tensor:
+    """Manhattan or Chebyshev between the blocks that begin at these addresses."""
+    queries += tl.arange(0, QUERIES)[:, None] * width
+    rows += tl.arange(0, TILE)[None, :] * width
+    distance = tl.zeros((QUERIES, TILE), tl.float32)
+    for first in range(0, width, 4):
+        for i in tl.static_range(4):
+            gap = tl.abs(tl.load(queries + first + i) - tl.load(rows + first + i))
+            distance = distance + gap if MEASURE == MANHATTAN else tl.maximum(distance, gap)
+    return -distance
+
+
+@triton.jit(do_not_specialize=["tile_count", "runs", "shift"])
+def scan(
+    query_codes: tl.tensor,
+    factors: tl.tensor,
+    row_codes: tl.tensor,
+    tiles: tl.tensor,
+    allowed: tl.tensor,
+    group_maxima: tl.tensor,
+    run_bounds: tl.tensor,
+    tile_count: tl.tensor,
+    runs: tl.tensor,
+    width: tl.tensor,
+    shift: tl.tensor,
+    doubt: tl.tensor,
+    MEASURE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    DEPTH: tl.constexpr,
+    WIDE: tl.constexpr,
+    TMA: tl.constexpr,
+    FLATTEN: tl.constexpr = False,
+) -> None:
+    """One block of queries against one run.
+
+    Writes each group's raw maximum to `group_maxima` [tile][query][4], and the run's highest
+    ceiling and floor to `run_bounds` [query][2][run]. int32 maxima are stored as int16, shifted
+    right and rounded up. `doubt` is 1 + caution. With TMA the codes are tensor descriptors.
+    """
+    INTEGER: tl.constexpr = group_maxima.dtype.element_ty.is_int16()
+    blocks = tl.num_programs(0) // runs
+    run = tl.program_id(0) // blocks  # programs that run together share a run, through the cache
+    first_query = tl.program_id(0) % blocks * QUERIES
+    rows = first_query + tl.arange(0, QUERIES)
+    query = query_factors(factors, rows[:, None])
+    slots = rows[:, None] * 4 + tl.arange(0, 4)[None, :]
+    if MEASURE <= PRODUCT and not WIDE:
+        queries = _block(query_codes, first_query, 0, DEPTH, QUERIES, DEPTH, TMA)
+    highest_ceiling = tl.full((QUERIES, 4), -INFINITY, tl.float32)
+    highest_floor = highest_ceiling
+
+    for i in tl.range(0, tl.cdiv(tile_count - run, runs), flatten=FLATTEN):
+        tile = run + i * runs
+        tile_factors = tiles + tile * TILE_STRIDE
+        gain, error = gain_and_error(query, tile_factors)
+        lift = error + tl.load(tile_factors + TOP)
+        drop = doubt * error + tl.load(tile_factors + SPREAD)
+        raw = tl.zeros((QUERIES, TILE), tl.int32 if INTEGER else tl.float32)
+        if MEASURE > PRODUCT:
+            query_start = query_codes + first_query.to(tl.int64) * width
+            row_start = row_codes + tile.to(tl.int64) * TILE * width
+            raw = _minus_distance(query_start, row_start, width, MEASURE, QUERIES)
+        elif WIDE:
+            for column in range(0, width, DEPTH):
+                raw = _multiply(
+                    _block(query_codes, first_query, column, width, QUERIES, DEPTH, TMA),
+                    _block(row_codes, tile * TILE, column, width, TILE, DEPTH, TMA),
+                    raw,
+                )
+        else:
+            raw = _multiply(
+                queries, _block(row_codes, tile * TILE, 0, DEPTH, TILE, DEPTH, TMA), raw
+            )
+        if allowed is not None:
+            kept = tl.load(allowed + tile * TILE + tl.arange(0, TILE)) != 0
+            raw = tl.where(kept[None, :], raw, NO_INT32 if INTEGER else -INFINITY)
+
+        best = tl.max(tl.max(tl.reshape(raw, (QUERIES, TILE // 8, 4, 2)), 3), 1)
+        ceiling = best.to(tl.float32) * gain + lift
+        if INTEGER:
+            stored = (best + ((1 << shift) - 1)) >> shift
+            if allowed is not None:
+                ceiling = tl.where(best == NO_INT32, -INFINITY, ceiling)
+                stored = tl.where(best == NO_INT32, NO_INT16, stored)
+            best = stored.to(tl.int16)
+        tl.store(group_maxima + tile.to(tl.int64) * blocks * (QUERIES * 4) + slots, best)
+        highest_ceiling = tl.maximum(highest_ceiling, ceiling)
+        highest_floor = tl.maximum(highest_floor, ceiling - drop)
+
+    out = run_bounds + rows.to(tl.int64) * 2 * runs + run
+    tl.store(out, tl.max(highest_ceiling, 1))
+    tl.store(out + runs, tl.max(highest_floor, 1))

@@ -1,0 +1,60 @@
+"""Block shapes and launch options, computed from a description of the problem.
+
+Measured with `surefoot bench knn` on an H100. Other cards get smaller blocks and plain pointers,
+which fit any of them; none of those has been timed.
+"""
+
+import math
+from dataclasses import dataclass
+
+from surefoot._bounds import Precision
+from surefoot._metrics import Measure
+
+CODE_BYTES: dict[Precision, int] = {"int8": 1, "float16": 2, "float32": 4}
+
+
+@dataclass(frozen=True)
+class ScanShape:
+    queries: int
+    warps: int
+    stages: int
+    tma: bool = False
+    """Hopper's copy engine loads the blocks."""
+    flatten: bool = False
+
+
+def layout(precision: Precision, dims: int) -> tuple[int, int]:
+    """(width, depth): the codes to a packed row, and how many of them one product takes."""
+    deepest = {"int8": 128, "float16": 128 if dims <= 128 else 64, "float32": 32}[precision]
+    depth = min(deepest, max(32, 1 << (dims - 1).bit_length()))
+    return -(-dims // depth) * depth, depth
+
+
+def scan_shape(
+    precision: Precision, measure: Measure, wide: bool, queries: int, hopper: bool
+) -> ScanShape:
+    if queries <= 16:
+        return ScanShape(16, warps=4, stages=3 if hopper else 2)
+    if precision == "float32":
+        return ScanShape(64 if measure.by_product else 32, warps=4, stages=2)
+    if not hopper:
+        return ScanShape(64, warps=4, stages=2)
+    if queries <= 128:
+        return ScanShape(64, warps=4, stages=3, tma=True)
+    if wide:
+        return ScanShape(128, warps=4, stages=3, tma=True)
+    return ScanShape(128, warps=4, stages=3, tma=True)
+
+
+def select_options() -> dict[str, int]:
+    return {"ROWS": 64, "num_warps": 4, "num_stages": 1}
+
+
+def rerank_options() -> dict[str, int]:
+    return {"ROWS": 32, "num_warps": 2, "num_stages": 1}
+
+
+def run_count(tiles: int, k: int, blocks: int, processors: int) -> int:
+    """Balances the two steps of the descent, and leaves enough programs to fill the card."""
+    balanced = int(math.sqrt(tiles * max(k, 16)))
+    return min(tiles, max(balanced, 4 * k, 16 * processors // blocks))

@@ -1,0 +1,135 @@
+"""Compiles the Triton kernels for GPUs that are not here.
+
+    python tests/triton/compile_kernels.py sm_90
+
+The backend's own launch code runs on CPU tensors under a driver that only names a target, so what
+is compiled is what a real call would compile. Nothing is executed. It needs a process of its own,
+without TRITON_INTERPRET. The exit code is 1 if a scan has no matrix instruction.
+"""
+
+import contextlib
+import re
+import sys
+from unittest import mock
+
+import numpy as np
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+INTEL_MAX = {
+    "architecture": 0,
+    "name": "Intel Data Center GPU Max",
+    "has_fp64": True,
+    "has_subgroup_matrix_multiply_accumulate": True,
+    "has_subgroup_2d_block_io": True,
+    "has_bfloat16_conversions": True,
+    "sub_group_sizes": [16, 32],
+    "max_work_group_size": 1024,
+    "max_num_sub_groups": 64,
+}
+
+# Name: (target, the stage to read, its matrix instruction, bytes of shared memory).
+TARGETS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), "ptx", r"\bmma\.sync", 99 << 10),
+    "sm_90": (GPUTarget("cuda", 90, 32), "ptx", r"\bwgmma\.mma_async", 227 << 10),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), "amdgcn", r"\bv_mfma_", 64 << 10),
+    "gfx1100": (GPUTarget("hip", "gfx1100", 32), "amdgcn", r"\bv_wmma_", 64 << 10),
+    "intel": (GPUTarget("xpu", INTEL_MAX, 16), "llir", r"(?i)matrix_?m(ad|ultiply)", 128 << 10),
+}
+
+
+@contextlib.contextmanager
+def compiling(name):
+    """Inside, a launch compiles its kernel for the target, and adds it to the list yielded."""
+    driver = mock.Mock()
+    driver.get_current_device.return_value = name
+    driver.get_current_target.return_value = TARGETS[name][0]
+    triton.runtime.driver.set_active(driver)
+    compiled, run = [], JITFunction.run
+
+    def compile_only(kernel, *args, grid, warmup, **options):
+        binary = run(kernel, *args, grid=grid, warmup=True, **options)
+        assert binary.metadata.shared <= TARGETS[name][3], f"{binary.name}: too much shared memory"
+        compiled.append(binary)
+        for array in args:  # so that the host code after a launch reads no stale memory
+            if hasattr(array, "zero_"):
+                array.zero_()
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(JITFunction, "run", compile_only))
+        if name == "intel":  # its parser asks a real driver
+            parser = "triton.backends.intel.compiler.XPUBackend.parse_target"
+            stack.enter_context(mock.patch(parser, lambda _, properties: _intel(properties)))
+        yield compiled
+
+
+def _intel(properties):
+    return {"has_subgroup_matrix_multiply_accumulate_tensor_float32": False, **properties}
+
+
+def has_matrix_instruction(binary, name):
+    _, stage, instruction, _ = TARGETS[name]
+    return bool(re.search(instruction, binary.asm[stage]))
+
+
+def fuses_float64(binary):
+    return bool(
+        re.search(r"fma\.rn\.f64|v_fmac?_f64", binary.asm.get("ptx") or binary.asm["amdgcn"])
+    )
+
+
+def search_kernels(name, measure, precision, dims, queries, filtered=False, scan_only=False):
+    """Every kernel of one search, by name."""
+    import torch
+
+    from surefoot._backends.triton import store as module
+    from surefoot._backends.triton.backend import TritonBackend
+    from surefoot._bounds import Frame
+    from surefoot._protocol import Request
+
+    backend = TritonBackend("cpu")
+    backend.card.hopper = name == "sm_90"
+    with compiling(name) as compiled, contextlib.ExitStack() as stack:
+        if scan_only:
+            stack.enter_context(mock.patch.object(module, "pack", mock.MagicMock()))
+            stack.enter_context(mock.patch.object(module, "select", mock.MagicMock()))
+        store = backend.store(torch.zeros(4096, dims), range(4096), measure, False)
+        store.survey(np.zeros(dims))
+        store.pack(Frame(np.zeros(dims), 1.0, 0.0), precision)
+        prepared = store.prepare(torch.zeros(queries, dims), precision)
+        allowed = np.ones(4096, bool) if filtered else None
+        request = Request(10, 512, 1.0, np.zeros(queries, np.float32), allowed)
+        shortlist = store.shortlist(prepared, request)
+        if not scan_only:
+            store.rerank_nearest(prepared, shortlist, 10)
+            store.compare_within(prepared.queries[:1], None, 0.0)
+    return {binary.name: binary for binary in compiled}
+
+
+def main(name):
+    from surefoot._metrics import Measure
+
+    failures = []
+
+    def check(passed, what):
+        print(f"{name}: {what}: {'yes' if passed else 'NO'}", flush=True)
+        failures.extend([what] * (not passed))
+
+    kernels = search_kernels(name, Measure.SQUARED, "int8", 100, 1000)
+    check(len(kernels) == 7, f"compiled {', '.join(kernels)}")
+    check(has_matrix_instruction(kernels["scan"], name), "matrix instruction in the int8 scan")
+    if name != "intel":
+        check(not fuses_float64(kernels["rerank"]), "no fused multiply-add in the re-rank")
+    for precision, dims, filtered in [("float16", 100, True), ("int8", 768, False)]:
+        scan = search_kernels(name, Measure.SQUARED, precision, dims, 1000, filtered, True)["scan"]
+        what = f"matrix instruction in the {precision} scan of {dims} dimensions"
+        check(has_matrix_instruction(scan, name), what)
+    scan = search_kernels(name, Measure.PRODUCT, "float32", 100, 1000, scan_only=True)["scan"]
+    check(not has_matrix_instruction(scan, name) or name == "gfx942", "no TF32 in the float32 scan")
+    search_kernels(name, Measure.MANHATTAN, "float32", 100, 1, scan_only=True)
+    return int(bool(failures))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1]))
