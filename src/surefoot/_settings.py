@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from surefoot import _queues
 from surefoot._errors import BadTypeError, BadValueError
 from surefoot._inputs import as_integer
 
@@ -49,7 +50,7 @@ def _seconds(value: Any, name: str) -> float:
     return seconds
 
 
-def _queues(value: Any, name: str) -> int | str:
+def _queue_count(value: Any, name: str) -> int | str:
     if str(value).lower() == "auto":
         return "auto"
     if str(value) not in ("1", "2"):
@@ -63,7 +64,7 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "threads": _count,
     "isolate": _switch,
     "deadline": _seconds,
-    "queues": _queues,
+    "queues": _queue_count,
     "idle_timeout": _seconds,
 }
 
@@ -172,6 +173,8 @@ def configure(
         "idle_timeout": idle_timeout,
     }
     parsed = {name: _PARSERS[name](v, name) for name, v in given.items() if v is not None}
+    if parsed.get("queues") == 1 and _queues.KFD_DEVICE.exists():
+        _queues.limit_this_process()  # now, as the program may use torch before it uses surefoot
     restore = _Restore(list(parsed))
     _configured.update(parsed)
     return restore

@@ -19,6 +19,7 @@ COMMANDS = {
     "knn": ("knn", "find the exact nearest neighbours of the vectors in a file"),
     "verify": ("verify", "measure the recall of another tool's answers"),
     "devices": ("devices", "list the devices that surefoot can use"),
+    "run": ("run", "start a program so that an idle AMD card stays idle"),
     "bench": ("bench", "time surefoot beside the peers that are installed"),
 }
 

@@ -1,33 +1,161 @@
-"""Lists devices, and opens one by name."""
+"""Lists devices, ranks them, and opens one by name."""
 
-from surefoot._devices import host, torch_gpus
+import os
+import re
+from collections.abc import Iterator
+
+from surefoot import _settings
+from surefoot._devices import host, torch_gpus, wgpu_gpus
 from surefoot._devices.device import Device
+from surefoot._devices.isolated import IsolatedDevice
 from surefoot._errors import DeviceUnavailableError
 from surefoot._protocol import DeviceInfo
 
+_RANKS = {"discrete": 0, "external": 0, "integrated": 1, "software": 2}
+# Schedulers share out a machine's cards with these. Graphics drivers ignore them.
+_VISIBILITY = {
+    "NVIDIA": ("CUDA_VISIBLE_DEVICES",),
+    "AMD": ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),
+    "Intel": ("ZE_AFFINITY_MASK",),
+}
+_FILLER = frozenset(("amd", "nvidia", "intel", "graphics", "gpu", "series"))
+
+_opened: dict[int, IsolatedDevice] = {}
+_unopenable: dict[DeviceInfo, str] = {}
+
 
 def devices() -> list[DeviceInfo]:
-    """Every device that surefoot can use here: the GPUs, best first, and then the CPU."""
-    return [*gpus(), host.cpu_info()]
+    """Every device that surefoot can use here: each GPU once, best first, and then the CPU.
+
+    Each has a `name` to pass as `device`, a `kind` ("integrated", "discrete", "external",
+    "software" or "cpu"), a `vendor`, a `model`, a `backend`, and `memory` in bytes or None.
+    """
+    _settings.check_environment()
+    driven = torch_gpus.find().usable
+    others = [gpu for gpu in wgpu_gpus.find().usable if not any(alike(gpu, d) for d in driven)]
+    return [*sorted([*driven, *others], key=_rank), host.cpu_info()]
 
 
 def gpus() -> list[DeviceInfo]:
-    return sorted(torch_gpus.find().usable, key=lambda gpu: gpu.kind == "integrated")
+    """Each real GPU that may be taken without being named, once, best first."""
+    return [gpu for gpu in devices()[:-1] if gpu.kind != "software" and not reserved(gpu)]
+
+
+def candidates() -> Iterator[DeviceInfo]:
+    """As `gpus`, but a card comes again for its second backend, and wgpu is asked only in need."""
+    driven = sorted(torch_gpus.find().usable, key=_rank)
+    yield from (gpu for gpu in driven if gpu.kind != "integrated")
+    rest = [gpu for gpu in driven if gpu.kind == "integrated"]
+    rest += [gpu for gpu in wgpu_gpus.find().usable if gpu.kind != "software" and not reserved(gpu)]
+    yield from sorted(rest, key=_rank)
+
+
+def _rank(gpu: DeviceInfo) -> tuple[int, bool, bool, int]:
+    return _RANKS[gpu.kind], gpu.backend != "triton", gpu.kind == "external", -(gpu.memory or 0)
+
+
+def alike(a: DeviceInfo, b: DeviceInfo) -> bool:
+    """Whether two backends' entries are of one model, which is all that they have in common."""
+    if a.vendor != b.vendor or (a.kind == "integrated") != (b.kind == "integrated"):
+        return False
+    words = _model_words(a.model), _model_words(b.model)
+    # ROCm calls a card that it has no name for "AMD Radeon Graphics". No machine has two
+    # integrated GPUs from one vendor.
+    return words[0] == words[1] or ["radeon"] in words or a.kind == "integrated"
+
+
+def _model_words(model: str) -> list[str]:
+    """Without trademarks, Mesa's code names in brackets, and a partition's "MIG 1g.10gb"."""
+    plain = re.sub(r"\(.*?\)|\bmig\b.*", " ", model.lower())
+    return [word for word in re.findall(r"[a-z0-9]+", plain) if word not in _FILLER]
+
+
+def reserved(gpu: DeviceInfo) -> str | None:
+    """Why a wgpu adapter may belong to someone else, if it may."""
+    for variable in _VISIBILITY.get(gpu.vendor, ()) if gpu.backend == "wgpu" else ():
+        if variable in os.environ:
+            entries = {entry.strip() for entry in os.environ[variable].split(",")}
+            visible = entries - {"", "-1", "NoDevFiles"}
+            present = sum(other.vendor == gpu.vendor for other in wgpu_gpus.find().usable)
+            if len(visible) < present:
+                return f"{variable} hides {gpu.vendor} cards, and wgpu cannot tell which"
+    return None
 
 
 def why_no_gpu() -> str:
-    return torch_gpus.find().problem or "no GPU was found"
+    through_wgpu = wgpu_gpus.find()
+    reasons = [torch_gpus.find().problem, through_wgpu.problem, *map(reserved, through_wgpu.usable)]
+    return "; ".join(dict.fromkeys(filter(None, [*reasons, *_unopenable.values()])))
 
 
-def open_device(name: str) -> Device:
+def why_not_triton() -> str | None:
+    failures = (why for gpu, why in _unopenable.items() if gpu.backend == "triton")
+    return "; ".join(filter(None, [torch_gpus.find().problem, *failures])) or None
+
+
+def forget() -> None:
+    """Look again next time, as after a card has come or gone."""
+    torch_gpus.find.cache_clear()
+    wgpu_gpus.find.cache_clear()
+    _unopenable.clear()
+
+
+def has_live_worker() -> bool:
+    """Whether a real GPU's worker is running, so that a job need not wait for one to start."""
+    return any(d.worker.pid and d.info.kind != "software" for d in list(_opened.values()))
+
+
+def open_device(name: str, host_data: bool = True) -> Device:
+    """The device of this name, or DeviceUnavailableError."""
     if name == "cpu":
         return host.cpu()
     if name == "reference":
         return host.reference()
-    for gpu in gpus():
-        if name in (gpu.name, gpu.name.removesuffix(":0"), "gpu"):
-            return torch_gpus.open_gpu(gpu)
-    present = ", ".join(f"{device.name} ({device.model})" for device in devices())
-    problem = torch_gpus.find().problem
-    advice = f" For a GPU: {problem}; {torch_gpus.INSTALL}." if problem else ""
-    raise DeviceUnavailableError(f"there is no device {name!r}. Present: {present}.{advice}")
+    if name == "gpu":
+        if device := open_best(host_data):
+            return device
+        raise DeviceUnavailableError(f"no GPU can be used: {why_no_gpu()}. {_present()}")
+    family = name.partition(":")[0]
+    advice = ""
+    if family == "wgpu" or family in torch_gpus.VENDORS:
+        found = wgpu_gpus.find() if family == "wgpu" else torch_gpus.find()
+        for gpu in found.usable:
+            if gpu.name in (name, f"{name}:0"):
+                return open_gpu(gpu, host_data)
+        advice = f": {found.problem}" if found.problem else ""
+        if family != "wgpu" and torch_gpus.build() not in (family, "unknown"):
+            advice += f"; {torch_gpus.INSTALL}"
+    raise DeviceUnavailableError(f"there is no device {name!r}{advice}. {_present()}")
+
+
+def _present() -> str:
+    return f"Present: {', '.join(f'{device.name} ({device.model})' for device in devices())}."
+
+
+def open_best(host_data: bool = True, unless: frozenset[str] = frozenset()) -> Device | None:
+    """The best real GPU that opens, other than those named. One that would not is not retried."""
+    for gpu in candidates():
+        if gpu.name not in unless and gpu not in _unopenable:
+            try:
+                return open_gpu(gpu, host_data)
+            except DeviceUnavailableError:
+                continue
+    return None
+
+
+def open_gpu(gpu: DeviceInfo, host_data: bool = True) -> Device:
+    try:
+        if gpu.backend == "triton":
+            device = torch_gpus.open_gpu(gpu, host_data)
+        else:
+            device = wgpu_gpus.open_gpu(gpu)
+        if isinstance(device, IsolatedDevice):
+            _opened[id(device)] = device
+            device.worker.start()
+    except Exception as error:  # mismatched packages and drivers fail in every way there is
+        if isinstance(error, Warning):  # one that the user's filters turned into an error
+            raise
+        _unopenable[gpu] = why = f"{gpu.name} ({gpu.model}) cannot be opened: {error}"
+        raise DeviceUnavailableError(why) from error
+    _unopenable.pop(gpu, None)
+    return device

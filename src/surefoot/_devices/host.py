@@ -2,9 +2,15 @@
 
 import functools
 import platform
+import subprocess
+import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+from surefoot import _settings
 from surefoot._devices.device import Device
+from surefoot._devices.isolated import IsolatedDevice
 from surefoot._memory import total_memory
 from surefoot._protocol import DeviceInfo
 
@@ -20,7 +26,10 @@ def cpu_info() -> DeviceInfo:
 
 def cpu(kernel: str | None = None) -> Device:
     from surefoot._backends.cpu import CpuBackend
+    from surefoot._backends.host import choose_kernel
 
+    if _settings.isolate(False):
+        return _isolated(cpu_info(), CpuBackend, choose_kernel(kernel).name)
     return Device(cpu_info(), CpuBackend(kernel))
 
 
@@ -28,14 +37,24 @@ def reference() -> Device:
     from surefoot._backends.reference import ReferenceBackend
 
     info = DeviceInfo("reference", "cpu", "NumPy", "plain NumPy", "reference", None)
+    if _settings.isolate(False):
+        return _isolated(info, ReferenceBackend)
     return Device(info, ReferenceBackend())
+
+
+@functools.cache
+def _isolated(info: DeviceInfo, backend: Callable[..., Any], *arguments: str) -> Device:
+    return IsolatedDevice(info, functools.partial(backend, *arguments))
 
 
 def _cpu_model() -> str:
     try:
+        if sys.platform == "darwin":  # where platform.processor() says only "arm" or "i386"
+            command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+            return subprocess.check_output(command, text=True).strip()
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
-    except OSError:
+    except (OSError, subprocess.CalledProcessError):
         pass
     return platform.processor() or platform.machine()

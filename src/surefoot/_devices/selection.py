@@ -1,17 +1,21 @@
 """Decides where a job runs, and says why."""
 
+import contextlib
 from dataclasses import dataclass
 
 from surefoot._arrays import Array, on_host
 from surefoot._devices import discovery, host, torch_gpus
 from surefoot._devices.device import Device
-from surefoot._errors import BadTypeError, DeviceUnavailableError
-from surefoot._settings import setting, threads
+from surefoot._errors import BadTypeError, DeviceUnavailableError, OutOfMemoryError
+from surefoot._settings import check_environment, setting, threads
 
 # One core's multiply-adds a second in the int8 scan, on the low side (AVX2).
 _CORE_RATE = 5e10
 # Importing torch and opening a card, against uploading to one that is open (H100).
 _COLD_START_SECONDS, _WARM_START_SECONDS = 3.0, 0.005
+# Finding and opening a wgpu adapter, against building a segment in a worker that is running
+# (benchmarks/worker.py, H100).
+_COLD_WORKER_SECONDS, _WARM_WORKER_SECONDS = 2.0, 0.05
 
 
 @dataclass(frozen=True)
@@ -22,20 +26,28 @@ class Placement:
     """Whether "auto" chose it, so that work may move elsewhere."""
     provisional: bool = False
     """Whether it was chosen only because the job was small."""
+    failed: frozenset[str] = frozenset()
+    """The devices that this job has left, and must not go back to."""
 
 
 def place(wanted: str | Device, data: Array, work: float) -> Placement:
     """Choose for `data`, on which about `work` multiply-adds will be spent."""
+    check_environment()
     if isinstance(wanted, Device):
         return Placement(wanted, "asked for by name")
     if not isinstance(wanted, str):
         raise BadTypeError(f"device must be a name such as 'auto' or 'cuda:0', not {wanted!r}")
     if wanted != "auto":
-        return Placement(discovery.open_device(wanted), "asked for by name")
+        return Placement(discovery.open_device(wanted, on_host(data)), "asked for by name")
     if (configured := setting("device")) not in (None, "auto"):
-        return Placement(discovery.open_device(configured), "set by configure or SUREFOOT_DEVICE")
+        device = discovery.open_device(configured, on_host(data))
+        return Placement(device, "set by configure or SUREFOOT_DEVICE")
     if not on_host(data):
-        return _automatic(torch_gpus.name_of(data), "the data is already there")
+        for gpu in torch_gpus.find().usable:
+            if gpu.name == torch_gpus.name_of(data):
+                with contextlib.suppress(DeviceUnavailableError):  # the next choice says why
+                    device = discovery.open_gpu(gpu, host_data=False)
+                    return Placement(device, "the data is already there", True)
     return for_work(work)
 
 
@@ -43,25 +55,42 @@ def for_work(work: float) -> Placement:
     """The automatic choice for host data."""
     if not worth_a_gpu(work):
         return Placement(host.cpu(), "the CPU finishes before a GPU would start", True, True)
-    if not discovery.gpus():
+    device = discovery.open_best()
+    if device is None:
         return Placement(host.cpu(), f"no GPU can be used: {discovery.why_no_gpu()}", True)
-    return _automatic("gpu", "the best GPU")
+    reason = "the best GPU"
+    triton_might = device.info.vendor in torch_gpus.VENDORS.values()
+    if triton_might and device.info.backend == "wgpu" and (why := discovery.why_not_triton()):
+        reason += f", through wgpu because {why}"
+    return Placement(device, reason, True)
 
 
 def worth_a_gpu(work: float) -> bool:
-    start = _WARM_START_SECONDS if torch_gpus.has_started() else _COLD_START_SECONDS
-    return work > _CORE_RATE * _WARM_START_SECONDS and work > _CORE_RATE * threads() * start
+    """It looks for no device, so a small job starts nothing."""
+    if work <= _CORE_RATE * _WARM_START_SECONDS:
+        return False
+    if torch_gpus.has_started():
+        start = _WARM_START_SECONDS
+    elif discovery.has_live_worker():
+        start = _WARM_WORKER_SECONDS
+    else:
+        start = _COLD_WORKER_SECONDS if torch_gpus.build() in (None, "cpu") else _COLD_START_SECONDS
+    return work > _CORE_RATE * threads() * start
 
 
 def after_failure(placement: Placement, error: Exception) -> Placement | None:
-    """Where the job goes next, or None if it may not move."""
-    if not placement.movable or placement.device.info.name == "cpu":
+    """Where the job goes next: another GPU or backend, and last the CPU. None if it may not."""
+    lost = placement.device.info
+    if not placement.movable or lost.name in placement.failed:
         return None
-    return Placement(host.cpu(), f"{placement.device.info.name} failed: {error}", True)
-
-
-def _automatic(name: str, reason: str) -> Placement:
-    try:
-        return Placement(discovery.open_device(name), reason, True)
-    except DeviceUnavailableError as error:
-        return Placement(host.cpu(), f"no GPU can be used: {error}", True)
+    failed = placement.failed | {lost.name}
+    reason = f"{lost.name} failed: {error}"
+    if placement.failed:
+        reason = f"{placement.reason}; then {reason}"
+    if lost.name == "cpu":  # nothing comes after it, but a new worker is worth one try
+        again = Placement(placement.device, reason, True, failed=failed)
+        return again if placement.device.isolated else None
+    if isinstance(error, OutOfMemoryError):  # another backend would find no more room on the card
+        others = (gpu for gpu in discovery.candidates() if gpu.backend != lost.backend)
+        failed |= {gpu.name for gpu in others if discovery.alike(gpu, lost)}
+    return Placement(discovery.open_best(unless=failed) or host.cpu(), reason, True, failed=failed)

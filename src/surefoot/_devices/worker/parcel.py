@@ -81,8 +81,8 @@ class _Packer(pickle.Pickler):
         if isinstance(value, type | FunctionType):
             if value.__module__ == "__main__":
                 raise TypeError(f"{value.__name__} is in the main script, which is never imported")
-        elif isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
-            return self._array(to_host(value.detach()))  # type: ignore[attr-defined]
+        elif hasattr(value, "is_cuda") and "torch" in sys.modules:
+            return self._array(to_host(value.detach()))
         return NotImplemented
 
     def _array(self, array: HostArray) -> Any:

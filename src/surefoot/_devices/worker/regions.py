@@ -7,7 +7,6 @@ that happens. POSIX passes descriptors. Windows passes the name of a counted ker
 import contextlib
 import mmap
 import os
-import secrets
 import sys
 import tempfile
 import weakref
@@ -81,7 +80,7 @@ class Block(Region):
 
     def _allocate(self, size: int) -> None:
         if sys.platform == "win32":
-            super().__init__(size, False, None, f"surefoot-{secrets.token_hex(16)}")
+            super().__init__(size, False, None, f"surefoot-{os.urandom(16).hex()}")
             self._map = mmap.mmap(-1, size, self.name)
         else:
             with anonymous_file() as file:
@@ -151,7 +150,7 @@ def _by_name(array: HostArray) -> tuple[Region, int] | None:
     name = os.fspath(root.filename)
     descriptor = None if sys.platform == "win32" else os.open(name, os.O_RDONLY)
     region = Region(os.path.getsize(name), True, descriptor, name)
-    if region.size != root.base.size():  # type: ignore[union-attr]
+    if region.size != root.base.size():
         return None
     # The name may have passed to another file, which these probes most likely tell apart.
     shown = root.reshape(-1, order="A").view(np.uint8)

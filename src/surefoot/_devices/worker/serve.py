@@ -132,7 +132,7 @@ class _Server:
             if _in_host_code(sys._current_frames().get(self._thread)):
                 self._beat()
 
-    def _note_warning(self, message: Any, category: type[Warning], *where: Any) -> None:  # type: ignore[override]
+    def _note_warning(self, message: Any, category: type[Warning], *_: Any, **__: Any) -> None:
         self._warnings.append((str(message), category if _is_ours(category) else RuntimeWarning))
 
 

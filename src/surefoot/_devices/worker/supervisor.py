@@ -194,9 +194,15 @@ class Worker:
     def _build(self, life: _Life, proxy: Proxy) -> None:
         if proxy._worker is not self:
             raise BadValueError(f"an object on {proxy._worker._name} was passed to {self._name}")
-        if proxy._handle not in life.built:
+        if proxy._handle in life.built:
+            return
+        try:
             self._send(life, proxy._recipe, proxy._handle)
-            life.built.add(proxy._handle)
+        except Exception as error:
+            if proxy is not self.backend or isinstance(error, DeviceLostError):
+                raise
+            raise DeviceLostError(f"{type(error).__name__}: {error}") from error
+        life.built.add(proxy._handle)
 
     def _send(self, life: _Life, parcel: Parcel, keep: int | None) -> Any:
         for proxy in parcel.hosted:
@@ -246,11 +252,27 @@ class Worker:
                 return None
             if self._dropped:
                 try:
+                    self._caller = threading.get_ident()
                     self._send(life, _NO_WORK, None)
                 except Exception as error:
                     _log.warning("%s", error)
                     return None
+                finally:
+                    self._caller = None
             return math.inf if self._stateful and left <= 0 else left
+
+
+def in_fresh_process(name: str, function: Callable[[], Any]) -> Any:
+    """What a picklable function returns in a process of its own. Any failure is a lost device."""
+    worker = Worker(name, function)
+    try:
+        return worker.call(_same, worker.backend)
+    finally:
+        worker.end()
+
+
+def _same(value: Any) -> Any:
+    return value
 
 
 _NO_WORK = pack((tuple, ()))
