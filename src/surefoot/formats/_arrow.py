@@ -37,8 +37,12 @@ def read_arrow(source: Source, options: Options) -> Vectors:
             batches = file = pa.ipc.open_stream(content)
         return _Table(pa, source, options, file.schema).read(batches, None)
     except (pa.ArrowException, OSError, UnicodeError) as error:
-        if isinstance(error, MemoryError) or getattr(error, "errno", None):
+        if getattr(error, "errno", None):  # The disk's fault, not the file's.
             raise
+        if isinstance(error, MemoryError):
+            raise source.error(
+                f"a part of the {name} file is damaged, or too large for memory ({error})"
+            ) from error
         raise source.error(f"the {name} file is cut short or damaged ({error})") from error
 
 

@@ -23,9 +23,12 @@ class Cell(Enum):
 
 
 _MISSING = re.compile(
-    r"(?i)|[-.?\u2013\u2014]+|n\.?/?a\.?|<na>|null|none|nil|missing|unknown|\\n"
-    r"|[-+]?(nan|inf|infinity|\u221e)|#[a-z/0]+[!?]?|#+"
+    r"|[-.?\u2013\u2014]+|n\.?/?a\.?|<na>|null|none|nil|missing|unknown|\\n"
+    r"|[-+]?(nan|inf|infinity|\u221e)|#[a-z/0]+[!?]?|#+",
+    re.IGNORECASE,
 )
+# A quick test for most of the cells that `classify` calls text.
+is_word = re.compile(rf"(?=[^\W\d])(?!(?:{_MISSING.pattern})\s*\Z)", re.IGNORECASE).match
 _QUANTITY = re.compile(r"-?[$€£¥₹] ?-?[\d.,]+|-?[\d., \xa0\u202f]+[$€£¥₹%]")
 _LIST = re.compile(r"(?s)[\[{]\s*(?:[-+.\d]|nan).*[\]}]")
 # The typographic minus, full-width forms, and the spaces and apostrophes that group digits.
@@ -93,12 +96,16 @@ def plain_run(cells: Sequence[str], mark: str) -> str | None:
 
 def numbers(cells: Sequence[str], mark: str) -> NDArray[np.float64]:
     """The cells' values, with NaN for each that is not a number."""
-    joined = plain_run(cells, mark)
-    if joined is None:
-        values = (number(cell, mark) for cell in cells)
-        return np.array([nan if value is None else value for value in values], np.float64)
+    if plain_run(cells, mark) is not None:
+        return plain_numbers(cells, mark)
+    values = (number(cell, mark) for cell in cells)
+    return np.array([nan if value is None else value for value in values], np.float64)
+
+
+def plain_numbers(cells: Sequence[str], mark: str) -> NDArray[np.float64]:
+    """The values of cells that are known to be a `plain_run`."""
     if mark == ",":
-        cells = joined.replace(",", ".").split("\0")
+        cells = "\0".join(cells).replace(",", ".").split("\0")
     return np.fromiter(map(float, cells), np.float64, len(cells))
 
 

@@ -27,8 +27,12 @@ class Kind(Enum):
     NUMBER = "not chosen"
     LIST = "a list"
     TEXT = "not numbers"
+    MIXED = "more text than numbers"
     EMPTY = "empty"
     IDENTIFIER = "an id or index"
+
+
+_NUMERIC = (Kind.NUMBER, Kind.MIXED)
 
 
 class Choice(NamedTuple):
@@ -36,6 +40,7 @@ class Choice(NamedTuple):
     id_position: int | None
     names: tuple[str, ...] | None
     notes: list[str]
+    by_kind: bool  # Whether the columns were chosen for what they hold, and not by name.
 
 
 def simplify(name: str) -> str:
@@ -63,8 +68,9 @@ class Columns:
 
     def choose(self, kinds_of: Callable[[Sequence[int]], Sequence[Kind]]) -> Choice:
         """Choose. `kinds_of(positions)` may be costly, so it is called once, with few of them."""
-        id_position = self._id_position()
         positions = self._requested()
+        id_position = self._id_position(positions)
+        by_kind = positions is None
         reasons = dict.fromkeys(range(self.width), Kind.NUMBER)
         if positions is None:
             candidates = [position for position in reasons if position != id_position]
@@ -75,9 +81,10 @@ class Columns:
         if self.options.coordinates and set(self._coordinates(positions)) == set(positions):
             positions = self._coordinates(positions)
         names = tuple(self.names[position] for position in positions) if self.names else None
-        return Choice(positions, id_position, names, self._notes(positions, id_position, reasons))
+        notes = self._notes(positions, id_position, reasons)
+        return Choice(positions, id_position, names, notes, by_kind)
 
-    def _id_position(self) -> int | None:
+    def _id_position(self, positions: list[int] | None) -> int | None:
         wanted, data = self.options.id_column, self.options.inherits("id_column")
         if wanted is None:
             return None
@@ -90,9 +97,13 @@ class Columns:
         if len(found) != 1:
             raise self.source.error(f"{self.options.spell('id_column')} takes a single column")
         if data is not None and not self._named(wanted):
-            # The data's id position means nothing in queries that have no column to spare.
-            needed = len(data.columns) if data.columns else data.rows.shape[1]
-            return found[0] if self.width > needed else None
+            # The data's id position means nothing in queries that are laid out differently.
+            if positions is None:
+                needed = len(data.columns) if data.columns else data.rows.shape[1]
+                alike = self.options.columns is None and self.width > needed
+            else:
+                alike = found[0] not in positions
+            return found[0] if alike else None
         return found[0]
 
     def _requested(self) -> list[int] | None:
@@ -113,14 +124,14 @@ class Columns:
         except NoSuchColumnError:
             if data is None:
                 raise
-            return None
+            return self._coordinates(range(self.width)) or None
         if len(set(positions)) < len(positions):
             raise self.source.error(f"{self.options.spell('columns')} names a column twice")
         return positions
 
     def _by_kind(self, candidates: list[int], kinds: dict[int, Kind]) -> list[int]:
         for position in candidates:
-            if kinds[position] is Kind.NUMBER and self._is_identifier(position):
+            if kinds[position] in _NUMERIC and self._is_identifier(position):
                 kinds[position] = Kind.IDENTIFIER
         option = self.options.spell("columns")
         lists = [position for position in candidates if kinds[position] is Kind.LIST]
@@ -129,7 +140,7 @@ class Columns:
                 f"several columns hold lists of numbers: {self._list(lists)}. "
                 f"Choose one with {option}"
             )
-        numbers = lists or [position for position in candidates if kinds[position] is Kind.NUMBER]
+        numbers = lists or [position for position in candidates if kinds[position] in _NUMERIC]
         if not numbers:
             found = self._with_reasons(candidates, kinds) or "only the id column"
             raise self.source.error(

@@ -1,10 +1,12 @@
 """HDF5, above all in the layout of ann-benchmarks: train, test, neighbors and distances."""
 
+import errno
 from math import prod
 from typing import Any
 
 from numpy.typing import NDArray
 
+from surefoot._errors import BadValueError
 from surefoot._progress import advance
 from surefoot.formats._optional import require
 from surefoot.formats._options import Options
@@ -38,7 +40,10 @@ def read_hdf5(source: Source, options: Options) -> Vectors:
             name = options.choose_array(source, {key: it.shape for key, it in datasets.items()})
             rows = _rows(source, name, datasets[name])
             distance = file.attrs.get("distance")
-    except (OSError, KeyError, RuntimeError, OverflowError) as error:
+    # h5py has no one exception for damage.
+    except (OSError, KeyError, RuntimeError, OverflowError, TypeError, ValueError) as error:
+        if isinstance(error, BadValueError) or getattr(error, "errno", None) == errno.ENOSPC:
+            raise
         raise source.error(f"the HDF5 file is cut short or damaged ({error})") from error
     notes = [f"using array {name}"]
     if isinstance(distance, bytes):

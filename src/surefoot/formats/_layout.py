@@ -7,7 +7,7 @@ from typing import NamedTuple
 from surefoot.formats._cells import Cell, classify
 from surefoot.formats._columns import simplify
 from surefoot.formats._options import Options
-from surefoot.formats._records import Record, is_blank
+from surefoot.formats._records import Record, is_blank, later_rows
 from surefoot.formats._source import Source
 
 
@@ -73,7 +73,7 @@ class _Guess:
         self.source = source
         self.options = options
         self.rows = rows
-        later = rows[len(rows) // 2 :][:20]
+        later = later_rows(rows)
         self.usual_fill = Counter(row.filled for row in later).most_common(1)[0][0]
         votes: Counter[int] = Counter()
         for row in later:

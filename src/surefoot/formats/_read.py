@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from surefoot import _storage
 from surefoot._errors import BadValueError
 from surefoot.formats import _binary, _faiss, _words
 from surefoot.formats._arrow import read_arrow
@@ -118,6 +119,12 @@ def _read_faiss(source: Source, options: Options) -> Vectors:
     return Vectors(index.rows, index.ids, metric=index.metric)
 
 
+def _read_saved_index(source: Source, options: Options) -> Vectors:
+    index = _storage.read_index(source.name, source.file)
+    counting = np.array_equal(index.ids, np.arange(len(index.ids)))
+    return Vectors(index.rows, None if counting else index.ids, index.labels, metric=index.metric)
+
+
 _TABLE_READERS = (read_table, read_arrow)
 _BY_CONTENT: tuple[tuple[tuple[bytes, ...], Reader], ...] = (
     ((b"\x93NUMPY",), read_npy),
@@ -125,6 +132,7 @@ _BY_CONTENT: tuple[tuple[tuple[bytes, ...], Reader], ...] = (
     ((HDF5_MARK,), read_hdf5),
     ((b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff"), read_arrow),
     (_faiss.KINDS, _read_faiss),
+    ((_storage.MAGIC[:4],), _read_saved_index),
 )
 # For files whose first bytes are not as they should be, so that the right reader says so.
 _BY_SUFFIX: dict[str, Reader] = {
@@ -162,9 +170,13 @@ def _reader_for(source: Source) -> Reader:
             raise source.error(problem)
     if source.suffix in _BY_SUFFIX:
         return _BY_SUFFIX[source.suffix]
-    if (source.suffix == ".bin" and _words.has_header(source)) or _words.looks_like_words(source):
-        return _words.read_words
-    return read_table
+    if source.suffix == ".bin" and not _words.has_header(source):
+        raise source.error(
+            "a .bin file is taken to be word2vec's, but this one is cut short or has no such "
+            "header. Matrices for DiskANN need their suffix: .fbin, .u8bin, .i8bin or .ibin"
+        )
+    words = source.suffix == ".bin" or _words.looks_like_words(source)
+    return _words.read_words if words else read_table
 
 
 def _as_matrix(source: Source, options: Options, vectors: Vectors) -> Vectors:

@@ -5,8 +5,10 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain, islice, repeat
+from typing import NamedTuple, TextIO, TypeVar
 
 from surefoot.formats._cells import Cell, classify
 from surefoot.formats._options import Options
@@ -14,6 +16,7 @@ from surefoot.formats._source import Source
 
 # The line on which a record starts, counting from 1, and its cells.
 Record = tuple[int, list[str]]
+Row = TypeVar("Row")
 
 # In order of preference. A space stands for any run of white space.
 _DELIMITERS = ("\t", ";", ",", "|", " ")
@@ -27,9 +30,18 @@ _MARKED = (
 # Enough for a row of several hundred thousand numbers. It keeps a file with no line ends from
 # filling memory.
 _LONGEST_LINE = 1 << 23
+# How much is split at a time, which bounds the memory that cells take as objects.
+PIECE_CHARACTERS = 1 << 18
 _SAMPLE_LINES = 200
 _SAMPLE_CHARACTERS = 1 << 17
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
+
+
+class Grid(NamedTuple):
+    """Rows of one length, each with the line on which it starts."""
+
+    lines: Sequence[int]
+    columns: Sequence[Sequence[str]]
 
 
 class DelimitedText:
@@ -43,16 +55,14 @@ class DelimitedText:
         # The limit is the process's own, and its default is too low for an embedding in one cell.
         csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_LINE))
 
-    def lines(self) -> Generator[str, None, None]:
+    @contextmanager
+    def _opened(self) -> Iterator[TextIO]:
         self.source.file.seek(0)
         text = io.TextIOWrapper(self.source.file, self.encoding, newline="")
         try:
-            line = text.readline(_LONGEST_LINE).removeprefix("\ufeff")
-            while line:
-                if len(line) >= _LONGEST_LINE - 1:
-                    raise self.source.error(f"a line is over {_LONGEST_LINE:,} characters long")
-                yield line
-                line = text.readline(_LONGEST_LINE)
+            if text.read(1) != "\ufeff":
+                text.seek(0)
+            yield text
         except UnicodeError as error:
             raise self.source.error(
                 f"the text is cut short or is not {self.encoding} ({error}). "
@@ -62,6 +72,16 @@ class DelimitedText:
             # Otherwise the wrapper would close the file.
             if not self.source.file.closed:
                 text.detach()
+
+    def _lines_of(self, text: TextIO) -> Iterator[str]:
+        while line := text.readline(_LONGEST_LINE):
+            if len(line) == _LONGEST_LINE:
+                raise self.source.error(f"a line is over {_LONGEST_LINE:,} characters long")
+            yield line
+
+    def lines(self) -> Iterator[str]:
+        with self._opened() as text:
+            yield from self._lines_of(text)
 
     def sample(self) -> list[str]:
         """The first lines: enough to get past a title, and few where they are long."""
@@ -73,38 +93,45 @@ class DelimitedText:
                 break
         return sample
 
-    def records(self, delimiter: str) -> Iterator[Record]:
-        """Every record, blank ones too. Quotes that do not pair up are an error."""
+    def pieces(self, delimiter: str, width: int, first_line: int) -> Iterator[Grid | list[Record]]:
+        """The text from `first_line` on: as grids where it is regular, and records elsewhere."""
+        with self._opened() as text:
+            rest, line = self._lines_of(text), 1
+            while piece := text.read(PIECE_CHARACTERS) + next(rest, ""):
+                columns = _columns(piece, delimiter, width) if line >= first_line else None
+                if columns:
+                    yield Grid(range(line, line + len(columns[0])), columns)
+                    line += len(columns[0])
+                else:
+                    records, line = self._records(piece, rest, delimiter, line)
+                    yield [record for record in records if record[0] >= first_line]
+
+    def _records(
+        self, piece: str, rest: Iterator[str], delimiter: str, first: int
+    ) -> tuple[list[Record], int]:
+        """The records that begin in `piece`, blank ones too, and the line after the last."""
+        lines = io.StringIO(piece, newline="").readlines()
         if delimiter == " ":
-            yield from enumerate(map(_split_on_spaces, self.lines()), 1)
-            return
-        last = ""
-
-        def remembered() -> Iterator[str]:
-            nonlocal last
-            for line in self.lines():
-                last = line
-                yield line
-
+            return list(enumerate(map(_split_on_spaces, lines), first)), first + len(lines)
         # Only the strict parser notices a stray quote, which would swallow the rows after it.
-        reader = csv.reader(remembered(), delimiter=delimiter, skipinitialspace=True, strict=True)
-        start = 1
-        while True:
+        reader = csv.reader(
+            chain(lines, rest), delimiter=delimiter, skipinitialspace=True, strict=True
+        )
+        records = []
+        while (done := reader.line_num) < len(lines):
             try:
-                for cells in reader:
-                    yield start, cells
-                    start = reader.line_num + 1
-                return
+                cells = next(reader)
             except csv.Error as error:
                 # Within one line, text or spaces after a closing quote do no harm.
-                again = list(islice(split([last, ""], delimiter), 2))
-                if reader.line_num != start or len(again) != 2:
+                again = list(split([lines[done], ""], delimiter))
+                if reader.line_num != done + 1 or len(again) != 2:
                     raise self.source.error(
-                        f"line {start:,} opens a quote that is not closed properly, so the file "
-                        f"is cut short or has a stray quote ({error})"
+                        f"line {first + done:,} opens a quote that is not closed properly, so the "
+                        f"file is cut short or has a stray quote ({error})"
                     ) from error
-                yield start, again[0][1]
-                start += 1
+                cells = again[0][1]
+            records.append((first + done, cells))
+        return records, first + reader.line_num
 
     def _find_encoding(self) -> str:
         head = self.source.bytes_at(0, 4096)
@@ -135,6 +162,21 @@ class DelimitedText:
         return "utf-8"
 
 
+def _columns(piece: str, delimiter: str, width: int) -> list[list[str]] | None:
+    """The columns of whole lines that have no quotes, no blank row and `width` cells each.
+
+    Splitting all at once is several times faster than the csv module (benchmarks/read_scaling.py).
+    """
+    text = piece.replace("\r\n", "\n").removesuffix("\n")
+    if delimiter == " " or '"' in text or "\r" in text:
+        return None
+    if set(map(str.count, text.split("\n"), repeat(delimiter))) != {width - 1}:
+        return None
+    cells = text.replace("\n", delimiter).split(delimiter)
+    columns = [cells[position::width] for position in range(width)]
+    return columns if any(all(map(str.strip, column)) for column in columns) else None
+
+
 def split(lines: Iterable[str], delimiter: str) -> Iterator[Record]:
     """The records of a few lines, whatever their quotes are like."""
     if delimiter == " ":
@@ -160,24 +202,27 @@ def is_blank(cells: list[str]) -> bool:
 
 
 def find_delimiter(sample: list[str]) -> str:
-    """The delimiter under which most of the sample's characters fall into cells of numbers."""
+    """The delimiter that gives rows of one length and, after that, the most digits in numbers."""
     hint = _EXCEL_HINT.fullmatch(sample[0]) if sample else None
     if hint and hint[1] in _DELIMITERS:
         return hint[1]
-    scores = {",": (-1, 0)}
+    scores: dict[str, tuple[bool, int]] = {}
     for delimiter in _DELIMITERS:
         rows = [cells for _, cells in split(sample, delimiter) if not is_blank(cells)]
-        widths = Counter(len(cells) for cells in rows if len(cells) > 1)
-        # The later rows are past any title.
-        later = rows[len(rows) // 2 :][:20]
-        if sum(len(cells) > 1 for cells in later) * 2 < len(later) or not later:
+        later = later_rows(rows)
+        if not later or sum(len(cells) > 1 for cells in later) * 2 < len(later):
             continue
         kinds = [(cell, classify(cell)) for cells in later for cell in cells]
         texts = sum(kind is Cell.TEXT for _, kind in kinds)
         # Spaces also stand between words and between groups of digits.
-        if delimiter == " " and (texts * 2 > len(kinds) or max(scores.values())[0] > 0):
+        if delimiter == " " and (texts * 2 > len(kinds) or any(it[1] for it in scores.values())):
             continue
+        alike = max(Counter(map(len, later)).values())
         digits = sum(len(cell.strip()) for cell, kind in kinds if kind is not Cell.TEXT)
-        scores.pop(delimiter, None)
-        scores[delimiter] = (digits, max(widths.values()))
-    return max(scores, key=scores.__getitem__)
+        scores[delimiter] = (alike >= 0.8 * len(later), digits)
+    return max(scores, key=scores.__getitem__, default=",")
+
+
+def later_rows(rows: list[Row]) -> list[Row]:
+    """A few of a sample's rows, from far enough down to be past a title and the header."""
+    return rows[len(rows) // 2 :][:20]

@@ -89,6 +89,7 @@ def open_source(path: str | os.PathLike[str]) -> Iterator[Source]:
                 raise BadValueError(
                     f"{name}: the {pure.suffix} file is cut short or damaged ({error})"
                 ) from error
+            copy.flush()
             file = copy
         source = Source(name, suffix, file)
         if not source.size:

@@ -7,6 +7,7 @@ use, so that no decision rests on the first rows alone. The second pass converts
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import filterfalse, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -19,21 +20,19 @@ from surefoot.formats._collect import Collector
 from surefoot.formats._columns import Columns, Kind
 from surefoot.formats._layout import find_layout
 from surefoot.formats._options import Options
-from surefoot.formats._records import DelimitedText, find_delimiter, is_blank, split
+from surefoot.formats._records import DelimitedText, Grid, Record, find_delimiter, is_blank, split
 from surefoot.formats._source import Source
 from surefoot.formats._vectors import Vectors
 
-# A block ends at this many characters, which bounds the memory that its cells take as objects.
-_BLOCK_CHARACTERS = 1 << 19
-# A column is one of numbers with faults in it, rather than one of text, from this share of
-# numbers. It is low so that doubt ends in a message and not in a column left out.
+# A column counts as text only below this share of numbers. It is low so that doubt ends in a
+# message and not in a column left out.
 _LEAST_SHARE_OF_NUMBERS = 0.1
 _MARK_OF = {Cell.POINT: ".", Cell.COMMA: ","}
 
 
 class _Block(NamedTuple):
-    lines: list[int]
-    columns: list[tuple[str, ...]]
+    lines: Sequence[int]
+    columns: Sequence[Sequence[str]]
     short: dict[int, str]  # What is wrong with each row that had too few cells.
 
 
@@ -49,16 +48,30 @@ class _Census:
 
     counts: Counter[Cell] = field(default_factory=Counter)
     examples: dict[Cell, _Example] = field(default_factory=dict)
+    # The decimal marks under which every cell so far is a plain number.
+    plain: set[str] = field(default_factory=lambda: set(_cells.MARKS))
 
     def add(self, block: _Block, position: int) -> None:
         cells = block.columns[position]
         for kind, mark in _MARK_OF.items():
             joined = _cells.plain_run(cells, mark)
-            # Plain numbers tell nothing new once their mark is known, or if they have none.
-            if joined is not None and (kind in self.examples or mark not in joined):
-                self.counts[Cell.NUMBER] += len(cells)
-                return
-        for cell, count in Counter(cells).items():
+            if joined is None:
+                self.plain.discard(mark)
+                continue
+            self.counts[Cell.NUMBER] += len(cells)
+            if mark in joined:
+                self.plain &= {mark}
+                # Plain numbers have nothing more to tell once one of them has settled the mark.
+                for line, cell in zip(block.lines, cells, strict=True):
+                    if kind in self.examples:
+                        break
+                    self.examples.setdefault(_cells.classify(cell), _Example(line, position, cell))
+            return
+        others = Counter(filterfalse(_cells.is_word, cells))
+        self.counts[Cell.TEXT] += len(cells) - others.total()
+        # The first word serves as an example of text, and has been counted.
+        words = dict.fromkeys(islice(filter(_cells.is_word, cells), 1), 0)
+        for cell, count in {**words, **others}.items():
             kind = _cells.classify(cell)
             self.counts[kind] += count
             if kind not in self.examples:
@@ -72,7 +85,9 @@ class _Census:
         if self.counts[Cell.LIST] * 2 >= present:
             return Kind.LIST
         numbers = present - self.counts[Cell.TEXT] - self.counts[Cell.LIST]
-        return Kind.NUMBER if numbers >= _LEAST_SHARE_OF_NUMBERS * present else Kind.TEXT
+        if numbers * 2 >= present:
+            return Kind.NUMBER
+        return Kind.MIXED if numbers >= _LEAST_SHARE_OF_NUMBERS * present else Kind.TEXT
 
 
 def read_table(source: Source, options: Options) -> Vectors:
@@ -95,6 +110,14 @@ class _Table:
 
     def read(self) -> Vectors:
         choice = self.columns.choose(self._survey)
+        for census in map(self.census.__getitem__, choice.positions):
+            if choice.by_kind and census.kind is Kind.MIXED:
+                text = census.examples.get(Cell.TEXT) or census.examples[Cell.LIST]
+                raise self.source.error(
+                    f"{self._show(text)}, and that column has some numbers but more text. Say "
+                    f"what it is with {self.options.spell('columns')} or "
+                    f"{self.options.spell('id_column')}"
+                )
         mark = self.options.decimal or self._decimal_mark(choice.positions)
         collector = Collector(self.source, self.options)
         for block in self._blocks(second_pass=True):
@@ -106,33 +129,32 @@ class _Table:
     def _blocks(self, second_pass: bool) -> Iterator[_Block]:
         layout, size = self.layout, self.source.size
         first_line = layout.line + (layout.names is not None)
+        self.empty_rows = 0
+        found = False
+        for piece in self.text.pieces(self.delimiter, layout.width, first_line):
+            block = _Block(*piece, {}) if isinstance(piece, Grid) else self._tidy(piece)
+            if block.lines:
+                found = True
+                yield block
+            advance(second_pass * size + self.source.file.tell(), 2 * size)
+        if not found:
+            raise self.source.error(f"there are no rows below the header on line {layout.line}")
+
+    def _tidy(self, records: list[Record]) -> _Block:
+        width = self.layout.width
         lines: list[int] = []
         rows: list[list[str]] = []
         short: dict[int, str] = {}
-        self.empty_rows = characters = 0
-        found = False
-        for line, cells in self.text.records(self.delimiter):
-            if line < first_line:
-                continue
-            content = "".join(cells)
+        for line, cells in records:
             # In a table of one column, a quoted blank is a missing value and not a blank row.
-            if (not content or content.isspace()) and not (cells == [""] and layout.width == 1):
+            if is_blank(cells) and not (cells == [""] and width == 1):
                 self.empty_rows += len(cells) > 1
                 continue
-            if len(cells) != layout.width and (problem := self._fit(line, cells)):
+            if len(cells) != width and (problem := self._fit(line, cells)):
                 short[len(rows)] = problem
             lines.append(line)
             rows.append(cells)
-            found = True
-            characters += len(content) + len(cells)
-            if characters > _BLOCK_CHARACTERS:
-                yield _Block(lines, list(zip(*rows, strict=True)), short)
-                lines, rows, short, characters = [], [], {}, 0
-                advance(second_pass * size + self.source.file.tell(), 2 * size)
-        if rows:
-            yield _Block(lines, list(zip(*rows, strict=True)), short)
-        if not found:
-            raise self.source.error(f"there are no rows below the header on line {layout.line}")
+        return _Block(lines, list(zip(*rows, strict=True)), short)
 
     def _fit(self, line: int, cells: list[str]) -> str | None:
         """Give `cells` the table's width, and say what is wrong if the row is to be skipped."""
@@ -162,15 +184,16 @@ class _Table:
                 census.add(block, position)
         return [census.kind for census in self.census.values()]
 
+    def _show(self, example: _Example) -> str:
+        where = f"line {example.line:,}, {self.columns.describe(example.position)}"
+        return f"{where} holds {example.cell.strip()[:40]!r}"
+
     def _decimal_mark(self, positions: list[int]) -> str:
         def first(kind: Cell) -> _Example | None:
             examples = (self.census[position].examples.get(kind) for position in positions)
             return min(filter(None, examples), default=None)
 
-        def show(example: _Example) -> str:
-            where = f"line {example.line:,}, {self.columns.describe(example.position)}"
-            return f"{where} holds {example.cell.strip()!r}"
-
+        show = self._show
         point, comma, ambiguous = first(Cell.POINT), first(Cell.COMMA), first(Cell.AMBIGUOUS)
         remedy = f"Name the decimal mark, '.' or ',', with {self.options.spell('decimal')}"
         if point and comma:
@@ -205,12 +228,7 @@ class _Table:
         id_position: int | None,
         mark: str,
     ) -> None:
-        parts = [
-            self._lists(block, position)
-            if self.census[position].kind is Kind.LIST
-            else _cells.numbers(block.columns[position], mark)[:, None]
-            for position in positions
-        ]
+        parts = [self._values(block, position, mark) for position in positions]
 
         def problem(row: int) -> str:
             if row in block.short:
@@ -232,6 +250,14 @@ class _Table:
         labels = None if id_position is None else list(map(str.strip, block.columns[id_position]))
         rows = np.hstack(parts or [np.empty((len(block.lines), 0))])
         collector.add(rows, labels, problem, complete)
+
+    def _values(self, block: _Block, position: int, mark: str) -> NDArray[np.float64]:
+        census = self.census[position]
+        if mark in census.plain:
+            return _cells.plain_numbers(block.columns[position], mark)[:, None]
+        if census.kind is Kind.LIST:
+            return self._lists(block, position)
+        return _cells.numbers(block.columns[position], mark)[:, None]
 
     def _lists(self, block: _Block, position: int) -> NDArray[np.float64]:
         """A column with a whole vector in each cell."""
