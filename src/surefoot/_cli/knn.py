@@ -1,0 +1,175 @@
+"""`surefoot knn`: neighbours, duplicates and ground truth from files."""
+
+import argparse
+import math
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+import surefoot as sf
+from surefoot._cli import inputs, writers
+from surefoot._cli.inputs import Inputs, count, say
+from surefoot._cli.progress import progress_bar
+from surefoot._cli.writers import Neighbours
+from surefoot._errors import BadValueError
+from surefoot._storage.atomic import replacing
+
+_EPILOG = """\
+input formats:
+  .npy .npz .fvecs .bvecs .ivecs .fbin .f16bin .u8bin .i8bin .ibin, HDF5, Parquet, Arrow, CSV,
+  TSV, GloVe, word2vec, fastText, FAISS flat indexes and saved surefoot indexes; each also as
+  .gz, .bz2 or .xz. FILE:NAME picks an array of an .npz or HDF5 file, and - is standard input.
+
+examples:
+  ground truth for a benchmark
+    surefoot knn base.fvecs queries.fvecs -k 100 -o truth.ivecs
+  the ten words nearest to each word
+    surefoot knn glove.txt -k 10 --metric cosine
+  near-duplicates, named by the sentences that they were made from
+    surefoot knn vectors.npy --metric cosine --radius 0.02 --labels texts.csv --id-column text
+  the three shops nearest to each customer, in km
+    surefoot knn shops.csv customers.csv -k 3 --degrees --columns lat,lon --id-column name
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s DATA [QUERIES] (-k K | --radius R) [-o OUT] [options]"
+    parser.epilog = _EPILOG
+    parser.add_argument("data", metavar="DATA", help="the vectors to search")
+    parser.add_argument(
+        "queries",
+        metavar="QUERIES",
+        nargs="?",
+        help="the vectors to find neighbours for; without it, each row of DATA, itself left out",
+    )
+    extent = parser.add_mutually_exclusive_group()
+    extent.add_argument("-k", type=inputs.positive_integer, help="how many neighbours to find")
+    extent.add_argument(
+        "--radius",
+        type=float,
+        metavar="R",
+        help="find every row within this distance; for inner_product, of at least this product",
+    )
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="OUT",
+        help=f"the file to write: {writers.SUFFIXES}. The default is CSV on standard output",
+    )
+    parser.add_argument(
+        "--save-index", metavar="FILE", help="save DATA as an index, to be given as DATA later"
+    )
+    inputs.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    searching = args.k is not None or args.radius is not None
+    output = None if args.output == "-" else args.output
+    if not searching and (args.save_index is None or args.queries or args.output):
+        raise BadValueError("say how many neighbours to find with -k, or how far with --radius")
+    if args.radius is not None and math.isnan(args.radius):
+        raise BadValueError("--radius needs a number")
+    _check_destinations(args, [path for path in (output, args.save_index) if path is not None])
+    writer = None if output is None else writers.writer_for(output, args.radius is not None)
+
+    given = inputs.load(args)
+    _check_extent(args, given)
+    if output and writer:
+        writers.check_ids_fit(output, writer, given)
+    with given.index(args.device) as index:
+        if args.save_index:
+            with _tidy_on_termination():
+                index.save(args.save_index, labels=given.data.labels)
+            say(f"saved the index as {args.save_index}")
+        if not searching:
+            return 0
+        found = _search(index, given, args.k, args.radius)
+
+    if output and writer:
+        with _tidy_on_termination(), progress_bar("writing", unit=None), replacing(output) as file:
+            writer.write(file, found)
+        say(f"wrote {count(found.ids.size, 'neighbour')} to {output}")
+    else:
+        writers.write_csv(sys.stdout.buffer, found)
+    return 0
+
+
+@contextmanager
+def _tidy_on_termination() -> Iterator[None]:
+    """Let SIGTERM, as from a job scheduler, unwind the stack, so that no draft is left behind."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _check_destinations(args: argparse.Namespace, destinations: list[str]) -> None:
+    arguments = filter(None, (args.data, args.queries, args.labels))
+    taken = [inputs.split_argument(argument)[0] for argument in arguments]
+    for path in destinations:
+        _check_writable(path)
+        for other in taken:
+            if _same_file(path, other):
+                raise BadValueError(f"writing {path} would overwrite {other}; choose another name")
+        taken.append(path)
+
+
+def _same_file(one: str, other: str) -> bool:
+    if os.path.exists(one) and os.path.exists(other):
+        return os.path.samefile(one, other)
+    return os.path.realpath(one) == os.path.realpath(other)
+
+
+def _check_writable(path: str) -> None:
+    """Find out now, not after a long search, that `path` cannot be written."""
+    target = Path(os.path.realpath(path))
+    if not target.parent.is_dir():
+        raise BadValueError(f"{path}: there is no folder {target.parent}")
+    if target.exists() and not target.is_file():
+        raise BadValueError(f"{path} is a folder or a device, not a file")
+    if not all(os.access(it, os.W_OK) for it in (target.parent, target) if it.exists()):
+        raise BadValueError(f"{path}: permission to write it is denied")
+
+
+def _check_extent(args: argparse.Namespace, given: Inputs) -> None:
+    rows = len(given.data.rows)
+    if args.k is not None and args.k > rows - (given.queries is None):
+        besides = "" if given.queries else ", and a row is not its own neighbour"
+        raise BadValueError(f"-k is {args.k:,}, but {args.data} has {count(rows, 'row')}{besides}")
+    if args.radius is not None and args.radius < 0 and given.metric != "inner_product":
+        raise BadValueError(f"--radius is {args.radius:g}, but no distance is negative")
+
+
+def _search(index: sf.Index, given: Inputs, k: int | None, radius: float | None) -> Neighbours:
+    queries = given.queries and given.queries.rows
+    with progress_bar("searching"):
+        if k is not None:
+            nearest = index.search(queries, k)
+            report, (distances, ids) = nearest.report, nearest
+            found = Neighbours(given, distances * given.scale, ids)
+        else:
+            assert radius is not None
+            within = index.radius(queries, _unscaled(radius, given.scale))
+            report, (offsets, distances, ids) = within.report, within
+            found = Neighbours(given, distances * given.scale, ids, offsets)
+    inputs.say_where_it_ran(report, len(found.queries.rows), given.metric)
+    return found
+
+
+def _unscaled(radius: float, scale: float) -> float:
+    """The largest distance within `radius` once scaled, so a printed distance finds its row."""
+    if scale == 1 or math.isinf(radius):
+        return radius
+    near = radius / scale
+    candidates = (np.nextafter(near, np.inf), near, np.nextafter(near, 0))
+    return float(next(distance for distance in candidates if distance * scale <= radius))
