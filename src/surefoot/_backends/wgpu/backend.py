@@ -1,22 +1,122 @@
-"""One wgpu adapter as a backend."""
+"""One wgpu adapter as a backend. It scans and selects; the host packs and re-ranks in float64."""
+
+import itertools
+from dataclasses import replace
 
 from surefoot._arrays import Array, HostArray, to_host
+from surefoot._backends.host import TILE_ROWS, HostStore, PackedQueries, choose_kernel
 from surefoot._backends.wgpu.adapters import list_adapters
+from surefoot._backends.wgpu.plan import MOST_WORDS
+from surefoot._backends.wgpu.rows import MOST_SHELVES, DeviceRows
 from surefoot._backends.wgpu.runtime import Runtime
-from surefoot._errors import DeviceUnavailableError
+from surefoot._backends.wgpu.shortlist import Selection
+from surefoot._backends.wgpu.speed import Rates, scan_rates
+from surefoot._backends.wgpu.workspace import Workspace
+from surefoot._bounds import Frame, Precision
+from surefoot._errors import DeviceUnavailableError, OutOfMemoryError
+from surefoot._locks import Lock
+from surefoot._metrics import Measure
+from surefoot._protocol import Limits, Prepared, Request, Scan, Shortlist
+
+# Fetching and re-ranking a row costs as much as some hundreds of float32 scans of it (H100).
+_INT8 = Scan("int8", crowd=1 / 256, least=256, most=4096)
+_FLOAT32 = Scan("float32", crowd=1 / 8, least=256, most=1 << 16)
+# Below this, a tile's bounds cost more than its products, and int8 separates rows poorly.
+_INT8_FROM_DIMS = 16
+_CANARIES = 4
+# The host holds a batch's shortlists, at 16 bytes a row while they are joined, and its queries.
+_ROWS_PER_BATCH, _VALUES_PER_BATCH = 1 << 25, 1 << 24
 
 
 class WgpuBackend:
-    def __init__(self, adapter_index: int) -> None:
+    """Tests may give a lower `binding_bytes` than the adapter's, and `rates` in place of timed ones."""
+
+    def __init__(
+        self, adapter_index: int, binding_bytes: int | None = None, rates: Rates | None = None
+    ) -> None:
         adapters = list_adapters()
         if not 0 <= adapter_index < len(adapters):
             raise DeviceUnavailableError(
                 f"there is no wgpu adapter {adapter_index}; wgpu finds {len(adapters)}"
             )
         self.runtime = Runtime(adapters[adapter_index])
+        if binding_bytes is not None:
+            self.runtime.limits = replace(self.runtime.limits, binding_bytes=binding_bytes)
+        self._workspace = Workspace(self.runtime)
+        self._rates = rates
+        self._timing = Lock()
+        self._turns = itertools.count()
+
+    @property
+    def rates(self) -> Rates:
+        """Found at the first search, so that products and loops do not wait for it."""
+        with self._timing:
+            if self._rates is None:
+                self._rates = scan_rates(self.runtime)
+            return self._rates
+
+    def limits(self, measure: Measure, dims: int) -> Limits:
+        scans, work = [], self._rate("float32", measure)
+        if measure.by_product and dims >= _INT8_FROM_DIMS and self.rates.int8_pays:
+            scans, work = [_INT8] * (dims <= 4 * MOST_WORDS), 4 * self.rates.int8
+        scans += [_FLOAT32] * (dims <= MOST_WORDS)
+        # A binding holds so many words of tiles. The biases are one word, on one shelf.
+        words = self.runtime.limits.binding_bytes // (4 * TILE_ROWS)
+        tiles = max(1, min(words // dims * MOST_SHELVES, words))
+        return Limits(tuple(scans), tiles * TILE_ROWS, work, canaries=_CANARIES)
 
     def place(self, array: Array) -> HostArray:
         return to_host(array)
 
+    def store(
+        self, rows: Array, ids: HostArray | range, measure: Measure, copy: bool
+    ) -> "WgpuStore":
+        return WgpuStore(self, rows, ids, measure, copy)
+
     def release(self) -> None:
-        self.runtime.release()
+        self._workspace.release()
+
+    def select(self, rows: DeviceRows, queries: PackedQueries, request: Request) -> Shortlist:
+        rate, workspace = self._rate(rows.precision, rows.measure), self._workspace
+        with workspace.lock:
+            while True:
+                try:
+                    turn = next(self._turns)
+                    return Selection(self.runtime, workspace, rows, rate, request).run(
+                        queries, turn
+                    )
+                except OutOfMemoryError as error:
+                    problem = str(error)
+                # Only now is nothing left that refers to the buffers of that try.
+                if not workspace.shrink():
+                    raise OutOfMemoryError(problem)
+
+    def _rate(self, precision: Precision, measure: Measure) -> float:
+        if precision == "int8":
+            return self.rates.int8
+        return self.rates.float32 / (1 if measure.by_product else 2)
+
+
+class WgpuStore(HostStore):
+    def __init__(
+        self,
+        backend: WgpuBackend,
+        rows: Array,
+        ids: HostArray | range,
+        measure: Measure,
+        copy: bool,
+    ) -> None:
+        super().__init__(choose_kernel(), rows, ids, measure, copy)
+        self._backend = backend
+        self._packed: dict[Precision, DeviceRows] = {}
+
+    def pack(self, frame: Frame, precision: Precision) -> None:
+        packed = self.pack_rows(frame, precision)
+        runtime = self._backend.runtime
+        self._packed[precision] = DeviceRows(runtime, packed, self.order, precision, self.measure)
+
+    def batch(self, precision: Precision, capacity: int, queries: int) -> int:
+        return max(1, min(_ROWS_PER_BATCH // capacity, _VALUES_PER_BATCH // self.rows.shape[1]))
+
+    def shortlist(self, prepared: Prepared, request: Request) -> Shortlist:
+        return self._backend.select(self._packed[prepared.precision], prepared.codes, request)

@@ -158,7 +158,8 @@ class Runtime:
     ) -> Pipeline:
         """Compile WGSL, or find it in the cache. All its buffers are in group 0.
 
-        Each constant is declared after the source, as a bool, a u32 or an f32.
+        Each constant is declared after the source, as a bool, a u32 or an f32. A shader must
+        set its own workgroup variables: WGSL promises zeros, but lavapipe 22 does not give them.
         """
         source += "".join(f"\nconst {k} = {_literal(v)};" for k, v in (constants or {}).items())
         with self._lock:

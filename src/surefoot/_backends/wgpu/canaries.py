@@ -1,0 +1,63 @@
+"""Queries whose maximum over every group of rows the host knows to the last bit.
+
+One rides in each block of slots, so every scan workgroup has a known answer to give. A canary is
+zero but for one word, which makes its sums exact in any order and cheap for the host to work out.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from surefoot._arrays import HostArray
+from surefoot._backends.wgpu.checks import checksum, fold
+from surefoot._bounds import Precision
+from surefoot._metrics import Measure
+
+# Powers of two scale a float32 sum exactly.
+_MULTIPLES = np.array([1, -2, 4, -8])
+# Its greatest multiple keeps a sum of four products within 16 bits, so that none is rounded.
+_LARGEST_CODE = 7
+# From this far, every row is at the same Manhattan or Chebyshev distance in float32.
+_FAR = 2.0**70
+_TILES_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class Canaries:
+    word: int
+    codes: HostArray
+    """uint32: that word of each canary."""
+    answers: HostArray
+    """uint32: for each, the digests of its maxima plus the checksum of the rows' codes."""
+
+
+def make_canaries(codes: HostArray, precision: Precision, measure: Measure) -> Canaries:
+    """For packed rows, (tiles, words, rows). The padding of the last tile counts as rows."""
+    random = np.random.default_rng()
+    word = int(random.integers(codes.shape[1]))
+    if precision == "int8":
+        base = random.integers(1, _LARGEST_CODE + 1, 4) * random.choice([-1, 1], 4)
+        own = np.outer(_MULTIPLES, base).astype(np.int8)
+    else:
+        own = (_MULTIPLES * (1.0 if measure.by_product else _FAR)).astype(np.float32)
+    answers = np.full(len(own), checksum(codes))
+    for start in range(0, len(codes), _TILES_AT_ONCE):
+        words = np.ascontiguousarray(codes[start : start + _TILES_AT_ONCE, word])
+        maxima = _maxima(words, own, measure).view(np.uint32)
+        tiles = np.arange(start, start + len(words), dtype=np.uint32)
+        answers += checksum(fold(tiles, maxima[..., 0], maxima[..., 1]), axis=1)
+    return Canaries(word, own.view(np.uint32).reshape(-1), answers)
+
+
+def _maxima(words: HostArray, own: HostArray, measure: Measure) -> HostArray:
+    """(canaries, tiles, 2), from one word of each row."""
+    if not measure.by_product:
+        return np.tile(-np.abs(own)[:, None, None], (1, len(words), 2))
+    if own.dtype == np.int8:
+        raw = words.view(np.int8).reshape(-1, 4).astype(np.int32) @ own[0].astype(np.int32)
+    else:
+        raw = words.view(np.float32)
+    groups = raw.reshape(len(words), 2, -1)
+    multiples = _MULTIPLES.astype(raw.dtype)[:, None, None]
+    extremes = np.where(multiples > 0, groups.max(axis=2), groups.min(axis=2))
+    return np.asarray(multiples * extremes + 0)  # the sum turns -0.0 into 0.0

@@ -1,0 +1,77 @@
+"""The sizes of one search, chosen to fit the workspace, the bindings and lavapipe's loop cap.
+
+Debian's lavapipe ends a thread's loops, without a word, after 65,535 iterations in all. The bounds
+here keep every kernel under that on every adapter, so that all of them run the same code.
+"""
+
+import math
+from dataclasses import dataclass
+
+from surefoot._backends.wgpu.kernels import BLOCKS, SCAN_THREADS
+from surefoot._backends.wgpu.rows import DeviceRows
+from surefoot._bounds import Precision
+
+MOST_WORDS = 1 << 15
+"""In a row. The narrowest scan loops one and a half times for each."""
+RUN_BYTES, ENTRY_BYTES, RESCANNED_BYTES, PAIR_BYTES = 16, 8, 144, 8
+MAXIMA_BYTES: dict[Precision, int] = {"int8": 4, "float32": 8}
+GROUP_ROWS = 32
+
+_MOST_RUN_WORDS = 4096
+_MOST_RUNS = 1 << 18
+_MOST_GROUPS = 1 << 17
+_MOST_SLOTS = 1 << 15
+# With four runs for each neighbour, the k-th best run lets through 15% more than the k-th best row.
+_RUNS_PER_NEIGHBOUR = 4
+# An H100 holds about 500 scan workgroups at once.
+_WORKGROUPS_TO_FILL = 2048
+
+
+@dataclass(frozen=True)
+class Plan:
+    block: int
+    runs: int
+    room: int
+    """The most groups that one query may list."""
+    scanned_blocks: int
+    """How many blocks' maxima are held at once."""
+    listed_blocks: int
+    """How many blocks' lists are."""
+    rescanned_groups: int
+    """How many groups' rows are."""
+
+    @property
+    def teams(self) -> int:
+        return SCAN_THREADS // self.block
+
+
+def make_plan(rows: DeviceRows, queries: int, k: int, capacity: int, budget: int) -> Plan:
+    maxima_bytes = rows.tiles * MAXIMA_BYTES[rows.precision]
+    rescanned_groups = budget // 4 // (GROUP_ROWS * PAIR_BYTES)
+    room = min(2 * rows.tiles, 2 * capacity, _MOST_GROUPS, rescanned_groups)
+    for block in reversed([b for b in BLOCKS if b <= _width(queries)]):
+        runs = _runs(rows, k, block, -(-queries // (block - 1)), budget)
+        slot_bytes = max(2 * room * ENTRY_BYTES, 4 * rows.words)
+        listed = min(budget // slot_bytes, _MOST_SLOTS) // block
+        scanned = min(budget // max(maxima_bytes, 2 * runs * RUN_BYTES) // block, listed)
+        if scanned:
+            break
+    return Plan(block, runs, room, max(1, scanned), max(1, listed), rescanned_groups)
+
+
+def _width(queries: int) -> int:
+    return next((block for block in BLOCKS if queries < block), BLOCKS[-1])
+
+
+def _runs(rows: DeviceRows, k: int, block: int, blocks: int, budget: int) -> int:
+    teams = SCAN_THREADS // block
+    wanted = max(
+        _RUNS_PER_NEIGHBOUR * k,
+        math.isqrt(rows.tiles * k),  # balances reading all the runs against opening k of them
+        _WORKGROUPS_TO_FILL * teams // blocks,
+    )
+    wanted = min(wanted, _MOST_RUNS, budget // 2 // (BLOCKS[0] * RUN_BYTES))
+    needed = -(-rows.tiles // max(1, _MOST_RUN_WORDS // rows.words))
+    # Workgroups come out whole, and each run lies on one shelf.
+    multiple = teams * len(rows.shelves)
+    return -(-min(max(wanted, needed), rows.tiles) // multiple) * multiple

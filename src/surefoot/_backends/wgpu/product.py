@@ -1,0 +1,136 @@
+"""Matrix products through wgpu, in float32.
+
+`product_dispatch` works on buffers that are already on the device, for any caller.
+"""
+
+import functools
+import time
+from importlib import resources
+from typing import NamedTuple
+
+import numpy as np
+
+from surefoot._arrays import Array, HostArray
+from surefoot._backends.wgpu.runtime import Buffer, Dispatch, Runtime
+from surefoot._errors import BadTypeError
+from surefoot._product_protocol import Product, ProductLimits, ProductPrecision, along_rows
+
+SIDE = 128
+"""A workgroup makes this many rows and columns."""
+# wgpu cannot say how much memory a card has. If this is too much, the caller asks for less.
+_TILE_BYTES = 512 << 20
+_SUBMISSION_SECONDS = 0.03
+# Multiply-adds in the first submission: 30 ms of a slow integrated GPU.
+_FIRST_WORK = 1 << 31
+
+_POISON = """
+@group(0) @binding(0) var<storage, read_write> c: array<vec4<u32>>;
+
+@compute @workgroup_size(256)
+fn main(@builtin(global_invocation_id) at: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>) {
+    for (var i = at.x; i < arrayLength(&c); i += 256u * grid.x) {
+        c[i] = vec4(0x7fc00000u);
+    }
+}
+"""
+
+
+class Matrices(NamedTuple):
+    """A stack of float32 matrices in a buffer. The offset and the strides count values."""
+
+    buffer: Buffer
+    offset: int
+    matrix: int
+    """0 shares one matrix among the whole stack."""
+    row: int
+    column: int
+
+    def starting_at(self, matrix: int, row: int) -> "Matrices":
+        return self._replace(offset=self.offset + matrix * self.matrix + row * self.row)
+
+
+def product_dispatch(
+    runtime: Runtime, a: Matrices, b: Matrices, c: Matrices, shape: tuple[int, int, int, int]
+) -> Dispatch:
+    """c = a b, for `shape` = (count, rows, inner, columns). c needs a buffer of its own.
+
+    The count must not exceed the runtime's grid.
+    """
+    count, rows, inner, columns = shape
+    constants = {"A_ALONG_INNER": a.column <= a.row, "B_ALONG_INNER": b.row < b.column}
+    words = np.array([*a[1:], *b[1:], *c[1:], rows, columns, inner], np.uint32)
+    return runtime.dispatch(
+        runtime.pipeline(_source(), constants),
+        [runtime.upload(words, uniform=True), a.buffer, b.buffer, c.buffer],
+        (-(-columns // SIDE), -(-rows // SIDE), count),
+    )
+
+
+@functools.cache
+def _source() -> str:
+    return resources.files(__package__).joinpath("product.wgsl").read_text()
+
+
+class WgpuMultiplier:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._work = _FIRST_WORK
+
+    def limits(self, wanted_bytes: int) -> ProductLimits:
+        room = min(wanted_bytes, _TILE_BYTES, self._runtime.limits.binding_bytes)
+        return ProductLimits(False, room, concurrent=self._runtime.adapter.type != "CPU")
+
+    def multiply(self, a: Array, b: Array, precision: ProductPrecision) -> Product:
+        shape = max(len(a), len(b)), a.shape[1], a.shape[2], b.shape[2]
+        count, rows, _, columns = shape
+        c = self.multiply_in_place(self.place(a), self.place(b), shape)
+        values = self._runtime.download(c, np.float32, count * rows * columns)
+        return Product(values.reshape(count, rows, columns), "float32")
+
+    def project(self, x: Array, vectors: Array) -> Array:
+        raise BadTypeError("a wgpu device takes no tensors")
+
+    def place(self, x: HostArray) -> Matrices:
+        """Uploads in the order of the host's memory: the kernel reads any strides."""
+        count, rows, columns = x.shape
+        order, strides = (x, (columns, 1)) if along_rows(x) else (x.swapaxes(1, 2), (1, rows))
+        buffer = self._runtime.upload(np.ascontiguousarray(order, np.float32))
+        return Matrices(buffer, 0, rows * columns * (count > 1), *strides)
+
+    def multiply_in_place(
+        self, a: Matrices, b: Matrices, shape: tuple[int, int, int, int]
+    ) -> Buffer:
+        """The finished product, in a new buffer, made in submissions too short for a watchdog."""
+        count, rows, inner, columns = shape
+        runtime = self._runtime
+        c = Matrices(runtime.buffer(4 * count * rows * columns), 0, rows * columns, columns, 1)
+        groups = min(-(-c.buffer.size // 4096), runtime.limits.grid)
+        runtime.submit([runtime.dispatch(runtime.pipeline(_POISON), [c.buffer], (groups,))])
+        bands, band_work = -(-rows // SIDE), SIDE * -(-columns // SIDE) * SIDE * max(inner, SIDE)
+        done = 0
+        while done < count * bands:
+            matrix, band = divmod(done, bands)
+            affordable = max(1, self._work // band_work)
+            if band == 0 and affordable >= bands:
+                height, depth = bands, min(affordable // bands, count - matrix, runtime.limits.grid)
+            else:
+                height, depth = min(affordable, bands - band), 1
+            top = band * SIDE
+            part = product_dispatch(
+                runtime,
+                *(a.starting_at(matrix, top), b.starting_at(matrix, 0), c.starting_at(matrix, top)),
+                (depth, min(height * SIDE, rows - top), inner, columns),
+            )
+            self._run(part, depth * height * band_work)
+            done += depth * height
+        return c.buffer
+
+    def _run(self, part: Dispatch, work: int) -> None:
+        """Also learns how much work fits in a submission."""
+        start = time.perf_counter()
+        self._runtime.submit([part])
+        self._runtime.wait()
+        fits = int(work * _SUBMISSION_SECONDS / max(time.perf_counter() - start, 1e-6))
+        # A small submission is mostly delay, and says nothing against a large one.
+        if fits < work or fits > self._work:
+            self._work = min(fits, 8 * work)

@@ -1,0 +1,78 @@
+"""A store's packed rows in the device's memory."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from surefoot._arrays import HostArray
+from surefoot._backends.host import TILE_ROWS, PackedRows
+from surefoot._backends.wgpu.canaries import make_canaries
+from surefoot._backends.wgpu.checks import checksum
+from surefoot._backends.wgpu.kernels import Kernels
+from surefoot._backends.wgpu.runtime import Buffer, Runtime
+from surefoot._bounds import TILE_FACTORS, Precision
+from surefoot._metrics import Measure
+
+TILE = np.dtype([("factors", np.float32, len(TILE_FACTORS)), ("allowed", np.uint8, TILE_ROWS // 8)])
+MOST_SHELVES = 4
+"""So a store whose int8 codes fill one binding can hold its float32 ones too."""
+_COPIED_BYTES = 16 << 20
+
+
+class TileTable(NamedTuple):
+    """The tiles' factors, and which of their rows a search may return."""
+
+    allowed: HostArray | None
+    buffer: Buffer
+    checksum: int
+
+
+class DeviceRows:
+    """Codes that outgrow a binding are dealt out, tile by tile, to several buffers: the shelves."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        packed: PackedRows,
+        order: HostArray,
+        precision: Precision,
+        measure: Measure,
+    ) -> None:
+        self.tiles, self.words, _ = packed.codes.shape
+        self.order = order
+        self.precision = precision
+        self.measure = measure
+        self.kernels = Kernels(runtime, precision, measure)
+        self.canaries = make_canaries(packed.codes, precision, measure)
+        self._runtime = runtime
+        self._factors = packed.tiles
+        shelves = -(-self.tiles // (runtime.limits.binding_bytes // packed.codes[0].nbytes))
+        self.shelves = [self._upload(packed.codes[shelf::shelves]) for shelf in range(shelves)]
+        packed.bias.reshape(-1)[len(order) :] = 0  # the table hides these rows, not an infinity
+        self.bias = runtime.upload(packed.bias)
+        self._unfiltered = self._filtered = self._make_table(None)
+
+    def table(self, allowed: HostArray | None) -> TileTable:
+        """The last filter's table is kept, as removed rows bring the same one to every search."""
+        if allowed is None:
+            return self._unfiltered
+        table = self._filtered
+        if table.allowed is not allowed:
+            table = self._filtered = self._make_table(allowed)
+        return table
+
+    def _make_table(self, allowed: HostArray | None) -> TileTable:
+        flags = np.zeros((self.tiles, TILE_ROWS), bool)
+        flags.reshape(-1)[: len(self.order)] = True if allowed is None else allowed[self.order]
+        table = np.empty(self.tiles, TILE)
+        table["factors"] = self._factors
+        table["allowed"] = np.packbits(flags, bitorder="little").reshape(self.tiles, -1)
+        return TileTable(allowed, self._runtime.upload(table), int(checksum(table)))
+
+    def _upload(self, codes: HostArray) -> Buffer:
+        buffer = self._runtime.buffer(codes.nbytes)
+        tile_bytes = codes[0].nbytes
+        piece = max(1, _COPIED_BYTES // tile_bytes)
+        for start in range(0, len(codes), piece):
+            self._runtime.write(buffer, codes[start : start + piece], start * tile_bytes)
+        return buffer

@@ -1,0 +1,41 @@
+// Products of int8 codes, four to a word. A group's maximum is kept in 16 bits, rounded up.
+
+alias Sum = i32;
+alias TileMaxima = u32;
+
+const LOWEST = i32(-2147483648);
+const EMPTY = 0xffff8000u;  // what is kept of LOWEST
+
+fn accumulate(sums: vec4<i32>, rows: vec4<u32>, query: u32) -> vec4<i32> {
+    return sums + vec4(
+        dot4I8Packed(rows.x, query),
+        dot4I8Packed(rows.y, query),
+        dot4I8Packed(rows.z, query),
+        dot4I8Packed(rows.w, query),
+    );
+}
+
+fn kept(maximum: i32, query: Query) -> u32 {
+    return bitcast<u32>(max((maximum + ((1i << query.shift) - 1)) >> query.shift, -32768));
+}
+
+fn restored(maximum: u32, query: Query) -> f32 {
+    return f32(bitcast<i32>(maximum)) * f32(1u << query.shift);
+}
+
+fn rounded_by(query: Query) -> f32 {
+    return f32((1u << query.shift) - 1u);
+}
+
+fn joined(maxima: vec2<u32>) -> u32 {
+    return (maxima.x & 0xffffu) | (maxima.y << 16u);
+}
+
+fn parted(maxima: u32) -> vec2<u32> {
+    return bitcast<vec2<u32>>(bitcast<vec2<i32>>(vec2(maxima << 16u, maxima)) >> vec2(16u));
+}
+
+// Whether two kernels can both be right about one group's maximum.
+fn agree(one: u32, other: u32, query: Query, tile: Tile) -> bool {
+    return one == other;
+}

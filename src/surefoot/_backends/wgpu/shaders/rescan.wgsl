@@ -1,0 +1,78 @@
+// Step 3. A thread for each listed group scores its rows again, now each with its own bias.
+
+@group(0) @binding(1) var<storage> rows: array<Words>;  // [tile / shelves][word][4]
+@group(0) @binding(2) var<storage> bias: array<vec4<f32>>;
+@group(0) @binding(3) var<storage> tiles: array<Tile>;
+@group(0) @binding(4) var<storage> codes: array<u32>;
+@group(0) @binding(5) var<storage> queries: array<Query>;
+@group(0) @binding(6) var<storage> lists: array<vec2<u32>>;
+@group(0) @binding(7) var<storage> orders: array<Order>;
+@group(0) @binding(8) var<storage, read_write> rescanned: array<Rescanned>;
+
+const EXPONENT = 0x7f800000u;
+
+// The last order that starts at or before this item.
+fn order_of(item: u32) -> Order {
+    var low = 0u;
+    var high = params.orders;
+    while high - low > 1u {
+        let middle = (low + high) / 2u;
+        if orders[middle].first <= item {
+            low = middle;
+        } else {
+            high = middle;
+        }
+    }
+    return orders[low];
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(global_invocation_id) id: vec3<u32>) {
+    let item = params.first + id.x;
+    if item >= params.last {
+        return;
+    }
+    let order = order_of(item);
+    let entry = lists[order.slot * params.room + item - order.first];
+    let group = entry.x;
+    let at = group / 2u;
+    if at % params.shelves != params.shelf {
+        return;
+    }
+
+    let group_start = at / params.shelves * params.words * 4u + group % 2u * 2u;
+    let slot_codes = first_code(order.slot);
+    var low = Sums();
+    var high = Sums();
+    var word = 0u;
+    for (; word < params.words; word++) {
+        let code = codes[slot_codes + word * params.block];
+        low = advance(low, rows[group_start + word * 4u], code);
+        high = advance(high, rows[group_start + word * 4u + 1u], code);
+    }
+
+    let query = queries[order.slot];
+    let tile = tiles[at];
+    let allowed = select(tile.allowed.x, tile.allowed.y, group % 2u == 1u);
+    let maximum = max(highest_allowed(low, allowed), highest_allowed(high, allowed >> 16u));
+    var sound = word == params.words && agree(kept(maximum, query), entry.y, query, tile);
+
+    let error = error_of(query, tile);
+    var sums = array(low.a, low.b, low.c, low.d, high.a, high.b, high.c, high.d);
+    var seal = params.nonce;
+    for (var i = 0u; i < 8u; i++) {
+        let own = bias[group * 8u + i];
+        let ceilings = vec4<f32>(sums[i]) * (query.step * tile.step) + own + error;
+        let finite = (bitcast<vec4<u32>>(ceilings) & vec4(EXPONENT)) != vec4(EXPONENT);
+        let wanted = low_bits(allowed >> (4u * i));
+        let keys = vec4(key_of(ceilings.x), key_of(ceilings.y), key_of(ceilings.z), key_of(ceilings.w));
+        let stored = select(vec4(NOTHING), keys, wanted);
+        rescanned[item].ceilings[i] = stored;
+        seal = fold4(seal, stored);
+        sound = sound && all(finite | !wanted);
+    }
+    rescanned[item].group = group;
+    rescanned[item].maximum = entry.y;
+    rescanned[item].gap = (1.0 + params.caution) * error + tile.play;
+    rescanned[item].seal = fold(seal, item) + u32(!sound);
+}

@@ -1,0 +1,216 @@
+"""Drives the four kernels that turn a batch of queries into shortlists.
+
+    scan         every row against every slot; keeps the maxima of groups and the bounds of runs
+    list_groups  a cutoff for each query from its runs, and the groups that reach it
+    rescan       the ceiling of each row in those groups
+    list_rows    a tighter cutoff, and the rows that reach it
+
+The host reads the number of groups in between, so it knows the size and cost of every dispatch.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from surefoot._arrays import HostArray
+from surefoot._backends.host import TILE_ROWS, PackedQueries
+from surefoot._backends.wgpu import checks, kernels
+from surefoot._backends.wgpu.checks import LISTING, REPORT
+from surefoot._backends.wgpu.kernels import RESCAN_THREADS, Step
+from surefoot._backends.wgpu.plan import (
+    ENTRY_BYTES,
+    GROUP_ROWS,
+    MAXIMA_BYTES,
+    PAIR_BYTES,
+    RESCANNED_BYTES,
+    RUN_BYTES,
+    make_plan,
+)
+from surefoot._backends.wgpu.rows import DeviceRows
+from surefoot._backends.wgpu.runtime import Buffer, Runtime
+from surefoot._backends.wgpu.slots import Slots, scores_of
+from surefoot._backends.wgpu.workspace import Workspace
+from surefoot._protocol import Request, Shortlist
+
+ORDER = np.dtype([(name, np.uint32) for name in ("slot", "first", "count", "cutoff")])
+
+# Watchdogs fire from 640 ms. This leaves room for a card that runs far below its timed rate.
+_SUBMISSION_SECONDS = 0.025
+# Costs are in the scan's operations, one word of a row against one of a query. A word that is
+# fetched for a single use costs this many: cards do 20 to 150 operations in the time of a fetch.
+_FETCH = 64
+# What a tile's maxima cost to finish and store, in words of the tile.
+_EPILOGUE_WORDS = 4
+# A download of this size takes no longer than an empty one.
+_SMALL_DOWNLOAD = 64 << 10
+
+
+class Selection:
+    """One call, made while holding the workspace's lock. `rate` is the scan's operations a second."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        workspace: Workspace,
+        rows: DeviceRows,
+        rate: float,
+        request: Request,
+    ) -> None:
+        count = len(request.floors)
+        self._runtime = runtime
+        self._workspace = workspace
+        self._rows = rows
+        self._request = request
+        self._allowance = rate * _SUBMISSION_SECONDS
+        self._plan = plan = make_plan(rows, count, request.k, request.capacity, workspace.budget)
+        self._table = rows.table(request.allowed)
+        self._buffers = {"tiles": self._table.buffer, "bias": rows.bias}
+        self._params = {
+            "words": rows.words,
+            "tiles": rows.tiles,
+            "shelves": len(rows.shelves),
+            "runs": plan.runs,
+            "block": plan.block,
+            "room": plan.room,
+            "capacity": request.capacity,
+            "k": request.k,
+            "caution": request.caution,
+        }
+        self._starts, self._counts = np.zeros((2, count), np.int64)
+        self._cutoffs = np.empty(count, np.float32)
+        self._listed = [np.empty(0, np.int32)]
+        self._ceilings = [np.empty(0, np.float32)]
+
+    def run(self, queries: PackedQueries, turn: int) -> Shortlist:
+        plan, floors = self._plan, self._request.floors
+        size = plan.listed_blocks * (plan.block - 1)
+        for first in range(0, len(floors), size):
+            part = slice(first, first + size)
+            some = replace(queries, codes=queries.codes[part], factors=queries.factors[:, part])
+            slots = Slots(self._rows, some, floors[part], plan.block, turn)
+            listings = self._list_groups(slots)[slots.real]
+            crowded = listings["count"] > plan.room
+            self._cutoffs[part] = np.where(crowded, np.inf, scores_of(listings["cutoff"]))
+            waiting = np.flatnonzero(~crowded & (listings["count"] > 0))
+            for piece in self._pieces(listings["count"][waiting]):
+                chosen = waiting[piece]
+                self._list_rows(first + chosen, slots.real[chosen], listings[chosen])
+        listed, ceilings = np.concatenate(self._listed), np.concatenate(self._ceilings)
+        return Shortlist(self._starts, self._counts, listed, ceilings, self._cutoffs)
+
+    def _list_groups(self, slots: Slots) -> HostArray:
+        plan, rows, count = self._plan, self._rows, len(slots.queries)
+        size = min(count, plan.scanned_blocks * plan.block)
+        self._send("codes", slots.codes)
+        self._send("queries", slots.queries)
+        self._reserve("maxima", size * rows.tiles * MAXIMA_BYTES[rows.precision])
+        self._reserve("runs", size * plan.runs * RUN_BYTES)
+        self._reserve("lists", count * plan.room * ENTRY_BYTES)
+        output = self._reserve("listings", count * LISTING.itemsize)
+
+        steps: list[Step] = []
+        nonces = np.empty(count, np.uint32)
+        for first in range(0, count, size):
+            held = min(size, count - first)
+            nonces[first : first + held] = nonce = self._workspace.nonce()
+            params = {**self._params, "first_slot": first, "slots": held, "nonce": nonce}
+            steps += self._scan_steps(params, held // plan.block)
+            steps += self._listing_steps(params, held)
+        kernels.run(self._runtime, steps)
+
+        listings = self._runtime.download(output, LISTING, count)
+        answers = np.full(count, -1)
+        answers[slots.spare] = rows.canaries.answers[slots.kinds] + np.uint32(self._table.checksum)
+        checks.check_listings(listings, nonces, plan.runs, slots.checksums, answers)
+        return listings
+
+    def _scan_steps(self, params: dict[str, float], blocks: int) -> Iterator[Step]:
+        plan, rows = self._plan, self._rows
+        pipeline = rows.kernels.scan(plan.block)
+        workgroups = plan.runs // plan.teams // len(rows.shelves)
+        tile_cost = TILE_ROWS * (rows.words + _EPILOGUE_WORDS) * max(plan.block, _FETCH)
+        cost = blocks * plan.teams * -(-rows.tiles // plan.runs) * tile_cost / self._allowance
+        for shelf, codes in enumerate(rows.shelves):
+            buffers = {**self._buffers, "rows": codes}
+            for first, count in self._cut(workgroups, cost):
+                own = {**params, "shelf": shelf, "first": first}
+                yield Step(pipeline, buffers, own, (blocks, count), count * cost)
+
+    def _listing_steps(self, params: dict[str, float], slots: int) -> Iterator[Step]:
+        plan, rows = self._plan, self._rows
+        opened = min(rows.tiles, plan.room * -(-rows.tiles // plan.runs))  # at the worst
+        cost = _FETCH * (4 * plan.runs + opened) / self._allowance
+        for first, count in self._cut(slots, cost):
+            own = {**params, "first": first}
+            yield Step(rows.kernels.list_groups(), self._buffers, own, (count,), count * cost)
+
+    def _pieces(self, groups: HostArray) -> Iterator[slice]:
+        """Ranges of queries whose groups the workspace holds, and `list_rows` takes, at once."""
+        affordable = int(self._allowance / (_FETCH * RESCANNED_BYTES))
+        most = min(self._plan.rescanned_groups, affordable)
+        ends = np.cumsum(groups, dtype=np.int64)
+        first = 0
+        while first < len(groups):
+            last = int(np.searchsorted(ends, ends[first] - groups[first] + most, "right"))
+            last = max(last, first + 1)
+            yield slice(first, last)
+            first = last
+
+    def _list_rows(self, queries: HostArray, slots: HostArray, listings: HostArray) -> None:
+        capacity, groups = self._request.capacity, listings["count"].astype(np.int64)
+        orders = np.empty(len(slots), ORDER)
+        orders["slot"], orders["first"] = slots, np.cumsum(groups) - groups
+        orders["count"], orders["cutoff"] = groups, listings["cutoff"]
+        report_bytes = len(orders) * REPORT.itemsize
+        most_bytes = int(np.minimum(GROUP_ROWS * groups, capacity).sum()) * PAIR_BYTES
+        self._send("orders", orders)
+        self._send("used", np.zeros(1, np.uint32))
+        self._reserve("rescanned", int(groups.sum()) * RESCANNED_BYTES)
+        output = self._reserve("output", report_bytes + most_bytes)
+
+        nonce = self._workspace.nonce()
+        params = {**self._params, "orders": len(orders), "nonce": nonce}
+        cost = int(groups.sum()) * _FETCH * RESCANNED_BYTES / self._allowance
+        last = Step(self._rows.kernels.list_rows(), self._buffers, params, (len(orders),), cost)
+        kernels.run(self._runtime, [*self._rescan_steps(params, int(groups.sum())), last])
+
+        head_bytes = report_bytes + min(most_bytes, _SMALL_DOWNLOAD)
+        head = self._runtime.download(output, np.uint8, head_bytes)
+        reports, data = head[:report_bytes].view(REPORT), head[report_bytes:]
+        checks.check_reports(reports, nonce, listings, capacity)
+        size = int(reports["written"].sum()) * PAIR_BYTES
+        if size > len(data):
+            data = self._runtime.download(output, np.uint8, size, report_bytes)
+        self._keep(queries, reports, data[:size].view(np.uint32).reshape(-1, 2))
+
+    def _rescan_steps(self, params: dict[str, float], groups: int) -> Iterator[Step]:
+        rows = self._rows
+        cost = RESCAN_THREADS * GROUP_ROWS * (rows.words + 2) * _FETCH / self._allowance
+        for shelf, codes in enumerate(rows.shelves):
+            buffers = {**self._buffers, "rows": codes}
+            for first, count in self._cut(-(-groups // RESCAN_THREADS), cost):
+                own = {**params, "shelf": shelf, "first": first * RESCAN_THREADS, "last": groups}
+                yield Step(rows.kernels.rescan(), buffers, own, (count,), count * cost)
+
+    def _keep(self, queries: HostArray, reports: HostArray, pairs: HostArray) -> None:
+        checks.check_pairs(pairs, reports, len(self._rows.order))
+        crowded = reports["count"] > self._request.capacity
+        self._cutoffs[queries] = np.where(crowded, np.inf, scores_of(reports["cutoff"]))
+        self._starts[queries] = reports["start"].astype(np.int64) + sum(map(len, self._listed))
+        self._counts[queries] = reports["written"]
+        self._listed.append(self._rows.order.take(pairs[:, 0]))
+        self._ceilings.append(pairs[:, 1].view(np.float32))
+
+    def _cut(self, workgroups: int, cost: float) -> Iterator[tuple[int, int]]:
+        """(first, count) of nearly equal dispatches, each of which fits in a submission."""
+        most = max(1, int(min(1 / cost, self._runtime.limits.grid)))
+        size = -(-workgroups // -(-workgroups // most))
+        return ((first, min(size, workgroups - first)) for first in range(0, workgroups, size))
+
+    def _reserve(self, name: str, size: int) -> Buffer:
+        self._buffers[name] = self._workspace.buffer(name, size)
+        return self._buffers[name]
+
+    def _send(self, name: str, array: HostArray) -> None:
+        self._runtime.write(self._reserve(name, array.nbytes), array)

@@ -1,0 +1,65 @@
+"""Queries as the kernels read them: in blocks of slots, with a canary in every block."""
+
+import math
+
+import numpy as np
+
+from surefoot._arrays import HostArray
+from surefoot._backends.host import PackedQueries
+from surefoot._backends.wgpu.checks import checksum
+from surefoot._backends.wgpu.rows import DeviceRows
+
+QUERY = np.dtype([("factors", "f4", 3), ("shift", "u4"), ("least", "u4"), ("canary", "u4")])
+_SIGN = np.uint32(1 << 31)
+_ALL_ONES = 0xFFFFFFFF
+# A little under 2^15, for the rounding of the bound itself.
+_LARGEST_KEPT = 32_000
+
+
+def keys_of(scores: HostArray) -> HostArray:
+    """Integers in the order of these float32 scores. An infinity becomes an ordinary key."""
+    bits = scores.view(np.uint32)
+    return np.where(bits >= _SIGN, ~bits, bits | _SIGN)
+
+
+def scores_of(keys: HostArray) -> HostArray:
+    return np.where(keys >= _SIGN, keys ^ _SIGN, ~keys).view(np.float32)
+
+
+class Slots:
+    """`turn` moves the canaries to other threads, and gives each another answer than last time.
+
+    Slots that the last block has to spare hold canaries too.
+    """
+
+    def __init__(
+        self, rows: DeviceRows, queries: PackedQueries, floors: HostArray, block: int, turn: int
+    ) -> None:
+        count = len(floors)
+        blocks = -(-count // (block - 1))
+        every = np.arange(blocks * block)
+        self.real = every[every % block != turn % block][:count]
+        """The slot of each query."""
+        self.spare = np.delete(every, self.real)
+        self.kinds = (self.spare // block + turn) % len(rows.canaries.codes)
+        """Which canary each spare slot holds."""
+
+        self.queries = np.zeros(len(every), QUERY)
+        self.queries["factors"][self.real] = queries.factors.T
+        if rows.precision == "int8":
+            self.queries["shift"][self.real] = _shifts(queries.factors, 4 * rows.words)
+        self.queries["least"][self.real] = keys_of(floors)
+        self.queries["least"][self.spare] = self.queries["canary"][self.spare] = _ALL_ONES
+
+        codes = np.zeros((len(every), rows.words), np.uint32)
+        codes[self.real] = queries.codes
+        codes[self.spare, rows.canaries.word] = rows.canaries.codes[self.kinds]
+        self.checksums = checksum(codes, 1) + checksum(self.queries.reshape(-1, 1), 1)
+        self.codes = codes.reshape(blocks, block, -1).transpose(0, 2, 1)
+
+
+def _shifts(factors: HostArray, dims: int) -> HostArray:
+    """By how many bits each query's int8 sums must be shifted to fit in 16."""
+    step, length, _ = factors.astype(np.float64)
+    largest = 128 * np.minimum(math.sqrt(dims) * length / step, 128 * dims)
+    return np.asarray(np.ceil(np.log2(np.maximum(largest / _LARGEST_KEPT, 1))))

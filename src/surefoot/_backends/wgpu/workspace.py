@@ -1,0 +1,48 @@
+"""Scratch buffers that are kept between searches, because a new buffer must first be zeroed."""
+
+import random
+
+from surefoot._backends.wgpu.runtime import Buffer, Runtime
+from surefoot._locks import Lock
+
+# wgpu does not say how much memory a card has. A search takes up to about twice its budget.
+_DISCRETE_BUDGET, _SHARED_BUDGET, _LEAST_BUDGET = 512 << 20, 128 << 20, 8 << 20
+
+
+class Workspace:
+    """One search at a time holds `lock` and uses it."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.lock = Lock()
+        budget = _DISCRETE_BUDGET if runtime.adapter.type == "DiscreteGPU" else _SHARED_BUDGET
+        self.budget = min(budget, runtime.limits.binding_bytes)
+        """The size to aim at for the largest buffer."""
+        self._runtime = runtime
+        self._buffers: dict[str, Buffer] = {}
+        self._uses = random.SystemRandom().getrandbits(32)
+
+    def buffer(self, name: str, size: int) -> Buffer:
+        """At least `size` bytes, holding whatever was left there."""
+        if name not in self._buffers or self._buffers[name].size < size:
+            self._buffers.pop(name, None)
+            roomy = min(1 << (size - 1).bit_length(), self.budget)
+            self._buffers[name] = self._runtime.buffer(max(size, roomy))
+        return self._buffers[name]
+
+    def nonce(self) -> int:
+        """A number that nothing left in the buffers was sealed with."""
+        self._uses += 1
+        return self._uses * 0x2545F491 % (1 << 32)
+
+    def shrink(self) -> bool:
+        """After running out of memory: whether there is a smaller budget to try."""
+        self.release()
+        if self.budget <= _LEAST_BUDGET:
+            return False
+        self.budget //= 2
+        return True
+
+    def release(self) -> None:
+        with self.lock:
+            self._buffers.clear()
+            self._runtime.release()
