@@ -320,6 +320,12 @@ def knn(
     """The k nearest rows of `data` to each query: `Index(data).search(queries, k)` in one call."""
     data = as_matrix(data, "data")
     queries = None if queries is None else as_matrix(queries, "queries")
+    count = len(data if queries is None else queries)
+    return index_for(data, metric, device, count).search(queries, k)
+
+
+def index_for(data: Any, metric: str, device: str, queries: int) -> Index:
+    """An index that reads `data` in place, on the device that suits so many queries in all."""
     index = Index.__new__(Index)
-    index._start(data, metric, device, None, False, len(data if queries is None else queries))
-    return index.search(queries, k)
+    index._start(as_matrix(data, "data"), metric, device, None, False, queries)
+    return index
