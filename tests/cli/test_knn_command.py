@@ -186,6 +186,23 @@ def test_query_columns_are_matched_to_the_data(surefoot, queries, options, name)
     assert outcome.err.count("using columns") == 2
 
 
+def test_column_options_reach_the_queries_of_data_that_has_no_columns(surefoot):
+    Path("q.csv").write_text("name,z,y,x\nq,1,5,3\n")
+    np.save("points.npy", [[0, 0], [3, 4]])
+    assert surefoot("knn points.csv --id-column name --save-index points.sfi").code == 0
+    for data, columns, name in [
+        ("points.npy", "x,y", "1"),
+        ("points.sfi", "x,y", "b"),
+        ("points.sfi", "3,2", "b"),
+    ]:
+        outcome = surefoot(f"knn {data} q.csv -k 1 --columns {columns} --id-column name")
+        assert outcome.rows == [["q", "1", name, "1.0"]]
+
+
+def test_options_may_stand_between_the_files(surefoot):
+    assert len(surefoot("knn data.npy -k 3 queries.npy").rows) == 18
+
+
 def test_skipped_rows_do_not_renumber_the_others(surefoot):
     Path("holes.csv").write_text("x,y\n0,0\n1,\n3,4\n")
     Path("names.txt").write_text("a\nb\nc\n")

@@ -203,6 +203,11 @@ def test_refusals(read_text, text, options, message):
         read_text(text, **options)
 
 
+def test_an_index_that_no_name_gives_away_is_pointed_out(read_text):
+    assert "counts the rows" in read_text("0,1.5\n1,2.5\n2,0.5\n").notes[-1]
+    assert "counts the rows" not in read_text("0,1.5\n1,2.5\n3,0.5\n").notes[-1]
+
+
 def test_ids_stay_text(read_text):
     vectors = read_text("Zip Code,x\n00501,1\n 1e5 ,2\n1.50,3\n", id_column="zip_code")
     assert vectors.labels == ("00501", "1e5", "1.50") and vectors.columns == ("x",)

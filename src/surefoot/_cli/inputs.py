@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,7 @@ from surefoot._index.results import SearchReport
 from surefoot._metrics import METRICS
 from surefoot.formats import Vectors
 from surefoot.formats._options import Options
-from surefoot.formats._read import is_table, read_source
+from surefoot.formats._read import is_index, is_table, read_source
 from surefoot.formats._records import DelimitedText
 from surefoot.formats._source import Source, open_source
 
@@ -141,12 +142,9 @@ def opened(argument: str, options: Options) -> Iterator[tuple[Source, Options]]:
         yield source, replace(options, array=array, command_line=True)
 
 
-def _read(argument: str, options: Options) -> Vectors:
-    with opened(argument, options) as (source, options):
-        vectors = read_source(source, options)
+def _announce_rows(argument: str, vectors: Vectors) -> None:
     rows, dimensions = vectors.rows.shape
     _announce(argument, f"{count(rows, 'row')} of {count(dimensions, 'dimension')}", vectors.notes)
-    return vectors
 
 
 def _announce(argument: str, content: str, notes: Sequence[str]) -> None:
@@ -174,7 +172,11 @@ def load(args: argparse.Namespace) -> Inputs:
         header=args.header,
         coordinates=args.degrees or args.metric == "haversine",
     )
-    data = _read(args.data, options)
+    with opened(args.data, options) as (source, for_data):
+        passed_on = [] if args.queries is None else _only_for_queries(source, options)
+        cleared: dict[str, Any] = dict.fromkeys(passed_on)
+        data = read_source(source, replace(for_data, **cleared))
+    _announce_rows(args.data, data)
     if not len(data.rows):
         raise BadValueError(f"{args.data}: there are no rows to search")
     if args.labels:
@@ -185,22 +187,35 @@ def load(args: argparse.Namespace) -> Inputs:
     queries = None
     if args.queries is not None:
         options = replace(options, role="queries", coordinates=metric == "haversine")
-        queries = _queries(args, options, data)
+        queries = _queries(args, options, data, passed_on)
     if metric == "haversine":
         data = _in_radians(args.data, data, args.degrees)
         queries = queries and _in_radians(args.queries, queries, args.degrees)
     return Inputs(args.data, data, queries, metric, EARTH_RADIUS_KM if args.degrees else 1.0)
 
 
-def _queries(args: argparse.Namespace, options: Options, data: Vectors) -> Vectors:
+def _only_for_queries(data: Source, options: Options) -> list[str]:
+    """The column options that can mean nothing in this data, and so must be meant for queries."""
+    if is_table(data):
+        return []
+    named = any(not str(item).replace("-", "").isdecimal() for item in options.columns or ())
+    return ["id_column", "columns"] if named or is_index(data) else ["id_column"]
+
+
+def _queries(
+    args: argparse.Namespace, options: Options, data: Vectors, passed_on: list[str]
+) -> Vectors:
+    shared = [name for name in ("columns", "id_column") if name not in passed_on]
     options = replace(
         options,
         data=data,
         columns=args.query_columns or options.columns,
         id_column=args.query_id_column or options.id_column,
-        inherited=[name for name in ("columns", "id_column") if not getattr(args, f"query_{name}")],
+        inherited=[name for name in shared if not getattr(args, f"query_{name}")],
     )
-    queries = _read(args.queries, options)
+    with opened(args.queries, options) as (source, options):
+        queries = read_source(source, options)
+    _announce_rows(args.queries, queries)
     ours, theirs = data.rows.shape[1], queries.rows.shape[1]
     if ours != theirs:
         raise BadValueError(

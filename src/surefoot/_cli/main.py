@@ -8,6 +8,7 @@ import argparse
 import importlib
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,6 +60,7 @@ class _PrintVersion(argparse.Action):
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
+    """The parser of the command `chosen`, or the top one if there is no such command."""
     parser = argparse.ArgumentParser(
         prog="surefoot",
         description="Exact nearest-neighbour search and dependable compute on any vendor's GPU.",
@@ -78,19 +80,38 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
             module = importlib.import_module(f"surefoot._cli.{module_name}")
             module.add_arguments(command)
             command.set_defaults(_run=module.run)
+            return command
     return parser
 
 
-def _dispatch(argv: Sequence[str]) -> int:
-    parser = _parser(argv[0] if argv else None)
+def _parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
+    args, left_over = parser.parse_known_args(argv)
+    if not left_over:
+        return args
+    # Before Python 3.13, argparse misses an optional file that follows an option.
     try:
-        args = parser.parse_args(argv)
+        return parser.parse_intermixed_args(argv)
+    except TypeError:  # It cannot do this for a parser that has commands of its own.
+        return parser.parse_args(argv)
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    chosen = argv[0] if argv and argv[0] in COMMANDS else None
+    parser = _parser(chosen)
+    try:
+        args = _parse(parser, argv[1:] if chosen else argv)
     except SystemExit as stop:
         return int(stop.code or 0)
-    if "_run" not in args:
+    if chosen is None:
         parser.print_help(sys.stderr)
         return EXIT_BAD_INPUT
-    return int(args._run(args))
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        return int(args._run(args))
+
+
+def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:
+    print(f"surefoot: warning: {message}", file=sys.stderr)
 
 
 def _fail(message: object, code: int) -> int:

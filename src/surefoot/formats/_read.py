@@ -96,6 +96,10 @@ def is_table(source: Source) -> bool:
     return _reader_for(source) in _TABLE_READERS
 
 
+def is_index(source: Source) -> bool:
+    return _reader_for(source) in (_read_faiss, _read_saved_index)
+
+
 def _check_options(options: Options) -> None:
     if options.decimal not in (None, *MARKS):
         raise BadValueError(f"{options.spell('decimal')} is '.' or ',', not {options.decimal!r}")

@@ -6,7 +6,7 @@ use, so that no decision rests on the first rows alone. The second pass converts
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import filterfalse, islice
 from typing import NamedTuple
 
@@ -94,6 +94,11 @@ def read_table(source: Source, options: Options) -> Vectors:
     return _Table(source, options).read()
 
 
+def _counts_rows(column: NDArray[np.float64]) -> bool:
+    start = column[:1000]
+    return len(start) > 2 and start[0] in (0, 1) and bool(np.all(np.diff(start) == 1))
+
+
 class _Table:
     def __init__(self, source: Source, options: Options) -> None:
         self.source = source
@@ -124,7 +129,14 @@ class _Table:
             self._convert(collector, block, choice.positions, choice.id_position, mark)
         if self.empty_rows:
             self.notes.append(f"rows of nothing but delimiters, not counted: {self.empty_rows:,}")
-        return collector.finish(choice.names, [*choice.notes, *self.notes])
+        vectors = collector.finish(choice.names, [*choice.notes, *self.notes])
+        if choice.by_kind and len(choice.positions) > 1 and _counts_rows(vectors.rows[:, 0]):
+            doubt = (
+                f"{self.columns.describe(choice.positions[0])} counts the rows, yet is part of the "
+                f"vector; if it is an index, say so with {self.options.spell('id_column')}"
+            )
+            return replace(vectors, notes=(*vectors.notes, doubt))
+        return vectors
 
     def _blocks(self, second_pass: bool) -> Iterator[_Block]:
         layout, size = self.layout, self.source.size
