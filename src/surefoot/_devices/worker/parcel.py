@@ -17,7 +17,7 @@ from surefoot._arrays import HostArray, is_mapped, to_host
 from surefoot._devices.worker.regions import Block, Region, file_behind
 from surefoot._errors import BadTypeError
 
-# Below this the socket is quicker than making and mapping a block (benchmarks/worker.py, Xeon).
+# A block that is kept holds a descriptor in both processes, so small arrays go by the socket.
 BIG = 1 << 20
 MOST_REGIONS = 32
 _ALIGNMENT = 64

@@ -1,0 +1,71 @@
+"""An NVIDIA card's load, power and memory: before opening, with an index idle, and after release.
+
+It needs nvidia-ml-py, and the card to itself:
+
+    python benchmarks/idle.py wgpu:0
+"""
+
+import argparse
+import statistics
+import time
+
+import numpy as np
+import psutil
+import pynvml
+
+import surefoot as sf
+
+# NVML averages load and power over as much as a second.
+SETTLE_SECONDS = 1.5
+
+
+def cpu_seconds():
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+def measure(label, card, seconds):
+    time.sleep(SETTLE_SECONDS)
+    before = cpu_seconds()
+    time.sleep(seconds)  # in one piece, so that taking samples is not counted as CPU use
+    share = (cpu_seconds() - before) / seconds
+    loads, watts = [], []
+    for _ in range(5):
+        loads.append(pynvml.nvmlDeviceGetUtilizationRates(card).gpu)
+        watts.append(pynvml.nvmlDeviceGetPowerUsage(card) / 1e3)
+        time.sleep(0.05)
+    used = pynvml.nvmlDeviceGetMemoryInfo(card, pynvml.nvmlMemory_v2).used
+    print(
+        f"{label:<20} load {max(loads):3d}%  {statistics.median(watts):6.1f} W  "
+        f"{used / 2**20:6.0f} MiB  CPU {share:.2%} of a core  "
+        f"workers {len(psutil.Process().children())}"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("device")
+    parser.add_argument("--seconds", type=float, default=5.0, help="of each idle measurement")
+    args = parser.parse_args()
+    pynvml.nvmlInit()
+    card = pynvml.nvmlDeviceGetHandleByIndex(0)
+    rows = np.random.default_rng(0).random((1_000_000, 100), np.float32)
+    print(f"{args.device} on {pynvml.nvmlDeviceGetName(card)}, {len(rows):,} x 100")
+
+    measure("before opening", card, 0.5)
+    idle_timeout = SETTLE_SECONDS + args.seconds + 1
+    with sf.configure(isolate=True, queues=1, idle_timeout=idle_timeout):
+        index = sf.Index(rows, device=args.device)
+        first = index.search(rows[:100], 10)
+        measure("index loaded, idle", card, args.seconds)
+        time.sleep(1)
+        measure("after idle release", card, args.seconds / 2)
+        again = index.search(rows[:100], 10)
+    same = all(map(np.array_equal, first, again))
+    print(f"the next search took {again.report.seconds:.2f} s; the same answers: {same}")
+    index.close()
+    measure("after close()", card, 0.5)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+import os
+import subprocess
+import sys
+import textwrap
+import time
+
+import numpy as np
+import pytest
+from support import stand_ins
+
+from surefoot import _settings
+from surefoot._devices import discovery, torch_gpus, wgpu_gpus
+from surefoot._devices.findings import Findings
+
+
+@pytest.fixture(autouse=True)
+def default_settings(monkeypatch):
+    for name in _settings._PARSERS:
+        monkeypatch.delenv(f"SUREFOOT_{name.upper()}", raising=False)
+
+
+@pytest.fixture
+def rows():
+    """Large enough to travel through shared memory."""
+    return np.random.default_rng(0).standard_normal((20_000, 16), np.float32)
+
+
+@pytest.fixture
+def isolated():
+    """Makes isolated devices, and ends their workers afterwards."""
+    made = []
+
+    def make(*arguments, **keywords):
+        made.append(stand_ins.isolated(*arguments, **keywords))
+        return made[-1]
+
+    yield make
+    for device in made:
+        device.worker.end()
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Plants what discovery finds: open devices, or bare infos, which fail to open."""
+    monkeypatch.setattr(discovery, "_unopenable", {})
+    monkeypatch.setattr(discovery, "_opened", {})
+    for variables in discovery._VISIBILITY.values():
+        for variable in variables:
+            monkeypatch.delenv(variable, raising=False)
+
+    def plant(*entries, no_triton=None):
+        devices = {getattr(entry, "info", entry): entry for entry in entries}
+
+        def open_gpu(info, host_data=True):
+            if devices[info] is info:
+                raise RuntimeError("the driver is too old")
+            return devices[info]
+
+        for module, backend in ((torch_gpus, "triton"), (wgpu_gpus, "wgpu")):
+            usable = tuple(info for info in devices if info.backend == backend)
+            problem = no_triton if backend == "triton" else None
+            found = Findings(usable, problem or (None if usable else f"{backend} finds no GPU"))
+            monkeypatch.setattr(module, "find", lambda found=found: found)
+            monkeypatch.setattr(module, "open_gpu", open_gpu)
+
+    return plant
+
+
+@pytest.fixture
+def until():
+    def wait(condition, seconds=30):
+        stop = time.monotonic() + seconds
+        while not condition():
+            assert time.monotonic() < stop, "it never happened"
+            time.sleep(0.01)
+
+    return wait
+
+
+@pytest.fixture
+def script(tmp_path):
+    """Starts a program of the user's, which can import what the tests can."""
+    started = []
+
+    def start(source, *arguments, **options):
+        path = tmp_path / "program.py"
+        path.write_text(textwrap.dedent(source))
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        command = [sys.executable, path, *arguments]
+        started.append(subprocess.Popen(command, env=environment, **pipes, **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()

@@ -1,0 +1,144 @@
+"""Backends and hosted objects that misbehave on request. A worker imports them from here."""
+
+import functools
+import os
+import signal
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from surefoot import _progress, _settings
+from surefoot._backends.cpu import CpuBackend
+from surefoot._devices.isolated import IsolatedDevice
+from surefoot._protocol import DeviceInfo
+
+
+class DriverError(Exception):
+    """Stands for an exception of a package that the parent should not have to import."""
+
+
+def misbehave(how):
+    if how == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif how == "stop":
+        os.kill(os.getpid(), signal.SIGSTOP)
+    elif how == "spin":
+        while True:
+            pass
+    elif how == "abort":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        print("the driver panicked", file=sys.stderr, flush=True)
+        os.abort()
+    elif how == "exhaust":
+        import resource
+
+        import psutil
+
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**26,) * 2)
+        hoard = []
+        while True:
+            hoard.append(np.ones(2**20))
+    elif how == "raise":
+        raise DriverError("queue 0 is on fire")
+    raise AssertionError(f"{how!r} should not have returned")
+
+
+class Sabotaged(CpuBackend):
+    """While the file `trigger` exists, the next scan removes it and does what it says."""
+
+    def __init__(self, trigger):
+        super().__init__()
+        self._trigger = Path(trigger)
+
+    def store(self, *arguments):
+        store = super().store(*arguments)
+        shortlist = store.shortlist
+
+        def sabotaged(*arguments):
+            if self._trigger.exists():
+                how = self._trigger.read_text()
+                self._trigger.unlink()
+                misbehave(how)
+            return shortlist(*arguments)
+
+        store.shortlist = sabotaged
+        return store
+
+
+def gpu_info(name="wgpu:0", kind="discrete", vendor="AMD", model="Stand-in", memory=None):
+    return DeviceInfo(name, kind, vendor, model, "wgpu" if "wgpu" in name else "triton", memory)
+
+
+def isolated(opener=CpuBackend, *arguments, info=None):
+    return IsolatedDevice(info or gpu_info(), functools.partial(opener, *arguments))
+
+
+class Servant:
+    """A hosted object that does as it is told."""
+
+    def __init__(self, backend, kept=None):
+        self._kept = kept
+        self._count = 0
+
+    def kept(self):
+        return self._kept
+
+    def count(self):
+        self._count += 1
+        return self._count
+
+    def apply(self, function, *arguments, **keywords):
+        return function(*arguments, **keywords)
+
+    def apply_to_kept(self, function):
+        return function(self._kept)
+
+
+class Stateful(Servant):
+    stateful = True
+
+
+def same(value):
+    return value
+
+
+def work(seconds, started=None):
+    """A long, honest job. It creates the file `started` as it begins."""
+    if started:
+        Path(started).touch()
+    stop = time.monotonic() + seconds
+    while time.monotonic() < stop:
+        time.sleep(0.01)
+        _progress.beat()
+    return "done"
+
+
+def hang(started):
+    Path(started).touch()
+    time.sleep(600)
+
+
+def report_and_warn():
+    _progress.advance(1, 2)
+    warnings.warn("mind the gap", RuntimeWarning, stacklevel=1)
+
+
+def settings():
+    return _settings.threads(), _settings.queues(rocm=False)
+
+
+def hardware_queues(backend):
+    return os.environ.get("GPU_MAX_HW_QUEUES")
+
+
+def mapped_files():
+    return Path("/proc/self/maps").read_text()
+
+
+def any_card(name):
+    return CpuBackend()
