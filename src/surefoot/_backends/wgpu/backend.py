@@ -6,6 +6,7 @@ from dataclasses import replace
 from surefoot._arrays import Array, HostArray, to_host
 from surefoot._backends.host import TILE_ROWS, HostStore, PackedQueries, choose_kernel
 from surefoot._backends.wgpu.adapters import list_adapters
+from surefoot._backends.wgpu.kernels import BLOCKS
 from surefoot._backends.wgpu.plan import MOST_WORDS
 from surefoot._backends.wgpu.rows import MOST_SHELVES, DeviceRows
 from surefoot._backends.wgpu.runtime import Runtime
@@ -29,7 +30,7 @@ _ROWS_PER_BATCH, _VALUES_PER_BATCH = 1 << 25, 1 << 24
 
 
 class WgpuBackend:
-    """Tests may give a lower `binding_bytes` than the adapter's, and `rates` in place of timed ones."""
+    """Tests may give a lower `binding_bytes` than the adapter's, and `rates` of their own."""
 
     def __init__(
         self, adapter_index: int, binding_bytes: int | None = None, rates: Rates | None = None
@@ -116,7 +117,9 @@ class WgpuStore(HostStore):
         self._packed[precision] = DeviceRows(runtime, packed, self.order, precision, self.measure)
 
     def batch(self, precision: Precision, capacity: int, queries: int) -> int:
-        return max(1, min(_ROWS_PER_BATCH // capacity, _VALUES_PER_BATCH // self.rows.shape[1]))
+        most = min(_ROWS_PER_BATCH // capacity, _VALUES_PER_BATCH // self.rows.shape[1])
+        whole_blocks = most - most % (BLOCKS[-1] - 1) - _CANARIES
+        return whole_blocks if whole_blocks > 0 else max(1, most)
 
     def shortlist(self, prepared: Prepared, request: Request) -> Shortlist:
         return self._backend.select(self._packed[prepared.precision], prepared.codes, request)

@@ -19,7 +19,7 @@ _MULTIPLES = np.array([1, -2, 4, -8])
 _LARGEST_CODE = 7
 # From this far, every row is at the same Manhattan or Chebyshev distance in float32.
 _FAR = 2.0**70
-_TILES_AT_ONCE = 4096
+_SAMPLED_TILES, _TILES_AT_ONCE = 8, 4096
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,9 @@ class Canaries:
 def make_canaries(codes: HostArray, precision: Precision, measure: Measure) -> Canaries:
     """For packed rows, (tiles, words, rows). The padding of the last tile counts as rows."""
     random = np.random.default_rng()
-    word = int(random.integers(codes.shape[1]))
+    # A word that is zero in most rows would give the same answer as a device that returns zeros.
+    sample = codes[:: -(-len(codes) // _SAMPLED_TILES)]
+    word = int(np.count_nonzero(sample, axis=(0, 2)).argmax())
     if precision == "int8":
         base = random.integers(1, _LARGEST_CODE + 1, 4) * random.choice([-1, 1], 4)
         own = np.outer(_MULTIPLES, base).astype(np.int8)

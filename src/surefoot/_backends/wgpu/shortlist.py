@@ -47,7 +47,7 @@ _SMALL_DOWNLOAD = 64 << 10
 
 
 class Selection:
-    """One call, made while holding the workspace's lock. `rate` is the scan's operations a second."""
+    """One call, made under the workspace's lock. `rate` is the scan's operations a second."""
 
     def __init__(
         self,

@@ -15,7 +15,7 @@ class Workspace:
     def __init__(self, runtime: Runtime) -> None:
         self.lock = Lock()
         budget = _DISCRETE_BUDGET if runtime.adapter.type == "DiscreteGPU" else _SHARED_BUDGET
-        self.budget = min(budget, runtime.limits.binding_bytes)
+        self.budget = self._full_budget = min(budget, runtime.limits.binding_bytes)
         """The size to aim at for the largest buffer."""
         self._runtime = runtime
         self._buffers: dict[str, Buffer] = {}
@@ -36,13 +36,15 @@ class Workspace:
 
     def shrink(self) -> bool:
         """After running out of memory: whether there is a smaller budget to try."""
+        budget = self.budget
         self.release()
-        if self.budget <= _LEAST_BUDGET:
+        if budget <= _LEAST_BUDGET:
             return False
-        self.budget //= 2
+        self.budget = budget // 2
         return True
 
     def release(self) -> None:
         with self.lock:
             self._buffers.clear()
+            self.budget = self._full_budget
             self._runtime.release()
