@@ -1,0 +1,1 @@
+"""Benchmarks: surefoot beside its peers, in one run, with the answers checked."""

@@ -1,0 +1,21 @@
+"""`surefoot bench`: one subcommand for each module of surefoot._bench."""
+
+import argparse
+import importlib
+
+BENCHMARKS = {
+    "knn": "exact search, beside torch, FlashLib, FAISS and scikit-learn",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    benchmarks = parser.add_subparsers(title="benchmarks", metavar="NAME", required=True)
+    for name, summary in BENCHMARKS.items():
+        module = importlib.import_module(f"surefoot._bench.{name}")
+        benchmark = benchmarks.add_parser(name, help=summary, description=module.__doc__)
+        module.add_arguments(benchmark)
+        benchmark.set_defaults(_benchmark=module.run)
+
+
+def run(args: argparse.Namespace) -> int:
+    return int(args._benchmark(args))
