@@ -17,7 +17,7 @@ from surefoot._metrics import Measure
 from surefoot._protocol import Prepared, Request, Shortlist
 
 _TILE: int = constants.TILE.value
-_PACKED_QUERIES, _SURVEYED_ROWS = 16, 32
+_PACKED_QUERIES, _SURVEYED_ROWS = 16, 64
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,85 @@
+"""The bound itself. A ceiling can be wrong for years before it loses a neighbour."""
+
+import numpy as np
+import pytest
+from support.answers import all_distances
+from support.hard_cases import CASES
+
+from surefoot import _bounds
+from surefoot._arrays import to_host
+from surefoot._metrics import metric_named
+from surefoot._protocol import Request
+from surefoot._search.segment import Segment
+
+
+def _positive_and_exact(seed, rows, count):
+    """No residual hides the accumulator's error, and none of that error cancels."""
+    values = np.random.default_rng(seed).integers(1024, 2048, (rows + count, 512)) / 1024.0
+    values[: rows // 2 + 1] = 0
+    return values[:rows], values[rows:], 1, "inner_product"
+
+
+def _chebyshev(seed, rows, count):
+    return *CASES["sentinels"](seed, rows, count)[:3], "chebyshev"
+
+
+SOURCES = {
+    **{name: make for name, make in CASES.items() if not name.startswith("k")},
+    "positive": _positive_and_exact,
+    "chebyshev": _chebyshev,
+}
+FOR_SLOW_RIGS = [
+    "outlier_row",
+    "heavy_norms_ip",
+    "zero_rows_cos",
+    "manhattan",
+    "chebyshev",
+    "uint8",
+]
+
+
+def scans_of(rig, name):
+    """For each precision: the true keys, the terms, and a function that lists rows."""
+    rows = 300 if rig.slow else 2500
+    data, queries, _, metric = SOURCES[name](0, rows, 1 if rig.slow else 20)
+    factor = 2 if metric == "cosine" else 1
+    keys = [key * factor for key, _ in all_distances(data, queries, metric)]
+    measure, backend = metric_named(metric).measure, rig.device.backend
+    segment = Segment(backend, data, range(rows), measure)
+    store = segment._store
+    for scan in backend.limits(measure, data.shape[1]).scans:
+        store.pack(segment._frame, scan.precision)
+        prepared = store.prepare(backend.place(queries), scan.precision)
+
+        def listed(floors, store=store, prepared=prepared):
+            request = Request(0, rows, 1.0, np.asarray(floors, np.float32), None)
+            starts, counts, found, ceilings = map(to_host, store.shortlist(prepared, request)[:4])
+            parts = [slice(a, a + n) for a, n in zip(starts, counts, strict=True)]
+            return [(found[part], ceilings[part]) for part in parts]
+
+        yield np.array(keys), to_host(prepared.terms), data.shape[1], listed
+
+
+def check_ceilings(rig, name):
+    for keys, terms, dims, listed in scans_of(rig, name):
+        scores = _bounds.score_range(keys, terms[:, :, None], dims)[0]
+        for mine, (rows, ceilings) in zip(scores, listed([-np.inf] * len(keys)), strict=True):
+            assert sorted(rows) == list(range(len(mine)))
+            assert (ceilings >= mine[rows]).all()
+        # The coarser ceilings, of tiles, groups and runs, show only in what they let through.
+        floors = np.sort(scores)[:, -20].astype(np.float32)
+        for mine, floor, (rows, _) in zip(scores, floors, listed(floors), strict=True):
+            assert set(np.flatnonzero(mine >= floor)) <= set(rows)
+
+
+def test_no_row_scores_above_its_ceiling(rig):
+    for name in FOR_SLOW_RIGS if rig.label == "triton-interpreter" else SOURCES:
+        check_ceilings(rig, name)
+
+
+def test_the_check_notices_a_missing_rounding_term(monkeypatch):
+    from support.devices import RIGS
+
+    monkeypatch.setattr("surefoot._backends.host.rounding", lambda precision, dims: -(2.0**-20))
+    with pytest.raises(AssertionError):
+        check_ceilings(next(rig for rig in RIGS if rig.backend == "cpu"), "positive")

@@ -1,0 +1,142 @@
+"""Every backend gives the formula's own bits, on data that breaks fast kNN."""
+
+import functools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.answers import assert_identical, nearest
+from support.hard_cases import CASES, wrong_queries
+from support.shared import shared_file
+
+import surefoot as sf
+
+METRICS = ["euclidean", "sqeuclidean", "cosine", "inner_product", "manhattan", "chebyshev"]
+
+
+@functools.lru_cache(maxsize=1)
+def _case(name, rows, queries):
+    """The case, and the reference backend's answer once the independent checker has passed it."""
+    case = CASES[name](0, rows // (8 if name == "d1537" else 1) + 100, queries)
+    checked = min(queries, 20)
+    expected = sf.knn(*case, device="cpu")
+    reference = sf.knn(case[0], case[1][:checked], *case[2:], device="reference")
+    assert wrong_queries(case[0], case[1][:checked], *case[2:], reference.ids) == 0
+    assert_identical([array[:checked] for array in expected], reference)
+    return case, expected
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_hard_case(name, rig):
+    case, expected = _case(name, rig.rows, rig.queries)
+    assert_identical(rig.knn(*case), expected)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_ordinary_data_is_certified_on_the_first_try(rig, metric):
+    random = np.random.default_rng(1)
+    data = random.normal(size=(rig.rows, 43)).astype(np.float32)
+    queries = random.normal(size=(rig.queries, 43)).astype(np.float32)
+    result = rig.knn(data, queries, 5, metric)
+    assert_identical([array[:10] for array in result], nearest(data, queries[:10], 5, metric))
+    assert result.report.precision != "float64"
+    assert result.report.retried == 0
+
+
+@pytest.mark.parametrize("dtype", ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "g", ">f4"])
+def test_every_real_dtype(rig, dtype):
+    random, kind = np.random.default_rng(2), np.dtype(dtype)
+    shape = (rig.rows // 4 + 2, 19)
+    if kind.kind in "iu":
+        limits = np.iinfo(kind)
+        rows = random.integers(limits.min, limits.max, shape, kind, endpoint=True)
+    else:
+        rows = (random.normal(size=shape) * (random.random(shape) < 0.5)).astype(kind)
+        rows[:, 0] *= kind.type(1e-6)  # subnormal in float16
+    assert_identical(rig.knn(rows[2:], rows[:2], 3), nearest(rows[2:], rows[:2], 3))
+
+
+def _in_records(matrix):
+    records = np.zeros(matrix.shape, [("flag", "u1"), ("value", "f4")])
+    records["value"] = matrix
+    return records["value"]
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        np.asfortranarray,
+        lambda m: m[::-1, ::-1],
+        lambda m: np.repeat(m, 3, axis=1)[:, 1::3],
+        lambda m: np.broadcast_to(m[:, :1], m.shape),
+        _in_records,
+    ],
+    ids=["fortran", "reversed", "every-third", "broadcast", "unaligned"],
+)
+def test_any_strides(rig, view):
+    rows = view(np.random.default_rng(3).normal(size=(rig.rows // 4, 20)).astype(np.float32))
+    assert_identical(rig.knn(rows[2:], rows[:2], 3), nearest(rows[2:], rows[:2], 3))
+
+
+@pytest.mark.parametrize(
+    ("data_scale", "query_scale"), [(1e150, 1e150), (1e-150, 1e-150), (1, 1e15), (1e-100, 1e100)]
+)
+@pytest.mark.parametrize("metric", ["euclidean", "inner_product", "manhattan"])
+def test_extreme_scales(rig, metric, data_scale, query_scale):
+    random = np.random.default_rng(4)
+    data = random.normal(size=(rig.rows // 4, 20)) * data_scale
+    queries = random.normal(size=(2, 20)) * query_scale
+    assert_identical(rig.knn(data, queries, 3, metric), nearest(data, queries, 3, metric))
+
+
+def test_runs_of_several_tiles(rig):
+    rows = np.random.default_rng(5).random((max(rig.rows, 2400), 20), np.float32)
+    result = rig.knn(rows[2:], rows[:2], 2)
+    assert_identical(result, nearest(rows[2:], rows[:2], 2))
+    assert result.report.precision != "float64"
+
+
+def test_self_search_leaves_self_out_by_id_among_copies(rig):
+    distinct = np.random.default_rng(6).normal(size=(2 if rig.slow else 100, 20))
+    data = np.tile(distinct, (6, 1))
+    ids = np.arange(len(data))[::-1] * 3
+    for k in (2, 8):
+        result = rig.ran(rig.index(data, ids=ids).search(None, k))
+        assert_identical(result, nearest(data, None, k, ids=ids))
+
+
+def test_random_problems(rig):
+    @settings(max_examples=6 if rig.slow else 40)
+    @given(
+        seed=st.integers(0, 2**32),
+        metric=st.sampled_from(METRICS),
+        rows=st.integers(1, rig.rows // 4),
+        dims=st.integers(1, 140),
+        count=st.integers(1, min(rig.queries, 20)),
+        k=st.integers(1, 40),
+        levels=st.sampled_from([0, 2, 300]),
+        spread=st.sampled_from([0, 3]),
+    )
+    def check(seed, metric, rows, dims, count, k, levels, spread):
+        random, shape = np.random.default_rng(seed), (rows + count, dims)
+        values = random.integers(levels, size=shape) if levels else random.normal(size=shape)
+        values = values * random.lognormal(0, spread, (rows + count, 1))
+        case = values[count:], values[:count], min(k, rows), metric
+        assert_identical(rig.knn(*case), nearest(*case))
+
+    check()
+
+
+def test_siftsmall_matches_its_published_truth_up_to_ties(rig):
+    def vectors(name, dtype):
+        raw = np.fromfile(shared_file(f"data/sift/siftsmall_{name}"), np.uint8)
+        width = 4 + int(raw[:4].view("<i4")[0]) * np.dtype(dtype).itemsize
+        return raw.reshape(-1, width)[:, 4:].copy().view(dtype)
+
+    data, count = vectors("base.bvecs", "u1"), 1 if rig.slow else 100
+    queries, truth = vectors("query.fvecs", "<f4")[:count], vectors("groundtruth.ivecs", "<i4")
+    distances, ids = rig.knn(data, queries, 100, "sqeuclidean")
+    for listed in (ids, truth[:count]):
+        measured = ((data[listed] - queries[:, None].astype(float)) ** 2).sum(axis=2)
+        np.testing.assert_array_equal(distances, measured)

@@ -1,0 +1,72 @@
+"""The backends that the conformance suite runs on. One that cannot be opened fails; none skips."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import surefoot as sf
+from surefoot._backends.host import kernel_names
+from surefoot._devices import discovery, host
+from surefoot._devices.device import Device
+from surefoot._protocol import DeviceInfo
+
+
+@dataclass
+class Rig:
+    label: str
+    backend: str
+    open: Callable[[], Device]
+    """For tests that reach the backend, this must not be an isolated device."""
+    rows: int = 20_000
+    queries: int = 40
+    """The size of a case that it runs in about a second."""
+    gpu: bool = False
+    slow: bool = False
+    """It cannot afford the cases whose size is fixed."""
+
+    @cached_property
+    def device(self):
+        device = self.open()
+        assert device.info.backend == self.backend
+        return device
+
+    def index(self, data, metric="euclidean", **options):
+        return sf.Index(data, metric, self.device, **options)
+
+    def ran(self, result):
+        """The result, once it is known to come from this device with no fault."""
+        assert result.report.device == self.device.info.name
+        assert result.report.faults == 0
+        return result
+
+    def knn(self, data, queries, k, metric="euclidean"):
+        return self.ran(sf.knn(data, queries, k, metric, self.device))
+
+
+def _triton_interpreter():
+    from support.interpreter import interpreted_backend
+
+    def small(limits):
+        # Lower thresholds, so that a few hundred rows take the paths that millions do.
+        scans = tuple(replace(scan, least=scan.least // 8) for scan in limits.scans)
+        return replace(limits, scans=scans)
+
+    backend = interpreted_backend()
+    limits = backend.limits
+    backend.limits = lambda measure, dims: small(limits(measure, dims))
+    info = DeviceInfo("interpreter", "software", "Triton", "interpreter", "triton", None)
+    return Device(info, backend)
+
+
+def _triton_gpu():
+    gpus = [gpu for gpu in sf.devices() if gpu.backend == "triton"]
+    assert gpus, discovery.why_no_gpu()
+    return discovery.open_device(gpus[0].name, host_data=False)
+
+
+RIGS = [
+    Rig("reference", "reference", host.reference, rows=3000, queries=10, slow=True),
+    *(Rig(f"cpu-{name}", "cpu", partial(host.cpu, name)) for name in kernel_names()),
+    Rig("triton-interpreter", "triton", _triton_interpreter, rows=600, queries=2, slow=True),
+    Rig("triton-gpu", "triton", _triton_gpu, rows=40_000, queries=150, gpu=True),
+]
