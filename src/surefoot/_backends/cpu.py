@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from surefoot._arrays import Array, HostArray, to_host
+from surefoot._backends.blas import BlasMultiplier
 from surefoot._backends.host import TILE_ROWS, HostStore, PackedRows, choose_kernel
 from surefoot._bounds import Frame, Precision
 from surefoot._metrics import Measure
@@ -39,6 +40,9 @@ class CpuBackend:
         self, rows: Array, ids: HostArray | range, measure: Measure, copy: bool
     ) -> "CpuStore":
         return CpuStore(self.kernel, rows, ids, measure, copy)
+
+    def multiplier(self) -> BlasMultiplier:
+        return BlasMultiplier()
 
     def release(self) -> None:
         """Nothing is kept between calls."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from surefoot._arrays import Array, HostArray, to_host
+from surefoot._backends.blas import BlasMultiplier
 from surefoot._bounds import FARTHEST, MARGIN, TINY, Frame, Precision, rounding
 from surefoot._metrics import Measure, exact_keys, widen
 from surefoot._protocol import (
@@ -35,6 +36,9 @@ class ReferenceBackend:
     ) -> "ReferenceStore":
         host = to_host(rows)
         return ReferenceStore(host.copy() if copy else host, np.asarray(ids, np.int64), measure)
+
+    def multiplier(self) -> BlasMultiplier:
+        return BlasMultiplier()
 
     def release(self) -> None:
         """Nothing is kept between calls."""

@@ -4,6 +4,7 @@ import torch
 
 from surefoot._arrays import Array, HostArray
 from surefoot._backends.triton.card import Card
+from surefoot._backends.triton.product import TritonMultiplier
 from surefoot._backends.triton.store import TritonStore
 from surefoot._metrics import Measure
 from surefoot._protocol import Limits, Scan
@@ -37,6 +38,9 @@ class TritonBackend:
     ) -> TritonStore:
         with self.card.in_use():
             return TritonStore(self.card, self.card.place(rows, copy), ids, measure)
+
+    def multiplier(self) -> TritonMultiplier:
+        return TritonMultiplier(self.card)
 
     def release(self) -> None:
         self.card.release()

@@ -8,6 +8,7 @@ from surefoot._backends.host import TILE_ROWS, HostStore, PackedQueries, choose_
 from surefoot._backends.wgpu.adapters import list_adapters
 from surefoot._backends.wgpu.kernels import BLOCKS
 from surefoot._backends.wgpu.plan import MOST_WORDS
+from surefoot._backends.wgpu.product import WgpuMultiplier
 from surefoot._backends.wgpu.rows import MOST_SHELVES, DeviceRows
 from surefoot._backends.wgpu.runtime import Runtime
 from surefoot._backends.wgpu.shortlist import Selection
@@ -43,6 +44,7 @@ class WgpuBackend:
         self.runtime = Runtime(adapters[adapter_index])
         if binding_bytes is not None:
             self.runtime.limits = replace(self.runtime.limits, binding_bytes=binding_bytes)
+        self._multiplier = WgpuMultiplier(self.runtime)
         self._workspace = Workspace(self.runtime)
         self._rates = rates
         self._timing = Lock()
@@ -73,6 +75,9 @@ class WgpuBackend:
         self, rows: Array, ids: HostArray | range, measure: Measure, copy: bool
     ) -> "WgpuStore":
         return WgpuStore(self, rows, ids, measure, copy)
+
+    def multiplier(self) -> WgpuMultiplier:
+        return self._multiplier
 
     def release(self) -> None:
         self._workspace.release()

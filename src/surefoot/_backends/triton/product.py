@@ -1,0 +1,199 @@
+"""Matrix products on a GPU that Triton drives.
+
+Every float32 product goes through a kernel that names its precision, so no setting of torch or of
+the driver can turn it into TF32.
+"""
+
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from surefoot._arrays import Array, HostArray, on_host
+from surefoot._backends.triton import product_kernels as kernels
+from surefoot._backends.triton import product_tuning as tuning
+from surefoot._backends.triton import transfer
+from surefoot._backends.triton.card import Card
+from surefoot._product_protocol import Product, ProductLimits, ProductPrecision, along_rows
+from surefoot._settings import threads
+
+# Two operands, their split copies and the result.
+_ARRAYS = 5
+_STAGE_BYTES, _MOST_STAGES = 8 << 20, 12
+# A row whose greatest magnitude is below 2^-113 cannot be scaled up by one float32 factor.
+_LEAST_PEAK_BITS, _INFINITY_BITS = 14 << 23, 255 << 23
+
+
+class _Split(NamedTuple):
+    """One line for each row of each matrix."""
+
+    high: torch.Tensor
+    low: torch.Tensor
+    peaks: torch.Tensor
+    census: torch.Tensor
+
+
+class TritonMultiplier:
+    def __init__(self, card: Card) -> None:
+        self._card = card
+        nvidia = card.device.type == "cuda" and not torch.version.hip
+        self._projection = "tf32x3" if nvidia else "ieee"
+        # MI100 and MI200 flush float16 subnormals, on which the split's bound relies.
+        self._may_split = not (
+            card.device.type == "cuda"
+            and torch.version.hip
+            and torch.cuda.get_device_properties(card.device).gcnArchName.startswith("gfx90")
+        )
+
+    def limits(self, wanted_bytes: int) -> ProductLimits:
+        with self._card.in_use():
+            room = self._card.workspace(_ARRAYS * wanted_bytes) // _ARRAYS
+        return ProductLimits(True, room, str(self._card.device), concurrent=True)
+
+    def multiply(self, a: Array, b: Array, precision: ProductPrecision) -> Product:
+        with self._card.in_use():
+            x, y = self._place(a), self._place(b)
+            c, method = None, "float16x3"
+            if precision == "auto" and x.dtype == torch.float32 and self._may_split:
+                c = self._split_product(x, y)
+            if c is None:
+                c = torch.matmul(x, y) if x.dtype == torch.float64 else self._plain(x, y, "ieee")
+                method = str(c.dtype).removeprefix("torch.")
+            return Product(_download(c) if on_host(a) else c, method)
+
+    def project(self, x: Array, vectors: Array) -> Array:
+        with self._card.in_use():
+            if x.dtype == torch.float64:
+                return torch.matmul(x, vectors)
+            return self._plain(x, vectors, self._projection)
+
+    def _place(self, x: Array) -> Any:
+        """Uploads in the order of the host's memory: the kernels read any strides."""
+        if not on_host(x):
+            return x
+        if not along_rows(x):
+            return self._place(x.swapaxes(1, 2)).mT
+        if len(x) == 1:
+            return transfer.upload(x[0], self._card.device)[None]
+        return transfer.upload(x, self._card.device)
+
+    def _poisoned(self, *shape: int) -> torch.Tensor:
+        return torch.full(shape, torch.nan, dtype=torch.float32, device=self._card.device)
+
+    def _plain(self, a: torch.Tensor, b: torch.Tensor, precision: str) -> torch.Tensor:
+        count, rows, inner, columns = max(len(a), len(b)), *a.shape[1:], b.shape[2]
+        if rows <= tuning.FEW_COLUMNS < columns:
+            return self._plain(b.mT, a.mT, precision).mT
+        on_matrix_units = precision != "ieee" or b.dtype == torch.float16
+        block = tuning.plain_block(rows, columns, on_matrix_units)
+        tiles = count * -(-rows // block.rows) * -(-columns // block.columns)
+        piece = tuning.piece_length(inner, tiles, self._card.processors)
+        pieces = -(-inner // piece)
+        c = self._poisoned(count, pieces, rows, columns)
+        kernels.plain_product[tiles, pieces](
+            *(a, b, c, rows, columns, inner, piece, *_strides(a), *_strides(b)),
+            PRECISION=precision,
+            **block.options(),
+        )
+        return c[:, 0] if pieces == 1 else c.sum(1)
+
+    def _split_product(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor | None:
+        """None if the split would be slower, or less accurate, than float32 itself."""
+        count, rows, inner, columns = max(len(a), len(b)), *a.shape[1:], b.shape[2]
+        if inner < tuning.SPLIT_FROM_INNER or min(rows, columns) < tuning.SPLIT_FROM_SIDE:
+            return None
+        x, y = self._split(a), self._split(b.mT)
+        c = self._poisoned(count, rows, columns)
+        if not _holds(x, y, inner):
+            return None
+        block = tuning.split_block(self._card.hopper)
+        parts = (x.high, block.rows), (x.low, block.rows)
+        parts += (y.high, block.columns), (y.low, block.columns)  # type: ignore[assignment]
+        kernels.split_product[(count * -(-rows // block.rows) * -(-columns // block.columns),)](
+            *(TensorDescriptor.from_tensor(part, [lines, block.step]) for part, lines in parts),
+            *(x.peaks, y.peaks, c, rows, columns, x.high.shape[1]),
+            *(rows * (len(a) > 1), columns * (len(b) > 1)),
+            BAND=tuning.SPLIT_BAND,
+            **block.options(),
+        )
+        return c
+
+    def _split(self, x: torch.Tensor) -> _Split:
+        count, rows, inner = x.shape
+        padded = -(-inner // tuning.SPLIT_PADDING) * tuning.SPLIT_PADDING
+        high, low = self._card.empty(2, count * rows, padded, dtype=torch.float16)
+        peaks, census = torch.zeros((2, count * rows), dtype=torch.int32, device=x.device)
+        height, width = tuning.split_pass(along_rows(x))
+        options = {"ROWS": height, "STEP": width, "num_warps": 4}
+        bands = count * -(-rows // height)
+        kernels.find_peaks[(bands * -(-inner // width),)](
+            x, peaks, rows, inner, *_strides(x), **options
+        )
+        kernels.split_rows[(bands * -(-padded // width),)](
+            x, peaks, high, low, census, rows, inner, padded, *_strides(x), **options
+        )
+        return _Split(high, low, peaks, census)
+
+
+def _holds(a: _Split, b: _Split, inner: int) -> bool:
+    """Whether every entry's error stays within float32's own bound, inner * u * sum |a b|.
+
+    With u = 2^-24, two parts hold a value to 2u of itself and the product of the low parts, which
+    is left out, is at most 4u of a term. Truncation in a step of 64 terms costs at most 130u, and
+    adding up the steps inner / 64 u. From 512 terms on, all that is under 0.3 of the bound.
+
+    A *faint* value is held only to 2^-25, in units where no value exceeds 2^15, so each adds up to
+    2^-10. If every row and column are both *strong* at `shared` places, then sum |a b| is at least
+    shared * 2^12. Faint values may cost sqrt(inner) u times that, which is what a float32 sum
+    loses in practice.
+    """
+    peaks, census = (np.split(each, [len(a.peaks)]) for each in _read(a, b))
+    faint, shared = 0, -inner
+    for bits, counts in zip(peaks, census, strict=True):
+        used = bits > 0
+        if (bits >= _INFINITY_BITS).any() or (bits[used] < _LEAST_PEAK_BITS).any():
+            return False
+        faint += int((counts >> 16).max())
+        shared += int((counts[used] & 0xFFFF).min(initial=inner))
+    return bool(4 * faint <= inner**0.5 * max(shared, 0))
+
+
+def _read(a: _Split, b: _Split) -> HostArray:
+    """The peaks and the census of both operands, in one transfer."""
+    return np.asarray(torch.cat([a.peaks, b.peaks, a.census, b.census]).cpu()).reshape(2, -1)
+
+
+def _strides(x: torch.Tensor) -> tuple[int, ...]:
+    return (x.stride(0) * (len(x) > 1), *x.stride()[1:])
+
+
+def _download(c: torch.Tensor) -> HostArray:
+    """Through pinned buffers that several threads empty, as the host's page faults are slow."""
+    if c.device.type == "cpu" or c.nbytes < 4 * _STAGE_BYTES:
+        return np.asarray(c.cpu())
+    source, step = c.reshape(-1), _STAGE_BYTES // c.itemsize
+    result = np.empty(len(source), str(c.dtype).removeprefix("torch."))
+
+    def empty(stage: torch.Tensor, start: int, filled: Any) -> torch.Tensor:
+        filled.synchronize()
+        target = result[start : start + step]
+        target[:] = stage.numpy()[: len(target)]
+        return stage
+
+    workers = min(threads(), _MOST_STAGES)
+    busy: deque[Future[torch.Tensor]] = deque()
+    with ThreadPoolExecutor(workers) as pool:
+        for start in range(0, len(source), step):
+            if len(busy) > workers:
+                stage = busy.popleft().result()
+            else:
+                stage = torch.empty(step, dtype=c.dtype, pin_memory=True)
+            piece = source[start : start + step]
+            stage[: len(piece)].copy_(piece, non_blocking=True)
+            busy.append(pool.submit(empty, stage, start, transfer.event(c.device)))
+        for emptying in busy:
+            emptying.result()
+    return result.reshape(c.shape)

@@ -1,0 +1,1 @@
+"""Checked matrix products: tiling, checking, locating and repairing, on any `Multiplier`."""

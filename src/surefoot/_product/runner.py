@@ -1,0 +1,145 @@
+"""Makes the tiles of a product on one device, checking each and repairing what is wrong."""
+
+import contextlib
+import sys
+from collections import Counter, deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from surefoot._arrays import Array, on_host
+from surefoot._errors import DeviceFaultError, DeviceLostError, OutOfMemoryError
+from surefoot._product.check import Check
+from surefoot._product.floats import FORMATS, Rounding, summed_in
+from surefoot._product.operands import Operands, fetch
+from surefoot._product.screen import project_on_host
+from surefoot._product.tiles import Tile, cut, values_needed
+from surefoot._product_protocol import Multiplier, ProductPrecision
+
+REPAIRS = 3
+"""How often one tile is made again before the device is given up."""
+# Tiles that pass through the host are copied there, next to the result.
+_MOST_HOST_BYTES = 1 << 30
+# Asking for less than this after running out of memory is hopeless.
+_LEAST_BYTES = 1 << 20
+# Multiply-adds from which a thread repays its start.
+_WORTH_A_THREAD = 1 << 30
+
+
+@dataclass
+class Tally:
+    methods: Counter[str] = field(default_factory=Counter)
+    """Multiply-adds by each method."""
+    repairs: list[str] = field(default_factory=list)
+    """Each tile that was wrong: its device and its place."""
+
+
+class Runner:
+    """One device's part in one product. Several may drain the same regions, each in a thread.
+
+    The check reads the operands and the result where the caller has them. For host arrays it
+    therefore covers the transfers too, and does not rely on the device.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        multiplier: Multiplier,
+        operands: Operands,
+        precision: ProductPrecision,
+        check: bool,
+        tally: Tally,
+        takes_tensors: bool = True,
+    ) -> None:
+        self._name, self._multiplier, self._operands = name, multiplier, operands
+        self._precision, self._check, self._tally = precision, check, tally
+        summed = summed_in(operands.dtype)
+        self._rounding = Rounding(FORMATS[summed], FORMATS[summed])
+        self._itemsize = np.dtype(summed).itemsize
+        self.limits = multiplier.limits(
+            values_needed(operands.whole, operands.inner) * self._itemsize
+        )
+        home = operands.home
+        resident = takes_tensors and not on_host(home) and str(home.device) == self.limits.tensors
+        self._tensor = home if resident else None
+        self._project = multiplier.project if resident else project_on_host
+        self._bytes = min(self.limits.tile_bytes, sys.maxsize if resident else _MOST_HOST_BYTES)
+
+    def drain(self, pending: deque[Tile]) -> Iterator[tuple[Tile, Array]]:
+        """Take regions until none is left, and yield tiles whose values have passed the check.
+
+        What is too large for this device, or is left undone when it fails, goes back in `pending`.
+        """
+        while True:
+            try:
+                region = pending.popleft()
+            except IndexError:
+                return
+            (tile, *rest), steps = cut(region, self._operands.inner, self._bytes // self._itemsize)
+            pending.extendleft(reversed(rest))
+            try:
+                values = self._sum(tile, steps)
+            except BaseException as error:
+                pending.appendleft(tile)
+                needed = values_needed(tile, steps[0].stop) * self._itemsize
+                if not isinstance(error, OutOfMemoryError) or needed <= _LEAST_BYTES:
+                    raise
+                self._bytes = needed // 2
+                continue
+            yield tile, values
+            del values  # the next tile needs its memory
+
+    def _sum(self, tile: Tile, steps: list[slice]) -> Array:
+        with arithmetic():
+            total = self._piece(tile, steps[0])
+            for step in steps[1:]:
+                total += self._piece(tile, step)
+            return total
+
+    def _piece(self, tile: Tile, inner: slice) -> Array:
+        operands = self._operands
+        a, b = (fetch(x, operands.dtype, self._tensor) for x in operands.read(tile, inner))
+        work = tile.size * a.shape[2]
+        if self._check and on_host(a) and self.limits.concurrent and work >= _WORTH_A_THREAD:
+            with ThreadPoolExecutor(1) as pool:
+                checking = pool.submit(Check, a, b, self._rounding, self._project)
+                c, method = self._multiplier.multiply(a, b, self._precision)
+                check = checking.result()
+        else:
+            c, method = self._multiplier.multiply(a, b, self._precision)
+            check = Check(a, b, self._rounding, self._project) if self._check else None
+        if check is not None:
+            self._repair(a, b, c, check, tile)
+        self._tally.methods[method] += work
+        return c
+
+    def _repair(self, a: Array, b: Array, c: Array, check: Check, tile: Tile) -> None:
+        repairs = 0
+        while (bad := check.tile_to_repair(c)) is not None:
+            self._tally.repairs.append(f"{self._name}, {bad.within(tile)}")
+            if repairs == REPAIRS:
+                raise DeviceFaultError(
+                    f"{self._name} made a wrong matrix product {REPAIRS + 1} times running, last "
+                    f"in {bad.within(tile)}"
+                )
+            x, y = (each if len(each) == 1 else each[bad.matrices] for each in (a, b))
+            x, y = x[:, bad.rows], y[:, :, bad.columns]
+            c[tuple(bad)] = self._multiplier.multiply(x, y, self._precision).values
+            check, repairs = Check(a, b, self._rounding, self._project), repairs + 1
+
+
+@contextlib.contextmanager
+def arithmetic() -> Iterator[None]:
+    """Lets NaN and overflow pass in silence, and translates torch's failures."""
+    torch = sys.modules.get("torch")
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except RuntimeError as error:
+        if torch is not None and isinstance(error, torch.OutOfMemoryError):
+            raise OutOfMemoryError(f"the GPU is out of memory: {error}") from None
+        if isinstance(error, getattr(torch, "AcceleratorError", ())):
+            raise DeviceLostError(f"the GPU failed: {error}") from error
+        raise
