@@ -195,7 +195,7 @@ class _Job:
         device = self._placement.device
         name, multiplier = device.info.name, device.host(_multiplier_of)
         settings = self._precision, self._check, self._tally
-        runner = Runner(name, multiplier, self._operands, *settings, not device.isolated)
+        runner = Runner(name, multiplier, self._operands, *settings, device.isolated)
         if runner.limits.float64 or self._operands.dtype != "float64":
             return runner
         if not self._placement.movable:

@@ -19,6 +19,7 @@ COMMANDS = {
     "demo": ("demo", "search real vectors on the best device, and check the answers"),
     "knn": ("knn", "find the exact nearest neighbours of the vectors in a file"),
     "verify": ("verify", "measure the recall of another tool's answers"),
+    "check-product": ("check_product", "find the wrong tiles of a matrix product"),
     "devices": ("devices", "list the devices that surefoot can use"),
     "run": ("run", "start a program so that an idle AMD card stays idle"),
     "bench": ("bench", "time surefoot beside the peers that are installed"),

@@ -16,7 +16,7 @@ from surefoot._product.floats import FORMATS, Rounding, summed_in
 from surefoot._product.operands import Operands, fetch
 from surefoot._product.screen import project_on_host
 from surefoot._product.tiles import Tile, cut, values_needed
-from surefoot._product_protocol import Multiplier, ProductPrecision
+from surefoot._product_protocol import Multiplier, Product, ProductPrecision, along_rows
 
 REPAIRS = 3
 """How often one tile is made again before the device is given up."""
@@ -51,7 +51,7 @@ class Runner:
         precision: ProductPrecision,
         check: bool,
         tally: Tally,
-        takes_tensors: bool = True,
+        isolated: bool = False,
     ) -> None:
         self._name, self._multiplier, self._operands = name, multiplier, operands
         self._precision, self._check, self._tally = precision, check, tally
@@ -62,7 +62,8 @@ class Runner:
             values_needed(operands.whole, operands.inner) * self._itemsize
         )
         home = operands.home
-        resident = takes_tensors and not on_host(home) and str(home.device) == self.limits.tensors
+        self._isolated = isolated
+        resident = not isolated and not on_host(home) and str(home.device) == self.limits.tensors
         self._tensor = home if resident else None
         self._project = multiplier.project if resident else project_on_host
         self._bytes = min(self.limits.tile_bytes, sys.maxsize if resident else _MOST_HOST_BYTES)
@@ -105,15 +106,20 @@ class Runner:
         if self._check and on_host(a) and self.limits.concurrent and work >= _WORTH_A_THREAD:
             with ThreadPoolExecutor(1) as pool:
                 checking = pool.submit(Check, a, b, self._rounding, self._project)
-                c, method = self._multiplier.multiply(a, b, self._precision)
+                c, method = self._multiply(a, b)
                 check = checking.result()
         else:
-            c, method = self._multiplier.multiply(a, b, self._precision)
+            c, method = self._multiply(a, b)
             check = Check(a, b, self._rounding, self._project) if self._check else None
         if check is not None:
             self._repair(a, b, c, check, tile)
         self._tally.methods[method] += work
         return c
+
+    def _multiply(self, a: Array, b: Array) -> Product:
+        if self._isolated:
+            a, b = (x if along_rows(x) else _Turned(x) for x in (a, b))
+        return self._multiplier.multiply(a, b, self._precision)
 
     def _repair(self, a: Array, b: Array, c: Array, check: Check, tile: Tile) -> None:
         repairs = 0
@@ -126,8 +132,18 @@ class Runner:
                 )
             x, y = (each if len(each) == 1 else each[bad.matrices] for each in (a, b))
             x, y = x[:, bad.rows], y[:, :, bad.columns]
-            c[tuple(bad)] = self._multiplier.multiply(x, y, self._precision).values
+            c[tuple(bad)] = self._multiply(x, y).values
             check, repairs = Check(a, b, self._rounding, self._project), repairs + 1
+
+
+class _Turned:
+    """Reaches a worker as the same array, without the slow copy into C order on the way."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return np.swapaxes, (self._array.swapaxes(1, 2), 1, 2)
 
 
 @contextlib.contextmanager
