@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import surefoot as sf
+from support.wgpu_devices import wgpu_device
 from surefoot._backends.host import kernel_names
 from surefoot._devices import discovery, host
 from surefoot._devices.device import Device
@@ -69,4 +70,6 @@ RIGS = [
     *(Rig(f"cpu-{name}", "cpu", partial(host.cpu, name)) for name in kernel_names()),
     Rig("triton-interpreter", "triton", _triton_interpreter, rows=600, queries=2, slow=True),
     Rig("triton-gpu", "triton", _triton_gpu, rows=40_000, queries=150, gpu=True),
+    Rig("wgpu-lavapipe", "wgpu", partial(wgpu_device, "lavapipe")),
+    Rig("wgpu-gpu", "wgpu", partial(wgpu_device, "card"), rows=40_000, queries=150, gpu=True),
 ]

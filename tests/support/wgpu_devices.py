@@ -16,9 +16,9 @@ def adapter_index(which):
     for adapter in list_adapters():
         if (adapter.type == "CPU") == (which == "lavapipe"):
             return adapter.index
-    if which == "lavapipe" and sys.platform == "linux":
-        pytest.fail("lavapipe is missing: install mesa-vulkan-drivers and libvulkan1")
-    pytest.skip(f"wgpu finds no {which}")
+    if which == "lavapipe" and sys.platform != "linux":
+        pytest.skip("lavapipe is a Linux driver")
+    pytest.fail(f"wgpu finds no {which}; on Debian, install mesa-vulkan-drivers and libvulkan1")
 
 
 def wgpu_device(which, int8=True, binding_bytes=None):
