@@ -128,8 +128,9 @@ def test_misread_inputs(index, metric, plant, kernel, buffer, start, count, word
     assert_repaired(index, metric)
 
 
-def test_biases_that_read_as_nan(index, metric, plant):
-    plant("rescan", misreading("bias", NAN, 0, 2000))
+@pytest.mark.parametrize("word", [NAN, np.float32(-1e30).view(np.uint32)])
+def test_biases_that_would_hide_rows(index, metric, plant, word):
+    plant("rescan", misreading("bias", word, 0, 2000))
     assert_repaired(index, metric)
 
 

@@ -9,7 +9,14 @@
 @group(0) @binding(7) var<storage> orders: array<Order>;
 @group(0) @binding(8) var<storage, read_write> rescanned: array<Rescanned>;
 
-const EXPONENT = 0x7f800000u;
+fn keys_of(scores: vec4<f32>) -> vec4<u32> {
+    return vec4(key_of(scores.x), key_of(scores.y), key_of(scores.z), key_of(scores.w));
+}
+
+// A NaN's key lies outside any two numbers' keys.
+fn between(keys: vec4<u32>, low: f32, high: f32) -> vec4<bool> {
+    return (keys >= vec4(key_of(low))) & (keys <= vec4(key_of(high)));
+}
 
 // The last order that starts at or before this item.
 fn order_of(item: u32) -> Order {
@@ -62,14 +69,14 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     var seal = params.nonce;
     for (var i = 0u; i < 8u; i++) {
         let own = bias[group * 8u + i];
-        let ceilings = vec4<f32>(sums[i]) * (query.step * tile.step) + own + error;
-        let finite = (bitcast<vec4<u32>>(ceilings) & vec4(EXPONENT)) != vec4(EXPONENT);
+        let keys = keys_of(vec4<f32>(sums[i]) * (query.step * tile.step) + own + error);
+        let plausible = between(keys_of(own), tile.top - tile.spread, tile.top)
+            & between(keys, -0x1p127f, 0x1p127f);
         let wanted = low_bits(allowed >> (4u * i));
-        let keys = vec4(key_of(ceilings.x), key_of(ceilings.y), key_of(ceilings.z), key_of(ceilings.w));
         let stored = select(vec4(NOTHING), keys, wanted);
         rescanned[item].ceilings[i] = stored;
         seal = fold4(seal, stored);
-        sound = sound && all(finite | !wanted);
+        sound = sound && all(plausible | !wanted);
     }
     rescanned[item].group = group;
     rescanned[item].maximum = entry.y;
