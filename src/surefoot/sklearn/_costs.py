@@ -1,0 +1,156 @@
+"""Predicts whether scikit-learn would finish a search sooner than the engine.
+
+The prediction counts work, and never reads a clock, so a program takes the same path each time.
+Costs are nanoseconds of one core of a 2 GHz Xeon without int8 dot instructions, the engine's worst
+case. `benchmarks/sklearn_patch.py jobs` checks the outcome.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from joblib import effective_n_jobs
+from scipy.spatial.distance import cdist
+from sklearn.utils import _safe_indexing
+
+from surefoot._arrays import HostArray
+from surefoot._metrics import sphere_points
+from surefoot._settings import threads
+from surefoot.sklearn._hooks import sklearn_threads
+from surefoot.sklearn._search import Search
+
+SMALL = "the call is too small to repay packing the rows"
+TREE = "its tree is faster"
+CROWDED = "so many rows are about equally near that a scan saves nothing"
+
+_MARGIN = 1.25
+# The engine gains about 9 times from 16 cores, on calls near the balance.
+_SCALING = 0.8
+_FEWEST_QUERIES, _FEWEST_PAIRS = 4, 1 << 17
+# A tree in few dimensions is so quick that only a large call repays trying it out.
+_FEWEST_TREE_QUERIES, _FEWEST_SHALLOW_TREE_QUERIES, _SHALLOW_DIMS = 256, 4096, 5
+_TREE_SAMPLE = 8
+# The share of scikit-learn's time that may go on a look at the data.
+_SAMPLING_SHARE, _SAMPLE_QUERIES, _SAMPLE_ROWS = 0.01, 16, 1 << 14
+# What any GPU is taken to be worth, in cores, and its time to start a call.
+_GPU_CORES, _GPU_START = 64, 3e7
+_BY_PRODUCT = ("euclidean", "sqeuclidean", "cosine")
+
+
+@dataclass(frozen=True)
+class _Job:
+    rows: int
+    dims: int
+    queries: int
+    float64: bool
+    by_radius: bool
+    metric: str
+    on_gpu: bool
+    their_threads: int
+
+    def brute(self, found: float) -> float:
+        """scikit-learn's time without a tree, when each query finds so many rows."""
+        pair = {"euclidean": 6, "sqeuclidean": 6, "cosine": 20, "haversine": 90}.get(self.metric, 5)
+        pair_by_dims = (0.07 if self.metric in _BY_PRODUCT else 0.9) * self.dims
+        shared = self.rows * (50 + 2.5 * self.dims + self.queries * (pair + pair_by_dims))
+        return (shared + self.queries * found * 150) / self.their_threads
+
+    def tree(self, distances: float, jobs: int) -> float:
+        """scikit-learn's time with a tree that computes so many distances for each query."""
+        each = 90 if self.metric == "haversine" else 15 + 2 * self.dims
+        return self.queries * (1500 + distances * each) / jobs
+
+    def engine(self, found: float, near: float) -> float:
+        """`near` rows of each query cannot be told from those that it finds but by the formula."""
+        cores = min(threads(), self.their_threads) ** _SCALING
+        scan = self.rows * (0.7 + (0.015 if self.metric in _BY_PRODUCT else 0.07) * self.dims)
+        exact = min(max(found, near) * (400 + 3 * self.dims), self.rows * (12 + 0.5 * self.dims))
+        search = self.queries * (4000 + 60 * self.dims + scan + exact)
+        pack = self.rows * (150 + 7 * self.dims)
+        serial = (
+            4e6 + self.rows * 50 + self.queries * (500 + found * (400 if self.by_radius else 50))
+        )
+        if self.float64:  # Its range is checked on one core.
+            serial += (self.rows + self.queries) * (200 + 6 * self.dims)
+        if self.on_gpu:
+            return _GPU_START + serial + self.rows * self.dims + (search + pack) / _GPU_CORES
+        return float(serial + (search + pack) / cores)
+
+
+def why_sklearn_is_faster(search: Search, on_gpu: bool) -> str | None:
+    """None if the engine is clearly faster. Costlier evidence is sought only while it can tell."""
+    estimator = search.estimator
+    rows, dims = estimator._fit_X.shape
+    if search.count < _FEWEST_QUERIES or search.count * rows < _FEWEST_PAIRS:
+        return SMALL
+    float64 = search.rows.dtype == np.float64
+    job = _Job(
+        rows, dims, search.count, float64, not search.k, search.metric, on_gpu, sklearn_threads()
+    )
+    ours = _MARGIN * job.engine(search.k, 0)
+    try:
+        theirs = job.brute(search.k) if estimator._tree is None else _tree_time(search, job, ours)
+        if theirs < ours:
+            return SMALL if estimator._tree is None else TREE
+        near = _near_rows(search, theirs)
+    except (TypeError, ValueError):
+        return None  # The queries are bad, and their own check will say how.
+    return CROWDED if theirs < _MARGIN * job.engine(search.k or near, near) else None
+
+
+def _tree_time(search: Search, job: _Job, to_beat: float) -> float:
+    """From the number of distances that the tree computes for a few of the queries."""
+    tree, jobs = search.estimator._tree, effective_n_jobs(search.estimator.n_jobs)
+    fewest = _FEWEST_SHALLOW_TREE_QUERIES if job.dims <= _SHALLOW_DIMS else _FEWEST_TREE_QUERIES
+    if job.queries < fewest or job.tree(job.rows, jobs) < to_beat:
+        return 0
+    queries = _some_queries(search, _TREE_SAMPLE)
+    before = tree.get_n_calls()
+    if search.k:
+        tree.query(queries, search.k)
+    else:
+        tree.query_radius(queries, search.radius, count_only=True)
+    return job.tree((tree.get_n_calls() - before) % 2**32 / len(queries), jobs)
+
+
+def _near_rows(search: Search, budget: float) -> float:
+    """From a sample: how many rows a float32 scan leaves to the formula, for each query."""
+    rows = search.rows
+    count, dims = rows.shape
+    size = _SAMPLING_SHARE * budget / (_SAMPLE_QUERIES * (dims + 8))
+    sample = rows[_spread(count, int(min(max(size, 64), _SAMPLE_ROWS)), seed=0)].astype(np.float64)
+    queries = _some_queries(search, _SAMPLE_QUERIES)
+    distances, blur = _sample_distances(queries, sample, search.metric)
+    if search.k:
+        near = (distances <= distances.min(axis=1, keepdims=True) + blur).sum(axis=1) - 1
+    else:
+        near = (distances <= _on_sample_scale(float(search.radius), search.metric) + blur).sum(
+            axis=1
+        )
+    return float(near.mean() * count / len(sample))
+
+
+def _sample_distances(
+    queries: HostArray, rows: HostArray, metric: str
+) -> tuple[HostArray, HostArray]:
+    """Distances as the scan sees them, and for each query the gap that it cannot resolve."""
+    if metric == "haversine":
+        queries, rows = sphere_points(queries), sphere_points(rows)
+    scanned = {"manhattan": "cityblock", "chebyshev": "chebyshev", "cosine": "cosine"}
+    distances = np.nan_to_num(cdist(queries, rows, scanned.get(metric, "sqeuclidean")), nan=1)
+    return distances, np.median(distances, axis=1, keepdims=True) * (rows.shape[1] + 4) * 2.0**-22
+
+
+def _on_sample_scale(radius: float, metric: str) -> float:
+    return radius * radius if metric in ("euclidean", "haversine") else radius
+
+
+def _some_queries(search: Search, size: int) -> HostArray:
+    source = search.rows if search.X is None else search.X
+    queries = np.asarray(_safe_indexing(source, _spread(search.count, size, seed=1)), np.float64)
+    if queries.shape[1:] != search.rows.shape[1:] or not np.isfinite(queries).all():
+        raise ValueError
+    return queries
+
+
+def _spread(count: int, size: int, seed: int) -> HostArray:
+    return np.random.default_rng(seed).choice(count, min(count, size), replace=False, shuffle=False)

@@ -1,0 +1,77 @@
+"""The private parts of scikit-learn and joblib that this package leans on, and a check of them."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import joblib
+import numpy as np
+import sklearn
+from sklearn import neighbors
+
+from surefoot._errors import SurefootError
+
+_PARAMETERS = {
+    "kneighbors": ["self", "X", "n_neighbors", "return_distance"],
+    "radius_neighbors": ["self", "X", "radius", "return_distance", "sort_results"],
+    "predict_proba": ["self", "X"],
+    "_fit": ["self", "X", "y"],
+    "__reduce__": ["self"],
+}
+_FITTED = ("_fit_X", "_fit_method", "_tree", "effective_metric_", "effective_metric_params_")
+
+
+def search_methods() -> list[tuple[type, str]]:
+    """Each class and method through which scikit-learn's neighbour searches pass."""
+    return [
+        (neighbors._base.KNeighborsMixin, "kneighbors"),
+        (neighbors._base.RadiusNeighborsMixin, "radius_neighbors"),
+        (neighbors.KNeighborsClassifier, "predict_proba"),
+        (neighbors.RadiusNeighborsClassifier, "predict_proba"),
+    ]
+
+
+def batch_class() -> Any:
+    """What joblib pickles to send work to another process."""
+    return joblib.parallel.BatchedCalls
+
+
+def sklearn_threads() -> int:
+    return int(sklearn.utils._openmp_helpers._openmp_effective_n_threads())
+
+
+def check() -> None:
+    """Raise unless everything is where it is expected."""
+    try:
+        problem = _find_problem()
+    except AttributeError as error:
+        problem = str(error)
+    if problem:
+        raise SurefootError(
+            f"surefoot does not fit scikit-learn {sklearn.__version__} with joblib "
+            f"{joblib.__version__}: {problem}. Upgrade surefoot, or install scikit-learn 1.6 to 1.9"
+        )
+
+
+check_once: Callable[[], None] = functools.cache(check)
+
+
+def _find_problem() -> str | None:
+    others = [(neighbors._base.NeighborsBase, "_fit"), (batch_class(), "__reduce__")]
+    for owner, name in search_methods() + others:
+        if name not in vars(owner):
+            return f"{owner.__name__}.{name} has moved"
+        if list(inspect.signature(vars(owner)[name]).parameters) != _PARAMETERS[name]:
+            return f"{owner.__name__}.{name} has other parameters"
+    for owner, name in search_methods()[:2]:
+        if getattr(neighbors.NearestNeighbors, name) is not vars(owner)[name]:
+            return f"NearestNeighbors no longer takes {name} from {owner.__name__}"
+    if "enable_cython_pairwise_dist" not in sklearn.get_config():
+        return "the setting enable_cython_pairwise_dist is gone"
+    fitted = neighbors.NearestNeighbors(algorithm="kd_tree").fit(np.eye(2))
+    for name in _FITTED:
+        if not hasattr(fitted, name):
+            return f"a fitted estimator has no {name}"
+    sklearn_threads()
+    return None

@@ -1,0 +1,104 @@
+"""scikit-learn's search methods, written once for the estimators and for the patch.
+
+Each asks a router whether the engine takes the call, and otherwise runs scikit-learn's `original`.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from itertools import pairwise
+from typing import Any, Protocol
+
+import numpy as np
+import sklearn
+from scipy.sparse import csr_array
+
+from surefoot._arrays import HostArray
+from surefoot._index.results import RadiusResult, SearchResult
+from surefoot.sklearn._search import Search
+
+Method = Callable[..., Any]
+
+# The estimator whose call has been handed back, so that its inner calls are not asked again.
+_handed_back: ContextVar[Any] = ContextVar("handed_back", default=None)
+
+
+class Router(Protocol):
+    def declines(self, search: Search) -> bool:
+        """Whether scikit-learn is to do the search. If so, the router has recorded why."""
+
+    def serve(self, search: Search) -> SearchResult | RadiusResult | None:
+        """The answer, or None if scikit-learn is to do the search after all."""
+
+
+def kneighbors(
+    router: Router,
+    original: Method,
+    estimator: Any,
+    X: Any = None,
+    n_neighbors: Any = None,
+    return_distance: bool = True,
+) -> Any:
+    result = _answer(router, Search.nearest(estimator, X, n_neighbors))
+    if result is None:
+        return _hand_back(original, estimator, X, n_neighbors, return_distance)
+    distances, ids = map(np.ascontiguousarray, result)
+    return (distances, ids) if return_distance else ids
+
+
+def radius_neighbors(
+    router: Router,
+    original: Method,
+    estimator: Any,
+    X: Any = None,
+    radius: Any = None,
+    return_distance: bool = True,
+    sort_results: bool = False,
+) -> Any:
+    wrong = sort_results and not return_distance
+    result = None if wrong else _answer(router, Search.within(estimator, X, radius))
+    if result is None:
+        return _hand_back(original, estimator, X, radius, return_distance, sort_results)
+    offsets, distances, ids = result
+    if not sort_results:  # Programs have come to rely on the order of a brute-force search.
+        shape = len(offsets) - 1, estimator.n_samples_fit_
+        graph = csr_array((distances, ids, offsets), shape)
+        graph.sort_indices()
+        distances, ids = graph.data, graph.indices.astype(np.intp, copy=False)
+    if return_distance:
+        return _ragged(distances, offsets), _ragged(ids, offsets)
+    return _ragged(ids, offsets)
+
+
+def predict_proba(router: Router, original: Method, estimator: Any, X: Any) -> Any:
+    """With uniform weights, scikit-learn may vote inside its own search, past the two above."""
+    if estimator.weights != "uniform" or getattr(estimator, "_fit_method", None) != "brute":
+        return original(estimator, X)
+    by_count = hasattr(estimator, "kneighbors")
+    search = (Search.nearest if by_count else Search.within)(estimator, X, None)
+    if not _takes(router, search):
+        return _hand_back(original, estimator, X)
+    with sklearn.config_context(enable_cython_pairwise_dist=False):
+        return original(estimator, X)
+
+
+def _takes(router: Router, search: Search | None) -> bool:
+    if search is None or search.estimator is _handed_back.get():
+        return False
+    return not router.declines(search)
+
+
+def _answer(router: Router, search: Search | None) -> SearchResult | RadiusResult | None:
+    return router.serve(search) if search and _takes(router, search) else None
+
+
+def _hand_back(original: Method, estimator: Any, *arguments: Any) -> Any:
+    token = _handed_back.set(estimator)
+    try:
+        return original(estimator, *arguments)
+    finally:
+        _handed_back.reset(token)
+
+
+def _ragged(values: HostArray, offsets: HostArray) -> HostArray:
+    pieces = (values[start:end] for start, end in pairwise(offsets.tolist()))
+    return np.fromiter(pieces, object, len(offsets) - 1)

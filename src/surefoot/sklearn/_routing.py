@@ -1,0 +1,55 @@
+"""Where the patch sends a search."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from surefoot._errors import SurefootError
+from surefoot._index.index import index_for
+from surefoot._index.results import RadiusResult, SearchResult
+from surefoot.sklearn import _costs, _summary
+from surefoot.sklearn._search import PRECOMPUTED, Search, named_device
+from surefoot.sklearn._summary import log
+
+
+@dataclass(frozen=True)
+class PatchRouter:
+    """Keeps nothing between calls.
+
+    scikit-learn reads the user's own array at each search, so an edit made after `fit` counts. To
+    learn that nothing has changed costs nearly as much as to pack the rows again.
+    """
+
+    device: Any
+    force: bool
+
+    def declines(self, search: Search) -> bool:
+        if reason := search.unsupported():
+            return self._decline(search, reason, unable=reason != PRECOMPUTED)
+        if not self.force:
+            on_gpu = named_device(self.device) not in (None, "cpu", "reference")
+            if reason := _costs.why_sklearn_is_faster(search, on_gpu):
+                return self._decline(search, reason, unable=False)
+        if reason := search.tree_disagrees():
+            return self._decline(search, reason, unable=True)
+        return False
+
+    def serve(self, search: Search) -> SearchResult | RadiusResult | None:
+        queries = search.queries()
+        try:
+            with index_for(search.rows, search.metric, self.device, search.count) as index:
+                result = search.run(index, queries)
+        except SurefootError as error:
+            self._decline(search, f"surefoot failed: {error}", unable=True)
+            return None
+        _summary.count_served(result.report.device)
+        log.info("%s: ran on %s", search, result.report.device)
+        return result
+
+    def _decline(self, search: Search, reason: str, unable: bool) -> bool:
+        _summary.count_declined(reason)
+        log.info("%s: left to scikit-learn, as %s", search, reason)
+        if unable and (device := named_device(self.device)) is not None:
+            message = f"scikit-learn does this search instead of {device}, as {reason}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return True
