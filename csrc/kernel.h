@@ -66,6 +66,7 @@ struct Kernel {
   const char* name;
   int query_limit;  // int8 codes of queries lie in [-limit - 1, limit]
   int row_offset;   // added to rows' int8 codes, for instructions with one unsigned operand
+  int deepest;      // int8 rows are padded to equal pieces of at most this many words
 
   ScanTile int8, product, manhattan, chebyshev;
 

@@ -221,15 +221,16 @@ NB_MODULE(_native, module) {
   module.attr("TILE_ROWS") = kTileRows;
   nb::class_<Format>(module, "Format")
       .def("__init__",
-           [](Format* self, int measure, bool int8, int query_limit, int row_offset,
+           [](Format* self, int measure, bool int8, int query_limit, int row_offset, int deepest,
               double rounding) {
-             new (self) Format{Measure(measure), int8, query_limit, row_offset, rounding};
+             new (self) Format{Measure(measure), int8, query_limit, row_offset, deepest, rounding};
            })
       .def("words", &Format::words);
   nb::class_<Kernel>(module, "Kernel")
       .def_ro("name", &Kernel::name)
       .def_ro("query_limit", &Kernel::query_limit)
       .def_ro("row_offset", &Kernel::row_offset)
+      .def_ro("deepest", &Kernel::deepest)
       .def("survey", bind_survey)
       .def("pack_rows", bind_pack_rows)
       .def("pack_queries", bind_pack_queries)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernel.h"
+#include "split.h"
 #include "team.h"
 
 namespace surefoot {
@@ -17,10 +18,13 @@ struct Frame {
 struct Format {
   Measure measure;
   bool int8;
-  int query_limit, row_offset;
+  int query_limit, row_offset, deepest;
   double rounding;  // g, the scan's relative error
 
-  int64_t words(int64_t dims) const { return int8 ? (dims + 3) / 4 : dims; }
+  int64_t words(int64_t dims) const {
+    const int64_t whole = ceil_div(dims, 4), pieces = ceil_div(whole, deepest);
+    return int8 ? pieces * ceil_div(whole, pieces) : dims;
+  }
   bool product() const { return measure != Measure::kManhattan && measure != Measure::kChebyshev; }
 };
 

@@ -89,12 +89,21 @@ struct Strip {
     d = Scan::add(d, rows.d, query);
   }
 
-  // Nearly every strip fails the first test, which takes the tile's highest bias for all its rows.
   SUREFOOT_INLINE Hit* finish(const TileJob& job, int query, int lane, Hit* hits) {
     Isa::pin(a), Isa::pin(b), Isa::pin(c), Isa::pin(d);
-    const auto best = Scan::raw(Isa::max(Isa::max(a, b), Isa::max(c, d)));
-    const auto top = Isa::fma(best, Isa::splat(job.gain[query]), Isa::splat(job.lift[query]));
-    if (!Isa::reaching(top, Isa::splat(job.cutoff[query]))) return hits;
+    return promising(job, query, best()) ? emit_all(job, query, lane, hits) : hits;
+  }
+
+  SUREFOOT_INLINE Sum best() const { return Isa::max(Isa::max(a, b), Isa::max(c, d)); }
+
+  // Nearly every strip fails this test, which takes the tile's highest bias for all its rows.
+  static SUREFOOT_INLINE bool promising(const TileJob& job, int query, Sum best) {
+    const auto top =
+        Isa::fma(Scan::raw(best), Isa::splat(job.gain[query]), Isa::splat(job.lift[query]));
+    return Isa::reaching(top, Isa::splat(job.cutoff[query]));
+  }
+
+  SUREFOOT_INLINE Hit* emit_all(const TileJob& job, int query, int lane, Hit* hits) const {
     hits = emit(a, job, query, lane, hits);
     hits = emit(b, job, query, lane + Isa::kLanes, hits);
     hits = emit(c, job, query, lane + 2 * Isa::kLanes, hits);
@@ -216,10 +225,12 @@ int scan_tile(const TileJob& job, Hit* const hits) {
 }
 
 template <class Isa>
-constexpr Kernel make_kernel(const char* name, ScanTile int8 = scan_tile<Isa, Int8Product<Isa>>) {
+constexpr Kernel make_kernel(const char* name, ScanTile int8 = scan_tile<Isa, Int8Product<Isa>>,
+                             int deepest = 1) {
   return {name,
           Isa::kQueryLimit,
           Isa::kRowOffset,
+          deepest,
           int8,
           scan_tile<Isa, FloatProduct<Isa>>,
           scan_tile<Isa, Manhattan<Isa>>,

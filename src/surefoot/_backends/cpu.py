@@ -52,7 +52,8 @@ class CpuStore(HostStore):
     def __init__(
         self, kernel: Any, rows: Array, ids: HostArray | range, measure: Measure, copy: bool
     ) -> None:
-        super().__init__(kernel, rows, ids, measure, copy, kernel.query_limit, kernel.row_offset)
+        codes = kernel.query_limit, kernel.row_offset, kernel.deepest
+        super().__init__(kernel, rows, ids, measure, copy, *codes)
         self._packed: dict[Precision, tuple[PackedRows, HostArray]] = {}
 
     def pack(self, frame: Frame, precision: Precision) -> None:

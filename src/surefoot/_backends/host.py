@@ -63,6 +63,7 @@ class HostStore:
     """All of a Store but `pack`, `batch` and `shortlist`.
 
     int8 codes of queries lie in [-query_limit - 1, query_limit]; rows' have `row_offset` added.
+    Both are padded to equal pieces of at most `deepest` words.
     """
 
     order: HostArray
@@ -77,13 +78,14 @@ class HostStore:
         copy: bool,
         query_limit: int = 127,
         row_offset: int = 0,
+        deepest: int = 1,
     ) -> None:
         host = to_host(rows)
         self.rows = np.array(host, order="C") if copy and host is rows else host
         self.measure = measure
         self._kernel = kernel
         self._ids = np.arange(ids.start, ids.stop) if isinstance(ids, range) else ids
-        self._int8_codes = (query_limit, row_offset)
+        self._int8_codes = (query_limit, row_offset, deepest)
 
     def survey(self, centre: HostArray) -> float:
         squares = np.empty(len(self.rows))
