@@ -186,6 +186,16 @@ def test_ctrl_c_stops_the_call_and_keeps_the_workers_state(isolated, ctrl_c_once
     assert servant.count() == 2
 
 
+def test_the_users_own_alarm_is_not_taken_for_a_hang(isolated, ctrl_c_once_started):
+    def ring(*_):
+        raise TimeoutError("mine")
+
+    servant = isolated().host(Servant)
+    signal.signal(signal.SIGINT, ring)
+    with pytest.raises(TimeoutError, match="mine"):
+        servant.apply(stand_ins.work, 600, ctrl_c_once_started)
+
+
 def test_ctrl_c_ends_a_worker_that_will_not_stop(isolated, ctrl_c_once_started, until):
     device = isolated()
     servant = device.host(Servant, "kept")

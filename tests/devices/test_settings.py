@@ -21,7 +21,8 @@ def current():
 def test_configure_beats_the_environment_which_beats_the_defaults(monkeypatch):
     defaults = (False, True, 60, 2, 1, 300)
     assert current() == defaults
-    for name, text in dict(ISOLATE="Off", DEADLINE="2.5", QUEUES="2", IDLE_TIMEOUT="inf").items():
+    variables = {"ISOLATE": "Off", "DEADLINE": "2.5", "QUEUES": "2", "IDLE_TIMEOUT": "inf"}
+    for name, text in variables.items():
         monkeypatch.setenv(f"SUREFOOT_{name}", text)
     from_environment = (False, False, 2.5, 2, 2, math.inf)
     assert current() == from_environment

@@ -123,8 +123,12 @@ def _here(info: DeviceInfo) -> Device:
 
 
 def _backend(name: str) -> Any:
+    from triton.runtime import driver
+
     from surefoot._backends.triton.backend import TritonBackend
 
+    # This builds Triton's launcher, so a broken compiler or driver shows now and not in a search.
+    driver.active.get_current_target()
     return TritonBackend(name.replace("rocm", "cuda"))
 
 

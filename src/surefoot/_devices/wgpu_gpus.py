@@ -30,6 +30,7 @@ _VENDORS = {
     0x10005: "Mesa",
 }
 _KINDS: dict[str, Kind] = {"CPU": "software", "IntegratedGPU": "integrated"}
+_AFTER_A_FORK = "wgpu would hang in a forked child of a process that has used it; leave isolate on"
 
 _opened_in: int | None = None
 """The process that has used wgpu without a worker."""
@@ -104,7 +105,7 @@ def open_gpu(info: DeviceInfo) -> Device:
         return _isolated(info, twin)
     global _opened_in
     if _opened_in not in (None, os.getpid()):
-        raise DeviceUnavailableError("wgpu hangs in a forked child; leave isolate on")
+        raise DeviceUnavailableError(_AFTER_A_FORK)
     _opened_in = os.getpid()
     return _here(info, twin)
 
@@ -116,7 +117,19 @@ def _isolated(info: DeviceInfo, twin: int) -> Device:
 
 @functools.cache
 def _here(info: DeviceInfo, twin: int) -> Device:
-    return Device(info, _backend(info.model, twin))
+    backend = _backend(info.model, twin)
+
+    def refuse(*arguments: Any) -> None:
+        raise DeviceLostError(_AFTER_A_FORK)
+
+    def disarm() -> None:
+        """Every use of an inherited index begins with one of these."""
+        backend.place = backend.store = refuse
+        backend.release = lambda: None
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=disarm)
+    return Device(info, backend)
 
 
 def _backend(model: str, twin: int) -> Any:

@@ -92,7 +92,9 @@ class Process:
 
     @property
     def ready(self) -> bool:
-        return self._state is _State.READY and not self._ended and self._child.poll() is None
+        if self._state is not _State.READY or self._ended:
+            return False
+        return not self._channel.wait(0) or self._child.poll() is None  # death closes the socket
 
     def exchange(self, call: Call | None, parcel: Parcel, deadline: float) -> tuple[Reply, Parcel]:
         """With no call, wait for the greeting. A DeviceLostError leaves the process ended."""
@@ -102,16 +104,16 @@ class Process:
                 self._state = _State.TORN
                 self._channel.send(call, parcel)
             return self._await_reply(deadline)
-        except TimeoutError:
+        except (EOFError, OSError) as error:
+            if self._state is not _State.TORN:  # from a signal handler or a progress listener
+                raise
+            if not isinstance(error, TimeoutError):
+                raise DeviceLostError(self._post_mortem(error)) from None
             self.end()
             raise DeviceLostError(
                 f"the worker of {self._name} was silent for {deadline:g} s, so it was ended; "
                 "if the device is only slow, raise the deadline (SUREFOOT_DEADLINE)"
             ) from None
-        except (EOFError, OSError) as error:
-            if self._state is not _State.TORN:  # from a signal handler or a progress listener
-                raise
-            raise DeviceLostError(self.post_mortem(error)) from None
 
     def _await_reply(self, deadline: float) -> tuple[Reply, Parcel]:
         left = deadline
@@ -149,7 +151,7 @@ class Process:
                         break
         return self.ready
 
-    def post_mortem(self, error: Exception) -> str:
+    def _post_mortem(self, error: Exception) -> str:
         """End it, and say what became of it."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._child.wait(_STEP_SECONDS)

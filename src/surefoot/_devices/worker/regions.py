@@ -5,6 +5,7 @@ that happens. POSIX passes descriptors. Windows passes the name of a counted ker
 """
 
 import contextlib
+import errno
 import mmap
 import os
 import sys
@@ -48,6 +49,14 @@ class Region:
 
     def map(self) -> mmap.mmap:
         """Nothing written through the map reaches the region."""
+        try:
+            return self._open_map()
+        except OSError as error:
+            if error.errno not in (errno.ENOMEM, errno.EMFILE):
+                raise
+            raise OutOfMemoryError(f"cannot map {self.size:,} shared bytes: {error}") from error
+
+    def _open_map(self) -> mmap.mmap:
         if self.is_file:
             if self.descriptor is not None:
                 return mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)

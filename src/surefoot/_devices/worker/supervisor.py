@@ -14,7 +14,7 @@ import time
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -24,7 +24,6 @@ from surefoot._devices.worker.messages import Call
 from surefoot._devices.worker.parcel import Hosted, Parcel, pack, unpack
 from surefoot._devices.worker.process import Process, search_path
 from surefoot._errors import BadValueError, DeviceLostError, OutOfMemoryError
-from surefoot._locks import Lock
 
 # Starting Python and importing a driver's packages can take this long, whatever the deadline.
 START_SECONDS = 30.0
@@ -82,7 +81,8 @@ class Worker:
     ) -> None:
         self._name = name
         self._environment = environment
-        self._lock = Lock()
+        # Taken and let go in C, with no gap where a KeyboardInterrupt could leave it held.
+        self._lock = threading.RLock()
         self._caller: int | None = None
         self._life: _Life | None = None
         self._hosted: set[int] = set()
@@ -98,13 +98,10 @@ class Worker:
 
     def start(self) -> None:
         """Open the backend now, unless it is open."""
-        with self._turn() as life:
-            self._build(life, self.backend)
+        self._in_turn(self._build, self.backend)
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        parcel = pack((function, arguments))
-        with self._turn() as life:
-            return self._send(life, parcel, None)
+        return self._in_turn(self._send, pack((function, arguments)), None)
 
     def host(self, factory: Callable[..., Any], *arguments: Any) -> Proxy:
         """Build `factory(backend, *arguments)` in the worker."""
@@ -115,8 +112,7 @@ class Worker:
         if getattr(factory, "stateful", False):
             self._stateful.add(proxy._handle)
         try:
-            with self._turn() as life:
-                self._build(life, proxy)
+            self._in_turn(self._build, proxy)
         except BaseException:
             forget()
             raise
@@ -138,8 +134,8 @@ class Worker:
         with self._lock:
             life, self._life = self._life, None
             if life is not None:
+                life.alarm.put(None)  # first, so that the keeper finishes this if it is interrupted
                 life.process.end()
-                life.alarm.put(None)
 
     def _forget(self, handle: int) -> None:
         self._hosted.discard(handle)
@@ -148,8 +144,8 @@ class Worker:
             self._dropped.append(handle)
             life.alarm.put(None)
 
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[_Life]:
+    def _in_turn(self, job: Callable[..., Any], *arguments: Any) -> Any:
+        """Run `job(life, *arguments)` alone, with a process that is ready for a call."""
         idle_timeout = _settings.idle_timeout()
         with self._lock:
             if self._caller is not None:
@@ -159,7 +155,7 @@ class Worker:
                 if self._life is not None and not self._life.process.settle():
                     _log.warning("the worker of %s has gone; starting another", self._name)
                     self.end()
-                yield self._life or self._start()
+                return job(self._life or self._start(), *arguments)
             except (DeviceLostError, OutOfMemoryError) as error:
                 # Running out of memory can lose a wgpu device without a word.
                 if isinstance(error, DeviceLostError) or not self._stateful:
@@ -184,9 +180,7 @@ class Worker:
             threading.Thread(None, self._keep, "surefoot-keeper", arguments, daemon=True).start()
             life = self._life = born.result()
         except (OSError, RuntimeError) as error:
-            raise DeviceLostError(
-                f"no worker can be started for {self._name}: {error}; isolate=False needs none"
-            ) from error
+            raise DeviceLostError(f"no worker can be started for {self._name}: {error}") from error
         life.process.exchange(None, NOTHING, max(_settings.deadline(), START_SECONDS))
         _log.debug("process %d is the worker of %s", life.process.pid, self._name)
         return life
@@ -290,6 +284,7 @@ def _orphan_all() -> None:
     """A forked child keeps the proxies, and starts workers of its own for them."""
     for worker in _workers:
         worker._life = worker._caller = None
+        worker._lock = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
