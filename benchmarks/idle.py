@@ -19,16 +19,16 @@ import surefoot as sf
 SETTLE_SECONDS = 1.5
 
 
-def cpu_seconds():
-    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    return sum(sum(process.cpu_times()[:2]) for process in processes)
+def cpu_seconds(workers):
+    return sum(sum(worker.cpu_times()[:2]) for worker in workers) + time.process_time()
 
 
 def measure(label, card, seconds):
     time.sleep(SETTLE_SECONDS)
-    before = cpu_seconds()
+    workers = psutil.Process().children(recursive=True)
+    before = cpu_seconds(workers)
     time.sleep(seconds)  # in one piece, so that taking samples is not counted as CPU use
-    share = (cpu_seconds() - before) / seconds
+    share = (cpu_seconds(workers) - before) / seconds
     loads, watts = [], []
     for _ in range(5):
         loads.append(pynvml.nvmlDeviceGetUtilizationRates(card).gpu)
@@ -38,7 +38,7 @@ def measure(label, card, seconds):
     print(
         f"{label:<20} load {max(loads):3d}%  {statistics.median(watts):6.1f} W  "
         f"{used / 2**20:6.0f} MiB  CPU {share:.2%} of a core  "
-        f"workers {len(psutil.Process().children())}"
+        f"workers {len(workers)}"
     )
 
 
