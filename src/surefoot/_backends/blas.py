@@ -1,13 +1,17 @@
 """Matrix products on the host, by the BLAS that NumPy was built with."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
-from surefoot._arrays import Array
+from surefoot._arrays import Array, HostArray
 from surefoot._blas_threads import blas_threads
 from surefoot._errors import BadTypeError, OutOfMemoryError
 from surefoot._product_protocol import Product, ProductLimits, ProductPrecision
+from surefoot._settings import threads
 
 _TILE_BYTES = 512 << 20
+_BYTES_PER_THREAD = 4 << 20
 
 
 class BlasMultiplier:
@@ -17,7 +21,8 @@ class BlasMultiplier:
     def multiply(self, a: Array, b: Array, precision: ProductPrecision) -> Product:
         dtype = np.promote_types(a.dtype, np.float32)  # BLAS has no float16
         try:
-            c = np.full((max(len(a), len(b)), a.shape[1], b.shape[2]), np.nan, dtype)
+            c = np.empty((max(len(a), len(b)), a.shape[1], b.shape[2]), dtype)
+            _poison(c.reshape(-1))
             with blas_threads(), np.errstate(all="ignore"):
                 np.matmul(a.astype(dtype, copy=False), b.astype(dtype, copy=False), out=c)
         except MemoryError as error:
@@ -26,3 +31,13 @@ class BlasMultiplier:
 
     def project(self, x: Array, vectors: Array) -> Array:
         raise BadTypeError("the CPU takes no tensors")
+
+
+def _poison(values: HostArray) -> None:
+    """With threads, as BLAS would have taken the new memory's page faults with all of its own."""
+    parts = min(threads(), values.nbytes // _BYTES_PER_THREAD)
+    if parts < 2:
+        values.fill(np.nan)
+        return
+    with ThreadPoolExecutor(parts) as pool:
+        list(pool.map(lambda part: part.fill(np.nan), np.array_split(values, parts)))

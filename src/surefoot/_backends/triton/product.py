@@ -88,6 +88,12 @@ class TritonMultiplier:
         if rows <= tuning.FEW_COLUMNS < columns:
             return self._plain(b.mT, a.mT, precision).mT
         on_matrix_units = precision != "ieee" or b.dtype == torch.float16
+        if (
+            not on_matrix_units
+            and min(rows, columns) >= tuning.TURN_FROM_SIDE
+            and not along_rows(b)
+        ):
+            b = b.contiguous()
         block = tuning.plain_block(rows, columns, on_matrix_units)
         tiles = count * -(-rows // block.rows) * -(-columns // block.columns)
         piece = tuning.piece_length(inner, tiles, self._card.processors)

@@ -13,6 +13,8 @@ SPLIT_FROM_SIDE = 128
 SPLIT_PADDING = 64
 SPLIT_BAND = 8
 FEW_COLUMNS = 32
+TURN_FROM_SIDE = 256
+"""A float32 product takes twice as long unless b's rows are contiguous, which repays a copy."""
 
 _SHORTEST_PIECE = 256
 _PROGRAMS_PER_PROCESSOR = 8

@@ -19,8 +19,8 @@ SIDE = 128
 """A workgroup makes this many rows and columns."""
 # wgpu cannot say how much memory a card has. If this is too much, the caller asks for less.
 _TILE_BYTES = 512 << 20
-_SUBMISSION_SECONDS = 0.03
-# Multiply-adds in the first submission: 30 ms of a slow integrated GPU.
+_SUBMISSION_SECONDS = 0.06
+# Multiply-adds in the first submission: about 50 ms of a slow integrated GPU.
 _FIRST_WORK = 1 << 31
 
 _POISON = """
@@ -83,7 +83,8 @@ class WgpuMultiplier:
     def multiply(self, a: Array, b: Array, precision: ProductPrecision) -> Product:
         shape = max(len(a), len(b)), a.shape[1], a.shape[2], b.shape[2]
         count, rows, _, columns = shape
-        c = self.multiply_in_place(self.place(a), self.place(b), shape)
+        c = self._runtime.buffer(4 * count * rows * columns)
+        self.multiply_into(c, self.place(a), self.place(b), shape)
         values = self._runtime.download(c, np.float32, count * rows * columns)
         return Product(values.reshape(count, rows, columns), "float32")
 
@@ -97,15 +98,15 @@ class WgpuMultiplier:
         buffer = self._runtime.upload(np.ascontiguousarray(order, np.float32))
         return Matrices(buffer, 0, rows * columns * (count > 1), *strides)
 
-    def multiply_in_place(
-        self, a: Matrices, b: Matrices, shape: tuple[int, int, int, int]
-    ) -> Buffer:
-        """The finished product, in a new buffer, made in submissions too short for a watchdog."""
+    def multiply_into(
+        self, target: Buffer, a: Matrices, b: Matrices, shape: tuple[int, int, int, int]
+    ) -> None:
+        """Poison the target and write the product, in submissions too short for a watchdog."""
         count, rows, inner, columns = shape
-        runtime = self._runtime
-        c = Matrices(runtime.buffer(4 * count * rows * columns), 0, rows * columns, columns, 1)
-        groups = min(-(-c.buffer.size // 4096), runtime.limits.grid)
-        runtime.submit([runtime.dispatch(runtime.pipeline(_POISON), [c.buffer], (groups,))])
+        runtime, c = self._runtime, Matrices(target, 0, rows * columns, columns, 1)
+        groups = min(-(-target.size // 4096), runtime.limits.grid)
+        runtime.submit([runtime.dispatch(runtime.pipeline(_POISON), [target], (groups,))])
+        runtime.wait()  # or the uploads would count as part of the first submission's time
         bands, band_work = -(-rows // SIDE), SIDE * -(-columns // SIDE) * SIDE * max(inner, SIDE)
         done = 0
         while done < count * bands:
@@ -123,7 +124,6 @@ class WgpuMultiplier:
             )
             self._run(part, depth * height * band_work)
             done += depth * height
-        return c.buffer
 
     def _run(self, part: Dispatch, work: int) -> None:
         """Also learns how much work fits in a submission."""
