@@ -5,6 +5,7 @@ Arrays marked *own* are in the backend's memory, NumPy or torch; the rest are Nu
 backend never writes to an argument, and its methods may be called from several threads at once.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -52,6 +53,21 @@ class Limits:
     """Multiply-adds below which the float64 formula alone is quicker than any scan."""
     canaries: int = 0
     """Known-answer queries to add to each large batch."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The device memory that a store takes, at its peak. Rows in host memory are not counted."""
+
+    stored: int
+    """Bytes for each row, before any packing."""
+    packed: Mapping[Precision, int]
+    """Bytes for each row, in each packed copy."""
+    least_workspace: int
+    ample_workspace: int
+    """More than this makes a search little faster."""
+    staged: int = 0
+    """Bytes for each row that `Stager.stage` uploads; 0 if the backend is no `Stager`."""
 
 
 @dataclass(frozen=True)
@@ -137,6 +153,9 @@ class Store(Protocol):
     def rows(self) -> Array:
         """Own, (rows, dims), with the values that were given."""
 
+    def confine(self, workspace: int) -> None:
+        """Let no later call take more than so many bytes of scratch memory."""
+
     def survey(self, centre: HostArray) -> float:
         """Order the rows by distance from `centre`, and return the greatest, squared.
 
@@ -177,6 +196,9 @@ class Backend(Protocol):
 
     def limits(self, measure: Measure, dims: int) -> Limits: ...
 
+    def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:
+        """For rows of the dtype of this name."""
+
     def place(self, array: Array) -> Array:
         """A host or device matrix as an own one; the same object if it is one already."""
 
@@ -185,3 +207,10 @@ class Backend(Protocol):
 
     def release(self) -> None:
         """Hand back memory that no store uses. The backend stays usable."""
+
+
+class Stager(Protocol):
+    """A backend that can upload during a search."""
+
+    def stage(self, rows: HostArray) -> Array:
+        """As `place`, but on a second queue if one is allowed, and in another thread."""

@@ -6,13 +6,15 @@ import numpy as np
 
 from surefoot._arrays import Array, HostArray, to_host
 from surefoot._backends.blas import BlasMultiplier
-from surefoot._backends.host import TILE_ROWS, HostStore, PackedRows, choose_kernel
+from surefoot._backends.host import TILE_ROWS, HostStore, PackedRows, choose_kernel, packed_bytes
 from surefoot._bounds import Frame, Precision
 from surefoot._metrics import Measure
-from surefoot._protocol import Limits, Prepared, Request, Scan, Shortlist
+from surefoot._protocol import Footprint, Limits, Prepared, Request, Scan, Shortlist
 from surefoot._settings import threads
 
-_WORKSPACE = 256 << 20
+_WORKSPACE, _LEAST_WORKSPACE, _AMPLE_WORKSPACE = 256 << 20, 32 << 10, 64 << 20
+# An id, a place in the order, and two words while rows are sorted or filtered.
+_BYTES_PER_ROW = 28
 # While its block is scanned, a list may be twice its capacity; then it is copied once.
 _BYTES_PER_CANDIDATE = 24
 
@@ -32,6 +34,10 @@ class CpuBackend:
         coarse = measure.by_product and dims >= _INT8_FROM_DIMS
         scans = (_INT8, _FLOAT32) if coarse else (_FLOAT32,)
         return Limits(scans, rows=(1 << 31) - TILE_ROWS, work=2e11 * threads(), trivial_work=2e5)
+
+    def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:
+        packed = packed_bytes(dims, self.kernel.deepest)
+        return Footprint(_BYTES_PER_ROW, packed, _LEAST_WORKSPACE, _AMPLE_WORKSPACE)
 
     def place(self, array: Array) -> HostArray:
         return to_host(array)
@@ -62,7 +68,7 @@ class CpuStore(HostStore):
 
     def batch(self, precision: Precision, capacity: int, queries: int) -> int:
         per_query = _BYTES_PER_CANDIDATE * capacity + 8 * self.rows.shape[1]
-        return max(1, int(_WORKSPACE // per_query))
+        return max(1, min(_WORKSPACE, self.workspace) // per_query)
 
     def shortlist(self, prepared: Prepared, request: Request) -> Shortlist:
         rows, visit = self._packed[prepared.precision]

@@ -37,6 +37,12 @@ def choose_kernel(name: str | None = None) -> Any:
     )
 
 
+def packed_bytes(dims: int, deepest: int = 1) -> dict[Precision, int]:
+    """What `pack_rows` makes of a row: codes, a bias, and its share of the tile's factors."""
+    int8 = _native.Format(Measure.SQUARED, True, 127, 0, deepest, 0.0).words(dims)
+    return {"int8": 4 * int8 + 5, "float32": 4 * dims + 5}
+
+
 @dataclass(frozen=True)
 class PackedRows:
     """Tiles of TILE_ROWS rows. A word is four int8 codes or one float32."""
@@ -83,9 +89,13 @@ class HostStore:
         host = to_host(rows)
         self.rows = np.array(host, order="C") if copy and host is rows else host
         self.measure = measure
+        self.workspace = _ALL
         self._kernel = kernel
         self._ids = np.arange(ids.start, ids.stop) if isinstance(ids, range) else ids
         self._int8_codes = (query_limit, row_offset, deepest)
+
+    def confine(self, workspace: int) -> None:
+        self.workspace = workspace
 
     def survey(self, centre: HostArray) -> float:
         squares = np.empty(len(self.rows))

@@ -10,6 +10,7 @@ from surefoot._bounds import FARTHEST, MARGIN, TINY, Frame, Precision, rounding
 from surefoot._metrics import Measure, exact_keys, widen
 from surefoot._protocol import (
     Evidence,
+    Footprint,
     Limits,
     Nearest,
     Prepared,
@@ -27,6 +28,11 @@ class ReferenceBackend:
         fine = Scan("float32", crowd=1 / 4, least=64, most=1 << 20)
         coarse = Scan("int8", crowd=1 / 16, least=64, most=1 << 20)
         return Limits((coarse, fine) if measure.by_product else (fine,), rows=1 << 30, work=1e9)
+
+    def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:
+        # Packing holds several float64 copies of the rows at once.
+        codes = 4 * dims + 20
+        return Footprint(48 * dims + 96, {"int8": codes, "float32": codes}, 32 << 10, 16 << 20)
 
     def place(self, array: Array) -> HostArray:
         return to_host(array)
@@ -59,7 +65,11 @@ class ReferenceStore:
         self.rows = rows
         self._ids = ids
         self._measure = measure
+        self._listed = _BLOCK_VALUES
         self._packed: dict[Precision, _Codes] = {}
+
+    def confine(self, workspace: int) -> None:
+        self._listed = min(_BLOCK_VALUES, workspace // 32)
 
     def survey(self, centre: HostArray) -> float:
         with np.errstate(invalid="ignore"):
@@ -79,7 +89,7 @@ class ReferenceStore:
         self._packed[precision] = packed
 
     def batch(self, precision: Precision, capacity: int, queries: int) -> int:
-        return max(1, _BLOCK_VALUES // capacity)
+        return max(1, self._listed // capacity)
 
     def prepare(self, queries: HostArray, precision: Precision) -> Prepared:
         frame, count = self._frame, len(queries)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from surefoot._arrays import Array, HostArray
 from surefoot._metrics import Measure
 from surefoot._protocol import Backend, DeviceInfo, Limits
+from surefoot._search.allowance import Allowance
 from surefoot._search.segment import Segment
 
 _T = TypeVar("_T")
@@ -52,8 +53,9 @@ class Device:
         copy: bool,
         label: str,
         first_row: int,
+        allowance: Allowance | None = None,
     ) -> Segment:
-        return self.host(Segment, rows, ids, measure, copy, label, first_row)
+        return self.host(Segment, rows, ids, measure, copy, label, first_row, allowance)
 
     def release(self) -> None:
         """Hand back what nothing uses. The device stays usable."""

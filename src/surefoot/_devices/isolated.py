@@ -8,6 +8,7 @@ from surefoot._devices.device import Device
 from surefoot._devices.worker.supervisor import Proxy, Worker, arguments_of
 from surefoot._metrics import Measure
 from surefoot._protocol import Backend, DeviceInfo, Limits
+from surefoot._search.allowance import Allowance
 from surefoot._search.segment import Segment
 from surefoot._settings import threads
 
@@ -57,9 +58,10 @@ class IsolatedDevice(Device):
         copy: bool,
         label: str,
         first_row: int,
+        allowance: Allowance | None = None,
     ) -> Segment:
         # Sending the rows copies them, and both processes then read that one copy.
-        proxy = self.worker.host(Segment, rows, ids, measure, False, label, first_row)
+        proxy = self.worker.host(Segment, rows, ids, measure, False, label, first_row, allowance)
         return cast(Segment, _SegmentProxy(self.worker, proxy, rows if is_mapped(rows) else None))
 
     def release(self) -> None:
@@ -73,8 +75,10 @@ class _SegmentProxy:
         self._mapped = mapped
         self._last_mask: tuple[HostArray, Proxy] | None = None
 
-    def nearest(self, queries: Array, k: int, allowed: HostArray | None) -> Any:
-        return self._segment.nearest(queries, k, self._mask(allowed))
+    def nearest(
+        self, queries: Array, k: int, allowed: HostArray | None, known: HostArray | None = None
+    ) -> Any:
+        return self._segment.nearest(queries, k, self._mask(allowed), known)
 
     def within(self, queries: Array, limit: float, allowed: HostArray | None, room: int) -> Any:
         return self._segment.within(queries, limit, self._mask(allowed), room)

@@ -3,11 +3,12 @@
 import torch
 
 from surefoot._arrays import Array, HostArray
-from surefoot._backends.triton.card import Card
+from surefoot._backends.triton import tuning
+from surefoot._backends.triton.card import Card, stored_itemsize
 from surefoot._backends.triton.product import TritonMultiplier
 from surefoot._backends.triton.store import TritonStore
 from surefoot._metrics import Measure
-from surefoot._protocol import Limits, Scan
+from surefoot._protocol import Footprint, Limits, Scan
 
 # A listed row costs a second scan of its whole group: about as much as 4,000 rows in the float16
 # scan (100 dimensions, H100).
@@ -16,6 +17,9 @@ _FLOAT16 = Scan("float16", crowd=1 / 256, least=2048, most=1 << 15)
 _FLOAT32 = Scan("float32", crowd=1 / 16, least=2048, most=1 << 17)
 # Narrower rows are padded to 32 codes, so int8 would be no quicker.
 _INT8_FROM_DIMS = 17
+# An id, a place in the order, a filter, and the scratch of sorting the rows.
+_BYTES_PER_ROW = 48
+_LEAST_WORKSPACE, _AMPLE_WORKSPACE = 4 << 20, 512 << 20
 
 
 class TritonBackend:
@@ -29,7 +33,20 @@ class TritonBackend:
             scans = (_INT8, _FLOAT16, _FLOAT32)[dims < _INT8_FROM_DIMS :]
         return Limits(scans, rows=1 << 30, work=1e14, canaries=16)
 
+    def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:
+        row = dims * stored_itemsize(dtype)
+        packed = {
+            precision: tuning.layout(precision, dims)[0] * size + 5
+            for precision, size in tuning.CODE_BYTES.items()
+        }
+        return Footprint(row + _BYTES_PER_ROW, packed, _LEAST_WORKSPACE, _AMPLE_WORKSPACE, row)
+
+    def stage(self, rows: HostArray) -> torch.Tensor:
+        return self.card.stage(rows)
+
     def place(self, array: Array) -> torch.Tensor:
+        if self.card.holds(array):
+            return array
         with self.card.in_use():
             return self.card.place(array)
 

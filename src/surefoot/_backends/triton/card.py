@@ -3,20 +3,26 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 import triton
 
 from surefoot import _progress
-from surefoot._arrays import Array, on_host
+from surefoot._arrays import Array, HostArray, on_host
 from surefoot._backends.triton import transfer
 from surefoot._errors import DeviceLostError, OutOfMemoryError
 from surefoot._locks import Lock
+from surefoot._settings import queues
 
 _WORKSPACE_SHARE, _MOST_WORKSPACE = 1 / 3, 16 << 30
 # Kernels are compiled for these types. Others widen to one that holds them as float64 does.
 _WIDER = {"bool": "uint8", "uint16": "int32", "uint32": "int64", "uint64": "float64"}
+
+
+def stored_itemsize(dtype: str) -> int:
+    return int(getattr(torch, _WIDER.get(dtype, dtype)).itemsize)
 
 
 class Card:
@@ -28,6 +34,7 @@ class Card:
         self._process = os.getpid()
         self._lock = Lock()
         self._granted = 64 << 20
+        self._second_stream: Any = None
         if self.device.type == "cuda":
             properties = torch.cuda.get_device_properties(self.device)
             self.hopper = properties.major == 9 and not torch.version.hip
@@ -36,7 +43,7 @@ class Card:
             self.processors = torch.xpu.get_device_properties(self.device).gpu_subslice_count
 
     @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
+    def in_use(self, alone: bool = True) -> Iterator[None]:
         """Make this the current device, one thread at a time, and translate its failures."""
         interpreted = self.device.type == "cpu"
         if os.getpid() != self._process and not interpreted:
@@ -47,10 +54,10 @@ class Card:
         current = (
             np.errstate(all="ignore")  # a GPU overflows silently, where NumPy would warn
             if interpreted
-            else transfer.runtime(self.device).device(self.device)
+            else torch.accelerator.device_index(self.device.index)
         )
         try:
-            with self._lock, current:
+            with self._lock if alone else contextlib.nullcontext(), current:
                 yield
         except torch.OutOfMemoryError as error:
             self._granted = 0
@@ -58,6 +65,11 @@ class Card:
         except (torch.AcceleratorError, triton.errors.TritonError) as error:
             raise DeviceLostError(f"{self.device} failed: {error}") from error
         _progress.beat()
+
+    def holds(self, array: Array) -> bool:
+        """A quick test that `place` would have nothing to do."""
+        here = not on_host(array) and array.device == self.device
+        return here and array.is_floating_point() and array.stride(1) == 1
 
     def place(self, array: Array, copy: bool = False) -> torch.Tensor:
         """A matrix on this card, with each row contiguous, in a type that kernels read."""
@@ -68,6 +80,20 @@ class Card:
         if placed.stride(1) != 1 or (copy and placed is array):
             placed = placed.clone(memory_format=torch.contiguous_format)
         return placed
+
+    def stage(self, rows: HostArray) -> torch.Tensor:
+        """As `place`, while other threads go on using the card. It is there on return."""
+        with self.in_use(alone=False):
+            if self.device.type == "cpu" or queues(rocm=bool(torch.version.hip)) == 1:
+                stream: Any = contextlib.nullcontext()
+            else:
+                gpu = transfer.runtime(self.device)
+                self._second_stream = self._second_stream or gpu.Stream(self.device)
+                stream = gpu.stream(self._second_stream)
+            with stream:
+                staged = self.place(rows)
+                transfer.wait(self.device)
+            return staged
 
     def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
