@@ -1,18 +1,40 @@
 """Exact nearest-neighbour search and dependable compute on any GPU."""
 
-from surefoot._devices.discovery import devices
-from surefoot._errors import DeviceLostError, SurefootError
-from surefoot._index.index import Index, knn
-from surefoot._matmul import check_product, matmul
-from surefoot._settings import configure
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "DeviceLostError",
-    "Index",
-    "SurefootError",
-    "check_product",
-    "configure",
-    "devices",
-    "knn",
-    "matmul",
-]
+from surefoot._errors import DeviceLostError as DeviceLostError
+from surefoot._errors import SurefootError as SurefootError
+
+if TYPE_CHECKING:
+    from surefoot._devices.discovery import devices as devices
+    from surefoot._index.index import Index as Index
+    from surefoot._index.index import knn as knn
+    from surefoot._matmul import check_product as check_product
+    from surefoot._matmul import matmul as matmul
+    from surefoot._settings import configure as configure
+
+# Each is imported on first use, so that `surefoot --help` does not wait even for NumPy.
+_HOMES = {
+    "Index": "_index.index",
+    "check_product": "_matmul",
+    "configure": "_settings",
+    "devices": "_devices.discovery",
+    "knn": "_index.index",
+    "matmul": "_matmul",
+}
+
+__all__ = ["DeviceLostError", "SurefootError", *_HOMES]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)
+
+
+if not TYPE_CHECKING:  # a type checker would then accept any misspelt name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'surefoot' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"surefoot.{_HOMES[name]}"), name)
+        return value

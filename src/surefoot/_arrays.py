@@ -40,11 +40,19 @@ def beside(array: Array, other: Array) -> Array:
     return array.to(other.device)
 
 
+def span(positions: HostArray) -> slice | HostArray:
+    """Ascending, distinct positions as an index: a slice, which is far quicker, if they allow."""
+    if len(positions) and positions[-1] - positions[0] + 1 == len(positions):
+        return slice(int(positions[0]), int(positions[-1]) + 1)
+    return positions
+
+
 def take(array: Array, positions: HostArray) -> Array:
     """Rows at ascending, distinct positions; a view when they are consecutive."""
-    if len(positions) and positions[-1] - positions[0] + 1 == len(positions):
-        return array[int(positions[0]) : int(positions[-1]) + 1]
-    return array[beside(positions, array)]
+    if len(positions) == len(array):
+        return array
+    where = span(positions)
+    return array[where if isinstance(where, slice) else beside(where, array)]
 
 
 def join(arrays: Sequence[Array], axis: int = 0) -> Array:

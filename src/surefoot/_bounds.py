@@ -65,16 +65,18 @@ class Frame:
     """The spacing of integer data in the frame, or 0. As a step, it makes int8 codes exact."""
 
 
-def choose_centre(sample: HostArray, raw_dtype_is_byte: bool) -> tuple[HostArray, bool]:
+def choose_centre(sample: HostArray) -> tuple[HostArray, bool]:
     """A centre for widened rows, and whether they look like integers that fit in a byte."""
     low, high = sample.min(axis=0), sample.max(axis=0)
-    if raw_dtype_is_byte and high.max() > 127:
-        return np.full(sample.shape[1], 128.0), True
     middle = len(sample) // 2
-    median = np.partition(sample.T.copy(), middle, axis=1)[:, middle].copy()
-    if (high - low).max() <= 255 and (sample == np.round(sample)).all():
-        return np.clip(median, high - 127, low + 128), True
-    return median, False
+    median = np.sort(sample.T.copy(), axis=1)[:, middle].copy()
+    if not ((high - low).max() <= 255 and (sample == np.round(sample)).all()):
+        return median, False
+    if (high - low).max() > 127:  # probably bytes, whose extremes the sample may have missed
+        for centre in (0.0, 128.0):
+            if low.min() >= centre - 128 and high.max() <= centre + 127:
+                return np.full(sample.shape[1], centre), True
+    return np.clip(median, high - 127, low + 128), True
 
 
 def choose_frame(centre: HostArray, integers: bool, longest_squared: float) -> Frame:

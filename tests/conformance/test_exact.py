@@ -140,3 +140,17 @@ def test_siftsmall_matches_its_published_truth_up_to_ties(rig):
     for listed in (ids, truth[:count]):
         measured = ((data[listed] - queries[:, None].astype(float)) ** 2).sum(axis=2)
         np.testing.assert_array_equal(distances, measured)
+
+
+def test_surplus_copies_are_set_aside_without_changing_an_answer(rig, monkeypatch):
+    monkeypatch.setattr("surefoot._search.segment._QUERIES_WORTH_A_PACK", 1)
+    random = np.random.default_rng(7)
+    data = random.normal(size=(3, 20))[random.integers(3, size=max(rig.rows, 1200))]
+    data[::4] = random.normal(size=data[::4].shape)
+    ids, queries = random.permutation(len(data)), data[1:3] + 0.01
+    index = rig.index(data, ids=ids)
+    assert_identical(rig.ran(index.search(queries, 4)), nearest(data, queries, 4, ids=ids))
+    kept = ids % 3 == 1
+    result = rig.ran(index.search(queries, 6, allow=ids[kept]))
+    assert_identical(result, nearest(data[kept], queries, 6, ids=ids[kept]))
+    assert result.report.retried == 0

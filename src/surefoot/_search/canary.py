@@ -1,59 +1,68 @@
 """Queries with a known answer, which ride along with real ones.
 
 The proof trusts that the scan saw every row. A device that returns zeros or stale data for some
-rows breaks that trust without breaking any ceiling that is re-ranked. So stored rows, drawn afresh
+rows breaks that trust without breaking any ceiling that is re-ranked. So stored rows, other ones
 each time, join the batch as queries: each must find itself, or something at least as near.
 """
 
 import numpy as np
 
-from surefoot._arrays import Array, HostArray, join_exactly, take, to_host
+from surefoot._arrays import Array, HostArray, beside, join_exactly, to_host
 from surefoot._errors import DeviceFaultError
+from surefoot._locks import Lock
 from surefoot._metrics import Measure, exact_keys, widen
 from surefoot._protocol import Nearest, Store, Within
-from surefoot._search.goals import Goal
 
 # Canaries would be most of the work in a smaller batch.
 _FEWEST_QUERIES = 32
+# Rows are drawn for many batches at once, as each draw waits for the device twice.
+_MOST_DRAWS, _DRAWN_VALUES = 64, 1 << 16
 _NONE = np.empty(0)
 
 
 class Canaries:
-    def __init__(
-        self, store: Store, measure: Measure, count: int, goal: Goal, allowed: HostArray | None
-    ) -> None:
+    """The supply for one store."""
+
+    def __init__(self, store: Store, measure: Measure, count: int) -> None:
         self._store = store
         self._measure = measure
         self._count = count
-        self._limit = goal.limit
-        self._allowed = allowed
+        self._lock = Lock()
+        self._drawn: list[tuple[HostArray, Array, HostArray]] = []
 
-    def join(self, queries: Array) -> tuple[Array, HostArray]:
-        """The queries with canaries after them, and each canary's key to its own row."""
+    def join(
+        self, queries: Array, allowed: HostArray | None, limit: float
+    ) -> tuple[Array, HostArray]:
+        """The queries with canaries after them, and the key that each canary must reach."""
         if not self._count or len(queries) < _FEWEST_QUERIES:
             return queries, _NONE
-        rows = take(self._store.rows, self._draw())
+        with self._lock:
+            self._drawn = self._drawn or self._draw()
+            positions, rows, keys = self._drawn.pop()
+        findable = keys <= limit if allowed is None else (keys <= limit) & allowed[positions]
+        return join_exactly([queries, rows]), np.where(findable, keys, np.inf)
+
+    def _draw(self) -> list[tuple[HostArray, Array, HostArray]]:
+        stored, count = self._store.rows, self._count
+        draws = min(_MOST_DRAWS, max(1, _DRAWN_VALUES // (count * stored.shape[1])))
+        positions = np.random.default_rng().integers(len(stored), size=draws * count)
+        rows = stored[beside(positions, stored)]
         widened = widen(to_host(rows), self._measure)
-        return join_exactly([queries, rows]), exact_keys(widened, widened, self._measure)
+        keys = exact_keys(widened, widened, self._measure)
+        parts = (slice(i * count, (i + 1) * count) for i in range(draws))
+        return [(positions[part], rows[part], keys[part]) for part in parts]
 
-    def check(self, answer: Nearest | Within, certified: HostArray, known_keys: HostArray) -> None:
-        count = len(known_keys)
-        if not count:
-            return
-        if isinstance(answer, Nearest):
-            best = to_host(answer.keys[-count:, 0])
-        else:
-            counts = answer.counts[-count:]
-            starts = len(answer.keys) - np.cumsum(counts[::-1])[::-1]
-            best = np.full(count, np.inf)
-            best[counts > 0] = answer.keys[starts[counts > 0]]
-        if (certified[-count:] & (known_keys <= self._limit) & ~(best <= known_keys)).any():
-            raise DeviceFaultError("a stored row, sent as a query, did not find itself")
 
-    def _draw(self) -> HostArray:
-        random = np.random.default_rng()
-        if self._allowed is None:
-            return np.unique(random.integers(len(self._store.rows), size=self._count))
-        # Listing the allowed rows would cost as much as the scan of a small batch.
-        drawn = random.integers(len(self._allowed), size=256 * self._count)
-        return np.unique(drawn[self._allowed[drawn]][: self._count])
+def check_canaries(answer: Nearest | Within, certified: HostArray, known_keys: HostArray) -> None:
+    count = len(known_keys)
+    if not count:
+        return
+    if isinstance(answer, Nearest):
+        best = to_host(answer.keys[-count:])[:, 0]
+    else:
+        counts = answer.counts[-count:]
+        starts = len(answer.keys) - np.cumsum(counts[::-1])[::-1]
+        best = np.full(count, np.inf)
+        best[counts > 0] = answer.keys[starts[counts > 0]]
+    if (certified[-count:] & ~(best <= known_keys)).any():
+        raise DeviceFaultError("a stored row, sent as a query, did not find itself")

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from surefoot._arrays import Array, HostArray, beside, filled
+from surefoot._arrays import Array, HostArray, beside, filled, span
 from surefoot._errors import ResultTooLargeError
 from surefoot._protocol import Evidence, Nearest, Prepared, Shortlist, Store, Within
 from surefoot._search.merge import merge_within
@@ -19,6 +19,8 @@ _PAIRS_PER_BATCH = 1 << 23
 class Goal(Protocol):
     k: int
     limit: float
+    known: HostArray | None
+    """For each query, a key above which no row is wanted."""
 
     def rerank(
         self, store: Store, prepared: Prepared, shortlist: Shortlist
@@ -38,8 +40,9 @@ class Goal(Protocol):
 class NearestGoal:
     limit = np.inf
 
-    def __init__(self, count: int, k: int) -> None:
+    def __init__(self, count: int, k: int, known: HostArray | None = None) -> None:
         self.k = k
+        self.known = known
         self._count = count
         self._answer: Nearest | None = None
 
@@ -56,7 +59,9 @@ class NearestGoal:
 
     def keep(self, positions: HostArray, answer: Nearest, settled: HostArray) -> None:
         # Unsettled entries are copied too, which is cheaper: a later try overwrites them.
-        keys, ids = (array[: len(positions)] for array in answer)
+        keys, ids = answer
+        if len(keys) > len(positions):
+            keys, ids = keys[: len(positions)], ids[: len(positions)]
         if len(positions) == self._count:
             self._answer = Nearest(keys, ids)
             return
@@ -65,8 +70,9 @@ class NearestGoal:
             self._answer = Nearest(
                 filled(shape, np.inf, "float64", keys), filled(shape, -1, "int64", keys)
             )
-        first, last = int(positions[0]), int(positions[-1]) + 1
-        where = slice(first, last) if last - first == len(positions) else beside(positions, keys)
+        where = span(positions)
+        if not isinstance(where, slice):
+            where = beside(where, keys)
         self._answer.keys[where] = keys
         self._answer.ids[where] = ids
 
@@ -77,6 +83,7 @@ class NearestGoal:
 
 class WithinGoal:
     k = 0
+    known: HostArray | None = None
 
     def __init__(self, count: int, limit: float, room: int) -> None:
         """`room` is the most pairs that the caller can hold."""

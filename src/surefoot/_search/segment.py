@@ -11,6 +11,8 @@ from surefoot._inputs import check_values, holds_float64
 from surefoot._locks import Lock
 from surefoot._metrics import Measure, widen
 from surefoot._protocol import Backend, Nearest, Within
+from surefoot._search.allowance import Allowance, Purse
+from surefoot._search.copies import Copies, has_copies
 from surefoot._search.goals import NearestGoal, WithinGoal
 from surefoot._search.ladder import Ladder
 from surefoot._search.tally import Tally
@@ -24,7 +26,8 @@ _QUERIES_WORTH_A_PACK = 16
 class Segment:
     """Thread-safe. Its methods take and return only arrays and plain data, so a proxy can host it.
 
-    `label` and `first_row` say where the rows came from, for errors.
+    `label` and `first_row` say where the rows came from, for errors. Without an `allowance` it
+    takes what memory it needs.
     """
 
     def __init__(
@@ -36,10 +39,18 @@ class Segment:
         copy: bool = True,
         label: str = "data",
         first_row: int = 0,
+        allowance: Allowance | None = None,
     ) -> None:
         count, dims = rows.shape
         self._backend = backend
         self._store = backend.store(rows, ids, measure, copy)
+        self._ids = ids
+        self._copies: Copies | None = None
+        self._sought_copies, self._stuck = False, 0
+        self._purse = None
+        if allowance is not None:
+            self._store.confine(allowance.workspace)
+            self._purse = Purse(allowance)
         self._packing = Lock()
         self._packed: set[Precision] = set()
         self._wanted: Counter[Precision] = Counter()
@@ -53,10 +64,15 @@ class Segment:
         self._store.pack(self._frame, scans[0].precision)
         self._packed.add(scans[0].precision)
 
-    def nearest(self, queries: Array, k: int, allowed: HostArray | None) -> tuple[Nearest, Tally]:
-        """For at least one finite query, and k no greater than the number of allowed rows."""
-        goal = NearestGoal(len(queries), k)
-        tally = self._ladder.climb(self._backend.place(queries), goal, allowed, self._ready)
+    def nearest(
+        self, queries: Array, k: int, allowed: HostArray | None, known: HostArray | None = None
+    ) -> tuple[Nearest, Tally]:
+        """For at least one finite query, and k no greater than the number of allowed rows.
+
+        With `known`, rows whose keys are above a query's entry in it may be left out.
+        """
+        goal = NearestGoal(len(queries), k, known)
+        tally = self._ladder.climb(self._backend.place(queries), goal, allowed, self)
         return goal.result(), tally
 
     def within(
@@ -64,31 +80,49 @@ class Segment:
     ) -> tuple[Within, Tally]:
         """Rows with keys up to `limit`. More than `room` pairs raise ResultTooLargeError."""
         goal = WithinGoal(len(queries), limit, room)
-        tally = self._ladder.climb(self._backend.place(queries), goal, allowed, self._ready)
+        tally = self._ladder.climb(self._backend.place(queries), goal, allowed, self)
         return goal.result(), tally
 
     def read(self, positions: HostArray) -> Array:
         """The rows at ascending positions, in the backend's memory. Not to be written to."""
         return take(self._store.rows, positions)
 
-    def _survey(self, measure: Measure, label: str, first_row: int) -> Frame:
-        rows = self._store.rows
-        count, dims = rows.shape
-        if holds_float64(rows):
-            check_values(rows, label, first_row)
-        size = min(count, _SAMPLE_ROWS, max(63, _SAMPLE_VALUES // dims))
+    def _sample(self) -> HostArray:
+        count, dims = self._store.rows.shape
+        # Finding the median of more would take longer than packing a small index.
+        size = max(63, min(count // 16, _SAMPLE_ROWS, _SAMPLE_VALUES // dims))
         # Not evenly spaced, as rows often repeat with a period.
         positions = np.unique((np.arange(size) * (math.sqrt(5) - 1) / 2 % 1 * count).astype(int))
-        sample = to_host(take(rows, positions))
-        bytes_as_given = sample.dtype == np.uint8 and measure is not Measure.CHORD
+        return to_host(take(self._store.rows, positions))
+
+    def _survey(self, measure: Measure, label: str, first_row: int) -> Frame:
+        rows = self._store.rows
+        if holds_float64(rows):
+            check_values(rows, label, first_row)
+        sample = self._sample()
         with np.errstate(invalid="ignore"):
-            centre, integers = choose_centre(widen(sample, measure), bytes_as_given)
+            centre, integers = choose_centre(widen(sample, measure))
         longest = self._store.survey(centre)
         if not math.isfinite(longest):
             check_values(rows, label, first_row)
         return choose_frame(centre, integers, longest)
 
-    def _ready(self, precision: Precision, queries: int) -> bool:
+    def thin(self, allowed: HostArray | None, k: int, stuck: int) -> HostArray | None:
+        """`allowed` less surplus copies, if they are known or `stuck` queries repay a look."""
+        if k and stuck and not self._sought_copies:
+            with self._packing:
+                self._stuck += stuck
+                if self._stuck >= _QUERIES_WORTH_A_PACK and not self._sought_copies:
+                    if has_copies(self._sample()):
+                        self._copies = Copies(self._store.rows, self._ids)
+                    self._sought_copies = True
+        return self._copies.thin(allowed, k) if k and self._copies else allowed
+
+    def _affords(self, precision: Precision, queries: int, share: float = 1.0) -> bool:
+        """Whether a further copy, of this share of the rows, may be built for so many queries."""
+        return self._purse is None or self._purse.spend(precision, share, queries)
+
+    def ready(self, precision: Precision, queries: int) -> bool:
         """Whether this precision is packed, packing it now if enough queries have wanted it."""
         if precision not in self._packed:
             with self._packing:
@@ -96,6 +130,8 @@ class Segment:
                 if self._wanted[precision] < _QUERIES_WORTH_A_PACK:
                     return False
                 if precision not in self._packed:
+                    if not self._affords(precision, queries):
+                        return False
                     self._store.pack(self._frame, precision)
                     self._packed.add(precision)
         return True

@@ -18,8 +18,8 @@ _LONGEST_COUNTED = 768
 # Selecting from a block of keys takes about this much for each.
 _BYTES_PER_KEY, _MOST_KEYS = 48, 1 << 26
 _COMPARED_ROWS = 128
-# Sleeping through a wait adds tens of microseconds, so a short one spins.
-_SLEEP_FROM_WORK = 1e11
+# Sleeping through a wait adds about 0.1 ms, so one of a few milliseconds or less spins.
+_SLEEP_FROM_WORK = 2e12
 
 
 class Ranking:
@@ -29,6 +29,7 @@ class Ranking:
         self.card = card
         self.rows = rows
         self.measure = int(measure)
+        self._cap = 1 << 62
         self._ids_ascend = isinstance(ids, range) or bool((ids[1:] > ids[:-1]).all())
         self._ids = (
             torch.arange(ids.start, ids.stop, device=card.device)
@@ -37,14 +38,21 @@ class Ranking:
         )
         transfer.wait(card.device)  # the next search may be on another stream
 
+    def confine(self, workspace: int) -> None:
+        self._cap = workspace
+
+    def workspace(self, wanted: int) -> int:
+        """How many of so many bytes a call may take."""
+        return self.card.workspace(min(wanted, self._cap))
+
     def rerank_nearest(
         self, prepared: Prepared, shortlist: Shortlist, k: int
     ) -> tuple[Nearest, Evidence]:
         with self.card.in_use():
-            listed, nearest, evidence, counts = self._rerank(
-                prepared, shortlist, k, _LONGEST_COUNTED
-            )
-            if len(long := np.flatnonzero(counts > _LONGEST_COUNTED)):
+            slices = self._slices(prepared, shortlist)
+            longest = _LONGEST_COUNTED if slices == 1 else -1
+            listed, nearest, evidence, counts = self._rerank(prepared, shortlist, k, longest)
+            if len(long := (counts > longest).nonzero()[0]):
                 keys, ids = self._sorted(listed, counts, long, k)
                 where = transfer.upload(long, self.card.device)
                 nearest.keys[where], nearest.ids[where] = keys[:, :k], ids[:, :k]
@@ -62,7 +70,7 @@ class Ranking:
     def compare_nearest(self, queries: torch.Tensor, allowed: HostArray | None, k: int) -> Nearest:
         with self.card.in_use():
             rows = self._by_id(allowed)
-            room = self.card.workspace(_BYTES_PER_KEY * _MOST_KEYS) // _BYTES_PER_KEY
+            room = self.workspace(_BYTES_PER_KEY * _MOST_KEYS) // _BYTES_PER_KEY
             step = min(len(rows), max(k, room // 64))
             answers = [
                 self._best(block, rows.split(step), k)
@@ -75,8 +83,13 @@ class Ranking:
     ) -> Within:
         with self.card.in_use():
             rows = self._by_id(allowed)
-            keys, order = self._keys(queries, rows).sort(dim=1, stable=True)
-            return _up_to(keys, self._ids[rows][order], limit)
+            room = self.workspace(_BYTES_PER_KEY * len(queries) * len(rows)) // _BYTES_PER_KEY
+            answers = []
+            for block in queries.split(max(1, room // len(rows))):
+                keys, order = self._keys(block, rows).sort(dim=1, stable=True)
+                answers.append(_up_to(keys, self._ids[rows][order], limit))
+                del keys, order
+            return Within(*(np.concatenate(column) for column in zip(*answers, strict=True)))
 
     def _rerank(
         self, prepared: Prepared, shortlist: Shortlist, k: int, longest: int
@@ -86,8 +99,9 @@ class Ranking:
         count, dims = queries.shape
         capacity = max(k, shortlist.capacity)
         listed, nearest = self._pairs(count, capacity), self._pairs(count, k)
-        evidence = self.card.empty(7, count, dtype=torch.float64)
-        rerank[(count,)](
+        slices = self._slices(prepared, shortlist)
+        evidence = self.card.empty(6 + slices, count, dtype=torch.float64)
+        rerank[(count, slices)](
             *(queries, self.rows, self._ids, *shortlist[:5], prepared.terms, *listed, *nearest),
             *(evidence, dims, queries.stride(0), self.rows.stride(0), capacity, k, longest),
             MEASURE=self.measure,
@@ -97,7 +111,10 @@ class Ranking:
         if count * self.rows.numel() > _SLEEP_FROM_WORK:
             transfer.wait(self.card.device)
         host = to_host(evidence)
-        return listed, nearest, Evidence(host[3], host[:3], host[4], host[5]), host[6].astype(int)
+        return listed, nearest, Evidence(host[3], host[:3], host[4], host[6:].min(axis=0)), host[5]
+
+    def _slices(self, prepared: Prepared, shortlist: Shortlist) -> int:
+        return tuning.rerank_slices(len(prepared.queries), shortlist.capacity, self.card.processors)
 
     def _pairs(self, count: int, width: int) -> Nearest:
         empty = self.card.empty
@@ -110,10 +127,14 @@ class Ranking:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The chosen queries' lists, sorted and padded to one width of at least `least`."""
         width = max(least, int(counts[chosen].max()))
-        where, lengths = transfer.upload(np.stack([chosen, counts[chosen]]), self.card.device)
+        where, lengths = transfer.upload(np.stack([chosen, counts[chosen]]), self.card.device, int)
         unused = torch.arange(width, device=self.card.device) >= lengths[:, None]
         keys = listed.keys[where, :width].masked_fill_(unused, np.inf)
-        return sort_pairs(keys, listed.ids[where, :width].masked_fill_(unused, -1))
+        ids = listed.ids[where, :width].masked_fill_(unused, -1)
+        keys, order = keys.sort(dim=1)
+        ids = ids.gather(1, order)
+        tied = (keys[:, 1:] == keys[:, :-1]) & ~unused[:, 1:]
+        return sort_pairs(keys, ids) if tied.any() else (keys, ids)
 
     def _by_id(self, allowed: HostArray | None) -> torch.Tensor:
         """The allowed rows in the order of their ids, so that a stable sort settles ties."""

@@ -66,10 +66,10 @@ def rerank(
     MEASURE: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """One query to a program. Lists of up to `longest` rows also get their best k sorted.
+    """The grid is (query, slice). Unsliced lists of up to `longest` rows get their best k sorted.
 
-    `evidence` is [7][query], all that the host needs, for one download: the three terms, the
-    cutoff, the k-th key, the least gain * key + ceiling, and the list's length.
+    `evidence` is [6 + slices][query], all that the host needs, for one download: the three terms,
+    the cutoff, the k-th key, the list's length, and each slice's least gain * key + ceiling.
     """
     me, total = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     start, count = tl.load(starts + me), tl.load(counts + me).to(tl.int32)
@@ -77,7 +77,7 @@ def rerank(
     listed_keys += me * capacity
     listed_ids += me * capacity
     lowest = tl.full((ROWS,), INFINITY, tl.float64)
-    for first in range(0, count, ROWS):
+    for first in range(tl.program_id(1) * ROWS, count, tl.num_programs(1) * ROWS):
         at = first + tl.arange(0, ROWS)
         live = at < count
         row = tl.load(rows + start + at, mask=live, other=0).to(tl.int64)
@@ -94,8 +94,8 @@ def rerank(
         tl.store(evidence + i * total + me, tl.load(terms + i * total + me))
     tl.store(evidence + 3 * total + me, tl.load(cutoffs + me))
     tl.store(evidence + 4 * total + me, INFINITY)
-    tl.store(evidence + 5 * total + me, tl.min(lowest, 0))
-    tl.store(evidence + 6 * total + me, count)
+    tl.store(evidence + (6 + tl.program_id(1)) * total + me, tl.min(lowest, 0))
+    tl.store(evidence + 5 * total + me, count)
     tl.debug_barrier()  # other threads wrote the keys
     if count <= longest:
         out = (out_keys + me * k, out_ids + me * k, evidence + 4 * total + me)
@@ -116,7 +116,7 @@ def compare(
     MEASURE: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """The keys [query][count] of these rows. Neighbouring programs share rows, through the cache."""
+    """The keys [query][count] of these rows. Neighbouring programs share rows in the cache."""
     me = (tl.program_id(0) % query_count).to(tl.int64)
     at = tl.program_id(0) // query_count * ROWS + tl.arange(0, ROWS)
     live = at < count

@@ -26,7 +26,7 @@ from surefoot._backends.triton.constants import (
 
 @triton.jit
 def gain_and_error(query: tl.tuple, factors: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Combine queries' (step, length, residual) with the factors of the tiles at these addresses."""
+    """Combine queries' (step, length, residual) with the tiles' factors at these addresses."""
     step, length, residual = query
     error = length * tl.load(factors + RESIDUAL) + residual * tl.load(factors + LENGTH)
     return step * tl.load(factors + STEP), error
@@ -80,6 +80,11 @@ def _minus_distance(
     return -distance
 
 
+@triton.jit
+def _narrow(raw: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    return ((raw + ((1 << shift) - 1)) >> shift).to(tl.int16)
+
+
 @triton.jit(do_not_specialize=["tile_count", "runs", "shift"])
 def scan(
     query_codes: tl.tensor,
@@ -87,6 +92,7 @@ def scan(
     row_codes: tl.tensor,
     tiles: tl.tensor,
     allowed: tl.tensor,
+    raws: tl.tensor,
     group_maxima: tl.tensor,
     run_bounds: tl.tensor,
     tile_count: tl.tensor,
@@ -106,6 +112,7 @@ def scan(
     Writes each group's raw maximum to `group_maxima` [tile][query][4], and the run's highest
     ceiling and floor to `run_bounds` [query][2][run]. int32 maxima are stored as int16, shifted
     right and rounded up. `doubt` is 1 + caution. With TMA the codes are tensor descriptors.
+    For a k so large that most groups would be scanned again, `raws` [query][row] keeps every value.
     """
     INTEGER: tl.constexpr = group_maxima.dtype.element_ty.is_int16()
     blocks = tl.num_programs(0) // runs
@@ -141,6 +148,9 @@ def scan(
             raw = _multiply(
                 queries, _block(row_codes, tile * TILE, 0, DEPTH, TILE, DEPTH, TMA), raw
             )
+        if raws is not None:
+            places = (rows[:, None].to(tl.int64) * tile_count + tile) * TILE + tl.arange(0, TILE)
+            tl.store(raws + places, _narrow(raw, shift) if INTEGER else raw)
         if allowed is not None:
             kept = tl.load(allowed + tile * TILE + tl.arange(0, TILE)) != 0
             raw = tl.where(kept[None, :], raw, NO_INT32 if INTEGER else -INFINITY)
@@ -148,7 +158,7 @@ def scan(
         best = tl.max(tl.max(tl.reshape(raw, (QUERIES, TILE // 8, 4, 2)), 3), 1)
         ceiling = best.to(tl.float32) * gain + lift
         if INTEGER:
-            stored = (best + ((1 << shift) - 1)) >> shift
+            stored = _narrow(best, shift)
             if allowed is not None:
                 ceiling = tl.where(best == NO_INT32, -INFINITY, ceiling)
                 stored = tl.where(best == NO_INT32, NO_INT16, stored)

@@ -159,6 +159,7 @@ def select(
     biases: tl.tensor,
     order: tl.tensor,
     allowed: tl.tensor,
+    raws: tl.tensor,
     group_maxima: tl.tensor,
     run_bounds: tl.tensor,
     floors: tl.tensor,
@@ -178,7 +179,7 @@ def select(
     DEPTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Leaves the query's stored rows and ceilings as the first list of `scratch` [query][2][3][room].
+    """Leaves stored rows and ceilings as the query's first list in `scratch` [query][2][3][room].
 
     `summary` is [2][query]: where that list starts, and its length. `run_bounds` is overwritten.
     """
@@ -187,7 +188,9 @@ def select(
     request = (k, capacity)
     row_list = scratch + me * 6 * room
     group_list = row_list + 3 * room
-    cutoff = tl.maximum(tl.load(floors + me), -2 * HUGE)
+    cutoff = tl.full((), -2 * HUGE, tl.float32)
+    if floors is not None:
+        cutoff = tl.maximum(tl.load(floors + me), cutoff)
 
     run_ceilings = run_bounds + me * 2 * runs
     cutoff = _raise_cutoff(run_ceilings + runs, runs, k, cutoff)
@@ -247,8 +250,14 @@ def select(
         row_gain, row_error = gain_and_error(query, row_factors)
         row_drop = doubt * row_error + tl.load(row_factors + PLAY)
         bias = tl.load(biases + position, mask=listed, other=-INFINITY)
-        starts = row_codes + position.to(tl.int64) * width
-        raw = _raw(query_codes + me * width, starts, width, MEASURE, ROWS, DEPTH)
+        if raws is None:
+            starts = row_codes + position.to(tl.int64) * width
+            raw = _raw(query_codes + me * width, starts, width, MEASURE, ROWS, DEPTH)
+        else:
+            raw = tl.load(raws + me * tile_count * TILE + position).to(tl.float32)
+            if raws.dtype.element_ty.is_int16():
+                row_gain *= (1 << shift).to(tl.float32)
+                row_drop += row_gain
         row_ceilings = raw * row_gain + (row_error + bias)
         row_count = _append(
             row_list, room, row_count, position, row_ceilings, row_ceilings - row_drop, cutoff

@@ -78,10 +78,13 @@ class TritonStore(Ranking):
             self._packed[precision] = packed
 
     def batch(self, precision: Precision, capacity: int, queries: int) -> int:
-        maxima = 4 * self._tile_count * (2 if precision == "int8" else 4)
+        kept = 4 + _TILE * tuning.keeps_every_value(len(self.rows), capacity // 16)
+        maxima = kept * self._tile_count * (2 if precision == "int8" else 4)
         runs = tuning.run_count(self._tile_count, capacity // 16, 1, self.card.processors)
         each = maxima + 8 * runs + 24 * _room(capacity) + 48 * capacity + 4 * self.rows.shape[1]
-        fitting = self.card.workspace(each * queries) // each
+        fitting = self.workspace(each * queries) // each
+        if fitting < queries:  # a batch is padded to whole blocks, after its canaries have joined
+            fitting = fitting // 128 * 128 - 16 if fitting >= 128 else min(fitting // 2, 16)
         return max(1, fitting)
 
     def prepare(self, queries: torch.Tensor, precision: Precision) -> Prepared:
@@ -109,9 +112,11 @@ class TritonStore(Ranking):
         shift = (width - 1).bit_length()  # a sum is at most 2^14 * width
         shared = (tiles, runs, width, shift, 1 + request.caution)
         kind = torch.int16 if prepared.precision == "int8" else torch.float32
+        dense = tuning.keeps_every_value(len(self.rows), request.k)
         empty = self.card.empty
         with self.card.in_use():
             allowed = self._packed_filter(request.allowed)
+            raws = empty(padded, tiles * _TILE, dtype=kind) if dense else None
             maxima = empty(tiles, padded, 4, dtype=kind)
             run_bounds = empty(padded, 2, runs, dtype=torch.float32)
             floors = self._floors(request.floors)
@@ -119,7 +124,7 @@ class TritonStore(Ranking):
                 _operand(queries.codes, shape.queries, rows.depth, shape.tma),
                 queries.factors,
                 _operand(rows.codes, _TILE, rows.depth, shape.tma),
-                *(rows.tiles, allowed, maxima, run_bounds, *shared),
+                *(rows.tiles, allowed, raws, maxima, run_bounds, *shared),
                 MEASURE=max(self.measure, int(Measure.PRODUCT)),  # products share one kernel
                 QUERIES=shape.queries,
                 DEPTH=rows.depth,
@@ -135,12 +140,23 @@ class TritonStore(Ranking):
             cutoffs = empty(count, dtype=torch.float32)
             select[(count,)](
                 *(queries.codes, queries.factors, rows.codes, rows.tiles, rows.biases, self._order),
-                *(allowed, maxima, run_bounds, floors, scratch, summary, cutoffs, padded, *shared),
+                *(
+                    allowed,
+                    raws,
+                    maxima,
+                    run_bounds,
+                    floors,
+                    scratch,
+                    summary,
+                    cutoffs,
+                    padded,
+                    *shared,
+                ),
                 *(request.k, request.capacity, room),
                 MEASURE=max(self.measure, int(Measure.PRODUCT)),
                 DEPTH=rows.depth,
                 enable_fp_fusion=True,
-                **tuning.select_options(),
+                **tuning.select_options(dense),
             )
         listed = scratch.view(torch.int32), scratch[room:]
         return Shortlist(summary[0], summary[1], *listed, cutoffs, request.capacity)
@@ -149,10 +165,8 @@ class TritonStore(Ranking):
         values = np.concatenate([[frame.scale, frame.grid, error], frame.centre])
         return transfer.upload(values, self.card.device)
 
-    def _floors(self, floors: HostArray) -> torch.Tensor:
-        if floors.max() == -np.inf:  # an upload would wait for the stream
-            return torch.full(floors.shape, -np.inf, dtype=torch.float32, device=self.card.device)
-        return transfer.upload(floors, self.card.device)
+    def _floors(self, floors: HostArray) -> torch.Tensor | None:
+        return None if floors.max() == -np.inf else transfer.upload(floors, self.card.device)
 
     def _packed_filter(self, allowed: HostArray | None) -> torch.Tensor | None:
         if allowed is None:

@@ -42,16 +42,26 @@ def scan_shape(
     if queries <= 128:
         return ScanShape(64, warps=4, stages=3, tma=True)
     if wide:
-        return ScanShape(128, warps=4, stages=3, tma=True)
+        return ScanShape(256, warps=8, stages=4, tma=True, flatten=True)
     return ScanShape(128, warps=4, stages=3, tma=True)
 
 
-def select_options() -> dict[str, int]:
-    return {"ROWS": 64, "num_warps": 4, "num_stages": 1}
+def keeps_every_value(rows: int, k: int) -> bool:
+    """Whether storing the scan's values is cheaper than computing the listed groups' again."""
+    return k >= 256 and 2048 * k > rows
+
+
+def select_options(every_value_kept: bool) -> dict[str, int]:
+    return {"ROWS": 512 if every_value_kept else 64, "num_warps": 4, "num_stages": 1}
 
 
 def rerank_options() -> dict[str, int]:
-    return {"ROWS": 32, "num_warps": 2, "num_stages": 1}
+    return {"ROWS": 64, "num_warps": 4, "num_stages": 1}
+
+
+def rerank_slices(queries: int, capacity: int, processors: int) -> int:
+    """Programs to a query. Long lists of a few queries are shared out, to fill the card."""
+    return 1 if capacity <= 8192 else min(64, -(-16 * processors // queries))
 
 
 def run_count(tiles: int, k: int, blocks: int, processors: int) -> int:

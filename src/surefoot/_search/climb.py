@@ -1,0 +1,152 @@
+"""One call's queries on their way up the ladder: scan, re-rank, certify.
+
+Nothing here can make an answer wrong except `_bounds.proven`. The rest decides only how much work
+is spent.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from surefoot import _bounds
+from surefoot._arrays import Array, HostArray, span, take, to_host
+from surefoot._bounds import Precision
+from surefoot._errors import DeviceFaultError, OutOfMemoryError
+from surefoot._protocol import Request, Store
+from surefoot._search.canary import Canaries, check_canaries
+from surefoot._search.goals import Goal
+from surefoot._search.tally import Tally
+
+_TRIES = 3
+
+
+class Climb:
+    def __init__(
+        self,
+        store: Store,
+        queries: Array,
+        goal: Goal,
+        allowed: HostArray | None,
+        canaries: Canaries,
+    ) -> None:
+        self.goal = goal
+        self.tally = Tally()
+        self._store = store
+        self._queries = queries
+        self.allowed = allowed
+        self._canaries = canaries
+        self._dims: int = queries.shape[1]
+        self._open = np.ones(len(queries), bool)
+        self._tried = np.zeros(len(queries), bool)
+        self._bounds = np.full(len(queries), goal.limit if goal.known is None else goal.known)
+
+    def todo(self) -> HostArray:
+        return self._open.nonzero()[0]
+
+    def live(self) -> int:
+        return (
+            len(self._store.rows) if self.allowed is None else int(np.count_nonzero(self.allowed))
+        )
+
+    def scan(self, positions: HostArray, precision: Precision, capacity: int) -> int:
+        """Settle what this precision can, and return how many queries are left open.
+
+        Rounding errors mostly cancel, to about 1/sqrt(dims) of the bound, so the first try counts
+        on that and lists far fewer rows. The proof still uses the whole bound; the rare query
+        that it refuses is scanned again against its k-th key.
+        """
+        caution = min(1.0, 4 / math.sqrt(self._dims))
+        again = self._scan_batches(positions, precision, capacity, caution)
+        if len(again) and self.goal.k and caution < 1:
+            self._scan_batches(again, precision, capacity, 1.0)
+        return int(np.count_nonzero(self._open[span(positions)]))
+
+    def compare_rest(self) -> None:
+        if not len(todo := self.todo()):
+            return
+        for batch in _batches(todo, self.goal.direct_batch(self.live())):
+            answer = self.goal.compare(self._store, take(self._queries, batch), self.allowed)
+            self._record(batch, answer, np.ones(len(batch), bool), "float64")
+
+    def _scan_batches(
+        self, positions: HostArray, precision: Precision, capacity: int, caution: float
+    ) -> HostArray:
+        """Returns the queries that were neither certified nor crowded."""
+        size = self._store.batch(precision, capacity, len(positions))
+        doubtful = []
+        while len(positions):
+            batch = next(_batches(positions, size))
+            try:
+                doubtful.append(self._scan_until_sound(batch, precision, capacity, caution))
+                positions = positions[len(batch) :]
+            except OutOfMemoryError:  # another program or thread took the memory meanwhile
+                if len(batch) == 1:
+                    raise
+                size = len(batch) // 2
+        return np.concatenate(doubtful)
+
+    def _scan_until_sound(
+        self, batch: HostArray, precision: Precision, capacity: int, caution: float
+    ) -> HostArray:
+        for _ in range(_TRIES):
+            try:
+                return self._scan_once(batch, precision, capacity, caution)
+            except DeviceFaultError as error:
+                self.tally.faults += 1
+                reason = str(error)
+        raise DeviceFaultError(f"the device got a scan wrong {_TRIES} times in a row: {reason}")
+
+    def _scan_once(
+        self, batch: HostArray, precision: Precision, capacity: int, caution: float
+    ) -> HostArray:
+        count, where = len(batch), span(batch)
+        queries = take(self._queries, batch)
+        queries, known_keys = self._canaries.join(queries, self.allowed, self.goal.limit)
+        prepared = self._store.prepare(queries, precision)
+        floors = np.full(len(queries), -np.inf, np.float32)
+        if self._bounds[where].min() < np.inf:
+            bounds = np.append(self._bounds[where], np.full(len(known_keys), self.goal.limit))
+            floors = _floors(bounds, to_host(prepared.terms), self._dims)
+        request = Request(self.goal.k, capacity, caution, floors, self.allowed)
+        shortlist = self._store.shortlist(prepared, request)
+        answer, (cutoffs, terms, bounds, lowest) = self.goal.rerank(
+            self._store, prepared, shortlist
+        )
+
+        if _bounds.impossible(lowest, bounds, terms, self._dims).any():
+            raise DeviceFaultError("a row scored above its own ceiling")
+        if self.goal.known is not None:
+            bounds = np.append(np.minimum(bounds[:count], self.goal.known[where]), bounds[count:])
+        certified = _bounds.proven(bounds, cutoffs, terms, self._dims)
+        check_canaries(answer, certified, known_keys)
+
+        certified = certified[:count]
+        self._record(batch, answer, certified, precision)
+        if certified.all():
+            return batch[:0]
+        self._bounds[where] = np.minimum(self._bounds[where], bounds[:count])
+        return np.asarray(batch[~certified & (cutoffs[:count] < np.inf)])
+
+    def _record(self, batch: HostArray, answer: object, settled: HostArray, precision: str) -> None:
+        where = span(batch)
+        self.goal.keep(batch, answer, settled)
+        self.tally.settled[precision] += int(np.count_nonzero(settled))
+        self.tally.retried += int(np.count_nonzero(settled & self._tried[where]))
+        self._open[where] = ~settled
+        self._tried[where] = True
+
+
+def _batches(positions: HostArray, most: int) -> Iterator[HostArray]:
+    """Nearly equal batches, so that none is a sliver."""
+    count = -(-len(positions) // most)
+    for i in range(count):
+        yield positions[len(positions) * i // count : len(positions) * (i + 1) // count]
+
+
+def _floors(bounds: HostArray, terms: HostArray, dims: int) -> HostArray:
+    """The highest float32 cutoffs that still certify these keys."""
+    lowest = _bounds.score_range(bounds, terms, dims)[0]
+    lowest = np.where(lowest > -_bounds.HUGE, np.minimum(lowest, _bounds.HUGE), -np.inf)
+    # A whole margin lower, not one step: near zero a step is subnormal, and may be flushed.
+    return np.asarray(lowest - np.abs(lowest) * 2.0**-22 - _bounds.TINY, np.float32)
