@@ -100,7 +100,7 @@ class _OnDevice:
         return self._searcher.report
 
     def _fit(self, X: Any, y: Any = None) -> Any:
-        _hooks.check_once()
+        _hooks.check_for_estimators()
         algorithm = self.algorithm
         if _needs_no_tree(self, X):
             self.algorithm = "brute"

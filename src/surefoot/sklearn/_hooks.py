@@ -41,10 +41,19 @@ def sklearn_threads() -> int:
     return int(sklearn.utils._openmp_helpers._openmp_effective_n_threads())
 
 
-def check() -> None:
+def check_for_patch() -> None:
     """Raise unless everything is where it is expected."""
+    _check(lambda: _find_problem() or _moved(batch_class(), "__reduce__"))
+
+
+@functools.cache
+def check_for_estimators() -> None:
+    _check(_find_problem)
+
+
+def _check(find_problem: Callable[[], str | None]) -> None:
     try:
-        problem = _find_problem()
+        problem = find_problem()
     except AttributeError as error:
         problem = str(error)
     if problem:
@@ -54,16 +63,18 @@ def check() -> None:
         )
 
 
-check_once: Callable[[], None] = functools.cache(check)
+def _moved(owner: type, name: str) -> str | None:
+    if name not in vars(owner):
+        return f"{owner.__name__}.{name} has moved"
+    if list(inspect.signature(vars(owner)[name]).parameters) != _PARAMETERS[name]:
+        return f"{owner.__name__}.{name} has other parameters"
+    return None
 
 
 def _find_problem() -> str | None:
-    others = [(neighbors._base.NeighborsBase, "_fit"), (batch_class(), "__reduce__")]
-    for owner, name in search_methods() + others:
-        if name not in vars(owner):
-            return f"{owner.__name__}.{name} has moved"
-        if list(inspect.signature(vars(owner)[name]).parameters) != _PARAMETERS[name]:
-            return f"{owner.__name__}.{name} has other parameters"
+    for owner, name in [*search_methods(), (neighbors._base.NeighborsBase, "_fit")]:
+        if problem := _moved(owner, name):
+            return problem
     for owner, name in search_methods()[:2]:
         if getattr(neighbors.NearestNeighbors, name) is not vars(owner)[name]:
             return f"NearestNeighbors no longer takes {name} from {owner.__name__}"

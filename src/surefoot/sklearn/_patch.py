@@ -50,7 +50,7 @@ def patch(device: str = "auto", *, force: bool = False) -> _Applied:
         search that it cannot do gives a RuntimeWarning.
     force: also take the searches that scikit-learn does sooner.
     """
-    _hooks.check()
+    _hooks.check_for_patch()
     Index(np.empty((0, 1)), device=device).close()
     return _Applied(PatchRouter(device, force))
 
