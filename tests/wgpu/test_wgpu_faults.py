@@ -121,16 +121,11 @@ def test_overwritten_results(index, metric, plant, kernel, buffer, start, count,
         ("scan", "tiles", 8 * 90, 1),
         ("scan", "codes", 0, 96),
         ("rescan", "rows", 0, 6000),
+        ("rescan", "groups", 0, 2000),
     ],
 )
 def test_misread_inputs(index, metric, plant, kernel, buffer, start, count, word):
     plant(kernel, misreading(buffer, word, start, count))
-    assert_repaired(index, metric)
-
-
-@pytest.mark.parametrize("word", [NAN, np.float32(-1e30).view(np.uint32)])
-def test_biases_that_would_hide_rows(index, metric, plant, word):
-    plant("rescan", misreading("bias", word, 0, 2000))
     assert_repaired(index, metric)
 
 
@@ -158,7 +153,7 @@ TILE_DONE = (
 
 def in_one_tile(value):
     sums = f"Sums({', '.join([f'vec4(bitcast<Sum>({value} + params.shelf))'] * 4)})"
-    spoil = "".join(f"sums{i} = {sums};" for i in range(4))
+    spoil = "".join(f"sums.{slot} = {sums};" for slot in "xyzw")
     return f"if at == 77u {{ {spoil} }}\n{TILE_DONE}"
 
 

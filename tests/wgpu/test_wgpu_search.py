@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support.wgpu_devices import wgpu_device
 
 import surefoot as sf
-from surefoot._backends.wgpu import kernels
+from surefoot._backends.wgpu import kernels, shortlist
 from surefoot._backends.wgpu.plan import MOST_WORDS
 from surefoot._backends.wgpu.slots import keys_of, scores_of
 from surefoot._errors import OutOfMemoryError
@@ -157,7 +157,7 @@ def test_a_slow_card_gets_many_short_submissions(roomy, monkeypatch):
     same_as_cpu(roomy, data, "euclidean", lambda index: index.search(queries, 3))
     ends = [0, *itertools.accumulate(submitted)]
     assert max(sum(costs[a:b]) for a, b in itertools.pairwise(ends)) <= 1
-    assert sum(costs) * 0.025 * 1e8 >= len(data) * len(queries) * 32 / 4
+    assert sum(costs) * shortlist._SUBMISSION_SECONDS * 1e8 >= len(data) * len(queries) * 32 / 4
 
 
 def test_the_workspace_shrinks_to_the_memory_that_is_left(roomy, monkeypatch):
@@ -176,6 +176,22 @@ def test_the_workspace_shrinks_to_the_memory_that_is_left(roomy, monkeypatch):
     report = same_as_cpu(roomy, data, "euclidean", lambda index: index.search(queries, 10))
     backend.release()
     assert refused and report.precision == "int8"
+
+
+def test_a_few_long_lists_among_many_short_ones(roomy, monkeypatch):
+    monkeypatch.setattr(shortlist, "usual_room", lambda *sizes: 20)
+    data, queries = normal(23, 9000, 16), normal(24, 30, 16) * 2
+    queries[[3, 17]] = 0
+    for call in (lambda index: index.radius(queries, 2.4), lambda index: index.search(queries, 15)):
+        report = same_as_cpu(roomy, data, "euclidean", call)
+        assert (report.precision, report.retried) == ("int8", 0)
+
+
+def test_a_batch_whose_lists_outgrow_the_host_is_halved(cramped, monkeypatch):
+    monkeypatch.setattr(shortlist, "MOST_LISTED", 300)
+    data, queries = normal(25, 5000, 16), normal(26, 100, 16)
+    report = same_as_cpu(cramped, data, "euclidean", lambda index: index.search(queries, 15))
+    assert report.precision == "int8"
 
 
 def test_float32_alone_where_int8_does_not_pay(which):

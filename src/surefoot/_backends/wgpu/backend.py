@@ -1,33 +1,33 @@
 """One wgpu adapter as a backend. It scans and selects; the host packs and re-ranks in float64."""
 
-import itertools
 from dataclasses import replace
 
 from surefoot._arrays import Array, HostArray, to_host
-from surefoot._backends.host import TILE_ROWS, HostStore, PackedQueries, choose_kernel
+from surefoot._backends.host import TILE_ROWS, HostStore, PackedQueries, choose_kernel, packed_bytes
 from surefoot._backends.wgpu.adapters import list_adapters
 from surefoot._backends.wgpu.kernels import BLOCKS
 from surefoot._backends.wgpu.plan import MOST_WORDS
 from surefoot._backends.wgpu.product import WgpuMultiplier
-from surefoot._backends.wgpu.rows import MOST_SHELVES, DeviceRows
+from surefoot._backends.wgpu.rows import GROUP, MOST_SHELVES, DeviceRows
 from surefoot._backends.wgpu.runtime import Runtime
-from surefoot._backends.wgpu.shortlist import Selection
+from surefoot._backends.wgpu.shortlist import MOST_LISTED, ListsTooLongError, draw_up
 from surefoot._backends.wgpu.speed import Rates, scan_rates
-from surefoot._backends.wgpu.workspace import Workspace
+from surefoot._backends.wgpu.workspace import AMPLE_CAP, LEAST_CAP, Workspace
 from surefoot._bounds import Frame, Precision
 from surefoot._errors import DeviceUnavailableError, OutOfMemoryError
 from surefoot._locks import Lock
 from surefoot._metrics import Measure
-from surefoot._protocol import Limits, Prepared, Request, Scan, Shortlist
+from surefoot._protocol import Footprint, Limits, Prepared, Request, Scan, Shortlist
 
 # Fetching and re-ranking a row costs as much as some hundreds of float32 scans of it (H100).
-_INT8 = Scan("int8", crowd=1 / 256, least=256, most=4096)
+_INT8 = Scan("int8", crowd=1 / 512, least=256, most=1 << 14)
 _FLOAT32 = Scan("float32", crowd=1 / 8, least=256, most=1 << 16)
 # Below this, a tile's bounds cost more than its products, and int8 separates rows poorly.
 _INT8_FROM_DIMS = 16
 _CANARIES = 4
-# The host holds a batch's shortlists, at 16 bytes a row while they are joined, and its queries.
-_ROWS_PER_BATCH, _VALUES_PER_BATCH = 1 << 25, 1 << 24
+_VALUES_PER_BATCH = 1 << 24
+# Lists are rarely full. If a batch's are, it runs out of memory and the search halves it.
+_CAPACITY_PER_LISTED_ROW = 4
 
 
 class WgpuBackend:
@@ -48,7 +48,6 @@ class WgpuBackend:
         self._workspace = Workspace(self.runtime)
         self._rates = rates
         self._timing = Lock()
-        self._turns = itertools.count()
 
     @property
     def rates(self) -> Rates:
@@ -63,10 +62,15 @@ class WgpuBackend:
         if measure.by_product and dims >= _INT8_FROM_DIMS and self.rates.int8_pays:
             scans, work = [_INT8] * (dims <= 4 * MOST_WORDS), 4 * self.rates.int8
         scans += [_FLOAT32] * (dims <= MOST_WORDS)
-        # A binding holds so many words of tiles. The biases are one word, on one shelf.
-        words = self.runtime.limits.binding_bytes // (4 * TILE_ROWS)
-        tiles = max(1, min(words // dims * MOST_SHELVES, words))
+        binding = self.runtime.limits.binding_bytes
+        tiles = binding // (4 * dims * TILE_ROWS) * MOST_SHELVES
+        tiles = max(1, min(tiles, binding // (2 * GROUP.itemsize)))
         return Limits(tuple(scans), tiles * TILE_ROWS, work, canaries=_CANARIES)
+
+    def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:
+        # The rows stay on the host. Each copy has their order too, and the tables of filters.
+        packed = {precision: size + 6 for precision, size in packed_bytes(dims).items()}
+        return Footprint(0, packed, LEAST_CAP, AMPLE_CAP)
 
     def place(self, array: Array) -> HostArray:
         return to_host(array)
@@ -82,15 +86,17 @@ class WgpuBackend:
     def release(self) -> None:
         self._workspace.release()
 
-    def select(self, rows: DeviceRows, queries: PackedQueries, request: Request) -> Shortlist:
+    def select(
+        self, rows: DeviceRows, queries: PackedQueries, request: Request, cap: int
+    ) -> Shortlist:
         rate, workspace = self._rate(rows.precision, rows.measure), self._workspace
         with workspace.lock:
+            workspace.confine(cap)
             while True:
                 try:
-                    turn = next(self._turns)
-                    return Selection(self.runtime, workspace, rows, rate, request).run(
-                        queries, turn
-                    )
+                    return draw_up(workspace, rows, rate, queries, request)
+                except ListsTooLongError:
+                    raise
                 except OutOfMemoryError as error:
                     problem = str(error)
                 # Only now is nothing left that refers to the buffers of that try.
@@ -122,9 +128,11 @@ class WgpuStore(HostStore):
         self._packed[precision] = DeviceRows(runtime, packed, self.order, precision, self.measure)
 
     def batch(self, precision: Precision, capacity: int, queries: int) -> int:
-        most = min(_ROWS_PER_BATCH // capacity, _VALUES_PER_BATCH // self.rows.shape[1])
+        most = _CAPACITY_PER_LISTED_ROW * MOST_LISTED // capacity
+        most = min(most, _VALUES_PER_BATCH // self.rows.shape[1])
         whole_blocks = most - most % (BLOCKS[-1] - 1) - _CANARIES
         return whole_blocks if whole_blocks > 0 else max(1, most)
 
     def shortlist(self, prepared: Prepared, request: Request) -> Shortlist:
-        return self._backend.select(self._packed[prepared.precision], prepared.codes, request)
+        rows = self._packed[prepared.precision]
+        return self._backend.select(rows, prepared.codes, request, self.workspace)

@@ -58,9 +58,9 @@ def check_reports(reports: HostArray, nonce: int, listings: HostArray, capacity:
     _demand(ends <= expected.sum(dtype=np.int64), "a shortlist was written in the wrong place")
 
 
-def check_pairs(pairs: HostArray, reports: HostArray, rows: int) -> None:
+def check_pairs(pairs: HostArray, reports: HostArray) -> None:
     sound = checksum(pairs) == reports["checksum"].sum(dtype=np.uint32)
-    _demand(sound and pairs[:, 0].max(initial=0) < rows, "the shortlists changed on their way back")
+    _demand(sound, "the shortlists changed on their way back")
 
 
 def _sealed(records: HostArray, nonces: HostArray) -> HostArray:

@@ -8,18 +8,17 @@ import math
 from dataclasses import dataclass
 
 from surefoot._backends.wgpu.kernels import BLOCKS, SCAN_THREADS
-from surefoot._backends.wgpu.rows import DeviceRows
+from surefoot._backends.wgpu.rows import GROUP_ROWS, DeviceRows
 from surefoot._bounds import Precision
 
 MOST_WORDS = 1 << 15
 """In a row. The narrowest scan loops one and a half times for each."""
 RUN_BYTES, ENTRY_BYTES, RESCANNED_BYTES, PAIR_BYTES = 16, 8, 144, 8
 MAXIMA_BYTES: dict[Precision, int] = {"int8": 4, "float32": 8}
-GROUP_ROWS = 32
 
 _MOST_RUN_WORDS = 4096
 _MOST_RUNS = 1 << 18
-_MOST_GROUPS = 1 << 17
+_USUAL_GROUPS, _MOST_GROUPS = 1 << 10, 1 << 17
 _MOST_SLOTS = 1 << 15
 # With four runs for each neighbour, the k-th best run lets through 15% more than the k-th best row.
 _RUNS_PER_NEIGHBOUR = 4
@@ -45,10 +44,18 @@ class Plan:
         return SCAN_THREADS // self.block
 
 
-def make_plan(rows: DeviceRows, queries: int, k: int, capacity: int, budget: int) -> Plan:
+def most_room(rows: DeviceRows, capacity: int, budget: int) -> int:
+    """A query that lists more groups than this is crowded."""
+    return min(2 * rows.tiles, 2 * capacity, _MOST_GROUPS, _rescanned_groups(budget))
+
+
+def usual_room(queries: int, k: int, budget: int) -> int:
+    """Enough for most queries, and as much more as lets all their lists be held at once."""
+    return max(_USUAL_GROUPS, 4 * k, budget // 3 // ENTRY_BYTES // queries)
+
+
+def make_plan(rows: DeviceRows, queries: int, k: int, room: int, budget: int) -> Plan:
     maxima_bytes = rows.tiles * MAXIMA_BYTES[rows.precision]
-    rescanned_groups = budget // 4 // (GROUP_ROWS * PAIR_BYTES)
-    room = min(2 * rows.tiles, 2 * capacity, _MOST_GROUPS, rescanned_groups)
     for block in reversed([b for b in BLOCKS if b <= _width(queries)]):
         runs = _runs(rows, k, block, -(-queries // (block - 1)), budget)
         slot_bytes = max(2 * room * ENTRY_BYTES, 4 * rows.words)
@@ -56,7 +63,11 @@ def make_plan(rows: DeviceRows, queries: int, k: int, capacity: int, budget: int
         scanned = min(budget // max(maxima_bytes, 2 * runs * RUN_BYTES) // block, listed)
         if scanned:
             break
-    return Plan(block, runs, room, max(1, scanned), max(1, listed), rescanned_groups)
+    return Plan(block, runs, room, max(1, scanned), max(1, listed), _rescanned_groups(budget))
+
+
+def _rescanned_groups(budget: int) -> int:
+    return budget // 4 // (GROUP_ROWS * PAIR_BYTES)
 
 
 def _width(queries: int) -> int:

@@ -14,6 +14,9 @@ from surefoot._bounds import TILE_FACTORS, Precision
 from surefoot._metrics import Measure
 
 TILE = np.dtype([("factors", np.float32, len(TILE_FACTORS)), ("allowed", np.uint8, TILE_ROWS // 8)])
+GROUP_ROWS = TILE_ROWS // 2
+GROUP = np.dtype([("bias", "f4", GROUP_ROWS), ("rows", "i4", GROUP_ROWS), ("checksum", "u4", 4)])
+"""The checksum is one word; WGSL pads it to four."""
 MOST_SHELVES = 4
 """So a store whose int8 codes fill one binding can hold its float32 ones too."""
 _COPIED_BYTES = 16 << 20
@@ -48,8 +51,7 @@ class DeviceRows:
         self._factors = packed.tiles
         shelves = -(-self.tiles // (runtime.limits.binding_bytes // packed.codes[0].nbytes))
         self.shelves = [self._upload(packed.codes[shelf::shelves]) for shelf in range(shelves)]
-        packed.bias.reshape(-1)[len(order) :] = 0  # the table hides these rows, not an infinity
-        self.bias = runtime.upload(packed.bias)
+        self.groups = runtime.upload(_groups(packed.bias, order))
         self._unfiltered = self._filtered = self._make_table(None)
 
     def table(self, allowed: HostArray | None) -> TileTable:
@@ -76,3 +78,15 @@ class DeviceRows:
         for start in range(0, len(codes), piece):
             self._runtime.write(buffer, codes[start : start + piece], start * tile_bytes)
         return buffer
+
+
+def _groups(bias: HostArray, order: HostArray) -> HostArray:
+    """Past the last row the bias is zero, not an infinity: the tile table hides those rows."""
+    groups = np.zeros(bias.size // GROUP_ROWS, GROUP)
+    whole, rest = divmod(len(order), GROUP_ROWS)
+    for name, values in (("bias", bias.reshape(-1)[: len(order)]), ("rows", order)):
+        groups[name][:whole] = values[: whole * GROUP_ROWS].reshape(whole, GROUP_ROWS)
+        groups[name][whole : whole + 1, :rest] = values[whole * GROUP_ROWS :]
+    numbers = np.arange(1, len(groups) + 1, dtype=np.uint32)  # so that zeros do not add up
+    groups["checksum"][:, 0] = checksum(groups.reshape(-1, 1), axis=1) + numbers
+    return groups

@@ -17,6 +17,7 @@ import wgpu
 
 from surefoot import _progress
 from surefoot._arrays import HostArray
+from surefoot._backends.wgpu import polling
 from surefoot._backends.wgpu.adapters import Adapter
 from surefoot._errors import DeviceLostError, DeviceUnavailableError, OutOfMemoryError
 from surefoot._locks import Lock
@@ -116,7 +117,7 @@ class Runtime:
         )
         self._lock = Lock()
         self._pipelines: OrderedDict[tuple[str, str], Pipeline] = OrderedDict()
-        self._staging: Buffer | None = None
+        self._staging: polling.Readback | None = None
         self._unfinished = 0
 
     def buffer(self, size: int, uniform: bool = False) -> Buffer:
@@ -207,7 +208,7 @@ class Runtime:
     def wait(self) -> None:
         """Return when all submitted work has finished."""
         with self._lock, self._translated("a submission"):
-            self._device.queue.on_submitted_work_done_sync()
+            polling.wait(self._device)
             self._finished()
 
     def release(self) -> None:
@@ -235,14 +236,12 @@ class Runtime:
         with self._lock, self._translated("a download"):
             # Taken, so that a download which is interrupted leaves no mapped buffer behind.
             staging, self._staging = self._staging, None
-            if staging is None or staging.size < source.size:
+            if staging is None or staging.buffer.size < source.size:
                 size = max(1 << 16, 1 << (source.size - 1).bit_length())
                 usage = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
-                staging = self._allocate(size, usage)
-            self._device.queue.submit([self._encode([Copy(source, staging)])])
-            staging.map_sync("READ_NOSYNC", 0, source.size)  # type: ignore[arg-type, unused-ignore]
-            into[:] = np.frombuffer(staging.read_mapped(0, source.size, copy=False), np.uint8)
-            staging.unmap()
+                staging = polling.Readback(self._device, self._allocate(size, usage))
+            self._device.queue.submit([self._encode([Copy(source, staging.buffer)])])
+            staging.read(into)
             self._staging = staging
             self._finished()
 
@@ -301,7 +300,7 @@ class Runtime:
                 "(not enough|out of) memory", words, re.IGNORECASE
             ):
                 raise OutOfMemoryError(f"{model} has no memory left for {what}") from error
-            if re.search("device (is |was )?lost|could not map|work done", words, re.IGNORECASE):
+            if re.search("device (is |was )?lost|could not map", words, re.IGNORECASE):
                 raise DeviceLostError(f"{model} was lost during {what}: {words}") from error
             raise
 

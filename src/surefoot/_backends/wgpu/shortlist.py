@@ -20,23 +20,28 @@ from surefoot._backends.wgpu.checks import LISTING, REPORT
 from surefoot._backends.wgpu.kernels import RESCAN_THREADS, Step
 from surefoot._backends.wgpu.plan import (
     ENTRY_BYTES,
-    GROUP_ROWS,
     MAXIMA_BYTES,
     PAIR_BYTES,
     RESCANNED_BYTES,
     RUN_BYTES,
+    Plan,
     make_plan,
+    most_room,
+    usual_room,
 )
-from surefoot._backends.wgpu.rows import DeviceRows
-from surefoot._backends.wgpu.runtime import Buffer, Runtime
+from surefoot._backends.wgpu.rows import GROUP_ROWS, DeviceRows
+from surefoot._backends.wgpu.runtime import Buffer
 from surefoot._backends.wgpu.slots import Slots, scores_of
 from surefoot._backends.wgpu.workspace import Workspace
+from surefoot._errors import OutOfMemoryError
 from surefoot._protocol import Request, Shortlist
 
 ORDER = np.dtype([(name, np.uint32) for name in ("slot", "first", "count", "cutoff")])
+MOST_LISTED = 1 << 26
+"""The rows in all the shortlists of a batch. The host holds each in 8 bytes, and then copies it."""
 
 # Watchdogs fire from 640 ms. This leaves room for a card that runs far below its timed rate.
-_SUBMISSION_SECONDS = 0.025
+_SUBMISSION_SECONDS = 0.04
 # Costs are in the scan's operations, one word of a row against one of a query. A word that is
 # fetched for a single use costs this many: cards do 20 to 150 operations in the time of a fetch.
 _FETCH = 64
@@ -46,26 +51,78 @@ _EPILOGUE_WORDS = 4
 _SMALL_DOWNLOAD = 64 << 10
 
 
-class Selection:
-    """One call, made under the workspace's lock. `rate` is the scan's operations a second."""
+class ListsTooLongError(OutOfMemoryError):
+    """Fewer queries would help, and a smaller workspace would not."""
 
+
+class Lists:
+    """A batch's shortlists, as they come back. Cutoffs start at the floors and only rise."""
+
+    def __init__(self, floors: HostArray) -> None:
+        self.cutoffs = floors.copy()
+        self._starts, self._counts = np.zeros((2, len(floors)), np.int64)
+        self._pairs = [np.empty((0, 2), np.uint32)]
+
+    def add(self, queries: HostArray, reports: HostArray, pairs: HostArray) -> None:
+        held = sum(map(len, self._pairs))
+        if held and held + len(pairs) > MOST_LISTED:
+            raise ListsTooLongError("the shortlists of this many queries do not fit in memory")
+        crowded = reports["written"] < reports["count"]
+        self.cutoffs[queries] = np.where(crowded, np.inf, scores_of(reports["cutoff"]))
+        self._starts[queries] = reports["start"].astype(np.int64) + held
+        self._counts[queries] = reports["written"]
+        self._pairs.append(pairs)
+
+    def joined(self) -> Shortlist:
+        rows, ceilings = (np.concatenate([p[:, i] for p in self._pairs]) for i in range(2))
+        listed = rows.view(np.int32), ceilings.view(np.float32)
+        return Shortlist(self._starts, self._counts, *listed, self.cutoffs)
+
+
+def draw_up(
+    workspace: Workspace, rows: DeviceRows, rate: float, queries: PackedQueries, request: Request
+) -> Shortlist:
+    """Call it under the workspace's lock. `rate` is the scan's operations a second.
+
+    The few queries with very many groups are scanned twice, so that the rest need little room.
+    """
+    lists, count = Lists(request.floors), len(request.floors)
+
+    def select(chosen: HostArray, room: int) -> HostArray:
+        plan = make_plan(rows, len(chosen), request.k, room, workspace.budget)
+        return _Selection(workspace, rows, rate, request, plan, lists).run(queries, chosen)
+
+    most = most_room(rows, request.capacity, workspace.budget)
+    room = min(most, usual_room(count, request.k, workspace.budget))
+    groups = select(np.arange(count), room)
+    unlisted = groups > room
+    again = np.flatnonzero(unlisted & (groups <= most))
+    if len(again):
+        room = int(groups[again].max())
+        unlisted[again] = select(again, room) > room
+    lists.cutoffs[unlisted] = np.inf
+    return lists.joined()
+
+
+class _Selection:
     def __init__(
         self,
-        runtime: Runtime,
         workspace: Workspace,
         rows: DeviceRows,
         rate: float,
         request: Request,
+        plan: Plan,
+        lists: Lists,
     ) -> None:
-        count = len(request.floors)
-        self._runtime = runtime
+        self._runtime = workspace.runtime
         self._workspace = workspace
         self._rows = rows
-        self._request = request
+        self._capacity = request.capacity
+        self._plan = plan
+        self._lists = lists
         self._allowance = rate * _SUBMISSION_SECONDS
-        self._plan = plan = make_plan(rows, count, request.k, request.capacity, workspace.budget)
         self._table = rows.table(request.allowed)
-        self._buffers = {"tiles": self._table.buffer, "bias": rows.bias}
+        self._buffers = {"tiles": self._table.buffer, "groups": rows.groups}
         self._params = {
             "words": rows.words,
             "tiles": rows.tiles,
@@ -77,27 +134,22 @@ class Selection:
             "k": request.k,
             "caution": request.caution,
         }
-        self._starts, self._counts = np.zeros((2, count), np.int64)
-        self._cutoffs = np.empty(count, np.float32)
-        self._listed = [np.empty(0, np.int32)]
-        self._ceilings = [np.empty(0, np.float32)]
 
-    def run(self, queries: PackedQueries, turn: int) -> Shortlist:
-        plan, floors = self._plan, self._request.floors
+    def run(self, queries: PackedQueries, chosen: HostArray) -> HostArray:
+        """Returns how many groups each chosen query has. Those that fit the room get lists."""
+        plan, cutoffs, groups = self._plan, self._lists.cutoffs, []
         size = plan.listed_blocks * (plan.block - 1)
-        for first in range(0, len(floors), size):
-            part = slice(first, first + size)
+        for part in np.split(chosen, range(size, len(chosen), size)):
             some = replace(queries, codes=queries.codes[part], factors=queries.factors[:, part])
-            slots = Slots(self._rows, some, floors[part], plan.block, turn)
+            slots = Slots(self._rows, some, cutoffs[part], plan.block, self._workspace.turn())
             listings = self._list_groups(slots)[slots.real]
-            crowded = listings["count"] > plan.room
-            self._cutoffs[part] = np.where(crowded, np.inf, scores_of(listings["cutoff"]))
-            waiting = np.flatnonzero(~crowded & (listings["count"] > 0))
-            for piece in self._pieces(listings["count"][waiting]):
-                chosen = waiting[piece]
-                self._list_rows(first + chosen, slots.real[chosen], listings[chosen])
-        listed, ceilings = np.concatenate(self._listed), np.concatenate(self._ceilings)
-        return Shortlist(self._starts, self._counts, listed, ceilings, self._cutoffs)
+            cutoffs[part] = scores_of(listings["cutoff"])
+            groups.append(listings["count"])
+            waiting = np.flatnonzero((groups[-1] > 0) & (groups[-1] <= plan.room))
+            for piece in self._pieces(groups[-1][waiting]):
+                ready = waiting[piece]
+                self._lists.add(part[ready], *self._list_rows(slots.real[ready], listings[ready]))
+        return np.concatenate(groups)
 
     def _list_groups(self, slots: Slots) -> HostArray:
         plan, rows, count = self._plan, self._rows, len(slots.queries)
@@ -157,8 +209,9 @@ class Selection:
             yield slice(first, last)
             first = last
 
-    def _list_rows(self, queries: HostArray, slots: HostArray, listings: HostArray) -> None:
-        capacity, groups = self._request.capacity, listings["count"].astype(np.int64)
+    def _list_rows(self, slots: HostArray, listings: HostArray) -> tuple[HostArray, HostArray]:
+        """A report for each slot, and the pairs of a row and its ceiling that they point into."""
+        capacity, groups = self._capacity, listings["count"].astype(np.int64)
         orders = np.empty(len(slots), ORDER)
         orders["slot"], orders["first"] = slots, np.cumsum(groups) - groups
         orders["count"], orders["cutoff"] = groups, listings["cutoff"]
@@ -182,7 +235,9 @@ class Selection:
         size = int(reports["written"].sum()) * PAIR_BYTES
         if size > len(data):
             data = self._runtime.download(output, np.uint8, size, report_bytes)
-        self._keep(queries, reports, data[:size].view(np.uint32).reshape(-1, 2))
+        pairs = data[:size].view(np.uint32).reshape(-1, 2)
+        checks.check_pairs(pairs, reports)
+        return reports, pairs
 
     def _rescan_steps(self, params: dict[str, float], groups: int) -> Iterator[Step]:
         rows = self._rows
@@ -192,15 +247,6 @@ class Selection:
             for first, count in self._cut(-(-groups // RESCAN_THREADS), cost):
                 own = {**params, "shelf": shelf, "first": first * RESCAN_THREADS, "last": groups}
                 yield Step(rows.kernels.rescan(), buffers, own, (count,), count * cost)
-
-    def _keep(self, queries: HostArray, reports: HostArray, pairs: HostArray) -> None:
-        checks.check_pairs(pairs, reports, len(self._rows.order))
-        crowded = reports["count"] > self._request.capacity
-        self._cutoffs[queries] = np.where(crowded, np.inf, scores_of(reports["cutoff"]))
-        self._starts[queries] = reports["start"].astype(np.int64) + sum(map(len, self._listed))
-        self._counts[queries] = reports["written"]
-        self._listed.append(self._rows.order.take(pairs[:, 0]))
-        self._ceilings.append(pairs[:, 1].view(np.float32))
 
     def _cut(self, workgroups: int, cost: float) -> Iterator[tuple[int, int]]:
         """(first, count) of nearly equal dispatches, each of which fits in a submission."""

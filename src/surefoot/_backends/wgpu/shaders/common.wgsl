@@ -43,6 +43,13 @@ struct Query {
     canary: u32,  // all ones or zero
 }
 
+// Matches rows.GROUP.
+struct Group {
+    bias: array<vec4<f32>, 8>,
+    rows: array<vec4<u32>, 8>,  // their positions in the store
+    checksum: u32,
+}
+
 // What the scan found for one query in one run.
 struct Run {
     ceiling: u32,

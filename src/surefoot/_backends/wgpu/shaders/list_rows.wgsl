@@ -3,9 +3,10 @@
 
 @group(0) @binding(1) var<storage> orders: array<Order>;
 @group(0) @binding(2) var<storage> rescanned: array<Rescanned>;
-@group(0) @binding(3) var<storage, read_write> used: atomic<u32>;
-// A report (checks.REPORT) for each order, and then pairs of a packed position and a ceiling.
-@group(0) @binding(4) var<storage, read_write> output: array<vec2<u32>>;
+@group(0) @binding(3) var<storage> groups: array<Group>;
+@group(0) @binding(4) var<storage, read_write> used: atomic<u32>;
+// A report (checks.REPORT) for each order, and then pairs of a row and a ceiling.
+@group(0) @binding(5) var<storage, read_write> output: array<vec2<u32>>;
 
 const REPORT_PAIRS = 4u;
 const SUMS = 3u;
@@ -37,11 +38,11 @@ fn offer_floors(thread: u32, owner: u32, sieve: Sieve) {
 }
 
 // Returns its share of the list's checksum.
-fn append(position: u32, ceiling: u32, cutoff: u32) -> u32 {
+fn append(row: u32, ceiling: u32, cutoff: u32) -> u32 {
     if ceiling < cutoff {
         return 0u;
     }
-    let pair = vec2(position, bitcast<u32>(score_of(ceiling)));
+    let pair = vec2(row, bitcast<u32>(score_of(ceiling)));
     output[params.orders * REPORT_PAIRS + start + atomicAdd(&written, 1u)] = pair;
     return pair.x + pair.y;
 }
@@ -71,7 +72,7 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
     }
     workgroupBarrier();
 
-    var groups = 0u;
+    var digest = 0u;
     var sealed = 0u;
     var checksum = 0u;
     for (var item = order.first + thread; item < order.first + order.count; item += THREADS) {
@@ -81,17 +82,17 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
             let ceilings = rescanned[item].ceilings[i];
             seal = fold4(seal, ceilings);
             if fits && any(ceilings >= vec4(cutoff)) {
-                let position = group * 32u + i * 4u;
-                checksum += append(position, ceilings.x, cutoff);
-                checksum += append(position + 1u, ceilings.y, cutoff);
-                checksum += append(position + 2u, ceilings.z, cutoff);
-                checksum += append(position + 3u, ceilings.w, cutoff);
+                let rows = groups[group].rows[i];
+                checksum += append(rows.x, ceilings.x, cutoff);
+                checksum += append(rows.y, ceilings.y, cutoff);
+                checksum += append(rows.z, ceilings.z, cutoff);
+                checksum += append(rows.w, ceilings.w, cutoff);
             }
         }
-        groups += fold(group, rescanned[item].maximum);
+        digest += fold(group, rescanned[item].maximum);
         sealed += u32(rescanned[item].seal == fold(seal, item));
     }
-    atomicAdd(&sums[0], groups);
+    atomicAdd(&sums[0], digest);
     atomicAdd(&sums[1], sealed);
     atomicAdd(&sums[2], checksum);
     workgroupBarrier();

@@ -1,7 +1,7 @@
 // Step 3. A thread for each listed group scores its rows again, now each with its own bias.
 
 @group(0) @binding(1) var<storage> rows: array<Words>;  // [tile / shelves][word][4]
-@group(0) @binding(2) var<storage> bias: array<vec4<f32>>;
+@group(0) @binding(2) var<storage> groups: array<Group>;
 @group(0) @binding(3) var<storage> tiles: array<Tile>;
 @group(0) @binding(4) var<storage> codes: array<u32>;
 @group(0) @binding(5) var<storage> queries: array<Query>;
@@ -13,9 +13,9 @@ fn keys_of(scores: vec4<f32>) -> vec4<u32> {
     return vec4(key_of(scores.x), key_of(scores.y), key_of(scores.z), key_of(scores.w));
 }
 
-// A NaN's key lies outside any two numbers' keys.
-fn between(keys: vec4<u32>, low: f32, high: f32) -> vec4<bool> {
-    return (keys >= vec4(key_of(low))) & (keys <= vec4(key_of(high)));
+// The keys of infinities and NaNs lie outside those of all numbers.
+fn finite(keys: vec4<u32>) -> vec4<bool> {
+    return (keys >= vec4(0x00800000u)) & (keys < vec4(0xff800000u));
 }
 
 // The last order that starts at or before this item.
@@ -67,17 +67,17 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     let error = error_of(query, tile);
     var sums = array(low.a, low.b, low.c, low.d, high.a, high.b, high.c, high.d);
     var seal = params.nonce;
+    var checksum = group + 1u;
     for (var i = 0u; i < 8u; i++) {
-        let own = bias[group * 8u + i];
-        let keys = keys_of(vec4<f32>(sums[i]) * (query.step * tile.step) + own + error);
-        let plausible = between(keys_of(own), tile.top - tile.spread, tile.top)
-            & between(keys, -0x1p127f, 0x1p127f);
-        let wanted = low_bits(allowed >> (4u * i));
-        let stored = select(vec4(NOTHING), keys, wanted);
+        let bias = groups[group].bias[i];
+        let keys = keys_of(vec4<f32>(sums[i]) * (query.step * tile.step) + bias + error);
+        let stored = select(vec4(NOTHING), keys, low_bits(allowed >> (4u * i)));
         rescanned[item].ceilings[i] = stored;
         seal = fold4(seal, stored);
-        sound = sound && all(plausible | !wanted);
+        checksum += total(bitcast<vec4<u32>>(bias) + groups[group].rows[i]);
+        sound = sound && all(finite(keys));
     }
+    sound = sound && checksum == groups[group].checksum;
     rescanned[item].group = group;
     rescanned[item].maximum = entry.y;
     rescanned[item].gap = (1.0 + params.caution) * error + tile.play;

@@ -15,12 +15,30 @@ const LANES = BLOCK / 4u;
 const TEAMS = THREADS / BLOCK;
 const STAGED_WORDS = BLOCK / 4u;  // four loads for each thread
 
+struct FourSums {
+    x: Sums,
+    y: Sums,
+    z: Sums,
+    w: Sums,
+}
+
 var<workgroup> staged: array<Words, THREADS>;  // [team][word][quarter]
 var<workgroup> swapped: array<vec4<Sum>, THREADS>;
 var<workgroup> checksum: atomic<u32>;
 
 fn fetch(at: u32) -> Words {
     return Words(rows[at], rows[at + 1u], rows[at + 2u], rows[at + 3u]);
+}
+
+fn advance_all(sums: FourSums, own_rows: u32, own_codes: u32, word: u32) -> FourSums {
+    let words = staged[own_rows + word * 4u];
+    let four = codes[own_codes + word * LANES];
+    return FourSums(
+        advance(sums.x, words, four.x),
+        advance(sums.y, words, four.y),
+        advance(sums.z, words, four.z),
+        advance(sums.w, words, four.w),
+    );
 }
 
 fn tile_checksum(tile: Tile) -> u32 {
@@ -53,11 +71,7 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
         let at = select(first_run, run, present) + passed;
         let tile_start = at / params.shelves * params.words * 16u;
 
-        var sums0 = Sums();
-        var sums1 = Sums();
-        var sums2 = Sums();
-        var sums3 = Sums();
-        var ahead = codes[lane_codes];
+        var sums = FourSums();
         for (var start = 0u; start < params.words; start += STAGED_WORDS) {
             let count = min(STAGED_WORDS, params.words - start);
             if start > 0u {
@@ -69,29 +83,32 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
                 seen += select(0u, total(words.a + words.b + words.c + words.d), present);
             }
             workgroupBarrier();
-            for (var word = 0u; word < count; word++) {
-                let four = ahead;
-                ahead = codes[lane_codes + (start + word + 1u) * LANES];
-                let words = staged[team * BLOCK + word * 4u + quarter];
-                sums0 = advance(sums0, words, four.x);
-                sums1 = advance(sums1, words, four.y);
-                sums2 = advance(sums2, words, four.z);
-                sums3 = advance(sums3, words, four.w);
+            let own_rows = team * BLOCK + quarter;
+            let own_codes = lane_codes + start * LANES;
+            var word = 0u;
+            for (; word + 4u <= count; word += 4u) {
+                sums = advance_all(sums, own_rows, own_codes, word);
+                sums = advance_all(sums, own_rows, own_codes, word + 1u);
+                sums = advance_all(sums, own_rows, own_codes, word + 2u);
+                sums = advance_all(sums, own_rows, own_codes, word + 3u);
+            }
+            for (; word < count; word++) {
+                sums = advance_all(sums, own_rows, own_codes, word);
             }
         }
 
         let tile = tiles[at];
         let allowed = select(tile.allowed.x, tile.allowed.y, quarter >= 2u) >> (quarter % 2u * 16u);
         if (allowed & 0xffffu) == 0xffffu {
-            swapped[thread] = vec4(highest(sums0), highest(sums1), highest(sums2), highest(sums3));
+            swapped[thread] = vec4(highest(sums.x), highest(sums.y), highest(sums.z), highest(sums.w));
         } else {
             // A canary's answer is known for all the rows, so no filter applies to it.
             let own = block_start + lane * 4u;
             swapped[thread] = vec4(
-                highest_allowed(sums0, allowed | queries[own].canary),
-                highest_allowed(sums1, allowed | queries[own + 1u].canary),
-                highest_allowed(sums2, allowed | queries[own + 2u].canary),
-                highest_allowed(sums3, allowed | queries[own + 3u].canary),
+                highest_allowed(sums.x, allowed | queries[own].canary),
+                highest_allowed(sums.y, allowed | queries[own + 1u].canary),
+                highest_allowed(sums.z, allowed | queries[own + 2u].canary),
+                highest_allowed(sums.w, allowed | queries[own + 3u].canary),
             );
         }
         workgroupBarrier();
