@@ -99,6 +99,10 @@ def matmul(
     a, b = _as_operand(a, "a"), _as_operand(b, "b")
     operands = Operands.of(a, b)
     target = None if out is None else _as_output(out, operands)
+    shape = operands.shape
+    if target is None or _is_contiguous(target):
+        operands = operands.folded()
+        target = None if target is None else target.reshape(operands.shape)
     placement = selection.place(device, operands.home, _worth(operands))
 
     job = _Job(operands, placement, precision, bool(check))
@@ -112,10 +116,8 @@ def matmul(
     if news := job.news():
         warnings.warn(news, RuntimeWarning, stacklevel=2)
 
-    if out is not None:
-        product = out
-    elif on_host(product) and product.ndim == 0:
-        product = product[()]
+    # As in NumPy, the product of two vectors is a scalar.
+    product = product.reshape(shape)[()] if out is None else out
     return (product, job.report(time.perf_counter() - started)) if return_report else product
 
 
@@ -144,7 +146,7 @@ def check_product(a: Any, b: Any, c: Any) -> list[BadTile]:
         device = selection.place("auto", home, 0).device
         multiplier = None if device.isolated else device.host(_multiplier_of)
         if multiplier and multiplier.limits(0).tensors == str(home.device):
-            tensor, project = home, multiplier.project  # type: ignore[assignment]
+            tensor, project = home, multiplier.project
     with blas_threads(), arithmetic():
         return bad_tiles(operands, c, summed_in(common_dtype(a, b, c)), rounding, tensor, project)
 
@@ -266,6 +268,10 @@ def _empty(shape: tuple[int, ...], dtype: str, home: Array) -> Array:
     if on_host(home):
         return np.empty(shape, dtype)
     return home.new_empty(shape, dtype=getattr(namespace(home), dtype))
+
+
+def _is_contiguous(array: Array) -> bool:
+    return bool(array.flags.c_contiguous if on_host(array) else array.is_contiguous())
 
 
 def _contiguous(array: Array) -> Array:

@@ -106,7 +106,10 @@ def test_offsets_past_2_to_the_31_on_the_host(device):
     assert c.min() == c.max() == 2
 
 
-def test_ten_thousand_repeats_are_the_same(case):
+@pytest.mark.parametrize("device", ["cpu", "auto"])
+def test_ten_thousand_repeats_are_the_same(case, device):
     a, b = case[0].new_ones(1, 2045), case[0].new_ones(2045, 2051)
+    if device == "cpu":
+        a, b = a.cpu().numpy(), b.cpu().numpy()
     for _ in range(10_000):
-        assert (sf.matmul(a, b) == 2045).all()
+        assert (sf.matmul(a, b, device) == 2045).all()

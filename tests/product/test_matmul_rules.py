@@ -44,9 +44,15 @@ def test_shapes_types_and_strides_follow_numpy(shapes, first, second, data):
     assert type(c) is type(a @ b)
     assert_right(c, a, b)
     assert sf.check_product(a, b, c) == []
-    out = np.full(shapes.result_shape[::-1], np.nan, c.dtype).T
+    out = np.full(shapes.result_shape, np.nan, c.dtype, data.draw(st.sampled_from("CF")))
     assert sf.matmul(a, b, device, out=out) is out
-    assert (out == c).all()
+    assert_right(out, a, b)
+
+
+def test_a_batch_times_one_matrix_is_one_product():
+    a, b, device = normal(1, 5, 4, 3, 20), normal(2, 20, 7), faulty(host.cpu())
+    assert_right(sf.matmul(a, b, device), a, b)
+    assert device.backend.calls == [(1, 60, 20, 7)]
 
 
 @pytest.mark.parametrize(

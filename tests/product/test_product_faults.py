@@ -103,7 +103,7 @@ def test_only_the_bad_tile_is_made_again(shape):
     def spoil(c, inner):
         c[300, 200] += 1
 
-    a, b, device = normal(1, 3, shape[0], 40), normal(2, 40, shape[1]), faulty(host.cpu(), spoil)
+    a, b, device = normal(1, 3, shape[0], 40), normal(2, 3, 40, shape[1]), faulty(host.cpu(), spoil)
     with pytest.warns(RuntimeWarning, match="matrices 2:3, rows 256:384, columns 128:256"):
         assert_right(sf.matmul(a, b, device), a, b)
     assert device.backend.calls[1:] == [(1, 128, 40, 128)]

@@ -81,11 +81,11 @@ def test_the_triton_kernels_compile_to_matrix_instructions_and_no_tf32(target):
 
 
 @on("wgpu")
-@pytest.mark.parametrize("work", [1, 5 * 128**3])
+@pytest.mark.parametrize("work", [1, 2 * 128**3, 4 * 128**3, 13 * 128**3])
 def test_wgsl_submissions_of_any_size_cover_the_product(card, work, monkeypatch):
     multiplier = card.device.backend.multiplier()
     monkeypatch.setattr(type(multiplier), "_work", property(lambda _: work, lambda *_: None), False)
-    a, b = normal(1, 3, 200, 20), normal(2, 3, 20, 30)
+    a, b = normal(1, 3, 200, 20), normal(2, 3, 20, 260)
     assert_right(card.honest(a, b, check=False), a, b)
 
 

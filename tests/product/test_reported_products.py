@@ -36,7 +36,8 @@ def test_a_repeated_product_is_always_the_same(bench):
     a, b = ones(1, 2045), ones(2045, 2051)
     if bench.interpreted:
         b = b[:, :67]
-    for _ in range(1 if bench.interpreted else 20):  # test_big_products repeats it 10,000 times
+    emulated = bench.device.info.kind == "software"
+    for _ in range(2 if emulated else 20):  # test_big_products repeats it 10,000 times
         assert (bench.honest(a, b) == 2045).all()
 
 

@@ -1,7 +1,7 @@
 """NumPy's rules for the shapes and types of a product, and access to its matrices by number."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,18 +15,24 @@ class Stack:
     """An array's matrices, numbered as in a C-ordered batch of the given shape."""
 
     def __init__(self, array: Array, batch: tuple[int, ...]) -> None:
-        self._shared = math.prod(array.shape[:-2]) == 1
+        self.shared = math.prod(array.shape[:-2]) == 1
         sides = tuple(array.shape[-2:])
-        if self._shared:
+        if self.shared:
             self._array = array[(0,) * (array.ndim - 2)][None]
             return
         if tuple(array.shape[:-2]) != batch:
             array = namespace(array).broadcast_to(array, batch + sides)
         array = array[tuple(0 if length == 1 else slice(None) for length in batch)]
-        strides = array.strides if on_host(array) else array.stride()
-        if all(strides[i - 1] == strides[i] * array.shape[i] for i in range(1, array.ndim - 2)):
-            array = array.reshape(math.prod(batch), *sides)  # a view, as the batch is evenly spaced
+        if _evenly_spaced(array, array.ndim - 2):
+            array = array.reshape(math.prod(batch), *sides)
         self._array = array
+
+    def as_one_matrix(self) -> Array | None:
+        """A view with each matrix below the last, if their strides allow one."""
+        array = self._array
+        if array.ndim > 3 or not (array.shape[1] == 1 or _evenly_spaced(array, 2)):
+            return None
+        return array.reshape(array.shape[0] * array.shape[1], array.shape[2])
 
     def read(self, matrices: slice, rows: slice, columns: slice) -> Array:
         """(count, rows, columns), where count is 1 if the whole batch shares one matrix."""
@@ -38,11 +44,17 @@ class Stack:
         self._array[index] = beside(values, self._array)
 
     def _locate(self, matrices: slice) -> tuple[object, ...]:
-        if self._shared:
+        if self.shared:
             return (slice(None),)
         if self._array.ndim == 3:
             return (matrices,)
         return np.unravel_index(np.arange(matrices.start, matrices.stop), self._array.shape[:-2])
+
+
+def _evenly_spaced(array: Array, axes: int) -> bool:
+    """Whether so many leading axes can become one without a copy."""
+    strides = array.strides if on_host(array) else array.stride()
+    return all(strides[i - 1] == strides[i] * array.shape[i] for i in range(1, axes))
 
 
 @dataclass(frozen=True)
@@ -96,6 +108,16 @@ class Operands:
     @property
     def whole(self) -> Tile:
         return Tile(slice(0, math.prod(self.batch)), slice(0, self.rows), slice(0, self.columns))
+
+    def folded(self) -> "Operands":
+        """A batch times one matrix as a single tall product, which is far quicker, if it can be.
+
+        The result has the same values in the same C order, in another shape.
+        """
+        tall = self.a.as_one_matrix() if self.b.shared and not self.a.shared else None
+        if tall is None:
+            return self
+        return replace(self, a=Stack(tall, ()), batch=(), rows=len(tall), vectors=(False, False))
 
     def stack_of(self, result: Array) -> Stack:
         """A view of an array that has the result's shape."""

@@ -103,6 +103,7 @@ class Runner:
         operands = self._operands
         a, b = (fetch(x, operands.dtype, self._tensor) for x in operands.read(tile, inner))
         work = tile.size * a.shape[2]
+        check: Check | None
         if self._check and on_host(a) and self.limits.concurrent and work >= _WORTH_A_THREAD:
             with ThreadPoolExecutor(1) as pool:
                 checking = pool.submit(Check, a, b, self._rounding, self._project)

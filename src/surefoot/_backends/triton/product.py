@@ -60,14 +60,12 @@ class TritonMultiplier:
             if precision == "auto" and x.dtype == torch.float32 and self._may_split:
                 c = self._split_product(x, y)
             if c is None:
-                c = torch.matmul(x, y) if x.dtype == torch.float64 else self._plain(x, y, "ieee")
+                c = self._plain(x, y, "ieee")
                 method = str(c.dtype).removeprefix("torch.")
             return Product(_download(c) if on_host(a) else c, method)
 
     def project(self, x: Array, vectors: Array) -> Array:
         with self._card.in_use():
-            if x.dtype == torch.float64:
-                return torch.matmul(x, vectors)
             return self._plain(x, vectors, self._projection)
 
     def _place(self, x: Array) -> Any:
@@ -80,11 +78,16 @@ class TritonMultiplier:
             return transfer.upload(x[0], self._card.device)[None]
         return transfer.upload(x, self._card.device)
 
-    def _poisoned(self, *shape: int) -> torch.Tensor:
-        return torch.full(shape, torch.nan, dtype=torch.float32, device=self._card.device)
+    def _poisoned(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.full(shape, torch.nan, dtype=dtype, device=self._card.device)
 
     def _plain(self, a: torch.Tensor, b: torch.Tensor, precision: str) -> torch.Tensor:
         count, rows, inner, columns = max(len(a), len(b)), *a.shape[1:], b.shape[2]
+        if a.dtype == torch.float64:  # which no setting of torch narrows
+            return torch.bmm(
+                *(x.expand(count, -1, -1) for x in (a, b)),
+                out=self._poisoned(count, rows, columns, dtype=a.dtype),
+            )
         if rows <= tuning.FEW_COLUMNS < columns:
             return self._plain(b.mT, a.mT, precision).mT
         on_matrix_units = precision != "ieee" or b.dtype == torch.float16
@@ -116,8 +119,7 @@ class TritonMultiplier:
         if not _holds(x, y, inner):
             return None
         block = tuning.split_block(self._card.hopper)
-        parts = (x.high, block.rows), (x.low, block.rows)
-        parts += (y.high, block.columns), (y.low, block.columns)  # type: ignore[assignment]
+        parts = zip((*x[:2], *y[:2]), 2 * [block.rows] + 2 * [block.columns], strict=True)
         kernels.split_product[(count * -(-rows // block.rows) * -(-columns // block.columns),)](
             *(TensorDescriptor.from_tensor(part, [lines, block.step]) for part, lines in parts),
             *(x.peaks, y.peaks, c, rows, columns, x.high.shape[1]),

@@ -45,8 +45,10 @@ class Matrices(NamedTuple):
     row: int
     column: int
 
-    def starting_at(self, matrix: int, row: int) -> "Matrices":
-        return self._replace(offset=self.offset + matrix * self.matrix + row * self.row)
+    def at(self, matrix: int, row: int, column: int) -> "Matrices":
+        """The part that starts there."""
+        skipped = matrix * self.matrix + row * self.row + column * self.column
+        return self._replace(offset=self.offset + skipped)
 
 
 def product_dispatch(
@@ -107,23 +109,25 @@ class WgpuMultiplier:
         groups = min(-(-target.size // 4096), runtime.limits.grid)
         runtime.submit([runtime.dispatch(runtime.pipeline(_POISON), [target], (groups,))])
         runtime.wait()  # or the uploads would count as part of the first submission's time
-        bands, band_work = -(-rows // SIDE), SIDE * -(-columns // SIDE) * SIDE * max(inner, SIDE)
-        done = 0
-        while done < count * bands:
-            matrix, band = divmod(done, bands)
-            affordable = max(1, self._work // band_work)
-            if band == 0 and affordable >= bands:
-                height, depth = bands, min(affordable // bands, count - matrix, runtime.limits.grid)
-            else:
-                height, depth = min(affordable, bands - band), 1
-            top = band * SIDE
-            part = product_dispatch(
-                runtime,
-                *(a.starting_at(matrix, top), b.starting_at(matrix, 0), c.starting_at(matrix, top)),
-                (depth, min(height * SIDE, rows - top), inner, columns),
+        down, across = -(-rows // SIDE), -(-columns // SIDE)
+        done, group_work = 0, SIDE * SIDE * max(inner, SIDE)
+        while done < count * down * across:
+            # Whole matrices if they fit in a submission, or else whole bands, or part of one.
+            matrix, band, group = done // (down * across), done // across % down, done % across
+            groups = max(1, self._work // group_work)
+            width = min(groups, across - group)
+            height = min(groups // across, down - band) if width == across else 1
+            whole = (height, width) == (down, across)
+            depth = (
+                min(groups // (down * across), count - matrix, runtime.limits.grid) if whole else 1
             )
-            self._run(part, depth * height * band_work)
-            done += depth * height
+            top, left = band * SIDE, group * SIDE
+            corners = a.at(matrix, top, 0), b.at(matrix, 0, left), c.at(matrix, top, left)
+            part = depth, min(height * SIDE, rows - top), inner, min(width * SIDE, columns - left)
+            self._run(
+                product_dispatch(runtime, *corners, part), depth * height * width * group_work
+            )
+            done += depth * height * width
 
     def _run(self, part: Dispatch, work: int) -> None:
         """Also learns how much work fits in a submission."""
