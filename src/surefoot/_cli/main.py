@@ -21,6 +21,7 @@ COMMANDS = {
     "verify": ("verify", "measure the recall of another tool's answers"),
     "check-product": ("check_product", "find the wrong tiles of a matrix product"),
     "devices": ("devices", "list the devices that surefoot can use"),
+    "doctor": ("doctor", "find out why a device is missing, wrong, slow or busy while idle"),
     "run": ("run", "start a program so that an idle AMD card stays idle"),
     "bench": ("bench", "time surefoot beside the peers that are installed"),
 }

@@ -1,0 +1,232 @@
+"""Runs the checks in order."""
+
+import os
+import platform
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Protocol
+
+from surefoot import _settings
+from surefoot._devices import host
+from surefoot._devices.device import Device
+from surefoot._devices.isolated import IsolatedDevice
+from surefoot._doctor import (
+    arithmetic,
+    contain,
+    displays,
+    frameworks,
+    idle,
+    install,
+    inventory,
+    saved,
+    speed,
+    steps,
+)
+from surefoot._doctor.privacy import Scrubber
+from surefoot._doctor.results import Report, Result, Section, Status
+from surefoot._errors import DeviceUnavailableError
+from surefoot._protocol import DeviceInfo
+
+# How many deadlines a check of --full may take.
+_FULL_PATIENCE = 10
+# By name and not by prefix, so that no secret in the environment can reach a report.
+_VARIABLES = (
+    *(f"SUREFOOT_{name}" for name in ("DEVICE", "THREADS", "ISOLATE", "QUEUES", "CPU_KERNEL")),
+    *(f"{name}_VISIBLE_DEVICES" for name in ("CUDA", "HIP", "ROCR")),
+    *("ZE_AFFINITY_MASK", "GPU_MAX_HW_QUEUES", "HSA_OVERRIDE_GFX_VERSION", "OMP_NUM_THREADS"),
+    *("CUDA_LAUNCH_BLOCKING", "NVIDIA_TF32_OVERRIDE", "VK_DRIVER_FILES", "VK_ICD_FILENAMES"),
+)
+
+
+class Listener(Protocol):
+    def section(self, section: Section) -> None: ...
+
+    def result(self, result: Result) -> None: ...
+
+
+@dataclass
+class Examination:
+    names: Sequence[str] = ("all",)
+    full: bool = False
+    earlier: saved.Saved | None = None
+    listener: Listener | None = None
+    """Hears of each section and result as it comes."""
+
+    _report: Report = field(default_factory=Report, init=False)
+    _scrub: Scrubber = field(default_factory=Scrubber, init=False)
+    _displays: displays.Displays = field(default=displays.Displays(None, ""), init=False)
+    _cpu_rates: speed.Rates | None = field(default=None, init=False)
+
+    def run(self) -> Report:
+        _settings.check_environment()
+        self._note(_system_facts())
+        self._section(Section("Install"), install.checks())
+        self._section(Section("Devices"), self._devices())
+        chosen = dict.fromkeys(info for name in self.names for info in inventory.resolve(name))
+        if chosen and host.cpu_info() not in chosen:
+            self._time_the_cpu()
+        for info in sorted(chosen, key=lambda info: info.name != "cpu"):  # it is the yardstick
+            self._section(Section(info.name, info.name, info.model), self._device(info))
+        if self.full:
+            cpu_only = all(info.kind in ("cpu", "software") for info in chosen)
+            self._section(Section("Other libraries"), frameworks.checks(cpu_only, _FULL_PATIENCE))
+        return self._report
+
+    def _section(self, section: Section, results: Iterable[Result]) -> None:
+        section, started = self._scrub(section), time.monotonic()
+        self._report.sections.append(section)
+        if self.listener:
+            self.listener.section(section)
+        for result in map(self._scrub, results):
+            section.results.append(result)
+            self._note(_facts_in(result, section.device))
+            if self.listener:
+                self.listener.result(result)
+        section.seconds = round(time.monotonic() - started, 2)
+
+    def _note(self, facts: dict[str, str]) -> None:
+        self._report.facts.update(self._scrub(facts))
+
+    def _devices(self) -> Iterator[Result]:
+        yield inventory.listing()
+        yield inventory.automatic()
+        yield from inventory.missing(self.names)
+        with contain.helper("the search for displays") as worker:
+            try:
+                self._displays = contain.call(worker, displays.read, displays.CONNECTORS)
+            except Exception as error:  # a desktop's libraries fail in ways of their own
+                self._displays = displays.Displays(None, str(error))
+        yield displays.judge(self._displays)
+
+    def _time_the_cpu(self) -> None:
+        try:
+            device = contain.open_isolated(host.cpu_info())
+        except (ImportError, DeviceUnavailableError):  # the install checks have said why
+            return
+        try:
+            _attempt("speed", partial(self._speed, device))
+        finally:
+            device.worker.end()
+
+    def _device(self, info: DeviceInfo) -> Iterator[Result]:
+        # First, while the card is still cool and nothing of the doctor's has opened it.
+        resting, stop = _attempt("idle", partial(idle.checks, info))
+        if isinstance(stop, DeviceUnavailableError):
+            resting, opening, device = [], resting, None
+        elif stop:
+            opening, device = [], None
+        else:
+            opening, stop, device = self._open(info)
+        yield from (replace(result, check="opens") for result in opening)
+
+        patience = _FULL_PATIENCE if self.full else 1
+        checks: dict[str, Callable[[Any], list[Result]]] = {
+            "neighbours": lambda device: [contain.on_device(device, arithmetic.neighbours)],
+            "products": lambda device: [
+                contain.on_device(device, arithmetic.products, self.full, patience=patience)
+            ],
+            "precision": lambda device: [contain.on_device(device, arithmetic.precision)],
+            "rounding": lambda device: [contain.on_device(device, arithmetic.rounding)],
+            "small steps": self._steps,
+            "speed": self._speed,
+        }
+        try:
+            yield from resting
+            for check, run in checks.items():
+                if stop:
+                    why = "hung" if isinstance(stop, contain.HungError) else "does not open"
+                    yield Result(check, Status.NOT_APPLICABLE, f"not run: the device {why}")
+                else:
+                    results, stop = _attempt(check, partial(run, device))
+                    yield from results
+        finally:
+            if device is not None:
+                device.worker.end()
+
+    def _open(self, info: DeviceInfo) -> tuple[list[Result], Exception | None, Any]:
+        started = time.monotonic()
+        device = None
+        try:
+            device = contain.open_isolated(info)
+            driver = contain.on_device(device, _driver)
+        except Exception as error:  # mismatched packages and drivers fail in every way there is
+            return [contain.failure("opens", error)], error, device
+        seconds = time.monotonic() - started
+        summary = f"in {seconds:.1f} s, through {driver}"
+        figures = {"seconds": seconds, "driver": driver}
+        return [Result("opens", Status.PASS, summary, figures=figures)], None, device
+
+    def _steps(self, device: IsolatedDevice) -> list[Result]:
+        info = device.info
+        timings = contain.on_device(device, steps.measure)
+        result = steps.judge(timings, self._displays, on_gpu=info.kind != "cpu")
+        if self.earlier is None:
+            return [result]
+        model = self._scrub(info.model)
+        return [result, saved.compare(self.earlier, info.name, model, result, self._report.facts)]
+
+    def _speed(self, device: IsolatedDevice) -> list[Result]:
+        info = device.info
+        if info.backend == "reference":
+            return [Result("speed", Status.NOT_APPLICABLE, "it is not meant to be fast")]
+        rates, yardstick = contain.on_device(device, speed.measure), self._cpu_rates
+        if info.name == "cpu":
+            self._cpu_rates = rates
+        return [speed.judge(info, rates, yardstick)]
+
+
+def _attempt(check: str, run: Callable[[], list[Result]]) -> tuple[list[Result], Exception | None]:
+    """Its results, and the error if that makes further checks of the device pointless."""
+    try:
+        return run(), None
+    except Exception as error:  # whatever a broken device raises is a finding
+        fatal = isinstance(error, contain.HungError | DeviceUnavailableError)
+        return [contain.failure(check, error)], error if fatal else None
+
+
+def _driver(device: Device) -> str:
+    backend: Any = device.backend
+    if device.info.backend == "wgpu":
+        adapter = backend.runtime.adapter
+        return f"{adapter.api}, driver {adapter.driver}" if adapter.driver else str(adapter.api)
+    if device.info.backend == "triton":
+        import torch
+
+        versions = {"ROCm": "hip", "CUDA": "cuda", "oneAPI": "xpu"}
+        found = (
+            f" and {k} {v}" for k in versions if (v := getattr(torch.version, versions[k], ""))
+        )
+        return "Triton" + next(found, "")
+    return "the native core" if device.info.backend == "cpu" else "NumPy"
+
+
+def _system_facts() -> dict[str, str]:
+    import psutil
+
+    release = platform.mac_ver()[0] or platform.release()
+    facts = {
+        "system": f"{platform.system()} {release} {platform.machine()}",
+        "Python": platform.python_version(),
+        "threads": str(_settings.threads()),
+    }
+    try:
+        if battery := psutil.sensors_battery():
+            facts["power source"] = "mains" if battery.power_plugged else "battery"
+    except (AttributeError, OSError):  # not every system has the means to ask
+        pass
+    return facts | {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+
+
+def _facts_in(result: Result, device: str | None) -> dict[str, str]:
+    figures = result.figures
+    if "versions" in figures:
+        return dict(figures["versions"])
+    if "driver" in figures:
+        return {f"driver of {device}": figures["driver"]}
+    if "list" in figures:
+        return {"devices": "; ".join(each["model"] for each in figures["list"])}
+    return {
+        key: "; ".join(figures[key]) or "none" for key in ("drivers", "displays") if key in figures
+    }

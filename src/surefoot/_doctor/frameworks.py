@@ -1,0 +1,103 @@
+"""The products of the installed torch and JAX themselves, each in a process of its own."""
+
+import importlib.util
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from surefoot._arrays import HostArray
+from surefoot._doctor import arithmetic, contain
+from surefoot._doctor.arithmetic import Multiply
+from surefoot._doctor.results import Result, Status
+
+# JAX would otherwise take most of the card's memory.
+_ENVIRONMENT = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+_PRECISION_SIDE = 1024
+_FOR_FULL_PRECISION = {
+    "torch": "Call torch.set_float32_matmul_precision('highest'), and unset "
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE.",
+    "jax": "Set JAX_DEFAULT_MATMUL_PRECISION=highest, or pass precision='highest'.",
+}
+
+
+def checks(cpu_only: bool, patience: float) -> Iterator[Result]:
+    for name in _PLACES:
+        if importlib.util.find_spec(name) is None:
+            yield Result(name, Status.NOT_APPLICABLE, "not installed")
+            continue
+        with contain.helper(name, _ENVIRONMENT) as worker:
+            try:
+                arguments = (name, cpu_only, arithmetic.FULL_SIDE)
+                results = contain.call(worker, _examine, *arguments, patience=patience)
+            except Exception as error:  # mismatched packages and drivers fail in every way there is
+                results = [contain.failure(name, error)]
+        yield from results
+
+
+def _examine(name: str, cpu_only: bool, side: int) -> list[Result]:
+    places = _PLACES[name](cpu_only)
+    return [judge(name, place, usual, strict, side) for place, usual, strict in places]
+
+
+def judge(name: str, place: str, usual: Multiply, strict: Multiply, side: int) -> Result:
+    """`usual` has the framework's settings as they stand, and `strict` asks for all of float32."""
+    remedy = f"Use sf.matmul, which repairs such tiles, or test {name}'s with sf.check_product."
+    result = arithmetic.repeat_products(name, strict, side, [remedy])
+    bits = arithmetic.bits_kept(usual, _PRECISION_SIDE)
+    status, remedies = result.status, result.remedies
+    if bits < arithmetic.FLOAT32_BITS:
+        status = Status.WARN if status is Status.PASS else status
+        remedies = [*remedies, f"{_FOR_FULL_PRECISION[name]} Products will be slower."]
+    summary = (
+        f"on {place}: {result.summary} at its highest precision; "
+        f"by default {arithmetic.describe_bits(bits)}"
+    )
+    figures = {**result.figures, "place": place, "bits": bits}
+    return Result(name, status, summary, result.details, remedies, figures)
+
+
+def _torch(cpu_only: bool) -> Iterator[tuple[str, Multiply, Multiply]]:
+    import torch
+
+    @contextmanager
+    def highest() -> Iterator[None]:
+        before = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("highest")
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision(before)
+
+    places = []
+    if not cpu_only:
+        for kind in ("cuda", "xpu"):
+            runtime: Any = getattr(torch, kind, None)
+            if runtime and runtime.is_available():
+                places += [f"{kind}:{number}" for number in range(runtime.device_count())]
+        places += ["mps"] * torch.backends.mps.is_available()
+    for place in places or ["cpu"]:
+
+        def multiply(a: HostArray, b: HostArray, place: str = place) -> HostArray:
+            return np.asarray((torch.from_numpy(a).to(place) @ torch.from_numpy(b).to(place)).cpu())
+
+        yield place, multiply, highest()(multiply)
+
+
+def _jax(cpu_only: bool) -> Iterator[tuple[str, Multiply, Multiply]]:
+    import jax
+
+    def multiplier(place: Any, precision: str | None) -> Multiply:
+        return lambda a, b: np.asarray(
+            jax.numpy.matmul(*jax.device_put((a, b), place), precision=precision)
+        )
+
+    for place in jax.local_devices(backend="cpu" if cpu_only else None):
+        yield f"{place.platform}:{place.id}", multiplier(place, None), multiplier(place, "highest")
+
+
+_PLACES: dict[str, Callable[[bool], Iterator[tuple[str, Multiply, Multiply]]]] = {
+    "torch": _torch,
+    "jax": _jax,
+}

@@ -1,0 +1,275 @@
+"""Whether a card rests while a program holds it open and waits."""
+
+import os
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any, cast
+
+import numpy as np
+
+from surefoot import _queues, _settings
+from surefoot._devices.device import Device
+from surefoot._doctor import contain, telemetry
+from surefoot._doctor.results import Result, Status
+from surefoot._doctor.telemetry import Card, Trace
+from surefoot._matmul import matmul
+from surefoot._protocol import DeviceInfo
+
+BEFORE, ONE, TWO, AFTER = "before opening", "one queue", "two queues", "after release"
+
+# NVML averages over as much as a second. A card that still looks busy is given longer.
+SETTLE_SECONDS, WINDOW_SECONDS, LONGEST_SECONDS = 1.0, 0.4, 4.0
+# Per cent. A desktop's compositor stays under the first; the ROCm fault reads 100.
+_BUSY, _STUCK = 25, 75
+# Power drifts with temperature, so a rise counts only beyond both of these.
+_POWER_FACTOR, _POWER_WATTS = 1.25, 5.0
+
+_RELEASE = (
+    "Let surefoot end an idle context: sf.configure(isolate=True, idle_timeout=60). The next call "
+    "then takes seconds longer, to open the card and load the data again."
+)
+_ROCM_REMEDIES = [
+    f"Set {_queues.VARIABLE}=1, as surefoot does by default, or start a program with `surefoot "
+    "run -- COMMAND`. Its streams then no longer overlap.",
+    "Use Vulkan instead: a wgpu device here, or a program's Vulkan build. surefoot then has no "
+    "matrix units.",
+    "Boot with amdgpu.sched_policy=2. That covers every program, but the console lags.",
+    "On RDNA4 (gfx12) only, MES firmware 0x8b or later ends the fault.",
+]
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class Level:
+    """The medians at the end of a phase."""
+
+    load: float | None
+    watts: float | None
+    memory: float | None
+
+
+def checks(info: DeviceInfo) -> list[Result]:
+    """The device must be closed, and is left so."""
+    if info.kind in ("cpu", "software"):
+        return [Result("idle", Status.NOT_APPLICABLE, "it is not a GPU")]
+    with contain.helper("telemetry") as worker:
+        try:
+            cards = telemetry.sysfs_cards(info.vendor)
+            recorder = worker.host(telemetry.Recorder, info.vendor, cards)
+        except telemetry.NoTelemetryError as error:
+            return [Result("idle", Status.NOT_APPLICABLE, str(error))]
+        phases, wanted = _go_through_phases(info, recorder)
+        trace = _identify(recorder.traces(), wanted, phases)
+    if trace is None:
+        why = f"no one card in the {info.vendor} telemetry can be told to be this one"
+        return [Result("idle", Status.NOT_APPLICABLE, why)]
+    return judge(info, trace, phases)
+
+
+def _go_through_phases(info: DeviceInfo, recorder: Any) -> tuple[list[Phase], Card]:
+    phases = [_rest(BEFORE, recorder, None)]
+    with _opened(info, queues=1) as device:
+        card = contain.on_device(device, _work_on_one_queue)
+        phases.append(_rest(ONE, recorder, card))
+        if info.backend == "triton" and not _is_rocm(info):
+            contain.on_device(device, _work_on_two_queues)
+            phases.append(_rest(TWO, recorder, card))
+    if _is_rocm(info):  # HIP fixes the number of its queues as it starts
+        with _opened(info, queues=2) as device:
+            contain.on_device(device, _work_on_two_queues)
+            phases.append(_rest(TWO, recorder, card))
+    phases.append(_rest(AFTER, recorder, card, like=phases[0]))
+    return phases, card
+
+
+def _is_rocm(info: DeviceInfo) -> bool:
+    return info.name.startswith("rocm")
+
+
+@contextmanager
+def _opened(info: DeviceInfo, queues: int) -> Iterator[Any]:
+    was_set = _queues.VARIABLE in os.environ
+    with _settings.configure(queues=queues):
+        if not was_set:  # `configure` sets it for this process, and later workers would inherit it
+            os.environ.pop(_queues.VARIABLE, None)
+        device = contain.open_isolated(info)
+        try:
+            yield device
+        finally:
+            device.worker.end()
+
+
+def _work_on_one_queue(device: Device) -> Card:
+    """Also says what the backend knows of the card's place."""
+    backend: Any = device.backend
+    if device.info.backend == "wgpu":
+        matmul(*np.ones((2, 64, 64), np.float32), cast(Any, device))
+        return Card("wgpu", None, backend.runtime.adapter.device_id)
+    import torch
+
+    place = backend.card.device
+    _touch(torch, place)
+    card = getattr(torch, place.type).get_device_properties(place)
+    if not hasattr(card, "pci_bus_id"):
+        return Card("torch", None, getattr(card, "device_id", None))
+    address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}"
+    return Card("torch", address, None)
+
+
+def _work_on_two_queues(device: Device) -> None:
+    import torch
+
+    place = cast(Any, device.backend).card.device
+    runtime = getattr(torch, place.type)
+    _touch(torch, place)
+    with runtime.stream(runtime.Stream(place)):  # torch never destroys a stream
+        _touch(torch, place)
+
+
+def _touch(torch: Any, place: Any) -> None:
+    """An upload, a kernel and a download, none of which needs compiling."""
+    torch.ones(1 << 20).to(place).sum().item()
+
+
+def _rest(name: str, recorder: Any, card: Card | None, like: Phase | None = None) -> Phase:
+    """Wait, within reason, until the card is quiet and its power is as it was in `like`."""
+    start = time.monotonic()
+    time.sleep(SETTLE_SECONDS)
+    while True:
+        time.sleep(WINDOW_SECONDS)
+        phase = Phase(name, start, time.monotonic())
+        traces = [trace for trace in recorder.traces() if card is None or _may_be(trace.card, card)]
+        restless = any(
+            (level(trace, phase).load or 0) >= _BUSY
+            or (like is not None and _risen(level(trace, like).watts, level(trace, phase).watts))
+            for trace in traces
+        )
+        if not restless or phase.end - start >= LONGEST_SECONDS:
+            return phase
+
+
+def _may_be(a: Card, b: Card) -> bool:
+    pairs = ((a.address, b.address), (a.device_id, b.device_id))
+    return all(x == y or None in (x, y) for x, y in pairs)
+
+
+def _identify(traces: list[Trace], card: Card, phases: list[Phase]) -> Trace | None:
+    """wgpu gives no address, so among twins it is the one whose memory filled as it was opened."""
+    traces = [trace for trace in traces if _may_be(trace.card, card)]
+    if len(traces) > 1:
+        used = [[level(trace, phase).memory or 0 for phase in phases] for trace in traces]
+        traces = [t for t, u in zip(traces, used, strict=True) if u[0] < u[1] > u[-1]]
+    return traces[0] if len(traces) == 1 else None
+
+
+def level(trace: Trace, phase: Phase) -> Level:
+    window = [r for r in trace.readings if phase.end - WINDOW_SECONDS <= r.time <= phase.end]
+    columns = ([r[i] for r in window if r[i] is not None] for i in (1, 2, 3))
+    return Level(*(statistics.median(cast(Any, known)) if known else None for known in columns))
+
+
+def _risen(before: float | None, after: float | None) -> bool:
+    if before is None or after is None:
+        return False
+    return after > max(before * _POWER_FACTOR, before + _POWER_WATTS)
+
+
+def judge(info: DeviceInfo, trace: Trace, phases: list[Phase]) -> list[Result]:
+    levels = {phase.name: level(trace, phase) for phase in phases}
+    zero = phases[0].start
+    history = {
+        "source": trace.card.source,
+        "phases": [
+            {"name": p.name, "start": p.start - zero, "end": p.end - zero, **asdict(levels[p.name])}
+            for p in phases
+        ],
+        "readings": [[round(r.time - zero, 3), r.load, r.watts] for r in trace.readings],
+    }
+    loads = {name: each.load for name, each in levels.items()}
+    watts = {name: each.watts for name, each in levels.items()}
+    return [_judge_load(info, loads, trace, history), _judge_power(info, watts, levels, trace)]
+
+
+def _judge_load(
+    info: DeviceInfo, readings: dict[str, float | None], trace: Trace, figures: dict[str, Any]
+) -> Result:
+    def result(status: Status, finding: str, remedies: list[str]) -> Result:
+        return Result("idle load", status, finding, details, remedies, figures)
+
+    loads = {name: value for name, value in readings.items() if value is not None}
+    details = [_by_phase(loads, "%")] if loads else []
+    busy = {name: load for name, load in loads.items() if load >= _BUSY}
+    if BEFORE in busy:
+        remedy = (
+            "Another program is using the card. If that one should be idle, restart it with "
+            "`surefoot run -- COMMAND`." if info.vendor == "AMD" else
+            "End the other programs on the card, and run the doctor again."
+        )  # fmt: skip
+        return result(Status.WARN, "the card is busy before surefoot opens it", [remedy])
+    if busy and BEFORE in loads:
+        first = next(iter(busy))
+        status = Status.FAIL if max(busy.values()) >= _STUCK else Status.WARN
+        when = first if first == AFTER else f"with {first}"
+        finding = f"the card stays at {busy[first]:.0f}% load {when}, with nothing to do"
+        return result(status, finding, _remedies(info, first))
+    if len(loads) < len(readings):
+        return result(Status.NOT_APPLICABLE, _unreadable(trace, "load"), [])
+    if TWO not in loads:
+        details.append("wgpu has only one queue")
+    elif _is_rocm(info) and _queues.VARIABLE in os.environ:
+        details.append(f"with your {_queues.VARIABLE}={os.environ[_queues.VARIABLE]} throughout")
+    return result(Status.PASS, f"the card rests while it is open ({trace.card.source})", [])
+
+
+def _judge_power(
+    info: DeviceInfo, readings: dict[str, float | None], levels: dict[str, Level], trace: Trace
+) -> Result:
+    watts = {name: value for name, value in readings.items() if value is not None}
+    details = [_by_phase(watts, " W")] if watts else []
+    if len(watts) < len(readings):
+        return Result("idle power", Status.NOT_APPLICABLE, _unreadable(trace, "watts"), details)
+    memory = {name: each.memory / 2**20 for name, each in levels.items() if each.memory is not None}
+    details += [_by_phase(memory, " MiB")] if memory else []
+    status, remedies = Status.WARN, []
+    if (levels[BEFORE].load or 0) >= _BUSY:
+        status, finding = Status.NOT_APPLICABLE, "the card was busy before surefoot opened it"
+    elif _risen(watts[ONE], watts.get(TWO)):
+        finding = f"a second queue costs {watts[TWO] - watts[ONE]:.0f} W while idle"
+        remedies = _remedies(info, TWO)
+    elif _risen(watts[BEFORE], watts[AFTER]):
+        finding = f"it draws {watts[AFTER] - watts[BEFORE]:.0f} W more after release than before"
+        remedies = _remedies(info, AFTER)
+    else:
+        status, finding = Status.PASS, "release brings the power back"
+        if _risen(watts[BEFORE], watts[ONE]):
+            finding += f"; an open context costs {watts[ONE] - watts[BEFORE]:.0f} W until then"
+    return Result("idle power", status, finding, details, remedies, {"watts": watts})
+
+
+def _by_phase(values: dict[str, float], unit: str) -> str:
+    return ", ".join(f"{name} {value:,.0f}{unit}" for name, value in values.items())
+
+
+def _unreadable(trace: Trace, quantity: str) -> str:
+    why = trace.problems.get(quantity, f"{trace.card.source} gave no reading in time")
+    return f"it cannot be read ({why})"
+
+
+def _remedies(info: DeviceInfo, phase: str) -> list[str]:
+    if phase == AFTER:
+        return [
+            "No process of the doctor's held the card by then. Some cards take longer to slow "
+            "down; otherwise look for another program on it, or update the driver."
+        ]
+    if phase == TWO:
+        return _ROCM_REMEDIES if _is_rocm(info) else ["Set SUREFOOT_QUEUES=1.", _RELEASE]
+    return [_RELEASE, *(_ROCM_REMEDIES[1:] if _is_rocm(info) else [])]

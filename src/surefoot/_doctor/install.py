@@ -1,0 +1,127 @@
+"""What is installed: packages, drivers, backends, and scikit-learn's patch."""
+
+import importlib.util
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from surefoot import _settings
+from surefoot._devices import host, torch_gpus, wgpu_gpus
+from surefoot._devices.findings import Findings
+from surefoot._devices.worker.supervisor import Worker
+from surefoot._doctor import contain, drivers, packages
+from surefoot._doctor.results import Result, Status
+from surefoot._errors import SurefootError
+
+_VULKAN = (
+    "Install the card's Vulkan driver: on Debian and Ubuntu, libvulkan1 with mesa-vulkan-drivers "
+    "or NVIDIA's own. A container needs the card's device files and graphics libraries too."
+)
+
+
+def checks() -> Iterator[Result]:
+    with _settings.configure(isolate=True), ThreadPoolExecutor(2) as pool:
+        # Each is slow, starts a process of its own under a deadline, and keeps its findings.
+        searches = [pool.submit(backend.find) for backend in (torch_gpus, wgpu_gpus)]
+        with contain.helper("the install checks") as worker:
+            results = [_contained(worker, *check) for check in _IN_A_WORKER.items()]
+        through_torch, through_wgpu = (search.result() for search in searches)
+    vendors = drivers.vendors_present()
+    vendors |= {gpu.vendor for gpu in (*through_torch.usable, *through_wgpu.usable)}
+    yield from results
+    yield _triton(through_torch, vendors & set(torch_gpus.VENDORS.values()))
+    yield _wgpu(through_wgpu, vendors - {gpu.vendor for gpu in through_torch.usable})
+
+
+def _contained(worker: Worker, check: str, run: Callable[[Worker], Result]) -> Result:
+    try:
+        return run(worker)
+    except Exception as error:  # mismatched packages and drivers fail in every way there is
+        return contain.failure(check, error)
+
+
+def _packages(worker: Worker) -> Result:
+    return packages.judge(contain.call(worker, packages.installed))
+
+
+def _drivers(worker: Worker) -> Result:
+    built_for = None
+    if torch_gpus.build() == "cuda" and (spec := importlib.util.find_spec("torch")):
+        built_for = drivers.cuda_of_torch(
+            Path(str(spec.origin)).with_name("version.py").read_text()
+        )
+    return drivers.judge(contain.call(worker, drivers.ask_nvidia), built_for)
+
+
+def _native_core() -> Result:
+    try:
+        with _settings.configure(isolate=False):
+            kernel = host.cpu().backend.kernel.name  # type: ignore[attr-defined]
+    except (ImportError, SurefootError) as error:
+        remedy = "Unset SUREFOOT_CPU_KERNEL, or install surefoot again for this Python."
+        summary = f"the native core does not load: {error}"
+        return Result("cpu backend", Status.FAIL, summary, remedies=[remedy])
+    summary = f"the native core runs its {kernel} kernel"
+    return Result("cpu backend", Status.PASS, summary, figures={"kernel": kernel})
+
+
+def _scikit_learn() -> Result:
+    """A patch lasts for one process, so this sees only one that is applied as Python starts."""
+    if importlib.util.find_spec("sklearn") is None:
+        return Result("scikit-learn", Status.NOT_APPLICABLE, "not installed")
+    from sklearn.neighbors import NearestNeighbors
+
+    from surefoot.sklearn import patch
+
+    # The module in which the code lies, which `functools.wraps` does not disguise.
+    owner = NearestNeighbors.kneighbors.__globals__["__name__"].partition(".")[0]
+    if NearestNeighbors.__module__.partition(".")[0] != "sklearn":
+        owner = NearestNeighbors.__module__.partition(".")[0]
+    figures = {"patched_by": None if owner == "sklearn" else owner}
+    if owner == "surefoot":
+        return Result("scikit-learn", Status.PASS, "patched as Python starts", figures=figures)
+    if owner != "sklearn":
+        summary = f"{owner} patches it as Python starts, so its searches may not reach surefoot"
+        remedy = "Remove that patch from sitecustomize or the .pth file that applies it."
+        return Result("scikit-learn", Status.WARN, summary, [], [remedy], figures)
+    try:
+        with patch("reference"):
+            pass
+    except SurefootError as error:
+        return Result("scikit-learn", Status.FAIL, str(error), figures=figures)
+    summary = "not patched until a program calls surefoot.sklearn.patch(), which fits it"
+    return Result("scikit-learn", Status.PASS, summary, figures=figures)
+
+
+_IN_A_WORKER: dict[str, Callable[[Worker], Result]] = {
+    "packages": _packages,
+    "drivers": _drivers,
+    "scikit-learn": lambda worker: contain.call(worker, _scikit_learn),
+    "cpu backend": lambda worker: contain.call(worker, _native_core),
+}
+
+
+def _triton(found: Findings, vendors: set[str]) -> Result:
+    """`vendors` are those of the cards here that it might drive."""
+    remedies = []
+    if torch_gpus.build() in (None, "cpu") or found.problem == "torch sees no GPU":
+        remedies = [f"For the matrix units of a recent card: {torch_gpus.INSTALL}."]
+    return _backend("triton backend", found, bool(vendors), remedies)
+
+
+def _wgpu(found: Findings, vendors: set[str]) -> Result:
+    """`vendors` are those of the cards here that have no other backend."""
+    return _backend("wgpu backend", found, bool(vendors & set(drivers.VENDORS.values())), [_VULKAN])
+
+
+def _backend(check: str, found: Findings, missed: bool, remedies: list[str]) -> Result:
+    names = [gpu.name for gpu in found.usable]
+    figures = {"devices": names}
+    if found.problem is None:
+        return Result(check, Status.PASS, f"drives {', '.join(names)}", figures=figures)
+    if "failed to start" in found.problem:
+        remedy = "Mend any mismatch above, or install the driver and the package again."
+        return Result(check, Status.FAIL, found.problem, [], [remedy], figures)
+    if missed:
+        return Result(check, Status.WARN, found.problem, [], remedies, figures)
+    return Result(check, Status.NOT_APPLICABLE, found.problem, figures=figures)

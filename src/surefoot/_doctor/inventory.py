@@ -1,0 +1,68 @@
+"""Which devices there are, which one "auto" takes, and which ones the doctor examines."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from surefoot import _settings
+from surefoot._devices import discovery, host, wgpu_gpus
+from surefoot._doctor.results import Result, Status
+from surefoot._protocol import DeviceInfo
+
+
+def reachable() -> list[DeviceInfo]:
+    """As `devices`, and then each card's second name."""
+    return list(dict.fromkeys([*discovery.devices(), *wgpu_gpus.find().usable]))
+
+
+def listing() -> Result:
+    devices, listed = reachable(), discovery.devices()
+    details = []
+    for device in devices:
+        memory = f", {device.memory / 2**30:.1f} GiB" if device.memory else ""
+        note = discovery.reserved(device) if device in listed else "a second way to a card above"
+        line = f"{device.name}: {device.model}, {device.kind}{memory}"
+        details.append(f"{line} ({note})" if note else line)
+    gpus = sum(device.kind not in ("cpu", "software") for device in listed)
+    summary = f"{gpus or 'no'} GPU{'s' * (gpus > 1)} and the CPU"
+    return Result("devices", Status.PASS, summary, details, [], {"list": [*map(asdict, devices)]})
+
+
+def automatic() -> Result:
+    configured = _settings.setting("device")
+    found = resolve("auto")
+    if not found:
+        summary = f"SUREFOOT_DEVICE is {configured!r}, and there is no such device"
+        return Result("auto", Status.FAIL, summary, remedies=["Unset it, or name a device above."])
+    name = ", ".join(device.name for device in found)
+    if configured not in (None, "auto"):
+        summary = f"takes {name}, because SUREFOOT_DEVICE says so"
+    elif name == "cpu":
+        summary = f"takes cpu: {discovery.why_no_gpu()}"
+    else:
+        summary = f"takes {name}, and cpu for jobs that finish before a GPU would start"
+    return Result("auto", Status.PASS, summary, figures={"device": name})
+
+
+def resolve(name: str) -> list[DeviceInfo]:
+    """The devices that a name stands for; none if it is not there. It opens no GPU."""
+    if name == "auto":
+        configured = _settings.setting("device")
+        if configured not in (None, "auto"):
+            return resolve(configured)
+        return resolve("gpu") or [host.cpu_info()]
+    if name == "gpu":
+        return list(discovery.candidates())[:1]
+    if name == "all":
+        return [device for device in discovery.devices() if device.kind != "software"]
+    if name == "reference":
+        return [host.reference().info]
+    return [device for device in reachable() if device.name in (name, f"{name}:0")]
+
+
+def missing(names: Sequence[str]) -> list[Result]:
+    remedy = "Name a device that is listed, or see above why its backend is missing."
+    return [
+        Result("--device", Status.FAIL, f"there is no device {name!r}", remedies=[remedy])
+        for name in names
+        if not resolve(name)
+    ]

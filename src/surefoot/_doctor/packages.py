@@ -1,0 +1,105 @@
+"""Finds compute packages whose versions do not match. It reads metadata, and imports none."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from importlib import metadata
+from typing import NamedTuple
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from surefoot._doctor.results import Result, Status
+
+_SHOWN = ("surefoot", "numpy", "wgpu", "torch", "triton", "jax", "jaxlib", "scikit-learn")
+_WATCHED = re.compile(
+    r"surefoot|numpy|scipy|wgpu|cffi|torch|(pytorch-)?triton.*|jax|jaxlib|jax-(cuda|rocm|metal).*"
+    r"|scikit-learn.*|daal(4py)?|dpctl|dpnp|faiss-.*|mkl|onemkl-.*|dpcpp-cpp-rt"
+    r"|intel-(cmplr|sycl|opencl|openmp|extension-for).*|nvidia-.*|rocm.*"
+)
+# Each set is built together, but not every member pins the others.
+_RELEASED_TOGETHER = (
+    re.compile(r"jaxlib|jax-cuda\d+-(plugin|pjrt)"),
+    re.compile(r"scikit-learn-intelex|daal"),
+    re.compile(r"dpcpp-cpp-rt|intel-(cmplr-lib-rt|cmplr-lib-ur|sycl-rt|opencl-rt)"),
+)
+# Each set installs one module, so the last to be installed overwrites the others' files.
+_RIVALS = (
+    re.compile(r"(pytorch-)?triton(-rocm|-xpu|-windows)?"),
+    re.compile(r"faiss-(cpu|gpu.*)"),
+)
+
+
+class Package(NamedTuple):
+    version: str
+    requirements: list[str]
+
+
+def installed() -> dict[str, Package]:
+    """The watched packages. Of two with one name, the one that Python would import."""
+    found: dict[str, Package] = {}
+    for each in metadata.distributions():
+        fields = each.metadata
+        name = canonicalize_name(fields["Name"]) if fields and "Name" in fields else ""
+        if _WATCHED.fullmatch(name) and name not in found and "Version" in fields:
+            found[name] = Package(fields["Version"], each.requires or [])
+    return dict(sorted(found.items()))
+
+
+def judge(packages: Mapping[str, Package]) -> Result:
+    versions = {name: package.version for name, package in packages.items()}
+    figures = {"versions": versions}
+    listing = _listed(versions, (name for name in _SHOWN if name in versions))
+    broken = [*_unmet(packages), *_out_of_step(versions)]
+    doubled = list(_overwritten(versions))
+    if not broken and not doubled:
+        return Result("packages", Status.PASS, f"versions match: {listing}", figures=figures)
+    problems, remedies = zip(*broken, *doubled, strict=True)
+    status = Status.FAIL if broken else Status.WARN
+    summary = "packages do not match, which can make a GPU hang or vanish"
+    return Result("packages", status, summary, [*problems], [*dict.fromkeys(remedies)], figures)
+
+
+def _unmet(packages: Mapping[str, Package]) -> Iterator[tuple[str, str]]:
+    for name, package in packages.items():
+        for line in package.requirements:
+            try:
+                needed = Requirement(line)
+            except InvalidRequirement:
+                continue
+            # An absent one is no mismatch: conda and system packages leave no such metadata.
+            other = packages.get(canonicalize_name(needed.name))
+            if other is None or (needed.marker and not needed.marker.evaluate({"extra": ""})):
+                continue
+            version = _parsed(other.version)
+            if version and not needed.specifier.contains(version, prereleases=True):
+                wanted = f"{needed.name}{needed.specifier}"
+                problem = f"{name} {package.version} needs {wanted}, but {other.version} is here"
+                yield problem, f'pip install "{wanted}"'
+
+
+def _out_of_step(versions: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    for family in _RELEASED_TOGETHER:
+        parsed = {name: _parsed(versions[name]) for name in versions if family.fullmatch(name)}
+        if len({(version.major, version.minor) for version in parsed.values() if version}) > 1:
+            problem = f"{_listed(versions, parsed)} must come from one release"
+            yield problem, f"Install one version of {', '.join(parsed)}."
+
+
+def _overwritten(versions: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    for family in _RIVALS:
+        names = [name for name in versions if family.fullmatch(name)]
+        if len(names) > 1:
+            problem = f"{_listed(versions, names)} overwrite each other's files"
+            yield problem, f"pip uninstall {' '.join(names)}; then install the one for your GPU."
+
+
+def _parsed(version: str) -> Version | None:
+    try:
+        return Version(version)
+    except InvalidVersion:
+        return None
+
+
+def _listed(versions: Mapping[str, str], names: Iterable[str]) -> str:
+    return ", ".join(f"{name} {versions[name]}" for name in names)
