@@ -1,4 +1,4 @@
-"""Holds NumPy's BLAS to the `threads` setting."""
+"""Limits the threads of NumPy's BLAS, which has one limit for the whole process."""
 
 import contextlib
 import functools
@@ -9,9 +9,8 @@ from surefoot._locks import Lock
 from surefoot._settings import setting
 
 _lock = Lock()
-# The limit is the whole process's, so the last call to leave is the one that lifts it.
-_limits: list[Any] = []
-_users = 0
+_wanted: list[int] = []
+_first_limiter: list[Any] = []
 
 
 @functools.cache
@@ -22,21 +21,23 @@ def _libraries() -> Any:
 
 
 @contextlib.contextmanager
-def blas_threads() -> Iterator[None]:
-    """Changes nothing unless the user has set `threads`."""
-    global _users
-    most = setting("threads")
+def blas_threads(most: int | None = None) -> Iterator[None]:
+    """By default to the `threads` setting, if there is one. The lowest limit in force wins."""
+    most = most or setting("threads")
     if most is None:
         yield
         return
     with _lock:
-        if not _users:
-            _limits.append(_libraries().limit(limits=most))
-        _users += 1
+        limiter = _libraries().limit(limits=min([*_wanted, most]))
+        if not _wanted:
+            _first_limiter.append(limiter)
+        _wanted.append(most)
     try:
         yield
     finally:
         with _lock:
-            _users -= 1
-            if not _users:
-                _limits.pop().restore_original_limits()
+            _wanted.remove(most)
+            if _wanted:
+                _libraries().limit(limits=min(_wanted))
+            else:
+                _first_limiter.pop().restore_original_limits()

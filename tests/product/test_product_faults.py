@@ -198,3 +198,11 @@ def test_running_out_of_memory_makes_the_tiles_smaller():
 
     with pytest.raises(MemoryError, match="full"):
         sf.matmul(a, b, faulty(host.cpu(), no_memory, ALWAYS))
+
+
+def test_the_check_that_runs_beside_a_gpu_catches_faults_too():
+    a, b = normal(1, 1501, 1500), normal(2, 1400, 1500).T
+    with sf.configure(threads=2):
+        device = faulty(host.cpu(), faults.flipped_bit, concurrent=True)
+        assert_right(repaired(sf.matmul, a, b, device), a, b)
+    assert device.backend.calls[1:] == [(1, 128, 1500, 128)]

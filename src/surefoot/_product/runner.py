@@ -14,7 +14,7 @@ from surefoot._errors import DeviceFaultError, DeviceLostError, OutOfMemoryError
 from surefoot._product.check import Check
 from surefoot._product.floats import FORMATS, Rounding, summed_in
 from surefoot._product.operands import Operands, fetch
-from surefoot._product.screen import project_on_host
+from surefoot._product.screen import project_beside_transfers, project_on_host
 from surefoot._product.tiles import Tile, cut, values_needed
 from surefoot._product_protocol import Multiplier, Product, ProductPrecision, along_rows
 
@@ -65,7 +65,8 @@ class Runner:
         self._isolated = isolated
         resident = not isolated and not on_host(home) and str(home.device) == self.limits.tensors
         self._tensor = home if resident else None
-        self._project = multiplier.project if resident else project_on_host
+        on_the_host = project_beside_transfers if self.limits.concurrent else project_on_host
+        self._project = multiplier.project if resident else on_the_host
         self._bytes = min(self.limits.tile_bytes, sys.maxsize if resident else _MOST_HOST_BYTES)
 
     def drain(self, pending: deque[Tile]) -> Iterator[tuple[Tile, Array]]:

@@ -10,18 +10,22 @@ case is far too wide to see anything; `judge` decides about the suspects.
 import math
 import secrets
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from surefoot._arrays import Array, HostArray, namespace, on_host, to_host
+from surefoot._blas_threads import blas_threads
 from surefoot._product.floats import FORMATS, Rounding, cast, dtype_name, summed_in
 from surefoot._product.tiles import pieces
+from surefoot._settings import threads
 
 Project = Callable[[Array, Array], Array]
 
 VECTORS = 16
 # Bounds the random vectors' memory when a finished product has a very long inner dimension.
 _INNER_AT_ONCE = 1 << 16
+_VALUES_PER_THREAD = 1 << 20
 
 
 def tolerance(rounding: Rounding, inner: int, columns: int) -> float:
@@ -36,6 +40,22 @@ def tolerance(rounding: Rounding, inner: int, columns: int) -> float:
 
 def project_on_host(x: HostArray, vectors: HostArray) -> HostArray:
     return np.asarray(np.matmul(x, vectors))
+
+
+def project_beside_transfers(x: HostArray, vectors: HostArray) -> HostArray:
+    """With threads that sleep when idle. BLAS's own spin, and starve those that feed a GPU."""
+    rows, workers = x.shape[1], min(threads(), x.size // _VALUES_PER_THREAD)
+    if workers < 2:
+        return project_on_host(x, vectors)
+    result = np.empty((max(len(x), len(vectors)), rows, vectors.shape[2]), vectors.dtype)
+
+    def project(span: slice) -> None:
+        with np.errstate(all="ignore"):
+            np.matmul(x[:, span], vectors, out=result[:, span])
+
+    with blas_threads(1), ThreadPoolExecutor(workers) as pool:
+        list(pool.map(project, pieces(slice(0, rows), -(-rows // workers))))
+    return result
 
 
 def fresh_seed() -> int:

@@ -115,9 +115,10 @@ class TritonMultiplier:
         if inner < tuning.SPLIT_FROM_INNER or min(rows, columns) < tuning.SPLIT_FROM_SIDE:
             return None
         x, y = self._split(a), self._split(b.mT)
+        # Nearly all data suits the split, so the card does not wait for the verdict.
+        survey = torch.cat([x.peaks, y.peaks, x.census, y.census]).to("cpu", non_blocking=True)
+        surveyed = None if a.device.type == "cpu" else transfer.event(a.device)
         c = self._poisoned(count, rows, columns)
-        if not _holds(x, y, inner):
-            return None
         block = tuning.split_block(self._card.hopper)
         parts = zip((*x[:2], *y[:2]), 2 * [block.rows] + 2 * [block.columns], strict=True)
         kernels.split_product[(count * -(-rows // block.rows) * -(-columns // block.columns),)](
@@ -127,7 +128,9 @@ class TritonMultiplier:
             BAND=tuning.SPLIT_BAND,
             **block.options(),
         )
-        return c
+        if surveyed is not None:
+            surveyed.synchronize()
+        return c if _holds(survey.numpy().reshape(2, -1), len(x.peaks), inner) else None
 
     def _split(self, x: torch.Tensor) -> _Split:
         count, rows, inner = x.shape
@@ -146,8 +149,10 @@ class TritonMultiplier:
         return _Split(high, low, peaks, census)
 
 
-def _holds(a: _Split, b: _Split, inner: int) -> bool:
+def _holds(survey: HostArray, lines_of_a: int, inner: int) -> bool:
     """Whether every entry's error stays within float32's own bound, inner * u * sum |a b|.
+
+    `survey` has a row of peaks and a row of census counts, with a's lines before b's.
 
     With u = 2^-24, two parts hold a value to 2u of itself and the product of the low parts, which
     is left out, is at most 4u of a term. Truncation in a step of 64 terms costs at most 130u, and
@@ -158,7 +163,7 @@ def _holds(a: _Split, b: _Split, inner: int) -> bool:
     shared * 2^12. Faint values may cost sqrt(inner) u times that, which is what a float32 sum
     loses in practice.
     """
-    peaks, census = (np.split(each, [len(a.peaks)]) for each in _read(a, b))
+    peaks, census = (np.split(each, [lines_of_a]) for each in survey)
     faint, shared = 0, -inner
     for bits, counts in zip(peaks, census, strict=True):
         used = bits > 0
@@ -167,11 +172,6 @@ def _holds(a: _Split, b: _Split, inner: int) -> bool:
         faint += int((counts >> 16).max())
         shared += int((counts[used] & 0xFFFF).min(initial=inner))
     return bool(4 * faint <= inner**0.5 * max(shared, 0))
-
-
-def _read(a: _Split, b: _Split) -> HostArray:
-    """The peaks and the census of both operands, in one transfer."""
-    return np.asarray(torch.cat([a.peaks, b.peaks, a.census, b.census]).cpu()).reshape(2, -1)
 
 
 def _strides(x: torch.Tensor) -> tuple[int, ...]:

@@ -14,7 +14,14 @@ STRONG = tl.constexpr(2.0**6)
 
 
 @triton.jit
-def _corner(tile, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BAND: tl.constexpr):
+def _corner(
+    tile: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BAND: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """(matrix, row, column) of a tile. Tiles go down bands of rows, so that L2 serves them."""
     down, across = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
     matrix, tile = tile // (down * across), tile % (down * across)
@@ -24,28 +31,50 @@ def _corner(tile, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BAND
 
 
 @triton.jit
-def _block(x, matrix, row, column, matrix_stride, row_stride, column_stride):
+def _block(
+    x: tl.tensor,
+    matrix: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    matrix_stride: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+) -> tl.tensor:
     x += matrix.to(tl.int64) * matrix_stride
     return x + row.to(tl.int64)[:, None] * row_stride + column.to(tl.int64)[None, :] * column_stride
 
 
 @triton.jit
-def _two_to(exponent):
+def _two_to(exponent: tl.tensor) -> tl.tensor:
     return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _shift(peak):
+def _shift(peak: tl.tensor) -> tl.tensor:
     """The power of two that scales a row, from the bits of its greatest magnitude."""
     return tl.minimum(PEAK_EXPONENT + 127 - (peak >> 23), 127)
 
 
 @triton.jit
 def plain_product(
-    a, b, c, rows, columns, inner, piece,
-    a_matrix, a_row, a_inner, b_matrix, b_inner, b_column,
-    PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
+    a: tl.tensor,
+    b: tl.tensor,
+    c: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    inner: tl.tensor,
+    piece: tl.tensor,
+    a_matrix: tl.tensor,
+    a_row: tl.tensor,
+    a_inner: tl.tensor,
+    b_matrix: tl.tensor,
+    b_inner: tl.tensor,
+    b_column: tl.tensor,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
     """c[matrix, p] is the float32 product over the p-th `piece` of the inner dimension."""
     matrix, top, left = _corner(tl.program_id(0), rows, columns, ROWS, COLUMNS, 8)
     row, column = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS)
@@ -80,8 +109,16 @@ def plain_product(
 
 @triton.jit
 def find_peaks(
-    x, peaks, rows, inner, x_matrix, x_row, x_inner, ROWS: tl.constexpr, STEP: tl.constexpr
-):
+    x: tl.tensor,
+    peaks: tl.tensor,
+    rows: tl.tensor,
+    inner: tl.tensor,
+    x_matrix: tl.tensor,
+    x_row: tl.tensor,
+    x_inner: tl.tensor,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
     """Raise peaks[matrix, row] to the bits of the row's greatest magnitude; NaN is greatest."""
     matrix, top, first = _corner(tl.program_id(0), rows, inner, ROWS, STEP, 1)
     row, k = top + tl.arange(0, ROWS), first + tl.arange(0, STEP)
@@ -93,9 +130,20 @@ def find_peaks(
 
 @triton.jit
 def split_rows(
-    x, peaks, high, low, census, rows, inner, padded, x_matrix, x_row, x_inner,
-    ROWS: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor,
+    peaks: tl.tensor,
+    high: tl.tensor,
+    low: tl.tensor,
+    census: tl.tensor,
+    rows: tl.tensor,
+    inner: tl.tensor,
+    padded: tl.tensor,
+    x_matrix: tl.tensor,
+    x_row: tl.tensor,
+    x_inner: tl.tensor,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
     """Write each scaled value as high + low, in float16 rows that zeros fill up to `padded`.
 
     census[matrix, row] gains 2^16 for each faint value other than zero, and 1 for each strong one.
@@ -118,9 +166,23 @@ def split_rows(
 
 @triton.jit
 def split_product(
-    a_high, a_low, b_high, b_low, a_peaks, b_peaks, c, rows, columns, padded, a_lines, b_lines,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, BAND: tl.constexpr,
-):  # fmt: skip
+    a_high: tl.tensor,
+    a_low: tl.tensor,
+    b_high: tl.tensor,
+    b_low: tl.tensor,
+    a_peaks: tl.tensor,
+    b_peaks: tl.tensor,
+    c: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    padded: tl.tensor,
+    a_lines: tl.tensor,
+    b_lines: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    BAND: tl.constexpr,
+) -> None:
     """The product of two split operands, given as descriptors with one row or column to a line.
 
     A matrix starts `a_lines` or `b_lines` after the last; 0 shares one among the whole batch.
