@@ -19,7 +19,8 @@ from sklearn.cluster import DBSCAN, OPTICS
 from sklearn.datasets import make_blobs
 from sklearn.neighbors import KNeighborsClassifier, LocalOutlierFactor, NearestNeighbors
 
-import surefoot as sf
+from surefoot._devices.host import cpu_info
+from surefoot._settings import threads
 from surefoot.sklearn import patch, summary
 
 SPEED_UP, SLOW_DOWN = 4, 1.1
@@ -74,7 +75,9 @@ def headline(args):
         for label in ("first call", "second call", "third call"):
             fit, estimator = timed(lambda: NearestNeighbors(algorithm="brute").fit(data))
             search, (distances, _) = timed(lambda it=estimator: it.kneighbors(queries, 100))
-            print(f"10M x 100, 10,000 queries, k=100, {label}: fit {fit:.2f} s, {search=:.2f} s")
+            print(
+                f"10M x 100, 10,000 queries, k=100, {label}: fit {fit:.2f} s, search {search:.2f} s"
+            )
     print(summary())
     same = np.allclose(distances[:32], estimator.kneighbors(queries[:32], 100)[0], rtol=1e-5)
     print(f"same distances as scikit-learn for 32 queries: {same}")
@@ -146,7 +149,7 @@ def main():
     parser.add_argument("--rows", type=int, nargs="+", default=[100, 1000, 10_000, 100_000])
     parser.add_argument("--seconds", type=float, help="how long to repeat each comparison")
     args = parser.parse_args()
-    print(sf.devices()[-1].model)
+    print(f"{cpu_info().model}, {threads()} threads")
     sys.exit(not parts[args.part](args))
 
 

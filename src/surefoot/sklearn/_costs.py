@@ -6,6 +6,7 @@ case. `benchmarks/sklearn_patch.py jobs` checks the outcome.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from joblib import effective_n_jobs
@@ -41,7 +42,7 @@ class _Job:
     rows: int
     dims: int
     queries: int
-    float64: bool
+    dtype: np.dtype[Any]
     by_radius: bool
     metric: str
     on_gpu: bool
@@ -49,10 +50,13 @@ class _Job:
 
     def brute(self, found: float) -> float:
         """scikit-learn's time without a tree, when each query finds so many rows."""
-        pair = {"euclidean": 6, "sqeuclidean": 6, "cosine": 20, "haversine": 90}.get(self.metric, 5)
+        pair = 90 if self.metric == "haversine" else 6
         pair_by_dims = (0.07 if self.metric in _BY_PRODUCT else 0.9) * self.dims
         shared = self.rows * (50 + 2.5 * self.dims + self.queries * (pair + pair_by_dims))
-        return (shared + self.queries * found * 150) / self.their_threads
+        # These miss its compiled loop, and NumPy goes over the whole distance matrix on one core.
+        serial = 8 if self.metric == "cosine" or self.dtype not in (np.float32, np.float64) else 0
+        shared += self.queries * found * 150
+        return self.queries * self.rows * serial + shared / self.their_threads
 
     def tree(self, distances: float, jobs: int) -> float:
         """scikit-learn's time with a tree that computes so many distances for each query."""
@@ -69,7 +73,7 @@ class _Job:
         serial = (
             4e6 + self.rows * 50 + self.queries * (500 + found * (400 if self.by_radius else 50))
         )
-        if self.float64:  # Its range is checked on one core.
+        if self.dtype == np.float64:  # Its range is checked on one core.
             serial += (self.rows + self.queries) * (200 + 6 * self.dims)
         if self.on_gpu:
             return _GPU_START + serial + self.rows * self.dims + (search + pack) / _GPU_CORES
@@ -82,9 +86,9 @@ def why_sklearn_is_faster(search: Search, on_gpu: bool) -> str | None:
     rows, dims = estimator._fit_X.shape
     if search.count < _FEWEST_QUERIES or search.count * rows < _FEWEST_PAIRS:
         return SMALL
-    float64 = search.rows.dtype == np.float64
+    dtype = search.rows.dtype
     job = _Job(
-        rows, dims, search.count, float64, not search.k, search.metric, on_gpu, sklearn_threads()
+        rows, dims, search.count, dtype, not search.k, search.metric, on_gpu, sklearn_threads()
     )
     ours = _MARGIN * job.engine(search.k, 0)
     try:
