@@ -12,7 +12,7 @@ from surefoot._backends.wgpu.rows import GROUP_ROWS, DeviceRows
 from surefoot._bounds import Precision
 
 MOST_WORDS = 1 << 15
-"""In a row. The narrowest scan loops one and a half times for each."""
+"""In a row. The re-scan loops once for each."""
 RUN_BYTES, ENTRY_BYTES, RESCANNED_BYTES, PAIR_BYTES = 16, 8, 144, 8
 MAXIMA_BYTES: dict[Precision, int] = {"int8": 4, "float32": 8}
 

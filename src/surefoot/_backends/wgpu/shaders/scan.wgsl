@@ -14,6 +14,7 @@
 const LANES = BLOCK / 4u;
 const TEAMS = THREADS / BLOCK;
 const STAGED_WORDS = BLOCK / 4u;  // four loads for each thread
+const NEXT_WORD = vec2(4u, LANES);
 
 struct FourSums {
     x: Sums,
@@ -26,19 +27,34 @@ var<workgroup> staged: array<Words, THREADS>;  // [team][word][quarter]
 var<workgroup> swapped: array<vec4<Sum>, THREADS>;
 var<workgroup> checksum: atomic<u32>;
 
-fn fetch(at: u32) -> Words {
-    return Words(rows[at], rows[at + 1u], rows[at + 2u], rows[at + 3u]);
+// A team copies `count` words of its tile to `staged`. Returns this thread's share of their sum.
+fn stage(thread: u32, start: u32, count: u32) -> u32 {
+    let member = thread % BLOCK;
+    if member >= count * 4u {
+        return 0u;
+    }
+    let at = start * 16u + member * 4u;
+    let words = Words(rows[at], rows[at + 1u], rows[at + 2u], rows[at + 3u]);
+    staged[thread] = words;
+    return total(words.a + words.b + words.c + words.d);
 }
 
-fn advance_all(sums: FourSums, own_rows: u32, own_codes: u32, word: u32) -> FourSums {
-    let words = staged[own_rows + word * 4u];
-    let four = codes[own_codes + word * LANES];
+// `at` is where this thread's next rows are in `staged`, and its next codes in `codes`.
+fn one_word(sums: FourSums, at: vec2<u32>) -> FourSums {
+    let words = staged[at.x];
+    let four = codes[at.y];
     return FourSums(
         advance(sums.x, words, four.x),
         advance(sums.y, words, four.y),
         advance(sums.z, words, four.z),
         advance(sums.w, words, four.w),
     );
+}
+
+// NVIDIA adds two dot products to a sum in one instruction, if no branch lies between them: in
+// pairs an H100 scans int8 at 85 Top/s, and a word at a time at 56.
+fn two_words(sums: FourSums, at: vec2<u32>) -> FourSums {
+    return one_word(one_word(sums, at), at + NEXT_WORD);
 }
 
 fn tile_checksum(tile: Tile) -> u32 {
@@ -52,49 +68,52 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
     let member = thread % BLOCK;
     let lane = member % LANES;
     let quarter = member / LANES;
-    let first_run = (params.first + id.y) * TEAMS * params.shelves + params.shelf;
+    let first_shelved = (params.first + id.y) * TEAMS;
+    let shelved_runs = params.runs / params.shelves;
+    let first_run = first_shelved * params.shelves + params.shelf;
     let run = first_run + team * params.shelves;
     let slot = id.x * BLOCK + member;
     let block_start = params.first_slot + id.x * BLOCK;
-    let lane_codes = block_start / 4u * params.words + lane;
 
     if thread == 0u {
         atomicStore(&checksum, 0u);
     }
     workgroupBarrier();
 
+    // Odd words go first, so that the main loop has whole turns and whole stagings left.
+    let first_staged = (params.words - 1u) % STAGED_WORDS + 1u;
+    let odd_words = (params.words - 1u) % 4u + 1u;
+    let origin = vec2(team * BLOCK + quarter, block_start / 4u * params.words + lane);
+
     var bounds = vec2(NOTHING);
     var digest = 0u;
     var seen = 0u;
-    for (var passed = 0u; first_run + passed < params.tiles; passed += params.runs) {
-        let present = run + passed < params.tiles;
-        let at = select(first_run, run, present) + passed;
-        let tile_start = at / params.shelves * params.words * 16u;
+    for (var turn = 0u; first_run + turn * params.runs < params.tiles; turn++) {
+        let present = run + turn * params.runs < params.tiles;
+        let at = select(first_run, run, present) + turn * params.runs;
+        let shelved = first_shelved + select(0u, team, present) + turn * shelved_runs;
 
-        var sums = FourSums();
-        for (var start = 0u; start < params.words; start += STAGED_WORDS) {
-            let count = min(STAGED_WORDS, params.words - start);
-            if start > 0u {
+        var read = stage(thread, shelved * params.words, first_staged);
+        workgroupBarrier();
+        var sums: FourSums;
+        if odd_words % 2u == 1u {
+            sums = one_word(FourSums(), origin);
+        } else {
+            sums = two_words(FourSums(), origin);
+        }
+        if odd_words > 2u {
+            sums = two_words(sums, origin + (odd_words - 2u) * NEXT_WORD);
+        }
+        var next = origin + odd_words * NEXT_WORD;
+        for (var word = odd_words; word < params.words; word += 4u) {
+            if (params.words - word) % STAGED_WORDS == 0u {
                 workgroupBarrier();
+                read += stage(thread, shelved * params.words + word, STAGED_WORDS);
+                workgroupBarrier();
+                next.x = origin.x;
             }
-            if member < count * 4u {
-                let words = fetch(tile_start + start * 16u + member * 4u);
-                staged[thread] = words;
-                seen += select(0u, total(words.a + words.b + words.c + words.d), present);
-            }
-            workgroupBarrier();
-            let own_rows = team * BLOCK + quarter;
-            let own_codes = lane_codes + start * LANES;
-            var word = 0u;
-            for (; word + 4u <= count; word += 4u) {
-                sums = advance_all(sums, own_rows, own_codes, word);
-                sums = advance_all(sums, own_rows, own_codes, word + 1u);
-                sums = advance_all(sums, own_rows, own_codes, word + 2u);
-                sums = advance_all(sums, own_rows, own_codes, word + 3u);
-            }
-            for (; word < count; word++) {
-                sums = advance_all(sums, own_rows, own_codes, word);
-            }
+            sums = two_words(two_words(sums, next), next + 2u * NEXT_WORD);
+            next += 4u * NEXT_WORD;
         }
 
         let tile = tiles[at];
@@ -124,7 +143,7 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
             bounds = max(bounds, group_bounds(pair.x, query, tile));
             bounds = max(bounds, group_bounds(pair.y, query, tile));
             digest += tile_digest(at, pair);
-            seen += select(0u, tile_checksum(tile), member == 0u);
+            seen += read + select(0u, tile_checksum(tile), member == 0u);
         }
     }
 
