@@ -13,6 +13,8 @@ import surefoot as sf
 from surefoot._devices import discovery
 from surefoot._devices.worker import parcel
 
+RUN = 25
+
 
 def seconds(function, *arguments):
     started = time.perf_counter()
@@ -23,17 +25,20 @@ def seconds(function, *arguments):
 def small_calls(name, calls):
     rows = np.random.default_rng(0).standard_normal((20_000, 32), np.float32)
     with sf.configure(isolate=True):
-        print(f"{name}: found and opened in {seconds(discovery.open_device, name):.2f} s")
+        started = time.perf_counter()
         isolated = sf.Index(rows, device=name)
+        print(f"{name}: the first index, with discovery: {time.perf_counter() - started:.2f} s")
         print(f"  a further index: {1e3 * seconds(sf.Index, rows, 'euclidean', name):.1f} ms")
     with sf.configure(isolate=False):
         direct = sf.Index(rows, device=name)
-    # Taking turns, so that both see the same clocks and the same neighbours on the machine.
-    pairs = [
-        [1e3 * seconds(index.search, rows[i : i + 1], 10) for index in (direct, isolated)]
-        for i in range(calls)
-    ]
-    here, there = (statistics.median(times) for times in zip(*pairs, strict=True))
+    # They take turns, so that both see the same clocks, but in runs: a GPU that has to switch
+    # between two processes on every call is slower for both.
+    times = {direct: [], isolated: []}
+    for start in range(0, calls, RUN):
+        for index, taken in times.items():
+            queries = rows[start : start + RUN, None]
+            taken += [1e3 * seconds(index.search, query, 10) for query in queries]
+    here, there = map(statistics.median, times.values())
     print(f"  one query: {here:.3f} ms here, {there:.3f} ms in a worker, {there - here:.3f} added")
     isolated.close()
 
@@ -42,7 +47,7 @@ def transfers():
     with sf.configure(isolate=True):
         backend = discovery.open_device("cpu").backend
     print(f"an array there and back (shared memory from {parcel.BIG:,} bytes):")
-    for size in (1 << 10, parcel.BIG - 8, parcel.BIG, 1 << 24, 1 << 28):
+    for size in (1 << 10, parcel.BIG - 8, parcel.BIG, 1 << 24, 1 << 26):
         array = np.ones(size, np.uint8)
         best = min(seconds(backend.place, array) for _ in range(3 if size > 1 << 24 else 9))
         print(f"  {size:>12,} bytes: {1e3 * best:8.3f} ms")
@@ -51,11 +56,11 @@ def transfers():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("devices", nargs="*", default=["cpu"])
-    parser.add_argument("--calls", type=int, default=300)
+    parser.add_argument("--calls", type=int, default=200)
     args = parser.parse_args()
-    transfers()
     for name in args.devices:
         small_calls(name, args.calls)
+    transfers()
 
 
 if __name__ == "__main__":

@@ -70,6 +70,7 @@ def test_a_named_device_raises_and_the_next_call_works(
         index.search(rows[:40], 5)
     assert time.monotonic() - started < DEADLINE + 10  # far below the default deadline
     assert not psutil.pid_exists(pid)
+    trigger.unlink(missing_ok=True)
     result = index.search(rows[:40], 5)
     assert result.report.device == "wgpu:0"
     assert_right(result, rows)

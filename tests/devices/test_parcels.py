@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import pickle
 import sys
 
 import numpy as np
@@ -52,8 +51,9 @@ def test_any_arrays_survive(arrays, big, piece, copy):
 def test_big_arrays_share_one_block_that_has_no_name(rows, monkeypatch, has_memfd):
     if not has_memfd:  # as on macOS
         monkeypatch.delattr(os, "memfd_create", raising=False)
-    packed = pack((rows, rows[::-1], rows[:3]))
+    packed = pack((rows, rows[::-1], rows))
     [block] = packed.regions
+    assert block.size == 2 * rows.nbytes
     assert len(packed.payload) < 1000
     assert block.descriptor is None or os.fstat(block.descriptor).st_nlink == 0
     first, second, _ = unpack(packed)
@@ -123,7 +123,7 @@ def test_an_anonymous_map_is_copied():
 
 def test_tensors_arrive_as_numpy():
     torch = pytest.importorskip("torch")
-    arrived = pickle.loads(pack(torch.tensor([1.5], dtype=torch.bfloat16)).payload)
+    arrived = unpack(pack(torch.tensor([1.5], dtype=torch.bfloat16)))
     assert isinstance(arrived, np.ndarray) and arrived.tolist() == [1.5]
 
 

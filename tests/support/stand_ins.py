@@ -39,7 +39,8 @@ def misbehave(how):
 
         import psutil
 
-        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**26,) * 2)
+        most = psutil.Process().memory_info().vms + 2**24
+        resource.setrlimit(resource.RLIMIT_AS, (most, resource.getrlimit(resource.RLIMIT_AS)[1]))
         hoard = []
         while True:
             hoard.append(np.ones(2**20))
@@ -49,7 +50,10 @@ def misbehave(how):
 
 
 class Sabotaged(CpuBackend):
-    """While the file `trigger` exists, the next scan removes it and does what it says."""
+    """A scan that finds the file `trigger` does what it says, once.
+
+    Memory stays short until the file is removed, as a search may try again with less.
+    """
 
     def __init__(self, trigger):
         super().__init__()
@@ -62,7 +66,8 @@ class Sabotaged(CpuBackend):
         def sabotaged(*arguments):
             if self._trigger.exists():
                 how = self._trigger.read_text()
-                self._trigger.unlink()
+                if how != "exhaust":
+                    self._trigger.unlink()
                 misbehave(how)
             return shortlist(*arguments)
 

@@ -10,7 +10,6 @@ from surefoot._metrics import Measure
 from surefoot._protocol import Backend, DeviceInfo, Limits
 from surefoot._search.allowance import Allowance
 from surefoot._search.segment import Segment
-from surefoot._settings import threads
 
 _T = TypeVar("_T")
 
@@ -31,7 +30,7 @@ class IsolatedDevice(Device):
         environment: Callable[[], Mapping[str, str]] = dict,
     ) -> None:
         self.worker = Worker(info.name, opener, environment)
-        self._limits: dict[tuple[Measure, int, int], Limits] = {}
+        self._limits: dict[tuple[Measure, int], Limits] = {}
         super().__init__(info, cast(Backend, self.worker.backend))
 
     @property
@@ -45,7 +44,7 @@ class IsolatedDevice(Device):
         return cast(_T, self.worker.call(function, self.backend, *arguments))
 
     def limits(self, measure: Measure, dims: int) -> Limits:
-        topic = (measure, dims, threads())
+        topic = (measure, dims)
         if topic not in self._limits:
             self._limits[topic] = self.backend.limits(measure, dims)
         return self._limits[topic]

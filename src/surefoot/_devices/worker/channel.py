@@ -3,74 +3,110 @@
 import array
 import os
 import pickle
-import selectors
+import select
 import socket
-import struct
+from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
+from surefoot._devices.worker.messages import NOTES
 from surefoot._devices.worker.parcel import MOST_REGIONS, Parcel
 from surefoot._devices.worker.regions import Region
 
 NOTHING = Parcel(b"", ())
 
-_HEADER = struct.Struct("<QQ")
+_HEADER, _PIECE = 8, 1 << 16
 _PASSES_DESCRIPTORS = hasattr(socket, "SCM_RIGHTS")
 # A program may have restored SIGPIPE's default action, and a dead peer must not end it.
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
-# Neither holds state in the kernel, which a forked child would share.
-_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+_ROOM_FOR_DESCRIPTORS = socket.CMSG_SPACE(4 * MOST_REGIONS) if _PASSES_DESCRIPTORS else 0
 
 
 class Channel:
-    """A closed peer raises EOFError or OSError; a stalled one, TimeoutError."""
+    """A closed peer raises EOFError or OSError; a stalled one, TimeoutError.
 
-    def __init__(self, connection: socket.socket) -> None:
+    A small message takes one system call to send, and one to read once it has come.
+    """
+
+    def __init__(self, connection: socket.socket, blocking: bool) -> None:
+        """If not `blocking`, `patience` bounds each stall within a message."""
         self.socket = connection
+        self.patience = 0.0
+        connection.setblocking(blocking)
         if connection.family in (socket.AF_INET, socket.AF_INET6):  # Windows' socket pairs
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._selector = _Selector()
-        self._selector.register(connection, selectors.EVENT_READ)
+        self._unread = bytearray()
+        self._regions: deque[Region] = deque()
 
     def wait(self, seconds: float) -> bool:
         """Whether something has arrived. It reads nothing, so it is safe to interrupt."""
-        return bool(self._selector.select(seconds))
+        return bool(self._unread) or _is_ready(self.socket, False, seconds)
 
     def send(self, note: Any, parcel: Parcel = NOTHING) -> None:
         regions = [(region.size, region.is_file, region.name) for region in parcel.regions]
-        label = pickle.dumps((note, regions), pickle.HIGHEST_PROTOCOL)
-        data = _HEADER.pack(len(label), len(parcel.payload)) + label + parcel.payload
-        if parcel.regions and _PASSES_DESCRIPTORS:
-            descriptors = array.array("i", [region.descriptor or 0 for region in parcel.regions])
-            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)]
-            self.socket.sendmsg([data[:1]], rights, _NO_SIGNAL)
-            data = data[1:]
-        self.socket.sendall(data, _NO_SIGNAL)
+        fields = (NOTES.index(type(note)), tuple(note), regions, parcel.payload)
+        body = pickle.dumps(fields, pickle.HIGHEST_PROTOCOL)
+        rest = memoryview(len(body).to_bytes(_HEADER, "little") + body)
+        attached = parcel.regions if _PASSES_DESCRIPTORS else ()
+        while rest:
+            try:
+                rest, attached = rest[self._send_some(rest, attached) :], ()
+            except BlockingIOError:
+                self._stall(writing=True)
 
     def receive(self) -> tuple[Any, Parcel]:
-        start = b""
-        descriptors: list[int] = []
-        if _PASSES_DESCRIPTORS:
-            start, descriptors, _, _ = socket.recv_fds(self.socket, _HEADER.size, MOST_REGIONS)
-        arrived = [Region(0, False, descriptor) for descriptor in descriptors]
-        label_size, payload_size = _HEADER.unpack(start + self._read(_HEADER.size - len(start)))
-        body = memoryview(self._read(label_size + payload_size))
-        note, regions = pickle.loads(body[:label_size])
+        size = int.from_bytes(self._read(_HEADER), "little")
+        kind, fields, described, payload = pickle.loads(self._read(size))
         if not _PASSES_DESCRIPTORS:
-            arrived = [Region(0, False, None) for _ in regions]
-        if len(arrived) != len(regions):
+            self._regions.extend(Region(0, False, None) for _ in described)
+        if len(self._regions) < len(described):
             raise OSError("too many open files to receive shared memory")
-        for region, description in zip(arrived, regions, strict=True):
+        regions = []
+        for description in described:
+            region = self._regions.popleft()
             region.size, region.is_file, region.name = description
-            if region.descriptor is not None:
-                os.set_inheritable(region.descriptor, False)
-        return note, Parcel(bytes(body[label_size:]), arrived)
+            regions.append(region)
+        return NOTES[kind](*fields), Parcel(payload, regions)
+
+    def _send_some(self, data: memoryview, regions: Sequence[Region]) -> int:
+        if not regions:
+            return self.socket.send(data, _NO_SIGNAL)
+        descriptors = array.array("i", [region.descriptor or 0 for region in regions])
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)]
+        return self.socket.sendmsg([data[:1]], rights, _NO_SIGNAL)
 
     def _read(self, size: int) -> bytearray:
-        data = bytearray(size)
-        rest = memoryview(data)
-        while rest:
-            count = self.socket.recv_into(rest)
-            if not count:
-                raise EOFError
-            rest = rest[count:]
+        while len(self._unread) < size:
+            try:
+                self._unread += self._receive_some()
+            except BlockingIOError:
+                self._stall(writing=False)
+        data = self._unread[:size]
+        del self._unread[:size]
         return data
+
+    def _receive_some(self) -> bytes:
+        if _PASSES_DESCRIPTORS:
+            data, extras, _, _ = self.socket.recvmsg(_PIECE, _ROOM_FOR_DESCRIPTORS)
+            for _, _, descriptors in extras:
+                for descriptor in array.array("i", descriptors):
+                    self._regions.append(Region(0, False, descriptor))
+                    os.set_inheritable(descriptor, False)
+        else:
+            data = self.socket.recv(_PIECE)
+        if not data:
+            raise EOFError
+        return data
+
+    def _stall(self, writing: bool) -> None:
+        if not _is_ready(self.socket, writing, min(self.patience, 1e6)):
+            raise TimeoutError
+
+
+def _is_ready(connection: socket.socket, writing: bool, seconds: float) -> bool:
+    if not hasattr(select, "poll"):  # Windows, whose select takes any socket
+        sides = ([], [connection]) if writing else ([connection], [])
+        return any(select.select(*sides, [], seconds))
+    poll = select.poll()
+    poll.register(connection, select.POLLOUT if writing else select.POLLIN)
+    return bool(poll.poll(1e3 * seconds))

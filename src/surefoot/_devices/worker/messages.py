@@ -29,3 +29,6 @@ class Beat(NamedTuple):
 class Reply(NamedTuple):
     failed: bool
     warnings: list[tuple[str, type[Warning]]]
+
+
+NOTES: tuple[Any, ...] = (Call, Cancel, Beat, Reply)

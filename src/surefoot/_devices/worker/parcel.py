@@ -4,6 +4,8 @@ A parcel is a snapshot. Later edits of the arrays that went into it do not show,
 memory map, which is never copied.
 """
 
+import functools
+import importlib
 import io
 import pickle
 import sys
@@ -21,6 +23,7 @@ from surefoot._errors import BadTypeError
 BIG = 1 << 20
 MOST_REGIONS = 32
 _ALIGNMENT = 64
+_PLAIN = frozenset((bool, int, float, str, bytes, bytearray, tuple, list, dict, type(None)))
 
 
 class Hosted:
@@ -55,63 +58,92 @@ def unpack(parcel: Parcel, objects: Mapping[int, Any] | None = None, copy: bool 
     return _Unpacker(parcel, objects or {}, copy).load()
 
 
-def _shared_array(*layout: Any) -> Any:
-    raise pickle.UnpicklingError("only `unpack` can read a parcel")
-
-
-def _hosted_object(handle: int) -> Any:
-    raise pickle.UnpicklingError("only `unpack` can read a parcel")
-
-
 class _Packer(pickle.Pickler):
+    """Arrays, classes and functions go as plain tuples.
+
+    pickle's own way runs the import machinery for each, on both sides, which doubles the cost of
+    packing a small call.
+    """
+
     def __init__(self, stream: io.BytesIO, files: bool) -> None:
         super().__init__(stream, pickle.HIGHEST_PROTOCOL)
         self._files = files
+        self._placed: dict[int, tuple[Any, tuple[Any, ...]]] = {}
         self.regions: list[Region] = []
         self.hosted: list[Hosted] = []
         self.contents: list[tuple[int, HostArray]] = []
         self.size = 0
 
-    def reducer_override(self, value: Any) -> Any:
+    def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
+        if type(value) in _PLAIN:
+            return None
         if isinstance(value, np.ndarray):
             return self._array(value)
         if isinstance(value, Hosted):
             self.hosted.append(value)
-            return _hosted_object, (value._handle,)
-        if isinstance(value, type | FunctionType):
-            if value.__module__ == "__main__":
-                raise TypeError(f"{value.__name__} is in the main script, which is never imported")
-        elif hasattr(value, "is_cuda") and "torch" in sys.modules:
+            return "hosted", value._handle
+        if isinstance(value, (type, FunctionType)):
+            return _name_of(value)
+        if hasattr(value, "is_cuda") and "torch" in sys.modules:
             return self._array(to_host(value.detach()))
-        return NotImplemented
+        return None
 
-    def _array(self, array: HostArray) -> Any:
-        if array.nbytes < BIG or array.dtype.hasobject or not array.ndim:
-            return np.asarray(array).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    def _array(self, array: HostArray) -> tuple[Any, ...] | None:
+        if array.dtype.kind not in "biufc":
+            return None
+        if array.nbytes < BIG or not array.ndim:
+            return "small", array.shape, array.dtype.str, bytearray(array.tobytes())
+        if id(array) not in self._placed:  # the entry holds the array, so its id is not reused
+            self._placed[id(array)] = (
+                array,
+                ("big", array.shape, array.dtype.str, *self._place(array)),
+            )
+        return self._placed[id(array)][1]
+
+    def _place(self, array: HostArray) -> tuple[int, int, tuple[int, ...] | None]:
+        """Its region, offset and strides."""
         by_file = self._files and len(self.regions) < MOST_REGIONS - 1 and is_mapped(array)
         if by_file and (found := file_behind(array)):
             self.regions.append(found[0])
-            where = (len(self.regions) - 1, found[1], array.strides)
-            return _shared_array, (array.shape, array.dtype, *where)
+            return len(self.regions) - 1, found[1], array.strides
         offset = self.size + -self.size % _ALIGNMENT
         self.contents.append((offset, array))
         self.size = offset + array.nbytes
-        return _shared_array, (array.shape, array.dtype, -1, offset, None)
+        return -1, offset, None
 
 
 class _Unpacker(pickle.Unpickler):
     def __init__(self, parcel: Parcel, objects: Mapping[int, Any], copy: bool) -> None:
         super().__init__(io.BytesIO(parcel.payload))
-        maps = [region.map() for region in parcel.regions]
+        self._maps = [region.map() for region in parcel.regions]
+        self._objects = objects
+        self._copy = copy
 
-        # Not a method: the memo would then hold the unpickler, and the cycle would hold the maps.
-        def array(shape: Any, dtype: Any, region: int, offset: int, strides: Any) -> HostArray:
-            view = np.ndarray(shape, dtype, maps[region], offset, strides)
-            return view.copy() if copy else view
+    def persistent_load(self, token: tuple[Any, ...]) -> Any:
+        kind = token[0]
+        if kind == "small":
+            return np.ndarray(*token[1:])
+        if kind == "named":
+            return _named(token[1], token[2])
+        if kind == "hosted":
+            return self._objects[token[1]]
+        _, shape, dtype, region, offset, strides = token
+        view = np.ndarray(shape, dtype, self._maps[region], offset, strides)
+        return view.copy() if self._copy else view
 
-        self._own = {_shared_array.__name__: array, _hosted_object.__name__: objects.__getitem__}
 
-    def find_class(self, module: str, name: str) -> Any:
-        if module == __name__ and name in self._own:
-            return self._own[name]
-        return super().find_class(module, name)
+@functools.lru_cache(256)
+def _name_of(value: Any) -> tuple[str, str, str] | None:
+    """None leaves it to pickle, which knows the odd cases and words the errors."""
+    module, name = value.__module__, value.__qualname__
+    if module == "__main__":
+        raise TypeError(f"{name} is in the main script, which a worker never imports")
+    try:
+        return ("named", module, name) if _named(module, name) is value else None
+    except (ImportError, AttributeError):
+        return None
+
+
+@functools.cache
+def _named(module: str, name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), importlib.import_module(module))

@@ -52,7 +52,7 @@ class Process:
         self._ended = False
         self._output = anonymous_file()
         ours, theirs = socket.socketpair()
-        self._channel = Channel(ours)
+        self._channel = Channel(ours, blocking=False)
         with theirs:
             try:
                 self._child = self._spawn(theirs, {**os.environ, **environment})
@@ -99,7 +99,7 @@ class Process:
     def exchange(self, call: Call | None, parcel: Parcel, deadline: float) -> tuple[Reply, Parcel]:
         """With no call, wait for the greeting. A DeviceLostError leaves the process ended."""
         try:
-            self._channel.socket.settimeout(min(deadline, 1e6))
+            self._channel.patience = deadline
             if call is not None:
                 self._state = _State.TORN
                 self._channel.send(call, parcel)
@@ -143,7 +143,7 @@ class Process:
             stop = time.monotonic() + _GRACE_SECONDS
             with contextlib.suppress(EOFError, OSError):
                 self._state = _State.TORN
-                self._channel.socket.settimeout(_GRACE_SECONDS)
+                self._channel.patience = _GRACE_SECONDS
                 self._channel.send(Cancel())
                 while (left := stop - time.monotonic()) > 0 and self._channel.wait(left):
                     if isinstance(self._channel.receive()[0], Reply):

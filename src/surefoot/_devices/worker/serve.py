@@ -33,13 +33,12 @@ def main(parent: int, descriptor: int) -> None:
     else:
         connection = socket.socket(fileno=descriptor)
         connection.set_inheritable(False)
-    connection.setblocking(True)
     _end_with(parent)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     with contextlib.suppress(OSError):  # when memory runs out, Linux should kill this one first
         Path("/proc/self/oom_score_adj").write_text("1000")
     with contextlib.suppress(EOFError, ConnectionError):
-        _Server(Channel(connection)).run()
+        _Server(Channel(connection, blocking=True)).run()
     os._exit(0)  # a driver may hang in its own clean-up
 
 

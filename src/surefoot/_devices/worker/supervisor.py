@@ -9,6 +9,7 @@ import math
 import operator
 import os
 import queue
+import sys
 import threading
 import time
 import warnings
@@ -58,7 +59,7 @@ class _Life:
     """What lasts as long as one process."""
 
     def __init__(self, name: str, environment: Mapping[str, str]) -> None:
-        self.path = search_path()
+        self.path = sys.path.copy()
         self.process = Process(name, environment)
         self.built: set[int] = set()
         self.alarm: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe in a finalizer
@@ -80,6 +81,8 @@ class Worker:
         environment: Callable[[], Mapping[str, str]] = dict,
     ) -> None:
         self._name = name
+        self.barred: str | None = None
+        """Why the device may not be used, as in "is being removed"."""
         self._environment = environment
         # Taken and let go in C, with no gap where a KeyboardInterrupt could leave it held.
         self._lock = threading.RLock()
@@ -152,6 +155,8 @@ class Worker:
                 raise BadValueError(f"{self._name} was called from within one of its own calls")
             try:
                 self._caller = threading.get_ident()
+                if self.barred:
+                    raise DeviceLostError(f"{self._name} {self.barred}")
                 if self._life is not None and not self._life.process.settle():
                     _log.warning("the worker of %s has gone; starting another", self._name)
                     self.end()
@@ -206,8 +211,8 @@ class Worker:
             deadline = max(deadline, START_SECONDS)
         settings = _settings.for_worker()
         path = None
-        if life.path != (now := search_path()):
-            path = life.path = now
+        if life.path != sys.path:
+            path, life.path = search_path(), sys.path.copy()
         drop = [self._dropped.popleft() for _ in range(len(self._dropped))]
         life.built.difference_update(drop)
         reply, parcel = life.process.exchange(Call(keep, drop, settings, path), parcel, deadline)
