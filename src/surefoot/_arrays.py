@@ -36,7 +36,7 @@ def beside(array: Array, other: Array) -> Array:
     if on_host(other):
         return to_host(array)
     if on_host(array):
-        array = namespace(other).from_numpy(np.array(array))
+        array = namespace(other).from_numpy(np.require(array, requirements="CW"))
     return array.to(other.device)
 
 
@@ -81,8 +81,15 @@ def filled(shape: tuple[int, ...], value: float, dtype: str, other: Array) -> Ar
 def sort_pairs(keys: Array, ids: Array) -> tuple[Array, Array]:
     """Sort each row of two matrices by (key, id)."""
     if on_host(keys):
-        order = np.lexsort((ids, keys))
-        return np.take_along_axis(keys, order, 1), np.take_along_axis(ids, order, 1)
+        # A stable sort merges sorted runs in linear time, and ties are rare.
+        order = keys.argsort(axis=1, kind="stable")
+        order += np.arange(len(keys))[:, None] * keys.shape[1]
+        keys, ids = keys.take(order), ids.take(order)
+        tied = ((keys[:, 1:] == keys[:, :-1]) & (ids[:, 1:] < ids[:, :-1])).any(axis=1)
+        if tied.any():
+            order = np.lexsort((ids[tied], keys[tied]))
+            keys[tied], ids[tied] = (np.take_along_axis(x[tied], order, 1) for x in (keys, ids))
+        return keys, ids
     ids, order = ids.sort(dim=1)
     keys, order = keys.gather(1, order).sort(dim=1, stable=True)
     return keys, ids.gather(1, order)

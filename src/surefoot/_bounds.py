@@ -86,34 +86,36 @@ def choose_frame(centre: HostArray, integers: bool, longest_squared: float) -> F
     return Frame(centre, scale, scale if integers and scale >= TINY else 0.0)
 
 
-def score_range(keys: HostArray, terms: HostArray, dims: int) -> tuple[HostArray, HostArray]:
-    """Bounds on the true score of a row whose float64 key came out as `keys`.
+def least_score(keys: HostArray, terms: HostArray, dims: int) -> HostArray:
+    """A lower bound on the true score of a row whose float64 key came out as `keys`.
 
     `terms` holds, for each query: an offset and a gain, with score = offset - gain * key, and the
     size of what was summed for the offset. The slack is the rounding of the formula itself.
     """
     offset, gain, size = terms
     with np.errstate(over="ignore", invalid="ignore"):
-        score = offset - gain * keys
-        slack = _float64_share(dims) * (size + np.abs(gain * keys)) + gain * _underflow(dims)
-        return score - slack, score + slack
+        reach = gain * keys
+        slack = _float64_share(dims) * (size + np.abs(reach)) + gain * _underflow(dims)
+        return np.asarray(offset - reach - slack)
 
 
 def proven(keys: HostArray, cutoffs: HostArray, terms: HostArray, dims: int) -> HostArray:
     """Whether rows with ceilings up to `cutoffs` must all have keys strictly above `keys`."""
-    return cutoffs < score_range(keys, terms, dims)[0]
+    return cutoffs < least_score(keys, terms, dims)
 
 
-def impossible(lowest: HostArray, keys: HostArray, terms: HostArray, dims: int) -> HostArray:
+def impossible(lowest: HostArray, keys: HostArray, terms: HostArray, dims: int) -> bool:
     """Whether some re-ranked row scored above its own ceiling, which only a fault can cause.
 
     `lowest` is each query's least gain * key + ceiling, and `keys` gives the keys' magnitude.
     """
     offset, gain, size = terms
+    if (lowest >= offset).all():  # nearly always, as ceilings have room to spare
+        return False
     with np.errstate(over="ignore", invalid="ignore"):
         reach = np.where(np.isfinite(keys), np.abs(gain * keys), 0)
         slack = 4 * _float64_share(dims) * (size + reach) + gain * _underflow(dims)
-        return np.asarray(np.isfinite(offset) & ~(lowest >= offset - slack))
+        return bool((np.isfinite(offset) & ~(lowest >= offset - slack)).any())
 
 
 def _float64_share(dims: int) -> float:
@@ -121,4 +123,4 @@ def _float64_share(dims: int) -> float:
 
 
 def _underflow(dims: int) -> float:
-    return (dims + 8) * 2.0**-1070
+    return (dims + 8) * 2.0**-1022  # more than is needed, but subnormal arithmetic is slow

@@ -78,7 +78,7 @@ class Prepared:
     """Own, (m, dims), as they were given."""
     precision: Precision
     terms: Array
-    """Own, (3, m) float64: see `surefoot._bounds.score_range`. A NaN offset means too far."""
+    """Own, (3, m) float64: see `surefoot._bounds.least_score`. A NaN offset means too far."""
     codes: Any
     """Private to the backend."""
 

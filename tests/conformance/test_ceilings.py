@@ -62,7 +62,7 @@ def scans_of(rig, name):
 
 def check_ceilings(rig, name):
     for keys, terms, dims, listed in scans_of(rig, name):
-        scores = _bounds.score_range(keys, terms[:, :, None], dims)[0]
+        scores = _bounds.least_score(keys, terms[:, :, None], dims)
         for mine, (rows, ceilings) in zip(scores, listed([-np.inf] * len(keys)), strict=True):
             assert sorted(rows) == list(range(len(mine)))
             assert (ceilings >= mine[rows]).all()

@@ -154,3 +154,14 @@ def test_surplus_copies_are_set_aside_without_changing_an_answer(rig, monkeypatc
     result = rig.ran(index.search(queries, 6, allow=ids[kept]))
     assert_identical(result, nearest(data[kept], queries, 6, ids=ids[kept]))
     assert result.report.retried == 0
+
+
+@pytest.mark.parametrize("metric", ["cosine", "inner_product"])
+def test_a_zero_query_ties_with_every_row(rig, metric):
+    random = np.random.default_rng(8)
+    data, queries = random.normal(size=(rig.rows, 20)), random.normal(size=(2, 20))
+    queries[0] = data[3] = 0
+    ids = random.permutation(len(data))
+    result = rig.ran(rig.index(data, metric, ids=ids).search(queries, 3, allow=ids[ids != 1]))
+    assert result.ids[0].tolist() == [0, 2, 3]
+    assert_identical(result, nearest(data[ids != 1], queries, 3, metric, ids[ids != 1]))

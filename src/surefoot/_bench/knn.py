@@ -6,6 +6,7 @@ host arrays. "wrong" is the share of the first queries whose neighbours are not 
 """
 
 import argparse
+import functools
 import sys
 import time
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from surefoot._bench import knn_peers
 from surefoot._bench.oracle import Oracle
 from surefoot._bench.table import format_table, versions, write_json
 from surefoot._bench.timing import timed
-from surefoot._devices import discovery
+from surefoot._devices import discovery, torch_gpus
 from surefoot._errors import BadValueError
 from surefoot._index.index import Index
 from surefoot._protocol import DeviceInfo
@@ -45,7 +46,7 @@ SHAPES = {
     "cpu-single": Shape(1_000_000, 128, 1, 10),
 }
 _SEED = 123
-_CHECKED_ON_GPU, _CHECKED_ON_CPU = 500, 100
+_CHECKED_ON_GPU, _CHECKED_ON_CPU = 500, 50
 # Long enough for the last contender's threads to stop spinning.
 _REST_SECONDS = 0.25
 
@@ -64,32 +65,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SHAPE",
         help=f"{', '.join(SHAPES)}, or ROWS,DIMS,QUERIES,K; by default those that suit the device",
     )
-    parser.add_argument("--device", help="by default the CPU for cpu-* shapes, else the best one")
+    parser.add_argument(
+        "--device",
+        action="append",
+        help="may be repeated; by default the CPU for cpu-* shapes, else the best device",
+    )
     parser.add_argument("--scale", type=float, default=1.0, help="multiply the rows by this")
     parser.add_argument("--json", metavar="FILE", help="also write the results here; - for stdout")
     parser.add_argument("--no-peers", action="store_true", help="time surefoot alone")
 
 
 def run(args: argparse.Namespace) -> int:
-    best = discovery.open_device(args.device or ("gpu" if _has_gpu() else "cpu")).info
-    names = args.shapes or [n for n in SHAPES if n.startswith("cpu-") == (best.kind == "cpu")]
-    shapes = {name: _shape(name, args.scale) for name in names}
+    shapes = {name: _shape(name, args.scale) for name in args.shapes}
+    if not shapes:
+        on_cpu = _devices(args.device, "")[0].kind == "cpu"
+        shapes = {n: _shape(n, args.scale) for n in SHAPES if n.startswith("cpu-") == on_cpu}
     out = sys.stderr if args.json == "-" else sys.stdout
     results = []
     for name, shape in shapes.items():
-        on_cpu = name.startswith("cpu-") and not args.device
-        device = discovery.open_device("cpu").info if on_cpu else best
-        result = _measure(name, shape, device, not args.no_peers)
-        print(_describe(result), file=out, flush=True)
-        results.append(result)
+        results.append(_measure(name, shape, _devices(args.device, name), not args.no_peers))
+        print(_describe(results[-1]), file=out, flush=True)
     if args.json:
         packages = versions(("surefoot", "numpy", "wgpu", *knn_peers.PACKAGES))
         write_json(args.json, {"versions": packages, "threads": threads(), "results": results})
-    return int(any(result["timings"][0]["wrong"] for result in results))
+    return int(any(ours["wrong"] for result in results for ours in result["surefoot"]))
 
 
-def _has_gpu() -> bool:
-    return any(device.kind not in ("cpu", "software") for device in discovery.devices())
+def _devices(named: list[str] | None, shape: str) -> list[DeviceInfo]:
+    if named:
+        return [discovery.open_device(name).info for name in named]
+    best = None if shape.startswith("cpu-") else discovery.open_best()
+    return [(best or discovery.open_device("cpu")).info]
 
 
 def _shape(name: str, scale: float) -> Shape:
@@ -108,11 +114,10 @@ def _shape(name: str, scale: float) -> Shape:
 
 def _torch_device(device: DeviceInfo) -> str | None:
     """Where the GPU peers can run on the same card, if anywhere."""
-    same_card = [
-        d for d in discovery.devices() if d.model == device.model and d.backend == "triton"
-    ]
-    chosen = device if device.backend == "triton" else next(iter(same_card), None)
-    return chosen.name.replace("rocm", "cuda") if chosen else None
+    if device.kind in ("cpu", "software"):
+        return None
+    cards = [device] if device.backend == "triton" else torch_gpus.find().usable
+    return next((c.name.replace("rocm", "cuda") for c in cards if discovery.alike(c, device)), None)
 
 
 def _uniform(shape: Shape, where: str | None) -> tuple[Array, Array]:
@@ -127,31 +132,37 @@ def _uniform(shape: Shape, where: str | None) -> tuple[Array, Array]:
     return data, queries
 
 
-def _measure(name: str, shape: Shape, device: DeviceInfo, with_peers: bool) -> dict[str, Any]:
-    where = None if device.kind == "cpu" else _torch_device(device)
+def _measure(
+    name: str, shape: Shape, devices: list[DeviceInfo], with_peers: bool
+) -> dict[str, Any]:
+    where = _torch_device(devices[0])
     data, queries = _uniform(shape, where)
-    ours = (data, queries) if device.backend == "triton" else (to_host(data), to_host(queries))
-    with Index(ours[0], device=device.name, copy=False) as index:
-        seconds, answer = timed(lambda: index.search(ours[1], shape.k))
     oracle = Oracle(data, queries[: _CHECKED_ON_GPU if where else _CHECKED_ON_CPU], shape.k)
-    timings = [Timing("surefoot", seconds, oracle.wrong_share(answer.ids))]
+    on_host = functools.cache(lambda: (to_host(data), to_host(queries)))
+    ours = []
+    for device in devices:
+        arrays = (data, queries) if device.backend == "triton" else on_host()
+        time.sleep(_REST_SECONDS)
+        ours.append(_time_ours(*arrays, shape.k, device, oracle))
+        if name == "headline" and device.backend == "triton":
+            ours[-1]["seconds_from_host"] = _from_host(*on_host(), shape.k, device)
     notes: list[str] = []
-    if with_peers:
-        peers = knn_peers.GPU_PEERS if where else knn_peers.CPU_PEERS
-        timings += _time_peers(peers, data, queries, shape.k, oracle, notes)
-    result = {
-        "shape": name,
-        **asdict(shape),
-        "device": asdict(device),
-        "precision": answer.report.precision,
-        "retried": answer.report.retried,
-        "timings": [asdict(timing) for timing in timings],
-        "speedup": min(t.seconds for t in timings[1:]) / seconds if timings[1:] else None,
-        "notes": notes,
-    }
-    if name == "headline":
-        result["seconds_from_host"] = _from_host(to_host(data), to_host(queries), shape.k, device)
-    return result
+    chosen = (knn_peers.GPU_PEERS if where else knn_peers.CPU_PEERS) if with_peers else {}
+    peers = list(_time_peers(chosen, data, queries, shape.k, oracle, notes))
+    for entry in ours:
+        entry["speedup"] = min(p.seconds for p in peers) / entry["seconds"] if peers else None
+    timings = {"surefoot": ours, "peers": [asdict(peer) for peer in peers]}
+    return {"shape": name, **asdict(shape), **timings, "notes": notes}
+
+
+def _time_ours(
+    data: Array, queries: Array, k: int, device: DeviceInfo, oracle: Oracle
+) -> dict[str, Any]:
+    with Index(data, device=device.name, copy=False) as index:
+        seconds, answer = timed(lambda: index.search(queries, k))
+    timing = Timing(f"surefoot, {device.name}", seconds, oracle.wrong_share(answer.ids))
+    how = {"precision": answer.report.precision, "retried": answer.report.retried}
+    return {**asdict(timing), "device": asdict(device), **how}
 
 
 def _time_peers(
@@ -179,22 +190,23 @@ def _from_host(data: Array, queries: Array, k: int, device: DeviceInfo) -> float
 
 
 def _describe(result: dict[str, Any]) -> str:
-    ours = result["timings"][0]["seconds"]
     rows = [
         (
-            t["contender"],
-            f"{t['seconds'] * 1e3:,.2f}",
-            f"{t['seconds'] / ours:.1f}x",
-            f"{t['wrong']:.1%}",
+            entry["contender"],
+            f"{entry['seconds'] * 1e3:,.2f}",
+            f"{entry['wrong']:.1%}",
+            f"{entry['speedup']:.1f}x" if entry.get("speedup") else "",
         )
-        for t in result["timings"]
+        for entry in (*result["surefoot"], *result["peers"])
     ]
     lines = [
-        "{shape}: {rows:,} x {dims}, {queries:,} queries, k={k}, on {device[name]} "
-        "({device[model]}), {precision} scan, {retried} retried".format(**result),
-        format_table(("", "ms", "time", "wrong"), rows),
-        *result["notes"],
+        "{shape}: {rows:,} x {dims}, {queries:,} queries, k={k}".format(**result),
+        format_table(("", "ms", "wrong", "against the fastest peer"), rows),
     ]
-    if "seconds_from_host" in result:
-        lines.append(f"from NumPy, building the index too: {result['seconds_from_host']:.3f} s")
-    return "\n".join(lines) + "\n"
+    for ours in result["surefoot"]:
+        lines.append(
+            "{device[name]} is {device[model]}: {precision}, {retried} retried".format(**ours)
+        )
+        if "seconds_from_host" in ours:
+            lines.append(f"from NumPy, building the index too: {ours['seconds_from_host']:.3f} s")
+    return "\n".join([*lines, *result["notes"], ""])

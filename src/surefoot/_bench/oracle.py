@@ -4,7 +4,7 @@ import numpy as np
 
 from surefoot._arrays import Array, beside, namespace, on_host, to_host
 
-_VALUES_PER_BLOCK = 1 << 25
+_VALUES_ON_HOST, _VALUES_ON_GPU = 1 << 21, 1 << 28
 # The expanded square is off by a few roundings, so more rows than k are measured directly.
 _SPARE = 16
 
@@ -13,13 +13,18 @@ class Oracle:
     def __init__(self, data: Array, queries: Array, k: int) -> None:
         self._data = data
         self._queries = _float64(beside(queries, data))
-        step = max(1, _VALUES_PER_BLOCK // max(len(queries), data.shape[1]))
-        found = []
+        size = _VALUES_ON_HOST if on_host(data) else _VALUES_ON_GPU
+        step = max(64 * k, size // max(len(queries), data.shape[1]))
+        squares, ids = [], []
         for start in range(0, len(data), step):
             block = _float64(data[start : start + step])
-            rough = (block * block).sum(1) - 2 * self._queries @ block.T
-            found.append(self._squares(_lowest(rough, k + _SPARE) + start))
-        self._kth = np.sort(np.concatenate(found, axis=1))[:, k - 1]
+            rough = (-2 * self._queries) @ block.T
+            rough += namespace(block).einsum("ij,ij->i", block, block)
+            values, columns = _lowest(rough, k + _SPARE)
+            squares.append(to_host(values))
+            ids.append(to_host(columns) + start)
+        best = np.take_along_axis(np.hstack(ids), _lowest(np.hstack(squares), k + _SPARE)[1], 1)
+        self._kth = np.sort(self._squares(beside(best, data)))[:, k - 1]
 
     def wrong_share(self, ids: Array) -> float:
         """The share of its queries, the first ones in `ids`, that miss a nearer row. Ties pass."""
@@ -37,8 +42,11 @@ def _float64(array: Array) -> Array:
     return namespace(array).asarray(array, dtype=namespace(array).float64)
 
 
-def _lowest(values: Array, count: int) -> Array:
+def _lowest(values: Array, count: int) -> tuple[Array, Array]:
+    """Each row's lowest values, and their columns."""
     count = min(count, values.shape[1])
     if on_host(values):
-        return np.argpartition(values, count - 1)[:, :count]
-    return values.topk(count, largest=False, sorted=False).indices
+        columns = np.argpartition(values, count - 1)[:, :count]
+        return np.take_along_axis(values, columns, 1), columns
+    lowest, columns = values.topk(count, largest=False, sorted=False)
+    return lowest, columns

@@ -168,7 +168,7 @@ def _share_of_allowance(device: Device, precision: _bounds.Precision) -> float |
 
     rows, queries, terms = rows.astype(float), queries.astype(float), to_host(prepared.terms)
     keys = exact_keys(queries[:, None], rows, Measure.SQUARED)
-    scores = _bounds.score_range(keys, terms[:, :, None], DIMS)[0]
+    scores = _bounds.least_score(keys, terms[:, :, None], DIMS)
     # All vectors have one length, and nothing is lost in packing them.
     squared_length = 2 * terms[1] * (rows[0] @ rows[0])
     allowances = (_bounds.rounding(precision, DIMS) + _bounds.MARGIN / 2) * squared_length

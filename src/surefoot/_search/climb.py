@@ -63,10 +63,18 @@ class Climb:
         return int(np.count_nonzero(self._open[span(positions)]))
 
     def compare_rest(self) -> None:
-        if not len(todo := self.todo()):
-            return
-        for batch in _batches(todo, self.goal.direct_batch(self.live())):
-            answer = self.goal.compare(self._store, take(self._queries, batch), self.allowed)
+        if len(todo := self.todo()):
+            self.compare(todo, self.allowed, self.live())
+
+    def zero_queries(self) -> HostArray:
+        """The open queries that are all zeros."""
+        todo = self.todo()
+        return np.asarray(todo[to_host((take(self._queries, todo) == 0).all(1))])
+
+    def compare(self, positions: HostArray, allowed: HostArray | None, live: int) -> None:
+        """Settle queries by the formula alone, over the `live` rows that `allowed` leaves."""
+        for batch in _batches(positions, self.goal.direct_batch(live)):
+            answer = self.goal.compare(self._store, take(self._queries, batch), allowed)
             self._record(batch, answer, np.ones(len(batch), bool), "float64")
 
     def _scan_batches(
@@ -114,7 +122,7 @@ class Climb:
             self._store, prepared, shortlist
         )
 
-        if _bounds.impossible(lowest, bounds, terms, self._dims).any():
+        if _bounds.impossible(lowest, bounds, terms, self._dims):
             raise DeviceFaultError("a row scored above its own ceiling")
         if self.goal.known is not None:
             bounds = np.append(np.minimum(bounds[:count], self.goal.known[where]), bounds[count:])
@@ -146,7 +154,7 @@ def _batches(positions: HostArray, most: int) -> Iterator[HostArray]:
 
 def _floors(bounds: HostArray, terms: HostArray, dims: int) -> HostArray:
     """The highest float32 cutoffs that still certify these keys."""
-    lowest = _bounds.score_range(bounds, terms, dims)[0]
+    lowest = _bounds.least_score(bounds, terms, dims)
     lowest = np.where(lowest > -_bounds.HUGE, np.minimum(lowest, _bounds.HUGE), -np.inf)
     # A whole margin lower, not one step: near zero a step is subnormal, and may be flushed.
     return np.asarray(lowest - np.abs(lowest) * 2.0**-22 - _bounds.TINY, np.float32)

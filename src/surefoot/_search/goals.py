@@ -113,7 +113,7 @@ class WithinGoal:
                 "the rows within this radius do not fit in the memory that is free; "
                 "use a smaller radius, or fewer queries to a call"
             )
-        kept = np.flatnonzero(np.repeat(settled, listed))
+        kept = slice(listed.sum()) if settled.all() else np.flatnonzero(np.repeat(settled, listed))
         self._pieces.append(Within(counts, answer.keys[kept], answer.ids[kept]))
 
     def result(self) -> Within:

@@ -34,6 +34,9 @@ class Supplies(Protocol):
     def thin(self, allowed: HostArray | None, k: int, stuck: int) -> HostArray | None:
         """`allowed` less surplus copies, if they are known or `stuck` queries repay a look."""
 
+    def lowest_ids(self, allowed: HostArray | None, k: int) -> HostArray:
+        """A mask of the k allowed rows with the lowest ids."""
+
 
 class Ladder:
     """The rungs of one store, and a memory of which ones its data tends to crowd."""
@@ -44,6 +47,8 @@ class Ladder:
         self._store = store
         self._limits = limits
         self._scans = scans
+        # Under these a zero query ties with every row, which no scan can sort out.
+        self._zero_ties = measure in (Measure.CHORD, Measure.PRODUCT)
         self._canaries = Canaries(store, measure, limits.canaries)
         self._crowding: dict[tuple[Precision, int], float] = {}
         self._sitting_out: dict[tuple[Precision, int], int] = {}
@@ -57,13 +62,17 @@ class Ladder:
         scans = list(self._scans)
         while scans and len(todo := climb.todo()):
             scan = scans.pop(0)
+            # A radius search (k is 0) gets more: its counts vary widely, and most are its answer.
             capacity = min(max(int(count * scan.crowd), scan.least), scan.most)
-            capacity = max(capacity, _ROWS_PER_NEIGHBOUR * goal.k)
+            capacity = max(capacity, _ROWS_PER_NEIGHBOUR * goal.k or min(4 * capacity, scan.most))
             live = climb.live()
             if live <= capacity or len(todo) * live * dims <= self._limits.trivial_work:
                 break
             if supplies.ready(scan.precision, len(todo)):
                 stuck = self._try_scan(climb, todo, scan.precision, capacity)
+                if stuck and goal.k and self._zero_ties and len(zeros := climb.zero_queries()):
+                    climb.compare(zeros, supplies.lowest_ids(climb.allowed, goal.k), goal.k)
+                    stuck -= len(zeros)
                 if stuck and climb.allowed is allowed:
                     climb.allowed = supplies.thin(allowed, goal.k, stuck)
                     if climb.allowed is not allowed:  # copies were to blame, not the scan

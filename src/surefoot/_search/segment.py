@@ -118,6 +118,15 @@ class Segment:
                     self._sought_copies = True
         return self._copies.thin(allowed, k) if k and self._copies else allowed
 
+    def lowest_ids(self, allowed: HostArray | None, k: int) -> HostArray:
+        """A mask of the k allowed rows with the lowest ids."""
+        rows = np.arange(len(self._ids)) if allowed is None else np.flatnonzero(allowed)
+        if not isinstance(self._ids, range):
+            rows = rows[np.argpartition(self._ids[rows], k - 1)]
+        mask = np.zeros(len(self._ids), bool)
+        mask[rows[:k]] = True
+        return mask
+
     def _affords(self, precision: Precision, queries: int, share: float = 1.0) -> bool:
         """Whether a further copy, of this share of the rows, may be built for so many queries."""
         return self._purse is None or self._purse.spend(precision, share, queries)

@@ -12,11 +12,19 @@ class Tally:
     """Queries that their first try did not settle."""
     faults: int = 0
     """Batches that the device got wrong, and that were done again."""
+    pairs: dict[str, int] = field(default_factory=dict)
+    """Rows times queries on each device, where they were shared out or under a memory limit."""
+    streamed: int = 0
+    """Those of the pairs whose rows did not stay on their device."""
 
     def add(self, other: "Tally") -> None:
         self.settled.update(other.settled)
         self.retried += other.retried
         self.faults += other.faults
+        if other.pairs:
+            self.streamed += other.streamed
+            for name, pairs in other.pairs.items():
+                self.pairs[name] = self.pairs.get(name, 0) + pairs
 
     @property
     def precision(self) -> str:

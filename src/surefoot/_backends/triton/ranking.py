@@ -1,5 +1,7 @@
 """The float64 half of a GPU store: exact keys, and the selection by (key, id)."""
 
+import sys
+
 import numpy as np
 import torch
 from triton import cdiv
@@ -63,9 +65,11 @@ class Ranking:
         self, prepared: Prepared, shortlist: Shortlist, limit: float
     ) -> tuple[Within, Evidence]:
         with self.card.in_use():
-            listed, _, evidence, counts = self._rerank(prepared, shortlist, 1, -1)
+            nearest, evidence = self.rerank_nearest(
+                prepared, shortlist, int(shortlist.counts.max()) or 1
+            )
             evidence.bounds[:] = limit
-            return _up_to(*self._sorted(listed, counts, np.arange(len(counts)), 1), limit), evidence
+            return _up_to(*nearest, limit), evidence
 
     def compare_nearest(self, queries: torch.Tensor, allowed: HostArray | None, k: int) -> Nearest:
         with self.card.in_use():
@@ -178,5 +182,6 @@ def _lowest(keys: torch.Tensor, ids: torch.Tensor, k: int) -> tuple[torch.Tensor
 
 
 def _up_to(keys: torch.Tensor, ids: torch.Tensor, limit: float) -> Within:
-    kept = (keys <= limit) & (ids >= 0)
-    return Within(to_host(kept.sum(1)), to_host(keys[kept]), to_host(ids[kept]))
+    kept = keys <= min(limit, sys.float_info.max)  # never the padding
+    places = kept.ravel().nonzero()[:, 0]
+    return Within(to_host(kept.sum(1)), to_host(keys.take(places)), to_host(ids.take(places)))
