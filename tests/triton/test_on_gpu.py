@@ -2,6 +2,8 @@
 
 import gc
 import multiprocessing
+from contextlib import suppress
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -97,13 +99,22 @@ def test_a_large_search_equals_the_cpu(k):
 
 
 def test_memory_returns_after_close_and_after_a_failed_add(torch, card):
+    from surefoot._backends.triton.store import TritonStore
+
     runtime, rows = getattr(torch, card.type), np.random.default_rng(0).random((9000, 40))
-    levels = []
+    levels, attempts = [], []
+
+    def too_much(store, *_):
+        attempts.append(1)
+        with store.card.in_use():
+            store.card.empty(1 << 42, dtype=torch.uint8)
+
     for round_ in range(200):
         with sf.Index(rows, device="gpu") as index:
             if round_ == 100:
-                with pytest.raises(MemoryError):
-                    index.add(np.broadcast_to(rows[:1], (10**9, 40)))
+                with mock.patch.object(TritonStore, "pack", too_much), suppress(MemoryError):
+                    index.add(rows + 9)  # it fails, or its rows pass through the card from then on
+                assert attempts
             assert index.search(rows[:3], 1).ids.tolist() == [[0], [1], [2]]
         if round_ in (0, 199):
             gc.collect()

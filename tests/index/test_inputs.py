@@ -1,0 +1,72 @@
+"""The containers that users pass, and what comes back."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from support.answers import assert_identical, nearest, within
+from support.shared import shared_file
+
+import surefoot as sf
+
+ROWS = np.random.default_rng(0).integers(-50, 50, (400, 6)).astype(np.float32)
+
+
+class OnlyDlpack:
+    def __init__(self, array):
+        self.__dlpack__ = array.__dlpack__
+        self.__dlpack_device__ = array.__dlpack_device__
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        np.ndarray.tolist,
+        memoryview,
+        OnlyDlpack,
+        pd.DataFrame,
+        lambda rows: pd.DataFrame(rows).astype({0: "Int64", 1: "int8"}),
+        lambda rows: torch.tensor(rows, requires_grad=True),
+        lambda rows: torch.tensor(rows).bfloat16(),
+    ],
+    ids=["list", "buffer", "dlpack", "table", "mixed-table", "tensor", "bfloat16"],
+)
+def test_containers(wrap):
+    assert_identical(sf.knn(wrap(ROWS), wrap(ROWS[:9]), 4), nearest(ROWS, ROWS[:9], 4))
+
+
+def test_a_copy_guards_against_later_edits(rig):
+    data = ROWS.copy()
+    index = rig.index(data)
+    data[:] = 0
+    assert_identical(index.search(ROWS[:2], 4), nearest(ROWS, ROWS[:2], 4))
+
+
+def test_a_result_is_a_pair_with_a_report():
+    distances, ids = result = sf.knn(ROWS, ROWS[:9], 4)
+    assert (result.distances, result.ids) == (distances, ids)
+    assert (result.report.device, result.report.retried) == ("cpu", 0)
+    assert "before a GPU would start" in result.report.reason
+    assert 0 < result.report.seconds < 60
+    assert pickle.loads(pickle.dumps(result)).report == result.report
+
+
+def test_many_chunks_give_the_same_answer(monkeypatch):
+    monkeypatch.setattr("surefoot._index.querying._MOST_QUERIES", 70)
+    index = sf.Index(ROWS)
+    for queries in (None, ROWS[:150] + 1):
+        assert_identical(index.search(queries, 4), nearest(ROWS, queries, 4))
+        assert_identical(index.radius(queries, 45), within(ROWS, queries, 45))
+
+
+@pytest.mark.parametrize("metric", ["cosine", "euclidean"])
+def test_identical_sentences_are_exactly_zero_apart(metric):
+    sentences = np.load(shared_file("data/text/banking77_test_minilm.npy"))
+    rows = np.concatenate([sentences, sentences[::50]])
+    _, group, sizes = np.unique(rows, axis=0, return_inverse=True, return_counts=True)
+    offsets, distances, ids = sf.Index(rows, metric).radius(None, 0)
+    np.testing.assert_array_equal(np.diff(offsets), sizes[group] - 1)
+    np.testing.assert_array_equal(group[ids], np.repeat(group, np.diff(offsets)))
+    assert not distances.any()

@@ -1,0 +1,127 @@
+// Drives the core without Python, so that it can run under an emulator and under sanitizers.
+//
+// For every kernel that this processor has, it checks each ceiling against the true score, and the
+// shortlisted answer against the direct one. It prints a digest of the answers' bits, which must be
+// the same for every kernel on every processor.
+#include <cinttypes>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <numeric>
+#include <thread>
+
+#include "dispatch.h"
+#include "rerank.h"
+#include "shortlist.h"
+
+using namespace surefoot;
+
+namespace {
+
+constexpr int64_t kRows = 700, kQueries = 41, kNeighbours = 5;
+constexpr double kScale = 0x1p20;
+
+void check(bool condition, const Kernel& kernel, const char* what) {
+  if (condition) return;
+  std::printf("%s: FAILED: %s\n", kernel.name, what);
+  std::exit(1);
+}
+
+// The standard library's distributions differ between platforms.
+std::vector<float> values(int64_t count, uint64_t state) {
+  std::vector<float> out(count);
+  for (float& value : out) {
+    state = state * 6364136223846793005u + 1442695040888963407u;
+    value = float(int32_t(state >> 40) - (1 << 23)) * 0x1p-23f;
+  }
+  return out;
+}
+
+struct Problem {
+  const Kernel& kernel;
+  const Format format;
+  const int64_t dims, words = format.words(dims), tile_count = ceil_div(kRows, kTileRows);
+  const std::vector<float> x = values(kRows * dims, 1), q = values(kQueries * dims, 2);
+  const Matrix rows{
+      reinterpret_cast<const char*>(x.data()), kRows, dims, 4 * dims, 4, Element::kF32};
+  const Matrix queries{
+      reinterpret_cast<const char*>(q.data()), kQueries, dims, 4 * dims, 4, Element::kF32};
+
+  uint64_t solve(int threads) const {
+    Team team(threads, nullptr);
+    std::vector<double> centre(rows.padded()), terms(3 * kQueries), squares(kRows);
+    std::fill_n(centre.begin(), dims, 0.01);
+    std::vector<int32_t> order(kRows), visit(tile_count), start(kQueries);
+    std::vector<int64_t> ids(kRows);
+    std::iota(order.begin(), order.end(), 0);
+    std::iota(visit.begin(), visit.end(), 0);
+    std::iota(ids.begin(), ids.end(), 0);
+    survey(kernel, rows, format.measure, centre.data(), squares.data(), team);
+    std::sort(order.begin(), order.end(), [&](int a, int b) { return squares[a] < squares[b]; });
+
+    std::vector<uint32_t> codes(tile_count * words * kTileRows), query_codes(kQueries * words);
+    std::vector<float> bias(tile_count * kTileRows), factors(3 * kQueries);
+    std::vector<Tile> tiles(tile_count);
+    const Frame frame{centre.data(), kScale, 0};
+    const PackedRows packed{kRows, words, order.data(), codes.data(), bias.data(), tiles.data()};
+    const PackedQueries packed_queries{kQueries,    query_codes.data(), start.data(),
+                                       &factors[0], &factors[kQueries], &factors[2 * kQueries]};
+    pack_rows(kernel, rows, frame, format, packed, team);
+    pack_queries(kernel, queries, frame, format, packed_queries, terms.data(), team);
+
+    const Stored stored{rows, ids.data(), format.measure};
+    const Wanted wanted{kNeighbours, INFINITY};
+    const Ranked direct = compare_all(kernel, stored, queries, nullptr, kRows, wanted, team);
+    const std::vector<float> floors(kQueries, -INFINITY);
+    for (int64_t k : {int64_t{0}, kNeighbours}) {
+      const Request request{k, kRows, 1, floors.data(), nullptr};
+      const Shortlist list =
+          shortlist(kernel, format, packed, visit.data(), packed_queries, request, team);
+      const Listed listed{list.starts.data(), list.counts.data(), list.rows.data(),
+                          list.ceilings.data(), &terms[kQueries]};
+      const Ranked ranked = rerank(kernel, stored, queries, listed, wanted, team);
+      check(k ? list.rows.size() < kRows * kQueries / 8 : list.rows.size() == kRows * kQueries,
+            kernel, "the shortlist's length");
+      check(ranked.ids == direct.ids && ranked.keys == direct.keys, kernel, "the answer");
+      for (int64_t i = 0; i < kQueries; ++i)
+        check(ranked.lowest[i] >= terms[i], kernel, "a ceiling");
+    }
+    uint64_t digest = 0;
+    for (size_t i = 0; i < direct.keys.size(); ++i) {
+      uint64_t bits;
+      std::memcpy(&bits, &direct.keys[i], sizeof bits);
+      digest = (digest ^ bits) * 1099511628211u + uint64_t(direct.ids[i]);
+    }
+    return digest;
+  }
+};
+
+uint64_t digest_of(const Kernel& kernel, int threads) {
+  uint64_t digest = 0;
+  for (int measure = 0; measure <= int(Measure::kChebyshev); ++measure) {
+    for (int64_t dims : {3, 37, 150}) {
+      for (bool int8 : {true, false}) {
+        const double rounding = 0x1p-20 + (int8 ? 0 : double(dims + 4) * 0x1p-23);
+        const Format format{Measure(measure),  int8,           kernel.query_limit,
+                            kernel.row_offset, kernel.deepest, rounding};
+        if (format.product() || !int8)
+          digest = digest * 31 + Problem{kernel, format, dims}.solve(threads);
+      }
+    }
+  }
+  return digest;
+}
+
+}  // namespace
+
+int main() {
+  for (const Kernel* kernel : supported_kernels()) {
+    uint64_t beside = 0;
+    std::thread other([&] { beside = digest_of(*kernel, 8); });  // two callers share the pool
+    const uint64_t digest = digest_of(*kernel, 2);
+    other.join();
+    check(digest == beside, *kernel, "the same bits with more threads");
+    std::printf("%s %016" PRIx64 "\n", kernel->name, digest);
+  }
+}
