@@ -11,6 +11,7 @@ import pytest
 
 import surefoot as sf
 import surefoot.faiss as faiss
+from surefoot._devices.host import cpu_info, reference
 from surefoot.faiss import _gpu
 
 ROWS = np.random.default_rng(0).standard_normal((500, 8), np.float32)
@@ -138,7 +139,7 @@ def check_a_gpu_program(name):
     assert faiss.get_num_gpus() >= 1
     for index in (
         faiss.index_cpu_to_gpu(resources, 0, on_cpu),
-        faiss.index_cpu_to_all_gpus(on_cpu),
+        faiss.index_cpu_to_all_gpus(on_cpu, ngpu=1),
         filled(faiss.GpuIndexFlatL2(resources, 8, faiss.GpuIndexFlatConfig())),
     ):
         np.testing.assert_array_equal(index.search(ROWS, 5), on_cpu.search(ROWS, 5))
@@ -147,10 +148,17 @@ def check_a_gpu_program(name):
 
 
 def test_a_gpu_program_on_a_stand_in(monkeypatch):
-    from surefoot._devices.host import reference
-
     monkeypatch.setattr(_gpu, "gpus", lambda: [reference().info])
     check_a_gpu_program("reference")
+
+
+def test_all_gpus_share_the_rows(monkeypatch):
+    monkeypatch.setattr(_gpu, "gpus", lambda: [reference().info, cpu_info()])
+    single = filled(faiss.IndexFlatL2(8))
+    shared = faiss.index_cpu_to_all_gpus(single)
+    assert shared._rows.device == "reference,cpu"
+    np.testing.assert_array_equal(shared.search(ROWS, 5), single.search(ROWS, 5))
+    np.testing.assert_array_equal(shared.reconstruct_batch([499, 0]), ROWS[[499, 0]])
 
 
 @pytest.mark.gpu

@@ -45,8 +45,9 @@ def index_cpu_to_gpu(resources: Any, device: int, index: Index, options: Any = N
 
 
 def index_cpu_to_all_gpus(index: Index, co: Any = None, ngpu: int = -1) -> Index:
-    """A copy on the best GPU."""
-    return index._clone(_gpu(0))
+    """A copy that is shared out among every GPU, or the first `ngpu`."""
+    count = get_num_gpus() if ngpu == -1 else ngpu
+    return index._clone(",".join(_gpu(number) for number in range(max(1, count))))
 
 
 def index_gpu_to_cpu(index: Index) -> Index:
