@@ -8,20 +8,28 @@ from surefoot._errors import SurefootError as SurefootError
 
 if TYPE_CHECKING:
     from surefoot._devices.discovery import devices as devices
+    from surefoot._devices.hotplug import watch as watch
     from surefoot._index.index import Index as Index
     from surefoot._index.index import knn as knn
+    from surefoot._loop.loop import Loop as Loop
+    from surefoot._loop.loop import loop as loop
+    from surefoot._loop.parallel import DataParallel as DataParallel
     from surefoot._matmul import check_product as check_product
     from surefoot._matmul import matmul as matmul
     from surefoot._settings import configure as configure
 
 # Each is imported on first use, so that `surefoot --help` does not wait even for NumPy.
 _HOMES = {
+    "DataParallel": "_loop.parallel",
     "Index": "_index.index",
+    "Loop": "_loop.loop",
     "check_product": "_matmul",
     "configure": "_settings",
     "devices": "_devices.discovery",
     "knn": "_index.index",
+    "loop": "_loop.loop",
     "matmul": "_matmul",
+    "watch": "_devices.hotplug",
 }
 
 __all__ = ["DeviceLostError", "SurefootError", *_HOMES]

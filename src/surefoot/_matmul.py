@@ -6,7 +6,7 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,8 @@ from surefoot import _progress
 from surefoot._arrays import Array, beside, filled, namespace, on_host
 from surefoot._blas_threads import blas_threads
 from surefoot._devices import host, selection
-from surefoot._devices.selection import Placement
+from surefoot._devices.roster import Roster
+from surefoot._devices.selection import Placement, Wanted
 from surefoot._errors import (
     BadTypeError,
     BadValueError,
@@ -32,7 +33,9 @@ from surefoot._product.operands import Operands, common_dtype
 from surefoot._product.runner import Runner, Tally, arithmetic
 from surefoot._product.screen import project_on_host
 from surefoot._product.tiles import Tile
-from surefoot._product_protocol import Multiplier, ProductPrecision
+from surefoot._product_protocol import ProductPrecision
+from surefoot._scaling.products import Sharing, multiplier_of
+from surefoot._scaling.shares import Shares, described, shares_of
 from surefoot._settings import threads
 
 # One core's multiply-adds in the time that one value takes to cross PCIe.
@@ -45,7 +48,7 @@ class ProductReport:
     """Where a product was made, and how it went."""
 
     device: str
-    """If the work moved, where it ended."""
+    """If the work moved, where it ended. If several shared it, their names with commas."""
     reason: str
     """Why it ran there."""
     precision: str
@@ -54,12 +57,18 @@ class ProductReport:
     checked: bool
     repairs: int
     """How many times a tile was found wrong. Each was made again."""
+    _shares: Shares = field(default=(), repr=False)
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """The part of the result that each device made."""
+        return dict(self._shares) or {self.device: 1.0}
 
 
 def matmul(
     a: Any,
     b: Any,
-    device: str = "auto",
+    device: Wanted = "auto",
     precision: ProductPrecision = "auto",
     check: bool = True,
     out: Any = None,
@@ -73,14 +82,15 @@ def matmul(
     Args:
         a: A vector, a matrix or a batch of matrices, with any strides and of any size.
         b: Likewise.
-        device: A name from `surefoot.devices()`, "gpu" or "auto". Only "auto" lets work move.
+        device: A name from `surefoot.devices()`, "gpu", "auto", "all", or a list of names to
+            share the work among. Only the last three let work move.
         precision: "auto" lets matrix units make a float32 product from three float16 ones, where
             that is no less accurate. "ieee" always multiplies in the type itself.
         check: False skips the check, and with it the repairs.
         out: An array or tensor of the result's shape to write into. It may be an operand. Only
             values that have passed the check are written to it.
         return_report: Return `(product, report)`. The report has `device`, `reason`, `precision`,
-            `seconds`, `checked` and `repairs`.
+            `seconds`, `checked`, `repairs` and `shares`.
 
     Raises:
         ValueError: The shapes do not fit, or the device is not there.
@@ -105,7 +115,8 @@ def matmul(
         target = None if target is None else target.reshape(operands.shape)
     placement = selection.place(device, operands.home, _worth(operands))
 
-    job = _Job(operands, placement, precision, bool(check))
+    settings = operands, placement, precision, bool(check)
+    job = _SharedJob(placement.roster, *settings) if placement.roster else _Job(*settings)
     with blas_threads(), arithmetic():
         if target is None or _overlaps(target, a) or _overlaps(target, b):
             product = _collect(job.tiles(), operands)
@@ -144,7 +155,7 @@ def check_product(a: Any, b: Any, c: Any) -> list[BadTile]:
     home = operands.home if on_host(c) else c
     if not on_host(home):
         device = selection.place("auto", home, 0).device
-        multiplier = None if device.isolated else device.host(_multiplier_of)
+        multiplier = None if device.isolated else device.host(multiplier_of)
         if multiplier and multiplier.limits(0).tensors == str(home.device):
             tensor, project = home, multiplier.project
     with blas_threads(), arithmetic():
@@ -195,7 +206,7 @@ class _Job:
 
     def _runner(self) -> Runner:
         device = self._placement.device
-        name, multiplier = device.info.name, device.host(_multiplier_of)
+        name, multiplier = device.info.name, device.host(multiplier_of)
         settings = self._precision, self._check, self._tally
         runner = Runner(name, multiplier, self._operands, *settings, device.isolated)
         if runner.limits.float64 or self._operands.dtype != "float64":
@@ -223,9 +234,37 @@ class _Job:
         self._placement, self._moved = refuge, True
 
 
-def _multiplier_of(backend: Any) -> Multiplier:
-    multiplier: Multiplier = backend.multiplier()
-    return multiplier
+class _SharedJob(_Job):
+    """Takes them from several devices at once."""
+
+    def __init__(
+        self,
+        roster: Roster,
+        operands: Operands,
+        placement: Placement,
+        precision: ProductPrecision,
+        check: bool,
+    ) -> None:
+        super().__init__(operands, placement, precision, check)
+        self._sharing = Sharing(roster, operands, precision, check)
+        self._tally = self._sharing.tally
+
+    def tiles(self) -> Iterator[tuple[Tile, Array]]:
+        return self._sharing.tiles()
+
+    def news(self) -> str | None:
+        losses = [f"{loss}; went on with the other devices" for loss in self._sharing.losses]
+        return "; ".join(filter(None, [super().news(), *losses])) or None
+
+    def report(self, seconds: float) -> ProductReport:
+        report, sharing = super().report(seconds), self._sharing
+        if not (shares := shares_of(sharing.work)):
+            return report
+        notes = [*described(shares, self._placement.roster), *sharing.notes, *sharing.losses]
+        names = ", ".join(name for name, _ in shares)
+        return replace(
+            report, device=names, reason="; ".join([report.reason, *notes]), _shares=shares
+        )
 
 
 def _worth(operands: Operands) -> float:

@@ -4,6 +4,7 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from surefoot import _queues
@@ -11,14 +12,18 @@ from surefoot._errors import BadTypeError, BadValueError
 from surefoot._inputs import as_integer
 
 _configured: dict[str, Any] = {}
+granted_threads: ContextVar[int] = ContextVar("surefoot_threads", default=0)
+"""The cores that a scheduler has given to the task that is running, if it has said."""
 
 _DEADLINE_SECONDS, _IDLE_SECONDS = 60.0, 300.0
 _YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
 def _device(value: Any, name: str) -> str:
+    if isinstance(value, list | tuple) and value and all(isinstance(v, str) for v in value):
+        return ",".join(value)
     if not isinstance(value, str):
-        raise BadTypeError(f"{name} must be a device's name, not {value!r}")
+        raise BadTypeError(f"{name} must be a device's name, or a list of them, not {value!r}")
     return value
 
 
@@ -83,6 +88,8 @@ def threads() -> int:
     chosen: int | None = setting("threads")
     if chosen is not None:
         return chosen
+    if granted := granted_threads.get():
+        return granted
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     # joblib and most schedulers set this in their workers, so that they do not oversubscribe.
     shared = os.environ.get("OMP_NUM_THREADS", "")
@@ -142,7 +149,7 @@ class _Restore:
 
 def configure(
     *,
-    device: str | None = None,
+    device: str | Sequence[str] | None = None,
     threads: int | None = None,
     isolate: bool | str | None = None,
     deadline: float | None = None,
@@ -151,7 +158,7 @@ def configure(
 ) -> _Restore:
     """Change settings for the whole process, or, in a `with` block, until the block ends.
 
-    device: what "auto" stands for.
+    device: what "auto" stands for: a name, "all", or a list (with commas, in the environment).
     threads: the most CPU threads that one call uses. By default, the cores that the process may
         run on, or OMP_NUM_THREADS if that is less.
     isolate: whether devices opened from now on run in a worker process, where a driver's abort or

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from surefoot import _settings
-from surefoot._devices import host, torch_gpus, wgpu_gpus
+from surefoot._devices import host, rescan, torch_gpus, wgpu_gpus
 from surefoot._devices.device import Device
 from surefoot._devices.isolated import IsolatedDevice
 from surefoot._errors import DeviceUnavailableError
@@ -20,6 +20,15 @@ _VISIBILITY = {
 }
 _FILLER = frozenset(("amd", "nvidia", "intel", "graphics", "gpu", "series"))
 
+Seat = tuple[str, str, int]
+"""A card's backend, its model, and how many like it come first. Its name shifts as others go."""
+
+generation = 0
+"""Goes up whenever the devices may have changed."""
+_fingerprint: frozenset[str] | None = None
+_leaving: dict[Seat, int] = {}
+"""Cards whose removal was requested, each with how many of its model there were then."""
+_seats: dict[DeviceInfo, Seat] = {}
 _opened: dict[int, IsolatedDevice] = {}
 _unopenable: dict[DeviceInfo, str] = {}
 
@@ -31,6 +40,7 @@ def devices() -> list[DeviceInfo]:
     "software" or "cpu"), a `vendor`, a `model`, a `backend`, and `memory` in bytes or None.
     """
     _settings.check_environment()
+    refresh()
     driven = torch_gpus.find().usable
     others = [gpu for gpu in wgpu_gpus.find().usable if not any(alike(gpu, d) for d in driven)]
     return [*sorted([*driven, *others], key=_rank), host.cpu_info()]
@@ -43,6 +53,7 @@ def gpus() -> list[DeviceInfo]:
 
 def candidates() -> Iterator[DeviceInfo]:
     """As `gpus`, but a card comes again for its second backend, and wgpu is asked only in need."""
+    refresh()
     driven = sorted(torch_gpus.find().usable, key=_rank)
     yield from (gpu for gpu in driven if gpu.kind != "integrated")
     rest = [gpu for gpu in driven if gpu.kind == "integrated"]
@@ -95,9 +106,59 @@ def why_not_triton() -> str | None:
 
 def forget() -> None:
     """Look again next time, as after a card has come or gone."""
+    global generation
     torch_gpus.find.cache_clear()
     wgpu_gpus.find.cache_clear()
     _unopenable.clear()
+    for place, count in list(_leaving.items()):
+        if _count_like(place) != count:
+            del _leaving[place]
+            _bar(place, None)
+    generation += 1
+
+
+def refresh() -> None:
+    """Forget what was found, if the system's list of cards has changed since."""
+    global _fingerprint
+    before, _fingerprint = _fingerprint, rescan.fingerprint()
+    if before not in (None, _fingerprint):
+        forget()
+
+
+def seat(gpu: DeviceInfo) -> Seat | None:
+    found = wgpu_gpus.find() if gpu.backend == "wgpu" else torch_gpus.find()
+    alike = [other for other in found.usable if other.model == gpu.model]
+    return (gpu.backend, gpu.model, alike.index(gpu)) if gpu in alike else None
+
+
+def seat_of(device: Device) -> Seat | None:
+    """Where a GPU was when it was opened here."""
+    return _seats.get(device.info)
+
+
+def at_seat(place: Seat) -> DeviceInfo | None:
+    found = wgpu_gpus.find() if place[0] == "wgpu" else torch_gpus.find()
+    return next((gpu for gpu in found.usable if seat(gpu) == place), None)
+
+
+def drain(place: Seat) -> None:
+    """Let a card's workers finish their calls and end, and start no more until it has gone."""
+    global generation
+    _leaving[place] = _count_like(place)
+    generation += 1
+    _bar(place, "is being removed")
+
+
+def _count_like(place: Seat) -> int:
+    return sum(gpu.model == place[1] for gpu in wgpu_gpus.find().usable)
+
+
+def _bar(place: Seat, why: str | None) -> None:
+    for device in list(_opened.values()):
+        if seat_of(device) == place:
+            device.worker.barred = why
+            if why:
+                device.worker.end()
 
 
 def has_live_worker() -> bool:
@@ -118,6 +179,8 @@ def open_device(name: str, host_data: bool = True) -> Device:
     family = name.partition(":")[0]
     advice = ""
     if family == "wgpu" or family in torch_gpus.VENDORS:
+        if family == "wgpu":
+            refresh()
         found = wgpu_gpus.find() if family == "wgpu" else torch_gpus.find()
         for gpu in found.usable:
             if gpu.name in (name, f"{name}:0"):
@@ -144,6 +207,10 @@ def open_best(host_data: bool = True, unless: frozenset[str] = frozenset()) -> D
 
 
 def open_gpu(gpu: DeviceInfo, host_data: bool = True) -> Device:
+    if place := seat(gpu):
+        _seats[gpu] = place
+    if place in _leaving:
+        raise DeviceUnavailableError(f"{gpu.name} ({gpu.model}) is being removed")
     try:
         if gpu.backend == "triton":
             device = torch_gpus.open_gpu(gpu, host_data)

@@ -1,11 +1,13 @@
 """Decides where a job runs, and says why."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from surefoot._arrays import Array, on_host
 from surefoot._devices import discovery, host, torch_gpus
 from surefoot._devices.device import Device
+from surefoot._devices.roster import Roster, names_several, roster_of
 from surefoot._errors import BadTypeError, DeviceUnavailableError, OutOfMemoryError
 from surefoot._settings import check_environment, setting, threads
 
@@ -16,6 +18,9 @@ _COLD_START_SECONDS, _WARM_START_SECONDS = 3.0, 0.005
 # Finding and opening a wgpu adapter, against building a segment in a worker that is running
 # (benchmarks/worker.py, H100).
 _COLD_WORKER_SECONDS, _WARM_WORKER_SECONDS = 2.0, 0.05
+
+Wanted = str | Sequence[str]
+"""What users pass as `device`."""
 
 
 @dataclass(frozen=True)
@@ -28,18 +33,24 @@ class Placement:
     """Whether it was chosen only because the job was small."""
     failed: frozenset[str] = frozenset()
     """The devices that this job has left, and must not go back to."""
+    roster: Roster | None = None
+    """For "all" or a list. `device` is then the likeliest best, for jobs that take only one."""
 
 
-def place(wanted: str | Device, data: Array, work: float) -> Placement:
+def place(wanted: Wanted | Device, data: Array, work: float) -> Placement:
     """Choose for `data`, on which about `work` multiply-adds will be spent."""
     check_environment()
     if isinstance(wanted, Device):
         return Placement(wanted, "asked for by name")
+    if names_several(wanted):
+        return _among(wanted, "asked for all" if wanted == "all" else "asked for by name")
     if not isinstance(wanted, str):
-        raise BadTypeError(f"device must be a name such as 'auto' or 'cuda:0', not {wanted!r}")
+        raise BadTypeError(f"device must be a name such as 'cuda:0', or a list, not {wanted!r}")
     if wanted != "auto":
         return Placement(discovery.open_device(wanted, on_host(data)), "asked for by name")
     if (configured := setting("device")) not in (None, "auto"):
+        if names_several(configured):
+            return _among(configured, "set by configure or SUREFOOT_DEVICE")
         device = discovery.open_device(configured, on_host(data))
         return Placement(device, "set by configure or SUREFOOT_DEVICE")
     if not on_host(data):
@@ -49,6 +60,11 @@ def place(wanted: str | Device, data: Array, work: float) -> Placement:
                     device = discovery.open_gpu(gpu, host_data=False)
                     return Placement(device, "the data is already there", True)
     return for_work(work)
+
+
+def _among(wanted: Wanted, reason: str) -> Placement:
+    roster = roster_of(wanted)
+    return Placement(roster.devices()[0], reason, roster=roster if roster.several else None)
 
 
 def for_work(work: float) -> Placement:

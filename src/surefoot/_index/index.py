@@ -12,24 +12,25 @@ import numpy as np
 
 from surefoot._arrays import Array, HostArray, on_host, to_host
 from surefoot._devices import selection
-from surefoot._devices.selection import Placement
+from surefoot._devices.selection import Placement, Wanted
 from surefoot._errors import (
     BadTypeError,
     BadValueError,
-    DeviceFaultError,
-    DeviceLostError,
     DeviceUnavailableError,
     OutOfMemoryError,
     ResultTooLargeError,
 )
 from surefoot._index.ids import as_filter, as_ids, as_new_ids
 from surefoot._index.querying import Querying
-from surefoot._index.results import RadiusResult, SearchReport, SearchResult
+from surefoot._index.results import RadiusResult, SearchReport, SearchResult, report_of
 from surefoot._index.saving import KnownLabels, write_table
 from surefoot._index.table import Table
 from surefoot._inputs import as_integer, as_matrix, check_angles, check_values
 from surefoot._memory import free_memory
 from surefoot._metrics import Measure, metric_named
+from surefoot._scaling.budget import as_memory_limit
+from surefoot._scaling.crew import DEVICE_FAILURES
+from surefoot._scaling.fleet import Needs
 from surefoot._storage import SavedIndex, parse_index, read_index
 from surefoot._storage.atomic import Path, replacing
 
@@ -49,9 +50,11 @@ class Index:
     data: (rows, dimensions), of any real or boolean dtype, on the host or a GPU. It may be empty.
     metric: "euclidean", "sqeuclidean", "cosine", "inner_product" (largest first), "manhattan",
         "chebyshev", or "haversine" for (latitude, longitude) in radians.
-    device: "auto", "cpu", "gpu", "reference", or a name from `surefoot.devices()`. Only "auto"
-        ever moves work elsewhere.
+    device: "auto", "cpu", "gpu", "reference", a name from `surefoot.devices()`, "all", or a list
+        of names to share the work among. Only "auto", "all" and lists ever move work elsewhere.
     ids: unique non-negative integers, one for each row. By default they count up from 0.
+    memory_limit: the most bytes to take on each device. Rows that do not fit pass through it at
+        each search. Without a limit, so do those that outgrow the device.
     copy: with False the index may read `data` in place, which must then not change. A memory map
         is never copied.
     """
@@ -60,15 +63,15 @@ class Index:
         self,
         data: Any,
         metric: str = "euclidean",
-        device: str = "auto",
+        device: Wanted = "auto",
         ids: Any = None,
-        *,
+        memory_limit: int | None = None,
         copy: bool = True,
     ) -> None:
-        self._start(as_matrix(data, "data"), metric, device, ids, copy, _EXPECTED_QUERIES)
+        self._start(as_matrix(data, "data"), metric, device, ids, copy, lasting(memory_limit))
 
     def _start(
-        self, data: Array, metric: str, device: str, ids: Any, copy: bool, queries: int
+        self, data: Array, metric: str, device: Wanted, ids: Any, copy: bool, needs: Needs
     ) -> None:
         count, dims = data.shape
         self._metric = metric_named(metric)
@@ -78,8 +81,8 @@ class Index:
         if self._metric.on_sphere:
             check_angles(to_host(data), "data")
         self._home = _HOST if on_host(data) else data.new_empty(0)
-        placement = selection.place(device, data, float(count) * dims * queries)
-        self._table: Table | None = Table(placement, self._metric, dims)
+        placement = selection.place(device, data, float(count) * dims * needs.queries)
+        self._table: Table | None = Table(placement, self._metric, dims, needs)
         self._add(data, ids, copy, "data")
 
     def search(self, queries: Any, k: int, allow: Any = None) -> SearchResult:
@@ -143,18 +146,18 @@ class Index:
             write_table(file, self._open(), labels, self._labels)
 
     @classmethod
-    def load(cls, path: Path, device: str = "auto") -> Self:
+    def load(cls, path: Path, device: Wanted = "auto", memory_limit: int | None = None) -> Self:
         """Open a saved index. The file is verified and memory-mapped, and runs no code."""
         index = cls.__new__(cls)
-        index._restore(read_index(path), device)
+        index._restore(read_index(path), device, memory_limit)
         return index
 
     def close(self) -> None:
         """Free the index's memory, as soon as searches that are under way have ended."""
         if self._table is not None:
-            device, self._table = self._table.placement.device, None
+            site, self._table = self._table.site, None
             self._labels = None
-            device.release()
+            site.release()
 
     def __len__(self) -> int:
         return len(self._open())
@@ -168,29 +171,31 @@ class Index:
     def __repr__(self) -> str:
         if self._table is None:
             return "<surefoot.Index, closed>"
-        device = self._table.placement.device.info.name
+        placement = self._table.placement
+        devices = placement.roster.devices() if placement.roster else [placement.device]
+        device = ", ".join(device.info.name for device in devices)
         return f"<surefoot.Index of {len(self)} x {self._dims}, {self._metric.name}, on {device}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        named = isinstance(self._device, str | list | tuple)
-        device = self._device if named else self._open().placement.device.info.name
-        return {"file": self._as_file(), "device": device}
+        limit = self._open().needs.memory_limit
+        return {"file": self._as_file(), "device": _by_name(self._device), "memory_limit": limit}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         saved = parse_index(state["file"], "the pickled index")
         try:
-            self._restore(saved, state["device"])
+            self._restore(saved, state["device"], state["memory_limit"])
         except DeviceUnavailableError as error:
             if state["device"] == "auto":
                 raise
             # A pickle has no argument with which to name another device.
             message = f"this index was pickled on {state['device']}, and now uses 'auto': {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-            self._restore(saved, "auto")
+            self._restore(saved, "auto", state["memory_limit"])
 
     def __copy__(self) -> Self:
         index = type(self).__new__(type(self))
-        index._restore(parse_index(self._as_file(), "the copied index"), self._device)
+        saved = parse_index(self._as_file(), "the copied index")
+        index._restore(saved, self._device, self._open().needs.memory_limit)
         return index
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -201,9 +206,9 @@ class Index:
         write_table(file, self._open(), None, self._labels)
         return file.getvalue()
 
-    def _restore(self, saved: SavedIndex, device: str) -> None:
+    def _restore(self, saved: SavedIndex, device: Wanted, memory_limit: int | None) -> None:
         ids = None if np.array_equal(saved.ids, np.arange(len(saved.ids))) else saved.ids
-        self._start(saved.rows, saved.metric, device, ids, False, _EXPECTED_QUERIES)
+        self._start(saved.rows, saved.metric, device, ids, False, lasting(memory_limit))
         self._open().next_id = saved.next_id
         if saved.packed_labels is not None:
             self._labels = KnownLabels(saved.ids, saved.packed_labels)
@@ -234,7 +239,7 @@ class Index:
         own_ids = None if ids is None else as_new_ids(ids, len(rows))
         if not len(rows):
             return range(0)
-        return _surviving(table, lambda: table.add(rows, own_ids, copy, label))
+        return _surviving(table, lambda: table.add(rows, own_ids, copy, label), False)
 
     def _query(
         self,
@@ -258,41 +263,40 @@ class Index:
                 raise BadValueError("the index is empty; add rows before searching it")
             querying = Querying(snapshot, self._metric, self._dims, queries, allow, home)
             arrays = run(querying, snapshot.count)
-            where, tally = snapshot.placement, querying.tally
-            seconds = time.perf_counter() - started
-            return arrays, SearchReport(
-                where.device.info.name,
-                where.reason,
-                tally.precision,
-                seconds,
-                tally.retried,
-                tally.faults,
-            )
+            return arrays, report_of(snapshot, querying.tally, time.perf_counter() - started)
 
-        arrays, report = _surviving(table, attempt)
+        arrays, report = _surviving(table, attempt, True)
         if report.faults:
             message = f"{report.device} got {report.faults} scans wrong; they were done again"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
         return arrays, report
 
 
-_DEVICE_FAILURES = (DeviceLostError, DeviceFaultError, OutOfMemoryError)
+def lasting(memory_limit: Any) -> Needs:
+    return Needs(as_memory_limit(memory_limit), _EXPECTED_QUERIES, False)
 
 
-def _surviving(table: Table, job: Callable[[], _T]) -> _T:
-    """Run a job. If "auto" chose the device and it fails, move the table and run it again."""
+def _by_name(device: Any) -> Any:
+    if isinstance(device, list | tuple):
+        return [_by_name(each) for each in device]
+    return device if isinstance(device, str) else device.info.name
+
+
+def _surviving(table: Table, job: Callable[[], _T], searching: bool) -> _T:
+    """Run a job: streaming if memory runs out, and elsewhere if a device of "auto" fails."""
     while True:
         placement = table.placement
         try:
             return job()
-        except _DEVICE_FAILURES as error:
-            table.move(placement, _refuge(placement, error))
+        except DEVICE_FAILURES as error:
+            if not (isinstance(error, OutOfMemoryError) and table.stream(searching)):
+                table.move(placement, _refuge(placement, error))
 
 
 def _promote(table: Table, source: Placement, target: Placement) -> None:
     try:
         table.move(source, target)
-    except _DEVICE_FAILURES as error:
+    except DEVICE_FAILURES as error:
         table.move(source, _refuge(target, error))
 
 
@@ -315,17 +319,25 @@ def _check_room(queries: int, k: int) -> None:
 
 
 def knn(
-    data: Any, queries: Any, k: int, metric: str = "euclidean", device: str = "auto"
+    data: Any,
+    queries: Any,
+    k: int,
+    metric: str = "euclidean",
+    device: Wanted = "auto",
+    memory_limit: int | None = None,
 ) -> SearchResult:
     """The k nearest rows of `data` to each query: `Index(data).search(queries, k)` in one call."""
     data = as_matrix(data, "data")
     queries = None if queries is None else as_matrix(queries, "queries")
     count = len(data if queries is None else queries)
-    return index_for(data, metric, device, count).search(queries, k)
+    return index_for(data, metric, device, count, memory_limit).search(queries, k)
 
 
-def index_for(data: Any, metric: str, device: str, queries: int) -> Index:
+def index_for(
+    data: Any, metric: str, device: Wanted, queries: int, memory_limit: int | None = None
+) -> Index:
     """An index that reads `data` in place, on the device that suits so many queries in all."""
     index = Index.__new__(Index)
-    index._start(as_matrix(data, "data"), metric, device, None, False, queries)
+    needs = Needs(as_memory_limit(memory_limit), queries, True)
+    index._start(as_matrix(data, "data"), metric, device, None, False, needs)
     return index

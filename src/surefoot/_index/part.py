@@ -5,9 +5,9 @@ from functools import cached_property
 import numpy as np
 
 from surefoot._arrays import Array, HostArray, is_mapped, take, to_host
-from surefoot._devices.device import Device
 from surefoot._errors import BadValueError
 from surefoot._metrics import Metric, sphere_points
+from surefoot._scaling.site import Scaled, Site
 
 
 class Part:
@@ -15,7 +15,7 @@ class Part:
 
     def __init__(
         self,
-        device: Device,
+        site: Site,
         metric: Metric,
         rows: Array,
         ids: HostArray | range,
@@ -25,14 +25,15 @@ class Part:
     ) -> None:
         self.ids = ids
         self.live = len(ids)
-        self.mapped = is_mapped(rows)
-        """Whether the rows are a file's, and so are never copied into memory."""
+        mapped = is_mapped(rows)
+        self.mapped = mapped or (isinstance(site, Scaled) and site.is_bulky(rows))
+        """Whether the rows are a file's, or as bulky, and so are never copied to tidy up."""
         self._angles = None
         if metric.on_sphere:
             self._angles = np.array(to_host(rows))
             rows, copy = sphere_points(self._angles), False
-        copy = copy and not self.mapped
-        self.segment = device.segment(rows, ids, metric.measure, copy, label, first_row)
+        copy = copy and not mapped
+        self.segment = site.segment(rows, ids, metric.measure, copy, label, first_row)
         self._alive: HostArray | None = None
         self._frozen: HostArray | None = None
 

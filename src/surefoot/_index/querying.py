@@ -50,11 +50,12 @@ class Querying:
         wanted = k + (self._queries is None)
         distances = ids = None
         for start, queries, own_ids in self._chunks(max(1, _PAIRS_PER_CHUNK // wanted)):
-            answer = self._nearest(queries, wanted)
+            answer = self.nearest_keys(queries, wanted)
             if own_ids is not None:
-                answer = _without_self(answer, own_ids)
+                answer = without_self(answer, own_ids)
             found = beside(self._distances(answer.keys), self._home), beside(answer.ids, self._home)
             if len(queries) == self._count:
+                _progress.advance(self._count, self._count)
                 return found
             if distances is None or ids is None:
                 distances, ids = self._blank(self._count, k)
@@ -65,23 +66,28 @@ class Querying:
         limit = self._metric.key_limit(radius)
         possible = self._count * self._snapshot.count
         room = possible if possible <= _PAIRS_PER_CHUNK else free_memory() // _BYTES_PER_PAIR
-        counts, distances, ids = [np.zeros(1, np.int64)], [np.empty(0)], [np.empty(0, np.int64)]
+        counts, distances, ids = [np.zeros(1, np.int64)], [], []
         for _, queries, own_ids in self._chunks(_MOST_QUERIES):
-            answer = self._within(queries, limit, room)
+            answer = self.keys_within(queries, limit, room)
             room -= len(answer.ids)
-            owners = np.repeat(np.arange(len(queries)), answer.counts)
-            found = self._metric.distances(answer.keys)
+            sizes, found, found_ids = answer.counts, self._metric.distances(answer.keys), answer.ids
             kept = self._metric.within(found, radius)
             if own_ids is not None:
-                kept &= answer.ids != own_ids[owners]
-            counts.append(np.bincount(owners[kept], minlength=len(queries)))
-            distances.append(found[kept])
-            ids.append(answer.ids[kept])
-        offsets = np.cumsum(join(counts))
-        home = self._home
-        return beside(offsets, home), beside(join(distances), home), beside(join(ids), home)
+                kept &= found_ids != np.repeat(own_ids, sizes)
+            if not kept.all():
+                owners = np.repeat(np.arange(len(queries)), sizes)
+                sizes = np.bincount(owners[kept], minlength=len(queries))
+                found, found_ids = found[kept], found_ids[kept]
+            counts.append(sizes)
+            distances.append(found)
+            ids.append(found_ids)
+        return (
+            beside(np.cumsum(join(counts)), self._home),
+            beside(join(distances or [np.empty(0)]), self._home),
+            beside(join(ids or [np.empty(0, np.int64)]), self._home),
+        )
 
-    def _nearest(self, queries: Array, k: int) -> Nearest:
+    def nearest_keys(self, queries: Array, k: int) -> Nearest:
         answers = []
         for segment, mask, live in self._targets:
             answer, tally = segment.nearest(queries, min(k, live), mask)
@@ -89,7 +95,7 @@ class Querying:
             self.tally.add(tally)
         return merge_nearest(answers or [Nearest(*self._blank(len(queries), 0))], k)
 
-    def _within(self, queries: Array, limit: float, room: int) -> Within:
+    def keys_within(self, queries: Array, limit: float, room: int) -> Within:
         answers = []
         for segment, mask, _ in self._targets:
             answer, tally = segment.within(queries, limit, mask, room)
@@ -112,8 +118,7 @@ class Querying:
 
     def _chunks(self, most: int) -> Iterator[tuple[int, Array, HostArray | None]]:
         """(first query, queries, their ids in a self-search), each a second or so of work."""
-        device = self._snapshot.placement.device
-        work = device.limits(self._metric.measure, self._dims).work
+        work = self._snapshot.site.limits(self._metric.measure, self._dims).work
         size = max(_FEWEST_QUERIES, int(work / (self._snapshot.count * self._dims)))
         size = max(1, min(size, _MOST_QUERIES, most, _VALUES_PER_CHUNK // self._dims))
         blocks: Iterator[tuple[Array, HostArray | None]]
@@ -129,7 +134,7 @@ class Querying:
             _progress.advance(start, self._count)
 
 
-def _without_self(answer: Nearest, own_ids: HostArray) -> Nearest:
+def without_self(answer: Nearest, own_ids: HostArray) -> Nearest:
     """Drop each query's own row, or its last one if its own is not among them."""
     keys, ids = answer
     where = namespace(ids).where

@@ -1,9 +1,13 @@
 """What searches return: tuples that also carry a report."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from surefoot._arrays import Array
+from surefoot._index.table import Snapshot
+from surefoot._scaling.shares import Shares, described, shares_of
+from surefoot._scaling.site import Scaled
+from surefoot._search.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -11,6 +15,7 @@ class SearchReport:
     """Where a search ran, and how it went."""
 
     device: str
+    """If several shared the work, their names with commas, the busiest first."""
     reason: str
     """Why it ran there."""
     precision: str
@@ -20,6 +25,25 @@ class SearchReport:
     """How many queries needed a second try."""
     faults: int
     """How many batches the device got wrong. Each was done again."""
+    _shares: Shares = field(default=(), repr=False)
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """The part of the work, rows times queries, that each device did."""
+        return dict(self._shares) or {self.device: 1.0}
+
+
+def report_of(snapshot: Snapshot, tally: Tally, seconds: float) -> SearchReport:
+    device, reason = snapshot.placement.device.info.name, snapshot.placement.reason
+    shares: Shares = ()
+    if tally.pairs and isinstance(snapshot.site, Scaled):
+        shares, notes = shares_of(tally.pairs), snapshot.site.notes()
+        device = ", ".join(name for name, _ in shares)
+        if tally.streamed:
+            notes.append(f"{tally.streamed / sum(tally.pairs.values()):.0%} of the rows streamed")
+        reason = "; ".join([reason, *described(shares, snapshot.placement.roster), *notes])
+    counts = tally.retried, tally.faults
+    return SearchReport(device, reason, tally.precision, seconds, *counts, shares)
 
 
 class _Result(tuple[Array, ...]):

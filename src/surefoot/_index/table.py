@@ -12,18 +12,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from surefoot._arrays import Array, HostArray, join_exactly
+from surefoot._arrays import Array, HostArray, join_exactly, to_host
+from surefoot._devices.device import Device
+from surefoot._devices.roster import Roster
 from surefoot._devices.selection import Placement
-from surefoot._errors import BadValueError, DeviceLostError
+from surefoot._errors import BadValueError, DeviceLostError, OutOfMemoryError
 from surefoot._index.ids import LARGEST_ID
 from surefoot._index.part import Part
 from surefoot._locks import Lock
 from surefoot._metrics import Metric
+from surefoot._scaling.fleet import Fleet, Needs, outgrows
+from surefoot._scaling.site import Site
+from surefoot._scaling.spread import Spread
 
 
 @dataclass(frozen=True)
 class Snapshot:
     placement: Placement
+    site: Site
     parts: tuple[tuple[Part, HostArray | None], ...]
     """Each with the mask of its rows that are there, or None for all."""
     count: int
@@ -32,17 +38,28 @@ class Snapshot:
     def blocks(self, size: int) -> Iterator[tuple[Array, HostArray]]:
         """The rows and their ids, in order, at most `size` at a time."""
         for part, alive in self.parts:
-            positions = part.positions(alive)
-            for start in range(0, len(positions), size):
-                block = positions[start : start + size]
+            positions = None if alive is None else part.positions(alive)
+            count = len(part.ids if positions is None else positions)
+            for start in range(0, count, size):
+                stop = min(count, start + size)
+                block = np.arange(start, stop) if positions is None else positions[start:stop]
                 yield part.rows(block), part.ids_at(block)
 
 
 class Table:
     """A change that raises leaves it as it was."""
 
-    def __init__(self, placement: Placement, metric: Metric, dims: int) -> None:
+    def __init__(
+        self,
+        placement: Placement,
+        metric: Metric,
+        dims: int,
+        needs: Needs,
+        site: Site | None = None,
+    ) -> None:
         self.placement = placement
+        self.needs = needs
+        self.site = site or self._site_at(placement)
         self.metric = metric
         self.dims = dims
         self.next_id = 0
@@ -59,13 +76,15 @@ class Table:
         with self._publishing:
             if self._snapshot is None:
                 parts = tuple((part, part.alive()) for part in self._parts)
-                self._snapshot = Snapshot(self.placement, parts, len(self), self.next_id)
+                self._snapshot = Snapshot(self.placement, self.site, parts, len(self), self.next_id)
             return self._snapshot
 
     def add(self, rows: Array, ids: HostArray | None, copy: bool, label: str) -> HostArray | range:
         with self._writing:
             given = self._fresh_ids(len(rows)) if ids is None else self._unused(ids)
-            parts = self._parts + self._build(self.placement, rows, given, copy, label)
+            if isinstance(self.site, Device) and outgrows(self.site, rows, self.metric, copy):
+                self.site = self._fleet_at(self.placement)
+            parts = self._parts + self._build(self.site, rows, given, copy, label)
             last = given[-1] if isinstance(given, range) else int(given.max())
             with self._publishing:
                 self.next_id = max(self.next_id, last + 1)
@@ -95,16 +114,56 @@ class Table:
         with self._writing:
             if self.placement is not source:
                 return
-            parts = self._parts
+            parts, site = self._parts, self.site
             if target.device.info != source.device.info:
-                parts = [new for part in parts for new in self._moved(part, target)]
+                site = self._site_at(target)
+                try:
+                    parts = self._moved(parts, site)
+                except OutOfMemoryError:
+                    if isinstance(site, Fleet):
+                        raise
+                    site = self._fleet_at(target)
+                if parts is self._parts:  # out here, the memory of the failed try is free
+                    parts = self._moved(parts, site)
             with self._publishing:
-                self.placement = target
+                self.placement, self.site = target, site
                 self._publish(parts)
 
-    def _moved(self, part: Part, target: Placement) -> list[Part]:
-        rows, ids = self._contents([part])
-        return self._build(target, rows, ids, False, "data")
+    def stream(self, old_rows_too: bool) -> bool:
+        """After running out of memory, let rows pass through the device. False if they do now."""
+        with self._writing:
+            site, changed = self.site, isinstance(self.site, Device)
+            if changed:
+                site = self._fleet_at(self.placement)
+            parts: list[Part] = []
+            for part in self._parts:
+                if old_rows_too and isinstance(site, Fleet) and type(part.segment) is not Spread:
+                    rows, ids = self._contents([part])
+                    with site.deferring():  # until the old part has given up its memory
+                        parts += self._build(site, to_host(rows), ids, False, "data")
+                    changed = True
+                else:
+                    parts.append(part)
+            with self._publishing:
+                self.site = site
+                self._publish(parts)
+            return changed
+
+    def _site_at(self, placement: Placement) -> Site:
+        plain = placement.roster is None and self.needs.memory_limit is None
+        return placement.device if plain else self._fleet_at(placement)
+
+    def _fleet_at(self, placement: Placement) -> Fleet:
+        return Fleet(placement.roster or Roster([placement.device]), self.needs)
+
+    def _moved(self, parts: list[Part], site: Site) -> list[Part]:
+        moved: list[Part] = []
+        for part in parts:
+            rows, ids = self._contents([part])
+            if isinstance(site, Device) and outgrows(site, rows, self.metric, False):
+                raise OutOfMemoryError(f"the rows do not fit on {site.info.name}")
+            moved += self._build(site, rows, ids, False, "data")
+        return moved
 
     def _publish(self, parts: list[Part]) -> None:
         with self._publishing:
@@ -122,23 +181,23 @@ class Table:
                     raise BadValueError(f"id {part.ids_at(taken)[0]} is already in the index")
         return ids
 
-    def _most_rows(self, placement: Placement) -> int:
+    def _most_rows(self, site: Site) -> int:
         dims = 3 if self.metric.on_sphere else self.dims
-        return placement.device.limits(self.metric.measure, dims).rows
+        return site.limits(self.metric.measure, dims).rows
 
     def _build(
-        self, placement: Placement, rows: Array, ids: HostArray | range, copy: bool, label: str
+        self, site: Site, rows: Array, ids: HostArray | range, copy: bool, label: str
     ) -> list[Part]:
-        count = -(-len(rows) // self._most_rows(placement))
+        count = -(-len(rows) // self._most_rows(site))
         edges = [len(rows) * i // count for i in range(count + 1)]
         return [
-            Part(placement.device, self.metric, rows[a:b], ids[a:b], copy, label, a)
+            Part(site, self.metric, rows[a:b], ids[a:b], copy, label, a)
             for a, b in itertools.pairwise(edges)
         ]
 
     def _merge_tail(self) -> None:
         first, total = len(self._parts) - 1, self._parts[-1].live
-        most = self._most_rows(self.placement)
+        most = self._most_rows(self.site)
         while first > 0 and not (self._parts[first].mapped or self._parts[first - 1].mapped):
             before = self._parts[first - 1].live
             if before > 2 * total or before + total > most:
@@ -151,7 +210,7 @@ class Table:
         # The change has been made. This only tidies up, so its failure is not the caller's.
         with contextlib.suppress(MemoryError, DeviceLostError):
             rows, ids = self._contents(self._parts[first:last])
-            rebuilt = self._build(self.placement, rows, ids, True, "data")
+            rebuilt = self._build(self.site, rows, ids, True, "data")
             self._publish(self._parts[:first] + rebuilt + self._parts[last:])
 
     def _contents(self, parts: Sequence[Part]) -> tuple[Array, HostArray | range]:

@@ -1,0 +1,1 @@
+"""One job on several devices, and rows beyond a device's memory."""

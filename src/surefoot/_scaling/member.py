@@ -1,0 +1,270 @@
+"""One device's part in an index: the blocks of rows that stay on it, and those that pass through.
+
+What is resident is only a cache. The rows themselves are elsewhere, so any block can be dropped, or
+built on another device.
+"""
+
+import contextvars
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import cast
+
+import numpy as np
+
+from surefoot._arrays import Array, HostArray, on_host
+from surefoot._devices.device import Device
+from surefoot._errors import BadValueError, OutOfMemoryError, ResultTooLargeError
+from surefoot._locks import Lock
+from surefoot._metrics import Measure
+from surefoot._protocol import Stager
+from surefoot._scaling.budget import UNLIMITED, Budget, budget_for, natural_limit
+from surefoot._search.allowance import CrampedError
+from surefoot._search.segment import Segment
+
+
+@dataclass(eq=False)
+class Source:
+    """Rows that never change. `label` and `first_row` say where they came from, for errors."""
+
+    rows: Array
+    ids: HostArray | range
+    measure: Measure
+    label: str = "data"
+    first_row: int = 0
+    charge: int = 0
+    """The bytes of the rows that count against the CPU's limit."""
+
+
+@dataclass(eq=False)
+class Block:
+    span: range
+    segment: Segment
+    size: int
+    _filter: tuple[HostArray, HostArray, int] | None = field(default=None, repr=False)
+
+    def mask(self, allowed: HostArray | None) -> tuple[HostArray | None, int]:
+        """Its part of a mask, and how many rows that allows. Backends know a mask by identity."""
+        if allowed is None:
+            return None, len(self.span)
+        if self._filter is None or self._filter[0] is not allowed:
+            part = allowed[self.span.start : self.span.stop]
+            self._filter = allowed, part, int(np.count_nonzero(part))
+        return self._filter[1:]
+
+
+Visit = Callable[[Block], None]
+"""Searches a block. If it raises it must have changed nothing, as it may be called again."""
+
+
+class Member:
+    """Thread-safe. Calls take turns, so that the limit holds however many threads search."""
+
+    def __init__(self, device: Device, limit: int | None) -> None:
+        self.device = device
+        self.name = device.info.name
+        self.streaming = False
+        """Whether room is kept for rows to pass through."""
+        self._asked = limit
+        self.limit = min(limit or UNLIMITED, natural_limit(device.info))
+        self._spare = 0
+        self._blocks: weakref.WeakKeyDictionary[Source, list[Block]] = weakref.WeakKeyDictionary()
+        self._charged: weakref.WeakSet[Source] = weakref.WeakSet()
+        self._turn = Lock()
+
+    def budget(self, source: Source) -> Budget:
+        budget = budget_for(self.device, source.rows, source.measure, self.limit, self._spare)
+        if self._asked is not None and not self._spare and self._asked < budget.least_limit:
+            raise BadValueError(
+                f"memory_limit is {self._asked:,} bytes, but {self.name} needs at least "
+                f"{budget.least_limit:,} for rows like these"
+            )
+        return budget
+
+    def room(self, source: Source) -> int:
+        """How many of these rows could stay here."""
+        budget = self.budget(source)
+        own = sum(block.size for block in self._blocks.get(source, ()))
+        return budget.rows_in(budget.resident(self.streaming) - self._held() + own)
+
+    def charge(self, source: Source, size: int) -> bool:
+        """Count a copy of the rows against the limit, if that leaves most of it for searching."""
+        with self._turn:
+            budget = self.budget(source)
+            charged = size + sum(other.charge for other in self._charged)
+            if charged > budget.resident(self.streaming) * 0.75:
+                return False
+            source.charge = size
+            self._charged.add(source)
+            self._evict(budget)
+            return True
+
+    def keep_only(self, source: Source, spans: Sequence[range]) -> None:
+        """Drop the blocks that lie outside these spans. It does not wait for its turn."""
+        if blocks := self._blocks.get(source):
+            self._blocks[source] = [b for b in blocks if any(_within(b.span, s) for s in spans)]
+
+    def vacate(self) -> None:
+        """Drop everything, once the call that is under way has ended."""
+        with self._turn:
+            for source in list(self._blocks):
+                self._blocks[source] = []
+
+    def load(self, source: Source, span: range) -> bool:
+        """Build these rows now if all of them can stay. Returns whether they did."""
+        with self._turn:
+            if len(span) > self.room(source):
+                return False
+            self.sweep(source, span, lambda block: None, lambda: False, True)
+            return not self.streaming
+
+    def sweep(
+        self, source: Source, span: range, visit: Visit, stopped: Callable[[], bool], keep: bool
+    ) -> int:
+        """Visit blocks that cover the span once. Returns how many of the rows did not stay.
+
+        With `keep`, blocks that have to be built stay as far as there is room.
+        """
+        streamed = 0
+        with self._turn, _Uploads(self.device, source) as uploads:
+            while span and not stopped():
+                short_of = None
+                try:
+                    done, stayed = self._step(source, span, visit, keep, uploads)
+                    streamed += 0 if stayed else done
+                    span = span[done:]
+                    continue
+                except CrampedError as error:
+                    self._spare = max(self._spare, error.args[0])
+                except ResultTooLargeError:
+                    raise
+                except MemoryError as error:
+                    short_of = str(error)
+                # Only now is nothing left that refers to the memory of that try.
+                uploads.cancel()
+                if short_of is not None:
+                    self._shrink(source, len(span), short_of)
+                blocks = self._blocks.get(source, ())
+                self._blocks[source] = [b for b in blocks if b.span.start != span.start]
+                self._evict(self.budget(source))
+                self.device.release()
+        return streamed
+
+    def _step(
+        self, source: Source, span: range, visit: Visit, keep: bool, uploads: "_Uploads"
+    ) -> tuple[int, bool]:
+        """Visit the span's first block. Returns its length, and whether it stays."""
+        starts = {b.span.start: b for b in self._blocks.get(source, ()) if _within(b.span, span)}
+        if span.start in starts:
+            visit(starts[span.start])
+            return len(starts[span.start].span), True
+        gap, budget = range(span.start, min(starts, default=span.stop)), self.budget(source)
+        del starts  # they may be evicted
+
+        room = self._free_rows(budget)
+        if not self.streaming and (len(gap) > room or (not keep and self._is_tight(budget))):
+            self.streaming = True
+            self._evict(budget)
+            room = self._free_rows(budget)
+        # A sliver would cost every search a launch, and spare it next to nothing.
+        if keep and not uploads.pending and room >= min(len(gap), budget.window_rows() // 2):
+            piece = gap[: min(room, _even(len(gap), budget.most_rows))]
+            block = self._build(source, piece, _rows(source, piece), budget, False)
+            self._blocks[source] = [*self._blocks.get(source, ()), block]
+            visit(block)
+            return len(piece), True
+
+        piece = gap[: _even(len(gap), budget.window_rows())]
+        rows, rest = uploads.take(piece), gap[len(piece) :]
+        if rest and budget.footprint.staged:
+            uploads.begin(rest[: _even(len(rest), budget.window_rows())])
+        visit(self._build(source, piece, rows, budget, True))
+        return len(piece), False
+
+    def _build(
+        self, source: Source, span: range, rows: Array, budget: Budget, streamed: bool
+    ) -> Block:
+        ids = source.ids[span.start : span.stop]
+        where = source.label, source.first_row + span.start
+        allowance = budget.allowance(streamed)
+        segment = self.device.segment(rows, ids, source.measure, False, *where, allowance)
+        return Block(span, segment, budget.size(len(span)))
+
+    def _held(self) -> int:
+        # These copy the references in one step, so another thread may add rows meanwhile.
+        sources = filter(None, (reference() for reference in self._blocks.keyrefs()))
+        blocks = sum(block.size for source in sources for block in self._blocks[source])
+        return blocks + (sum(source.charge for source in self._charged) if self._charged else 0)
+
+    def _free_rows(self, budget: Budget) -> int:
+        return budget.rows_in(budget.resident(self.streaming) - self._held())
+
+    def _is_tight(self, budget: Budget) -> bool:
+        return self._held() > budget.resident(True)
+
+    def _evict(self, budget: Budget) -> None:
+        while self._held() > budget.resident(self.streaming):
+            holders = [source for source, blocks in self._blocks.items() if blocks]
+            if not holders:
+                return
+            self._blocks[holders[-1]] = self._blocks[holders[-1]][:-1]
+
+    def _shrink(self, source: Source, rows: int, problem: str) -> None:
+        """The device has less memory than was thought: halve what was being asked of it."""
+        budget = self.budget(source)
+        wanted = self._held() + budget.size(rows) + budget.footprint.ample_workspace
+        limit = min(self.limit, wanted) // 2
+        if limit < budget.least_limit:
+            self.limit = min(self._asked or UNLIMITED, natural_limit(self.device.info))
+            raise OutOfMemoryError(problem)
+        self.limit = limit
+
+
+class _Uploads:
+    """Sends the next block's rows while this one is searched."""
+
+    def __init__(self, device: Device, source: Source) -> None:
+        self._source = source
+        # Calls to a worker take turns, so nothing would overlap.
+        self._stager = None if device.isolated else cast(Stager, device.backend)
+        self._pool: ThreadPoolExecutor | None = None
+        self.pending: tuple[range, Future[Array]] | None = None
+
+    def __enter__(self) -> "_Uploads":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.cancel()
+
+    def begin(self, span: range) -> None:
+        rows = _rows(self._source, span)
+        if self._stager is not None and on_host(rows):
+            self._pool = self._pool or ThreadPoolExecutor(1, "surefoot-upload")
+            run = contextvars.copy_context().run
+            self.pending = span, self._pool.submit(run, self._stager.stage, rows)
+
+    def take(self, span: range) -> Array:
+        if self.pending is not None and self.pending[0] == span:
+            (_, upload), self.pending = self.pending, None
+            return upload.result()
+        self.cancel()
+        return _rows(self._source, span)
+
+    def cancel(self) -> None:
+        pool, self._pool, self.pending = self._pool, None, None
+        if pool is not None:
+            pool.shutdown()
+
+
+def _rows(source: Source, span: range) -> Array:
+    return source.rows[span.start : span.stop]
+
+
+def _within(inner: range, outer: range) -> bool:
+    return outer.start <= inner.start and inner.stop <= outer.stop
+
+
+def _even(rows: int, most: int) -> int:
+    """The length of nearly equal blocks, whose memory an allocator can use again."""
+    return -(-rows // -(-rows // most))

@@ -1,0 +1,38 @@
+"""Where an index keeps its rows: on a device, or on something that stands in for one."""
+
+from typing import Protocol
+
+from surefoot._arrays import Array, HostArray
+from surefoot._metrics import Measure
+from surefoot._protocol import Limits
+from surefoot._search.segment import Segment
+
+
+class Site(Protocol):
+    """See `Device`."""
+
+    def limits(self, measure: Measure, dims: int) -> Limits: ...
+
+    def segment(
+        self,
+        rows: Array,
+        ids: HostArray | range,
+        measure: Measure,
+        copy: bool,
+        label: str,
+        first_row: int,
+    ) -> Segment: ...
+
+    def release(self) -> None: ...
+
+
+class Scaled:
+    """A site that is more than one plain device."""
+
+    def is_bulky(self, rows: Array) -> bool:
+        """Whether these rows are too many to be copied in memory when parts are merged."""
+        raise NotImplementedError
+
+    def notes(self) -> list[str]:
+        """What a report should add to its reason, such as why a device is out."""
+        raise NotImplementedError
