@@ -1,10 +1,14 @@
 """`surefoot devices`."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
+import queue
+import time
+from typing import NoReturn
 
-from surefoot._devices import discovery, wgpu_gpus
+from surefoot._devices import discovery, hotplug, wgpu_gpus
 from surefoot._protocol import DeviceInfo
 
 _HEADINGS = ("NAME", "KIND", "VENDOR", "MODEL", "BACKEND", "MEMORY")
@@ -12,19 +16,52 @@ _HEADINGS = ("NAME", "KIND", "VENDOR", "MODEL", "BACKEND", "MEMORY")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print a JSON list; memory is in bytes")
+    parser.add_argument(
+        "--watch",
+        action="store_true",
+        help="then print a line whenever a GPU comes or goes, until Ctrl-C; with --json, print "
+        "one JSON object a line, beginning with those that are present",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.watch:
+        _watch(args.json)
     devices = discovery.devices()
     if args.json:
         print(json.dumps([dataclasses.asdict(device) for device in devices], indent=2))
-        return 0
+    else:
+        _print_table(devices)
+    return 0
+
+
+def _watch(as_json: bool) -> NoReturn:
+    events: queue.SimpleQueue[hotplug.DeviceEvent] = queue.SimpleQueue()
+
+    def show(kind: str, device: DeviceInfo) -> None:
+        line = f"{time.strftime('%H:%M:%S')}  {kind}: {device.name} ({device.model}, {device.kind})"
+        record = {"event": kind, "device": dataclasses.asdict(device)}
+        print(json.dumps(record) if as_json else line, flush=True)
+
+    with hotplug.watch(events.put):
+        if as_json:
+            for device in discovery.devices():
+                show("present", device)
+        else:
+            _print_table(discovery.devices())
+            print("Watching; press Ctrl-C to stop.", flush=True)
+        while True:
+            with contextlib.suppress(queue.Empty):  # Ctrl-C cannot end an endless wait on Windows
+                event = events.get(timeout=1)
+                show(event.kind, event.device)
+
+
+def _print_table(devices: list[DeviceInfo]) -> None:
     rows = [_HEADINGS, *map(_row, devices)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
     print("", *_notes(devices), sep="\n")
-    return 0
 
 
 def _row(device: DeviceInfo) -> tuple[str, ...]:

@@ -1,9 +1,10 @@
 """The arguments that `knn` and `verify` share, and the reading of the files that they name."""
 
 import argparse
+import functools
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -41,7 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="rows are latitude and longitude in degrees, and distances are great-circle km",
     )
     parser.add_argument(
-        "--device", default="auto", help="auto, cpu, gpu, or a name from `surefoot devices`"
+        "--device",
+        default="auto",
+        help="auto, cpu, gpu, all, or names from `surefoot devices` with commas",
     )
     group = parser.add_argument_group("columns, by name or by position from 0")
     group.add_argument(
@@ -115,11 +118,18 @@ class Inputs:
     # What turns a distance of the index into one for the user.
     scale: float
 
-    def index(self, device: str) -> sf.Index:
+    def index(
+        self, device: str, memory_limit: int | None = None, scheduler: str | None = None
+    ) -> sf.Index:
+        make: Callable[..., sf.Index] = sf.Index
+        if scheduler is not None:
+            try:
+                from surefoot.dask import Index
+            except ImportError as error:
+                raise BadValueError(f"--scheduler needs Dask: {error}") from None
+            make = functools.partial(Index, client=scheduler)
         try:
-            return sf.Index(
-                self.data.rows, metric=self.metric, device=device, ids=self.data.ids, copy=False
-            )
+            return make(self.data.rows, self.metric, device, self.data.ids, memory_limit, False)
         except BadValueError as error:
             raise BadValueError(f"{self.data_name}: {error}") from error
 

@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import re
 import signal
 import sys
 import threading
@@ -65,7 +66,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--save-index", metavar="FILE", help="save DATA as an index, to be given as DATA later"
     )
+    parser.add_argument(
+        "--memory-limit",
+        type=_size,
+        metavar="SIZE",
+        help="the most memory to take on each device, such as 500MB or 2GiB",
+    )
+    parser.add_argument(
+        "--scheduler",
+        metavar="ADDRESS",
+        help="search on the workers of this Dask scheduler, such as tcp://head:8786",
+    )
     inputs.add_arguments(parser)
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\d\d?)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
+    if match is None or not float(match[1]):
+        raise argparse.ArgumentTypeError(f"needs a size such as 500MB or 2GiB, not {text!r}")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -82,7 +101,7 @@ def run(args: argparse.Namespace) -> int:
     _check_extent(args, given)
     if output and writer:
         writers.check_ids_fit(output, writer, given)
-    with given.index(args.device) as index:
+    with given.index(args.device, args.memory_limit, args.scheduler) as index:
         if args.save_index:
             with _tidy_on_termination():
                 index.save(args.save_index, labels=given.data.labels)

@@ -1,0 +1,13 @@
+"""Exact nearest neighbours and checked products on Dask arrays and dask.distributed."""
+
+try:
+    import dask.array  # noqa: F401
+    import distributed  # noqa: F401
+except ImportError as error:
+    raise ImportError(f"{error}: pip install 'surefoot[dask]'", name=error.name) from error
+
+from surefoot.dask._index import Index
+from surefoot.dask._knn import knn
+from surefoot.dask._matmul import matmul
+
+__all__ = ["Index", "knn", "matmul"]

@@ -1,0 +1,118 @@
+"""An index whose rows stay on a cluster's workers."""
+
+import contextlib
+from typing import Any
+
+import distributed
+import numpy as np
+
+from surefoot._arrays import Array, HostArray
+from surefoot._devices import host
+from surefoot._devices.selection import Placement, Wanted
+from surefoot._errors import BadTypeError, DeviceUnavailableError
+from surefoot._index import index
+from surefoot._index.table import Table
+from surefoot._inputs import check_angles
+from surefoot._metrics import metric_named
+from surefoot._scaling.fleet import Needs
+from surefoot.dask._arrays import as_rows, is_lazy, shaped_like
+from surefoot.dask._cluster import Cluster
+from surefoot.dask._shard import Recipe
+
+
+class Index(index.Index):
+    """A `surefoot.Index` whose rows stay on the workers' own devices between searches.
+
+    It has the same methods and gives the same answers, as NumPy arrays. If a worker dies, its rows
+    are built again on another, from the Dask array's graph or from the client's copy.
+
+    data: a Dask array or DataFrame, or anything that `surefoot.Index` takes.
+    device, memory_limit: as each worker is to understand them.
+    client: a `distributed.Client`, or a scheduler's address. By default it is the current client;
+        if there is none, a worker is started in this process.
+    replicate: whether each worker holds all the rows and takes some of the queries, which scales
+        better. By default it does if the rows take at most 512 MiB and fit with ease.
+    """
+
+    _client: Any = None
+    _replicate: bool | None = None
+
+    def __init__(
+        self,
+        data: Any,
+        metric: str = "euclidean",
+        device: Wanted = "auto",
+        ids: Any = None,
+        memory_limit: int | None = None,
+        copy: bool = True,
+        *,
+        client: Any = None,
+        replicate: bool | None = None,
+    ) -> None:
+        if replicate is not None and not isinstance(replicate, bool):
+            raise BadTypeError(f"replicate must be True, False or None, not {replicate!r}")
+        self._client, self._replicate = client, replicate
+        self._start(as_rows(data, "data"), metric, device, ids, copy, index.lasting(memory_limit))
+
+    def _start(
+        self, data: Array, metric: str, device: Wanted, ids: Any, copy: bool, needs: Needs
+    ) -> None:
+        self._metric, self._dims = metric_named(metric), data.shape[1]
+        self._device, self._labels, self._home = device, None, np.empty(0)
+        with contextlib.ExitStack() as owned:
+            self._client = client = connect(self._client, owned) or _start_one(owned)
+            if self._metric.on_sphere:
+                data = self._angles(data, "data")
+            cluster = Cluster(client, Recipe(metric, device, needs), self._replicate)
+            placement = Placement(host.cpu(), f"the Dask cluster at {client.scheduler.address}")
+            self._table = Table(placement, self._metric, self._dims, needs, cluster)
+            self._add(data, ids, copy, "data")
+            self._owned = owned.pop_all()
+
+    def add(self, rows: Any, ids: Any = None) -> HostArray:
+        """Add these rows, which may be a Dask array too, and return their ids."""
+        rows = as_rows(rows, "rows")
+        if self._metric.on_sphere:
+            rows = self._angles(rows, "rows")
+        self._fitting(shaped_like(rows[:1]), "rows")
+        return np.array(self._add(rows, ids, True, "rows"), np.int64)
+
+    def close(self) -> None:
+        """Free the workers' memory, and close the client if this index opened it."""
+        super().close()
+        self._owned.close()
+
+    def __repr__(self) -> str:
+        if self._table is None:
+            return "<surefoot.dask.Index, closed>"
+        shape = f"{len(self)} x {self._dims}, {self._metric.name}"
+        return f"<surefoot.dask.Index of {shape}, on {self._table.placement.reason}>"
+
+    def _angles(self, rows: Any, name: str) -> HostArray:
+        """Sines are taken on the client alone, since machines may round them differently."""
+        angles: HostArray = self._client.compute(rows).result() if is_lazy(rows) else rows
+        check_angles(angles, name)
+        return angles
+
+
+def connect(client: Any, owned: contextlib.ExitStack) -> Any:
+    """The client that was given, one for an address, the current one, or None."""
+    if isinstance(client, distributed.Client):
+        return client
+    if client is None:
+        try:
+            return distributed.get_client()
+        except ValueError:
+            return None
+    if not isinstance(client, str | distributed.deploy.Cluster):
+        raise BadTypeError(f"client must be a distributed.Client or an address, not {client!r}")
+    try:
+        return owned.enter_context(distributed.Client(client, set_as_default=False))
+    except (OSError, ValueError) as error:
+        raise DeviceUnavailableError(f"no Dask scheduler answers at {client}: {error}") from error
+
+
+def _start_one(owned: contextlib.ExitStack) -> Any:
+    private = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": None}
+    cluster = owned.enter_context(distributed.LocalCluster(n_workers=1, processes=False, **private))
+    return owned.enter_context(distributed.Client(cluster, set_as_default=False))
