@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <cmath>
 #include <cstring>
 #include <stdexcept>
 
@@ -52,7 +53,10 @@ class Borrowed {
 
  private:
   Element element() const {
-    const char code = view_.format[std::strlen(view_.format) - 1];
+    // One letter, perhaps after a mark for the byte order of every supported processor.
+    const char* format = view_.format + (std::strchr("=@^<", view_.format[0]) != nullptr);
+    require(std::strlen(format) == 1, "rows must be real numbers in the machine's byte order");
+    const char code = format[0];
     const int width = (view_.itemsize > 1) + (view_.itemsize > 2) + (view_.itemsize > 4);
     if (code == '?') return Element::kBool;
     if (std::strchr("efd", code)) return Element(int(Element::kF16) + width - 1);
@@ -80,11 +84,16 @@ auto released(int threads, Work work) {
 }
 
 template <class T>
-nb::object to_numpy(std::vector<T>& values) {
+nb::object to_numpy(std::vector<T>& values, std::initializer_list<size_t> shape) {
   auto* owned = new std::vector<T>(std::move(values));
   nb::capsule owner(owned, [](void* p) noexcept { delete static_cast<std::vector<T>*>(p); });
   owned->reserve(1);  // NumPy wants an address even for no elements
-  return nb::ndarray<nb::numpy, T>(owned->data(), {owned->size()}, owner).cast();
+  return nb::ndarray<nb::numpy, T>(owned->data(), shape, owner).cast();
+}
+
+template <class T>
+nb::object to_numpy(std::vector<T>& values) {
+  return to_numpy(values, {values.size()});
 }
 
 nb::tuple to_tuple(Ranked ranked) {
@@ -212,6 +221,66 @@ nb::tuple bind_compare_all(const Kernel& kernel, nb::handle rows, Array<const in
   }));
 }
 
+// A whole search in one call, for sizes at which Python's own steps would be most of the time.
+class Shortcut {
+ public:
+  // A query's largest magnitude must be 0, or between `smallest` and `largest`.
+  Shortcut(const Kernel& kernel, nb::handle rows, Array<const int64_t> ids, int measure,
+           int64_t most_queries, double smallest, double largest)
+      : kernel_(kernel),
+        rows_(rows),
+        ids_(ids),
+        stored_{rows_.matrix(), sized(ids, rows_.matrix().rows), Measure(measure)},
+        most_queries_(most_queries),
+        smallest_(smallest),
+        largest_(largest) {}
+
+  // (keys, ids), or None for anything unusual, which the general path then serves or refuses.
+  nb::object search(nb::handle queries, nb::int_ wanted) const {
+    int64_t k;
+    if (!nb::try_cast(wanted, k) || k < 1 || k > stored_.rows.rows) return nb::none();
+    try {
+      const Borrowed borrowed(queries);
+      const Matrix q = borrowed.matrix();
+      if (q.dims != stored_.rows.dims || !q.rows || q.rows > most_queries_ || !in_range(q)) {
+        return nb::none();
+      }
+      Team team(1, nullptr);
+      Ranked ranked =
+          compare_all(kernel_, stored_, q, nullptr, stored_.rows.rows, {k, INFINITY}, team);
+      const size_t m = size_t(q.rows);
+      if (ranked.ids.size() != m * size_t(k)) return nb::none();
+      return nb::make_tuple(to_numpy(ranked.keys, {m, size_t(k)}),
+                            to_numpy(ranked.ids, {m, size_t(k)}));
+    } catch (const nb::python_error&) {
+    } catch (const std::invalid_argument&) {
+    }
+    return nb::none();
+  }
+
+ private:
+  bool in_range(const Matrix& queries) const {
+    std::vector<double> values(queries.padded());
+    for (int64_t i = 0; i < queries.rows; ++i) {
+      kernel_.load(queries, i, false, values.data());
+      double peak = 0;
+      for (double value : values) {
+        if (!(std::fabs(value) <= largest_)) return false;
+        peak = std::max(peak, std::fabs(value));
+      }
+      if (peak > 0 && peak < smallest_) return false;
+    }
+    return true;
+  }
+
+  const Kernel& kernel_;
+  const Borrowed rows_;
+  const Array<const int64_t> ids_;
+  const Stored stored_;
+  const int64_t most_queries_;
+  const double smallest_, largest_;
+};
+
 }  // namespace
 }  // namespace surefoot
 
@@ -237,5 +306,9 @@ NB_MODULE(_native, module) {
       .def("shortlist", bind_shortlist)
       .def("rerank", bind_rerank)
       .def("compare_all", bind_compare_all);
+  nb::class_<Shortcut>(module, "Shortcut")
+      .def(
+          nb::init<const Kernel&, nb::handle, Array<const int64_t>, int, int64_t, double, double>())
+      .def("search", &Shortcut::search);
   module.def("kernels", supported_kernels, nb::rv_policy::reference);
 }

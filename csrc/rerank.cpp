@@ -36,6 +36,7 @@ class Best {
 
   void add(Neighbour neighbour) {
     if (worst_ < neighbour) return;
+    if (held_.empty()) held_.reserve(std::min<size_t>(2 * k_ + 16, 64));
     held_.push_back(neighbour);
     if (held_.size() >= 2 * k_ + 16) trim();
   }
@@ -140,6 +141,9 @@ Ranked compare_all(const Kernel& kernel, const Stored& stored, const Matrix& que
   const int threads =
       int(std::clamp<int64_t>(m * count / ceil_div(kValuesPerTask, padded), 1, team.threads()));
   const Split split(m, 4, most, count / (2 * std::min(wanted.k, int64_t{1} << 16)), threads);
+  // A block of such rows widens as one long row, which matters when rows are short.
+  const bool seamless = !rows && !unit && stored.rows.dims == padded &&
+                        stored.rows.row_stride == padded * stored.rows.dim_stride;
   std::vector<Best> best(m * split.slices, Best(wanted));
   team.run(split.tasks(), [&](int64_t task) {
     const int64_t slice = task / split.blocks;
@@ -156,7 +160,13 @@ Ranked compare_all(const Kernel& kernel, const Stored& stored, const Matrix& que
     for (int64_t at = part_start(count, split.slices, slice); at < end; at += block) {
       if (team.stopped()) return;
       const int here = int(std::min(block, end - at));
-      for (int j = 0; j < here; ++j) {
+      if (seamless) {
+        Matrix joined = stored.rows;
+        joined.dims *= here;
+        kernel.load(joined, at, false, row_values.data());
+        std::copy_n(stored.ids + at, here, ids.begin());
+      }
+      for (int j = 0; j < here && !seamless; ++j) {
         const int64_t row = rows ? rows[at + j] : at + j;
         row_nonzero[j] = kernel.load(stored.rows, row, unit, &row_values[j * padded]);
         ids[j] = stored.ids[row];

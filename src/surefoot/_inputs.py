@@ -106,20 +106,25 @@ def holds_float64(matrix: Array) -> bool:
     return bool(matrix.dtype == namespace(matrix).float64)
 
 
+def peak_range(dims: int) -> tuple[float, float]:
+    """Where a vector's largest magnitude must lie, unless it is zero."""
+    return _SMALLEST_PEAK, math.sqrt(sys.float_info.max / (8 * dims))
+
+
 def check_values(matrix: Array, name: str, first_row: int = 0) -> None:
     """Refuse NaN, infinity, and rows whose squared length leaves float64's range."""
     xp = namespace(matrix)
     if not (matrix.dtype.kind == "f" if on_host(matrix) else matrix.is_floating_point()):
         return
     dims = matrix.shape[1]
-    largest = math.sqrt(sys.float_info.max / (8 * dims))
+    smallest, largest = peak_range(dims)
     step = max(1, _VALUES_PER_CHECK // dims)
     for start in range(0, len(matrix), step):
         block = matrix[start : start + step]
         if not holds_float64(block) and _all_finite(block):
             continue
         peaks = to_host(xp.amax(abs(block), 1)).astype(np.float64)
-        bad = ~(peaks <= largest) | ((peaks > 0) & (peaks < _SMALLEST_PEAK))
+        bad = ~(peaks <= largest) | ((peaks > 0) & (peaks < smallest))
         if bad.any():
             row = int(bad.argmax())
             raise BadValueError(

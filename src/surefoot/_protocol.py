@@ -6,6 +6,7 @@ backend never writes to an argument, and its methods may be called from several 
 """
 
 from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -50,7 +51,8 @@ class Limits:
     work: float
     """Multiply-adds in about a second, which sets how often progress is reported."""
     trivial_work: float = 0
-    """Multiply-adds below which the float64 formula alone is quicker than any scan."""
+    """Multiply-adds below which the float64 formula alone is quicker than any scan. A backend
+    that sets it gives its stores a `shortcut(most_queries)` that returns a `Shortcut`."""
     canaries: int = 0
     """Known-answer queries to add to each large batch."""
 
@@ -141,6 +143,10 @@ class Evidence(NamedTuple):
     """The k-th key, or the limit: no wanted row has a greater key."""
     lowest: HostArray
     """The least gain * key + ceiling among the listed rows."""
+
+
+Shortcut = Callable[[HostArray, int], tuple[HostArray, HostArray] | None]
+"""From unchecked queries and k to (keys, ids) over all rows, or None if it declines them."""
 
 
 class Store(Protocol):

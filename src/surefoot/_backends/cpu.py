@@ -8,8 +8,10 @@ from surefoot._arrays import Array, HostArray, to_host
 from surefoot._backends.blas import BlasMultiplier
 from surefoot._backends.host import TILE_ROWS, HostStore, PackedRows, choose_kernel, packed_bytes
 from surefoot._bounds import Frame, Precision
+from surefoot._inputs import peak_range
 from surefoot._metrics import Measure
-from surefoot._protocol import Footprint, Limits, Prepared, Request, Scan, Shortlist
+from surefoot._native import Shortcut as Search
+from surefoot._protocol import Footprint, Limits, Prepared, Request, Scan, Shortcut, Shortlist
 from surefoot._settings import threads
 
 _WORKSPACE, _LEAST_WORKSPACE, _AMPLE_WORKSPACE = 256 << 20, 32 << 10, 64 << 20
@@ -69,6 +71,11 @@ class CpuStore(HostStore):
     def batch(self, precision: Precision, capacity: int, queries: int) -> int:
         per_query = _BYTES_PER_CANDIDATE * capacity + 8 * self.rows.shape[1]
         return max(1, min(_WORKSPACE, self.workspace) // per_query)
+
+    def shortcut(self, most_queries: int) -> Shortcut:
+        stored = (self._kernel, self.rows, self._ids, self.measure)
+        search: Shortcut = Search(*stored, most_queries, *peak_range(self.rows.shape[1])).search
+        return search
 
     def shortlist(self, prepared: Prepared, request: Request) -> Shortlist:
         rows, visit = self._packed[prepared.precision]

@@ -10,7 +10,7 @@ from surefoot._bounds import MOST_DIMS, Frame, Precision, choose_centre, choose_
 from surefoot._inputs import check_values, holds_float64
 from surefoot._locks import Lock
 from surefoot._metrics import Measure, widen
-from surefoot._protocol import Backend, Nearest, Within
+from surefoot._protocol import Backend, Nearest, Shortcut, Within
 from surefoot._search.allowance import Allowance, Purse
 from surefoot._search.copies import Copies, has_copies
 from surefoot._search.goals import NearestGoal, WithinGoal
@@ -56,6 +56,9 @@ class Segment:
         self._wanted: Counter[Precision] = Counter()
         limits = backend.limits(measure, dims)
         scans = [s for s in limits.scans if dims <= MOST_DIMS[s.precision] and count > s.least]
+        self.shortcut: Shortcut | None = None
+        if few := int(limits.trivial_work // (count * dims)):
+            self.shortcut = self._store.shortcut(few)  # type: ignore[attr-defined]
         self._ladder = Ladder(self._store, measure, limits, scans)
         if not scans:
             check_values(self._store.rows, label, first_row)
