@@ -126,7 +126,7 @@ def main(name):
         what = f"matrix instruction in the {precision} scan of {dims} dimensions"
         check(has_matrix_instruction(scan, name), what)
     scan = search_kernels(name, Measure.PRODUCT, "float32", 100, 1000, scan_only=True)["scan"]
-    check(not has_matrix_instruction(scan, name) or name == "gfx942", "no TF32 in the float32 scan")
+    check(not re.search(r"[._][tx]f32", scan.asm[TARGETS[name][1]]), "no TF32 in the float32 scan")
     search_kernels(name, Measure.MANHATTAN, "float32", 100, 1, scan_only=True)
     return int(bool(failures))
 

@@ -1,0 +1,57 @@
+# Every target sets up what it needs, in .venv.
+PYTHON ?= python3
+# Tests need torch but no GPU. Name your vendor's build here for `make test-gpu`.
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/kernels/*)
+
+.PHONY: demo test lint test-gpu test-install compile-intel sanitize soak
+
+demo: .venv/installed
+	$(BIN)/surefoot demo
+
+test: .venv/tools
+	.ci/system-packages
+	$(BIN)/python -m pytest -n auto --dist worksteal
+
+lint: .venv/tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(wildcard csrc/*.h csrc/*.cpp csrc/kernels/* tests/native/*.cpp)
+
+test-gpu: .venv/tools
+	$(BIN)/python -m pytest -m gpu
+
+test-install:
+	PYTHON=$(PYTHON) .ci/check-install
+
+# Intel's Triton replaces the usual one, so it gets an environment of its own.
+compile-intel:
+	$(PYTHON) -m venv .venv-intel
+	.venv-intel/bin/python -m pip install --quiet numpy psutil setuptools $(TORCH)
+	.venv-intel/bin/python -m pip uninstall --quiet --yes triton
+	.venv-intel/bin/python -m pip install --quiet triton-xpu==3.3.0b1
+	PYTHONPATH=src .venv-intel/bin/python tests/triton/compile_kernels.py intel
+
+sanitize:
+	for checks in address,undefined thread; do \
+	  cmake -S tests/native -B build/$$checks -DCMAKE_BUILD_TYPE=RelWithDebInfo \
+	    -DCMAKE_CXX_FLAGS="-O1 -fsanitize=$$checks -fno-sanitize-recover=all" && \
+	  cmake --build build/$$checks --parallel 2 && build/$$checks/self_test || exit 1; \
+	done
+
+soak: .venv/tools
+	$(BIN)/python tests/soak.py $(DEVICE)
+
+.venv/installed: pyproject.toml $(NATIVE)
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	touch $@
+
+.venv/tools: pyproject.toml $(NATIVE)
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable '.[test,lint,triton]' $(TORCH)
+	touch $@ .venv/installed
