@@ -1,19 +1,18 @@
-"""An NVIDIA card's load, power and memory: before opening, with an index idle, and after release.
+"""A card's load, power and memory: before opening, with an index idle, and after release.
 
-It needs nvidia-ml-py, and the card to itself:
+It needs the card to itself:
 
     python benchmarks/idle.py wgpu:0
 """
 
 import argparse
-import statistics
 import time
 
 import numpy as np
 import psutil
-import pynvml
 
 import surefoot as sf
+from surefoot._doctor import telemetry
 
 # NVML averages load and power over as much as a second.
 SETTLE_SECONDS = 1.5
@@ -29,15 +28,14 @@ def measure(label, card, seconds):
     before = cpu_seconds(workers)
     time.sleep(seconds)  # in one piece, so that taking samples is not counted as CPU use
     share = (cpu_seconds(workers) - before) / seconds
-    loads, watts = [], []
+    readings = []
     for _ in range(5):
-        loads.append(pynvml.nvmlDeviceGetUtilizationRates(card).gpu)
-        watts.append(pynvml.nvmlDeviceGetPowerUsage(card) / 1e3)
+        readings.append(card.read())
         time.sleep(0.05)
-    used = pynvml.nvmlDeviceGetMemoryInfo(card, pynvml.nvmlMemory_v2).used
+    _, loads, watts, used = np.array(readings, float).T  # NaN where it cannot be read
     print(
-        f"{label:<20} load {max(loads):3d}%  {statistics.median(watts):6.1f} W  "
-        f"{used / 2**20:6.0f} MiB  CPU {share:.2%} of a core  "
+        f"{label:<20} load {loads.max():3.0f}%  {np.median(watts[1:]):6.1f} W  "
+        f"{used[-1] / 2**20:6.0f} MiB  CPU {share:.2%} of a core  "
         f"workers {len(workers)}"
     )
 
@@ -46,11 +44,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device")
     parser.add_argument("--seconds", type=float, default=5.0, help="of each idle measurement")
+    parser.add_argument(
+        "--vendor", default="NVIDIA", help="or AMD or Intel; its first card is read"
+    )
     args = parser.parse_args()
-    pynvml.nvmlInit()
-    card = pynvml.nvmlDeviceGetHandleByIndex(0)
+    card = telemetry.meters(args.vendor)[0]
     rows = np.random.default_rng(0).random((1_000_000, 100), np.float32)
-    print(f"{args.device} on {pynvml.nvmlDeviceGetName(card)}, {len(rows):,} x 100")
+    print(f"{args.device}, read through {card.card.source}, {len(rows):,} x 100")
 
     measure("before opening", card, 0.5)
     idle_timeout = SETTLE_SECONDS + args.seconds + 1

@@ -4,6 +4,7 @@ surefoot repairs the faults that it meets, so the checks look beneath the repair
 """
 
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -38,7 +39,8 @@ _HARDWARE = "Update the driver, undo any overclocking, and check the card's cool
 
 def neighbours(device: Device) -> Result:
     rows, queries, distances, ids = _planted()
-    found = knn(rows, queries, K, device=cast(Any, device))
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # told below instead
+        found = knn(rows, queries, K, device=cast(Any, device))
     wrong = int(((found.ids != ids) | (found.distances != distances)).any(axis=1).sum())
     faults = found.report.faults
     figures = {"queries": _QUERIES, "wrong": wrong, "repaired_batches": faults}

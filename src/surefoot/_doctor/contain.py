@@ -80,8 +80,8 @@ def helper(name: str, environment: Mapping[str, str] | None = None) -> Iterator[
 
 
 def open_isolated(info: DeviceInfo) -> IsolatedDevice:
-    with _settings.configure(isolate=True):
-        return cast(IsolatedDevice, discovery.open_device(info.name))
+    """`isolate` must be on."""
+    return cast(IsolatedDevice, discovery.open_device(info.name))
 
 
 def on_device(

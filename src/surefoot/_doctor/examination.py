@@ -4,7 +4,7 @@ import os
 import platform
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
@@ -61,6 +61,11 @@ class Examination:
 
     def run(self) -> Report:
         _settings.check_environment()
+        with _settings.configure(isolate=True):  # so that no driver is ever loaded here
+            self._examine()
+        return self._report
+
+    def _examine(self) -> None:
         self._note(_system_facts())
         self._section(Section("Install"), install.checks())
         self._section(Section("Devices"), self._devices())
@@ -72,7 +77,6 @@ class Examination:
         if self.full:
             cpu_only = all(info.kind in ("cpu", "software") for info in chosen)
             self._section(Section("Other libraries"), frameworks.checks(cpu_only, _FULL_PATIENCE))
-        return self._report
 
     def _section(self, section: Section, results: Iterable[Result]) -> None:
         section, started = self._scrub(section), time.monotonic()
@@ -111,18 +115,32 @@ class Examination:
             device.worker.end()
 
     def _device(self, info: DeviceInfo) -> Iterator[Result]:
-        # First, while the card is still cool and nothing of the doctor's has opened it.
-        resting, stop = _attempt("idle", partial(idle.checks, info))
-        if isinstance(stop, DeviceUnavailableError):
-            resting, opening, device = [], resting, None
-        elif stop:
-            opening, device = [], None
-        else:
-            opening, stop, device = self._open(info)
-        yield from (replace(result, check="opens") for result in opening)
+        with contain.helper("telemetry") as worker:
+            watch = idle.Watch(info, worker)
+            unwatched = _attempt("idle", watch.begin)[0]
+            with watch.first_opening():
+                opening, device = _open(info)
+            yield opening
+            if device is None:
+                yield from _not_run(["idle", *self._checks()], "does not open")
+                return
+            try:
+                failed, hung = _attempt("idle", partial(watch.rest_while_open, device))
+                yield from unwatched + failed
+                for check, run in self._checks().items():
+                    if hung:
+                        yield from _not_run([check], "hung")
+                    else:
+                        results, hung = _attempt(check, partial(run, device))
+                        yield from results
+            finally:
+                device.worker.end()
+            if not unwatched and not failed:
+                yield from _attempt("idle", watch.finish)[0]
 
+    def _checks(self) -> dict[str, Callable[[IsolatedDevice], list[Result]]]:
         patience = _FULL_PATIENCE if self.full else 1
-        checks: dict[str, Callable[[Any], list[Result]]] = {
+        return {
             "neighbours": lambda device: [contain.on_device(device, arithmetic.neighbours)],
             "products": lambda device: [
                 contain.on_device(device, arithmetic.products, self.full, patience=patience)
@@ -132,31 +150,6 @@ class Examination:
             "small steps": self._steps,
             "speed": self._speed,
         }
-        try:
-            yield from resting
-            for check, run in checks.items():
-                if stop:
-                    why = "hung" if isinstance(stop, contain.HungError) else "does not open"
-                    yield Result(check, Status.NOT_APPLICABLE, f"not run: the device {why}")
-                else:
-                    results, stop = _attempt(check, partial(run, device))
-                    yield from results
-        finally:
-            if device is not None:
-                device.worker.end()
-
-    def _open(self, info: DeviceInfo) -> tuple[list[Result], Exception | None, Any]:
-        started = time.monotonic()
-        device = None
-        try:
-            device = contain.open_isolated(info)
-            driver = contain.on_device(device, _driver)
-        except Exception as error:  # mismatched packages and drivers fail in every way there is
-            return [contain.failure("opens", error)], error, device
-        seconds = time.monotonic() - started
-        summary = f"in {seconds:.1f} s, through {driver}"
-        figures = {"seconds": seconds, "driver": driver}
-        return [Result("opens", Status.PASS, summary, figures=figures)], None, device
 
     def _steps(self, device: IsolatedDevice) -> list[Result]:
         info = device.info
@@ -177,13 +170,30 @@ class Examination:
         return [speed.judge(info, rates, yardstick)]
 
 
-def _attempt(check: str, run: Callable[[], list[Result]]) -> tuple[list[Result], Exception | None]:
-    """Its results, and the error if that makes further checks of the device pointless."""
+def _attempt(check: str, run: Callable[[], list[Result] | None]) -> tuple[list[Result], bool]:
+    """Its results, and whether it hung. Each further check would then cost a deadline too."""
     try:
-        return run(), None
+        return run() or [], False
     except Exception as error:  # whatever a broken device raises is a finding
-        fatal = isinstance(error, contain.HungError | DeviceUnavailableError)
-        return [contain.failure(check, error)], error if fatal else None
+        return [contain.failure(check, error)], isinstance(error, contain.HungError)
+
+
+def _not_run(checks: Iterable[str], why: str) -> list[Result]:
+    return [Result(check, Status.NOT_APPLICABLE, f"not run: the device {why}") for check in checks]
+
+
+def _open(info: DeviceInfo) -> tuple[Result, IsolatedDevice | None]:
+    started = time.monotonic()
+    try:
+        device = contain.open_isolated(info)
+        driver = contain.on_device(device, _driver)
+    except Exception as error:  # mismatched packages and drivers fail in every way there is
+        return contain.failure("opens", error), None
+    seconds = time.monotonic() - started
+    figures = {"seconds": seconds, "driver": driver}
+    return Result(
+        "opens", Status.PASS, f"in {seconds:.1f} s, through {driver}", [], [], figures
+    ), device
 
 
 def _driver(device: Device) -> str:

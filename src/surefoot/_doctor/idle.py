@@ -4,7 +4,7 @@ import os
 import statistics
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any, cast
 
@@ -12,6 +12,8 @@ import numpy as np
 
 from surefoot import _queues, _settings
 from surefoot._devices.device import Device
+from surefoot._devices.isolated import IsolatedDevice
+from surefoot._devices.worker.supervisor import Worker
 from surefoot._doctor import contain, telemetry
 from surefoot._doctor.results import Result, Status
 from surefoot._doctor.telemetry import Card, Trace
@@ -57,38 +59,64 @@ class Level:
     memory: float | None
 
 
-def checks(info: DeviceInfo) -> list[Result]:
-    """The device must be closed, and is left so."""
-    if info.kind in ("cpu", "software"):
-        return [Result("idle", Status.NOT_APPLICABLE, "it is not a GPU")]
-    with contain.helper("telemetry") as worker:
+class Watch:
+    """Records a card from before it is opened until after it is released.
+
+    The other checks run between `rest_while_open` and `finish`, which spares opening it twice.
+    """
+
+    def __init__(self, info: DeviceInfo, worker: Worker) -> None:
+        """`worker` hosts the recorder, as a driver that hangs can hang its telemetry too."""
+        self._info = info
+        self._recorder: Any = None
+        self._why_not = "it is not a GPU"
+        self._card: Card | None = None
+        self._phases: list[Phase] = []
+        self._worker = worker
+
+    def begin(self) -> None:
+        if self._info.kind in ("cpu", "software"):
+            return
+        vendor = self._info.vendor
         try:
-            cards = telemetry.sysfs_cards(info.vendor)
-            recorder = worker.host(telemetry.Recorder, info.vendor, cards)
+            recorder = self._worker.host(telemetry.Recorder, vendor, telemetry.sysfs_cards(vendor))
         except telemetry.NoTelemetryError as error:
-            return [Result("idle", Status.NOT_APPLICABLE, str(error))]
-        phases, wanted = _go_through_phases(info, recorder)
-        trace = _identify(recorder.traces(), wanted, phases)
-    if trace is None:
-        why = f"no one card in the {info.vendor} telemetry can be told to be this one"
-        return [Result("idle", Status.NOT_APPLICABLE, why)]
-    return judge(info, trace, phases)
+            self._why_not = str(error)
+        else:
+            self._phases.append(_rest(BEFORE, recorder, None))
+            self._recorder = recorder
 
+    @contextmanager
+    def first_opening(self) -> Iterator[None]:
+        with _queues_allowed(1) if self._recorder else nullcontext():
+            yield
 
-def _go_through_phases(info: DeviceInfo, recorder: Any) -> tuple[list[Phase], Card]:
-    phases = [_rest(BEFORE, recorder, None)]
-    with _opened(info, queues=1) as device:
-        card = contain.on_device(device, _work_on_one_queue)
-        phases.append(_rest(ONE, recorder, card))
-        if info.backend == "triton" and not _is_rocm(info):
-            contain.on_device(device, _work_on_two_queues)
-            phases.append(_rest(TWO, recorder, card))
-    if _is_rocm(info):  # HIP fixes the number of its queues as it starts
-        with _opened(info, queues=2) as device:
-            contain.on_device(device, _work_on_two_queues)
-            phases.append(_rest(TWO, recorder, card))
-    phases.append(_rest(AFTER, recorder, card, like=phases[0]))
-    return phases, card
+    def rest_while_open(self, device: IsolatedDevice) -> None:
+        """The device must have been opened within `first_opening`, and have done no work."""
+        if not self._recorder:
+            return
+        with _queues_allowed(1):
+            card = contain.on_device(device, _work_on_one_queue)
+        self._phases.append(_rest(ONE, self._recorder, card))
+        if self._info.backend == "triton":
+            with (
+                _queues_allowed(2),
+                _own_process(device) if _is_rocm(self._info) else nullcontext(),
+            ):
+                contain.on_device(device, _work_on_two_queues)
+                self._phases.append(_rest(TWO, self._recorder, card))
+        self._card = card
+
+    def finish(self) -> list[Result]:
+        """The device's worker must have ended."""
+        if self._card is None:
+            return [Result("idle", Status.NOT_APPLICABLE, self._why_not)]
+        phases = [*self._phases, _rest(AFTER, self._recorder, self._card, like=self._phases[0])]
+        trace = _identify(self._recorder.traces(), self._card, phases)
+        if trace is None:
+            why = f"no one card in the {self._info.vendor} telemetry can be told to be this one"
+            return [Result("idle", Status.NOT_APPLICABLE, why)]
+        return judge(self._info, trace, phases)
 
 
 def _is_rocm(info: DeviceInfo) -> bool:
@@ -96,16 +124,22 @@ def _is_rocm(info: DeviceInfo) -> bool:
 
 
 @contextmanager
-def _opened(info: DeviceInfo, queues: int) -> Iterator[Any]:
+def _queues_allowed(count: int) -> Iterator[None]:
     was_set = _queues.VARIABLE in os.environ
-    with _settings.configure(queues=queues):
+    with _settings.configure(queues=count):
         if not was_set:  # `configure` sets it for this process, and later workers would inherit it
             os.environ.pop(_queues.VARIABLE, None)
-        device = contain.open_isolated(info)
-        try:
-            yield device
-        finally:
-            device.worker.end()
+        yield
+
+
+@contextmanager
+def _own_process(device: IsolatedDevice) -> Iterator[None]:
+    """HIP fixes the number of its queues as it starts."""
+    device.worker.end()
+    try:
+        yield
+    finally:
+        device.worker.end()
 
 
 def _work_on_one_queue(device: Device) -> Card:
@@ -143,7 +177,7 @@ def _touch(torch: Any, place: Any) -> None:
 def _rest(name: str, recorder: Any, card: Card | None, like: Phase | None = None) -> Phase:
     """Wait, within reason, until the card is quiet and its power is as it was in `like`."""
     start = time.monotonic()
-    time.sleep(SETTLE_SECONDS)
+    time.sleep(0 if name == BEFORE else SETTLE_SECONDS)
     while True:
         time.sleep(WINDOW_SECONDS)
         phase = Phase(name, start, time.monotonic())

@@ -20,7 +20,7 @@ _VULKAN = (
 
 
 def checks() -> Iterator[Result]:
-    with _settings.configure(isolate=True), ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(2) as pool:
         # Each is slow, starts a process of its own under a deadline, and keeps its findings.
         searches = [pool.submit(backend.find) for backend in (torch_gpus, wgpu_gpus)]
         with contain.helper("the install checks") as worker:

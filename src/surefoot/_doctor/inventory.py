@@ -45,9 +45,12 @@ def automatic() -> Result:
 
 def resolve(name: str) -> list[DeviceInfo]:
     """The devices that a name stands for; none if it is not there. It opens no GPU."""
+    if "," in name:
+        each = [resolve(entry.strip()) for entry in name.split(",")]
+        return [device for found in each for device in found] if all(each) else []
     if name == "auto":
         configured = _settings.setting("device")
-        if configured not in (None, "auto"):
+        if configured and "auto" not in configured:
             return resolve(configured)
         return resolve("gpu") or [host.cpu_info()]
     if name == "gpu":

@@ -101,9 +101,7 @@ def _trace(
     step = _round_step(top / 5)
     ticks = {n * step: f"{n * step:g}{unit}" for n in range(math.ceil(top / step) + 1)}
     seconds = max(points[-1][0], figures["phases"][-1]["end"])
-    canvas = _Canvas(
-        f"{title} while idle; between the bands the card opens or works", seconds, ticks
-    )
+    canvas = _Canvas(f"{title} over time; in the bands the card has nothing to do", seconds, ticks)
     for phase in figures["phases"]:
         left, right = canvas.x(phase["start"]), canvas.x(phase["end"])
         label = phase["name"] + ("" if phase[key] is None else f" {phase[key]:.0f}{unit}")

@@ -21,11 +21,15 @@ _GENERIC = re.compile(
     re.IGNORECASE,
 )
 _SYSTEM_FOLDERS = ("/dev/", "/sys/", "/proc/")
-_PATH = re.compile(r"(?<![\w.)/])(?:[A-Za-z]:|~)?(?:[/\\]+[^\s/\\'\":,;()]+){2,}")
+_WORD = r"[^\s/\\'\":,;()]+"
+# A folder's name may be a few words.
+_PATH = re.compile(
+    rf"(?<![\w.)/])(?:[A-Za-z]:|~)?[/\\]+(?:{_WORD}(?: {_WORD}){{0,2}}[/\\]+)+{_WORD}"
+)
 _UUID = re.compile(
     r"\b(?:GPU|MIG)-[0-9a-f-]{8,}|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I
 )
-_SERIAL = re.compile(r"(\bserial(?: ?(?:number|no\.?))?\s*[:=]?\s*)(?=\S*\d)[\w-]+", re.I)
+_SERIAL = re.compile(r"(serial(?: ?(?:number|no\.?))?\s*[:=]?\s*)(?=\S*\d)[\w-]+", re.I)
 # Terminal escapes, marks that reverse text, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]+")
 

@@ -62,7 +62,8 @@ def _time(job: Callable[[], object]) -> float:
 
 def judge(info: DeviceInfo, rates: Rates, cpu: Rates | None) -> Result:
     """`cpu` is None for the CPU itself, and where it could not be timed."""
-    search = f"kNN {rounded(rates.pairs_per_second / 1e9)} billion pairs/s"
+    size, unit = (1e9, "billion") if rates.pairs_per_second >= 1e9 else (1e6, "million")
+    search = f"kNN {rounded(rates.pairs_per_second / size)} {unit} pairs/s"
     product = f"products {rounded(rates.flops / 1e9)} GFLOP/s"
     details = [
         f"{rates.queries:,} queries on {_ROWS:,} x {DIMS}; {rates.side:,} square; "

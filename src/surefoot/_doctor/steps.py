@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-import surefoot
 from surefoot._devices.device import Device
 from surefoot._doctor.displays import Displays
 from surefoot._doctor.results import Result, Status, duration, rounded
+from surefoot._loop.loop import Loop
 
 _SECONDS, _COUNTS = 1.0, range(30, 401)
 _BATCHES, _LONG_ENOUGH_SECONDS = (100, 1000, 10_000), 0.05
@@ -37,9 +37,9 @@ def _step(state: Any, _: None) -> tuple[Any, None]:
 
 def measure(device: Device) -> Timings:
     """Runs in the device's worker."""
-    loop = surefoot.Loop(_step, device=cast(Any, device))
-    state = np.zeros(256, np.float32)
-    return time_steps(lambda steps: loop.run(state, steps))
+    loop = Loop(_step, cast(Any, device), progress=False)
+    loop.run(np.zeros(256, np.float32), 1)
+    return time_steps(lambda steps: loop.run(None, steps))
 
 
 def time_steps(run: Callable[[int], object]) -> Timings:

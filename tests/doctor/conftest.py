@@ -1,0 +1,92 @@
+import functools
+import json
+import sys
+from dataclasses import dataclass
+
+import pytest
+from doctor import planted
+
+from surefoot._cli.main import main
+from surefoot._devices import discovery, pci, torch_gpus, wgpu_gpus
+from surefoot._devices.findings import Findings
+from surefoot._devices.isolated import IsolatedDevice
+from surefoot._doctor import displays, drivers, examination, idle, install, speed
+
+
+@dataclass
+class Outcome:
+    code: int
+    document: dict
+
+    def __getitem__(self, check):
+        """The last result of that name, which is the GPU's if there is one."""
+        return [result for result in self.results if result["check"] == check][-1]
+
+    @property
+    def results(self):
+        return [result for section in self.document["sections"] for result in section["results"]]
+
+    def having(self, status):
+        return {result["check"] for result in self.results if result["status"] == status}
+
+
+class Machine:
+    """A computer with no GPU, no display and no NVIDIA library, until a test gives it some."""
+
+    def __init__(self, root, monkeypatch, capsys):
+        self._monkeypatch, self._capsys = monkeypatch, capsys
+        folders = [root / name for name in ("pci", "drm", "dev", "holders", "site")]
+        self.pci, self.drm, self.dev, self.holders, self.site = folders
+        for folder in folders:
+            folder.mkdir()
+        monkeypatch.setattr(pci, "DEVICES", self.pci)
+        monkeypatch.setattr(displays, "CONNECTORS", self.drm)
+        monkeypatch.setattr(drivers, "NODES", self.dev)
+        monkeypatch.syspath_prepend(self.site)
+        (self.site / "pynvml.py").write_text("raise ImportError")
+        monkeypatch.delitem(sys.modules, "pynvml", raising=False)
+        for variable in ("DISPLAY", "GPU_MAX_HW_QUEUES", "SUREFOOT_DEVICE", "SUREFOOT_QUEUES"):
+            monkeypatch.delenv(variable, raising=False)
+        monkeypatch.setenv("OMP_NUM_THREADS", "1")
+        for name, seconds in (("SETTLE", 0.1), ("WINDOW", 0.3), ("LONGEST", 0.6)):
+            monkeypatch.setattr(idle, f"{name}_SECONDS", seconds)
+        self.finds(torch_gpus, "torch is not installed")
+        self.finds(wgpu_gpus, "wgpu finds no GPU")
+
+    def finds(self, backend, problem, *usable):
+        find = functools.cache(lambda: Findings(usable, problem))
+        self._monkeypatch.setattr(backend, "find", find)
+
+    def nvml(self, fault=None):
+        (self.site / "pynvml.py").write_text(f"FAULT = {fault!r}\n{planted.FAKE_NVML}")
+
+    def plug_in(self, fault=None, info=planted.RADEON):
+        """The real code opens it, with the environment that it would give a real card."""
+        self.finds(torch_gpus, None, info)
+        opener = functools.partial(planted.open_stand_in, fault, self.holders)
+        device = IsolatedDevice(info, opener, torch_gpus._worker_environment)
+        self._monkeypatch.setattr(torch_gpus, "build", lambda: info.name.partition(":")[0])
+        self._monkeypatch.setattr(torch_gpus, "_isolated", lambda info: device)
+        self._monkeypatch.setattr(discovery, "_unopenable", {})
+        self._monkeypatch.setattr(discovery, "_opened", {})
+        self._monkeypatch.setattr(discovery, "_seats", {})
+
+    def doctor(self, *arguments):
+        code = main(["doctor", "--json", *map(str, arguments)])
+        return Outcome(code, json.loads(self._capsys.readouterr().out))
+
+    def examine_card(self, *arguments, cpu=(1e3, 1e3)):
+        """Without the install checks, and with a CPU of these rates."""
+
+        def time_the_cpu(examination):
+            examination._cpu_rates = speed.Rates(cpu[0], 1, cpu[1], 1)
+
+        self._monkeypatch.setattr(install, "checks", list)
+        self._monkeypatch.setattr(examination.Examination, "_time_the_cpu", time_the_cpu)
+        return self.doctor("--device", "gpu", *arguments)
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch, capsys):
+    yield Machine(tmp_path, monkeypatch, capsys)
+    sys.modules.pop("pynvml", None)
