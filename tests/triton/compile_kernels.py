@@ -58,14 +58,11 @@ def compiling(name):
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(JITFunction, "run", compile_only))
-        if name == "intel":  # its parser asks a real driver
-            parser = "triton.backends.intel.compiler.XPUBackend.parse_target"
-            stack.enter_context(mock.patch(parser, lambda _, properties: _intel(properties)))
+        if name == "intel":  # its parser of architectures is built against the SYCL runtime
+            parser = mock.Mock(parse_device_arch=lambda _: "pvc")
+            module = triton.backends.backends["intel"].compiler.__init__.__globals__
+            stack.enter_context(mock.patch.dict(module, compile_module_from_src=lambda *_: parser))
         yield compiled
-
-
-def _intel(properties):
-    return {"has_subgroup_matrix_multiply_accumulate_tensor_float32": False, **properties}
 
 
 def has_matrix_instruction(binary, name):
@@ -110,16 +107,20 @@ def search_kernels(name, measure, precision, dims, queries, filtered=False, scan
 def main(name):
     from surefoot._metrics import Measure
 
+    if name == "intel":  # its Triton predates descriptors, which only Hopper's variants use
+        sys.modules["triton.tools.tensor_descriptor"] = mock.Mock()
     failures = []
 
     def check(passed, what):
         print(f"{name}: {what}: {'yes' if passed else 'NO'}", flush=True)
         failures.extend([what] * (not passed))
 
-    kernels = search_kernels(name, Measure.SQUARED, "int8", 100, 1000)
-    check(len(kernels) == 7, f"compiled {', '.join(kernels)}")
+    # PyPI's only Triton for Intel is 3.3, too old for the kernels other than the scan.
+    scan_only = name == "intel"
+    kernels = search_kernels(name, Measure.SQUARED, "int8", 100, 1000, scan_only=scan_only)
     check(has_matrix_instruction(kernels["scan"], name), "matrix instruction in the int8 scan")
-    if name != "intel":
+    if not scan_only:
+        check(len(kernels) == 7, f"compiled {', '.join(kernels)}")
         check(not fuses_float64(kernels["rerank"]), "no fused multiply-add in the re-rank")
     for precision, dims, filtered in [("float16", 100, True), ("int8", 768, False)]:
         scan = search_kernels(name, Measure.SQUARED, precision, dims, 1000, filtered, True)["scan"]
