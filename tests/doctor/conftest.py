@@ -82,6 +82,9 @@ class Machine:
             examination._cpu_rates = speed.Rates(cpu[0], 1, cpu[1], 1)
 
         self._monkeypatch.setattr(install, "checks", list)
+        self._monkeypatch.setattr(
+            examination, "_find_displays", lambda: displays._from_sysfs(self.drm)
+        )
         self._monkeypatch.setattr(examination.Examination, "_time_the_cpu", time_the_cpu)
         return self.doctor("--device", "gpu", *arguments)
 

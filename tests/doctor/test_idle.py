@@ -166,14 +166,12 @@ def test_a_card_with_power_but_no_load_gets_two_queues_in_one_process(machine):
     assert [path.read_text() for path in machine.holders.iterdir()] == ["2"]
 
 
-@pytest.mark.parametrize("users_own", [None, "1"])
-def test_only_the_users_own_remedy_reaches_the_second_queue(machine, monkeypatch, users_own):
+def test_the_users_own_remedy_stays_and_is_what_is_tested(machine, monkeypatch):
     monkeypatch.setattr(_queues, "KFD_DEVICE", machine.dev)  # as where ROCm is installed
-    if users_own:
-        monkeypatch.setenv("GPU_MAX_HW_QUEUES", users_own)
+    monkeypatch.setenv("GPU_MAX_HW_QUEUES", "1")
     machine.plug_in()
     with planted.amdgpu(machine.pci, machine.holders, stuck_from=2):
         load, _ = watched(planted.RADEON)
-    assert load.status is (Status.PASS if users_own else Status.FAIL)
-    assert ("with your GPU_MAX_HW_QUEUES=1 throughout" in load.details) == bool(users_own)
-    assert os.environ.get("GPU_MAX_HW_QUEUES") == users_own
+    assert load.status is Status.PASS
+    assert "with your GPU_MAX_HW_QUEUES=1 throughout" in load.details
+    assert os.environ["GPU_MAX_HW_QUEUES"] == "1"

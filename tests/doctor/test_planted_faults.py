@@ -10,6 +10,7 @@ from doctor import planted
 from support import stand_ins
 
 import surefoot as sf
+from surefoot import _queues
 from surefoot._devices.worker import supervisor
 from surefoot._doctor import contain
 
@@ -47,7 +48,8 @@ def test_tf32_rounding(machine):
     assert shares["int8"] <= 1 < shares["float32"]
 
 
-def test_a_card_that_sticks_at_full_load_after_a_second_queue(machine):
+def test_a_card_that_sticks_at_full_load_after_a_second_queue(machine, monkeypatch):
+    monkeypatch.setattr(_queues, "KFD_DEVICE", machine.dev)  # as where ROCm is installed
     machine.plug_in()
     with planted.amdgpu(machine.pci, machine.holders, stuck_from=2):
         outcome = machine.examine_card()

@@ -37,6 +37,12 @@ def test_waits_that_end_on_frames_warn(seed, hertz, frames, share):
     assert (result.status, result.figures["locked_to"]) == (Status.WARN, hertz)
 
 
+@given(_seeds)
+def test_a_lock_shows_through_a_busy_hosts_jitter(seed):
+    lateness = np.random.default_rng(seed).exponential(1.3e-3, 201)
+    assert judged(1 / 60 + np.diff(lateness), screen(60)).status is Status.WARN
+
+
 @given(_seeds, st.floats(1e-5, 0.1), st.floats(0.3, 2))
 def test_waits_that_are_merely_spread_over_a_frame_time_pass(seed, typical, spread):
     waits = typical * np.random.default_rng(seed).lognormal(0, spread, 400)

@@ -89,7 +89,7 @@ def on_device(
 ) -> _T:
     """`function(local, *arguments)` in the device's worker, where `local` is the device itself."""
     beside = (device.backend, device.info, function)
-    return call(device.worker, _locally, *beside, *arguments, patience=patience)
+    return cast(_T, call(device.worker, _locally, *beside, *arguments, patience=patience))
 
 
 def _locally(backend: Backend, info: DeviceInfo, function: Callable[..., _T], *rest: Any) -> _T:

@@ -97,11 +97,7 @@ class Examination:
         yield inventory.listing()
         yield inventory.automatic()
         yield from inventory.missing(self.names)
-        with contain.helper("the search for displays") as worker:
-            try:
-                self._displays = contain.call(worker, displays.read, displays.CONNECTORS)
-            except Exception as error:  # a desktop's libraries fail in ways of their own
-                self._displays = displays.Displays(None, str(error))
+        self._displays = _find_displays()
         yield displays.judge(self._displays)
 
     def _time_the_cpu(self) -> None:
@@ -168,6 +164,14 @@ class Examination:
         if info.name == "cpu":
             self._cpu_rates = rates
         return [speed.judge(info, rates, yardstick)]
+
+
+def _find_displays() -> displays.Displays:
+    with contain.helper("the search for displays") as worker:
+        try:
+            return contain.call(worker, displays.read, displays.CONNECTORS)
+        except Exception as error:  # a desktop's libraries fail in ways of their own
+            return displays.Displays(None, str(error))
 
 
 def _attempt(check: str, run: Callable[[], list[Result] | None]) -> tuple[list[Result], bool]:

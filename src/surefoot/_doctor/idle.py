@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -146,7 +146,8 @@ def _work_on_one_queue(device: Device) -> Card:
     """Also says what the backend knows of the card's place."""
     backend: Any = device.backend
     if device.info.backend == "wgpu":
-        matmul(*np.ones((2, 64, 64), np.float32), cast(Any, device))
+        ones = np.ones((64, 64), np.float32)
+        matmul(ones, ones, cast(Any, device))
         return Card("wgpu", None, backend.runtime.adapter.device_id)
     import torch
 
@@ -230,7 +231,10 @@ def judge(info: DeviceInfo, trace: Trace, phases: list[Phase]) -> list[Result]:
     }
     loads = {name: each.load for name, each in levels.items()}
     watts = {name: each.watts for name, each in levels.items()}
-    return [_judge_load(info, loads, trace, history), _judge_power(info, watts, levels, trace)]
+    load, power = _judge_load(info, loads, trace, history), _judge_power(info, watts, levels, trace)
+    if power.remedies and power.remedies == load.remedies:
+        power = replace(power, remedies=["As for the load."])
+    return [load, power]
 
 
 def _judge_load(

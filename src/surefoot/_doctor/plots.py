@@ -10,7 +10,7 @@ from typing import Any
 from surefoot._doctor.results import duration
 
 _WIDTH, _HEIGHT = 860, 220
-_LEFT, _RIGHT, _TOP, _BOTTOM = 66, 14, 24, 38
+_LEFT, _RIGHT, _TOP, _BOTTOM = 66, 14, 34, 38
 
 
 @dataclass
@@ -102,15 +102,14 @@ def _trace(
     ticks = {n * step: f"{n * step:g}{unit}" for n in range(math.ceil(top / step) + 1)}
     seconds = max(points[-1][0], figures["phases"][-1]["end"])
     canvas = _Canvas(f"{title} over time; in the bands the card has nothing to do", seconds, ticks)
-    for phase in figures["phases"]:
+    for number, phase in enumerate(figures["phases"]):
         left, right = canvas.x(phase["start"]), canvas.x(phase["end"])
         label = phase["name"] + ("" if phase[key] is None else f" {phase[key]:.0f}{unit}")
-        anchor = {0: (left, "start"), len(figures["phases"]) - 1: (right, "end")}
-        x, side = anchor.get(figures["phases"].index(phase), ((left + right) / 2, "middle"))
+        x, side = (right, "end") if left > 0.8 * _WIDTH else (left, "start")
         canvas.marks += [
             f'<rect class="band" x="{left + 1:g}" y="{_TOP}" width="{max(right - left - 2, 1):g}" '
             f'height="{_HEIGHT - _TOP - _BOTTOM}"/>',
-            _text(x, _TOP - 8, label, side),
+            _text(x, _TOP - 6 - 15 * (number % 2), label, side),  # in two rows, as bands are narrow
         ]
     for known, run in groupby(points, key=lambda point: point[1] is not None):
         if known:  # what could not be read stays a gap

@@ -63,21 +63,23 @@ class NoTelemetryError(ValueError):
 
 
 def sysfs_cards(vendor: str) -> list[tuple[Path, int]]:
-    """The folder and the device id of each of a vendor's cards."""
-    wanted = _PCI_VENDORS.get(vendor)
-    return [(pci.DEVICES / c.address, c.device_id) for c in pci.cards() if c.vendor_id == wanted]
+    """The folder and the device id of each card, none for NVIDIA; or NoTelemetryError."""
+    if vendor == "NVIDIA":
+        return []
+    if vendor not in _PCI_VENDORS:
+        raise NoTelemetryError(f"surefoot reads no telemetry from {vendor} GPUs")
+    cards = [card for card in pci.cards() if card.vendor_id == _PCI_VENDORS[vendor]]
+    if not cards:
+        raise NoTelemetryError(f"{vendor} telemetry comes from Linux's sysfs, which lists no card")
+    return [(pci.DEVICES / card.address, card.device_id) for card in cards]
 
 
 def meters(vendor: str, cards: list[tuple[Path, int]] | None = None) -> list[Meter]:
     """One for each of the vendor's cards; or NoTelemetryError, with the reason."""
     if vendor == "NVIDIA":
         return _nvml_meters()
-    if vendor not in _PCI_VENDORS:
-        raise NoTelemetryError(f"surefoot reads no telemetry from {vendor} GPUs")
-    cards = sysfs_cards(vendor) if cards is None else cards
-    if not cards:
-        raise NoTelemetryError(f"{vendor} telemetry comes from Linux's sysfs, which lists no card")
-    return [(_amdgpu if vendor == "AMD" else _intel)(*card) for card in cards]
+    meter = _amdgpu if vendor == "AMD" else _intel
+    return [meter(*card) for card in cards or sysfs_cards(vendor)]
 
 
 def _amdgpu(folder: Path, device_id: int) -> Meter:
