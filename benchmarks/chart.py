@@ -1,6 +1,6 @@
 """Draws the README's chart from the JSON of `surefoot bench knn`.
 
-    python benchmarks/chart.py docs/headline.json > docs/headline.svg
+python benchmarks/chart.py docs/headline.json > docs/headline.svg
 """
 
 import json

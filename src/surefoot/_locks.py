@@ -1,8 +1,10 @@
 """A lock that a forked child finds open, even if a thread that it did not inherit held it."""
 
+import operator
 import os
 import threading
 import weakref
+from typing import TYPE_CHECKING
 
 
 class Lock:
@@ -12,11 +14,15 @@ class Lock:
         self._lock = threading.RLock()
         _locks.add(self)
 
-    def __enter__(self) -> None:
-        self._lock.acquire()
+    if TYPE_CHECKING:
 
-    def __exit__(self, *exception: object) -> None:
-        self._lock.release()
+        def __enter__(self) -> None: ...
+
+        def __exit__(self, *exception: object) -> None: ...
+
+    else:  # no Python frame of ours, in which a Ctrl-C could strike and leave the lock held
+        __enter__ = property(operator.attrgetter("_lock.__enter__"))
+        __exit__ = property(operator.attrgetter("_lock.__exit__"))
 
 
 def _open_all() -> None:

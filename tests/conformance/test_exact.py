@@ -44,7 +44,9 @@ def test_ordinary_data_is_certified_on_the_first_try(rig, metric):
     assert result.report.retried == 0
 
 
-@pytest.mark.parametrize("dtype", ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "g", ">f4"])
+@pytest.mark.parametrize(
+    "dtype", ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "g", ">f4"]
+)
 def test_every_real_dtype(rig, dtype):
     random, kind = np.random.default_rng(2), np.dtype(dtype)
     shape = (rig.rows // 4 + 2, 19)

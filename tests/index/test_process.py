@@ -120,7 +120,7 @@ def test_a_forked_child_gets_the_same_answer_while_the_parent_searches():
         ("random.integers(256, size=(100, 1000), dtype='u1')", "(200_000, 1000)"),
         ("random.integers(256, size=(400_000, 32), dtype='u1')", "(10_000, 32)"),
         (
-            "np.zeros((100_000, 32), 'u1') + np.eye(32, dtype='u1')[random.integers(32, size=100_000)]",
+            "np.eye(32, dtype='u1')[random.integers(32, size=100_000)]",
             "(5000, 32)",
         ),
     ],

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from surefoot import _native  # type: ignore[attr-defined]
+import surefoot._native as _native
 from surefoot._arrays import Array, HostArray, to_host
 from surefoot._bounds import TILE_FACTORS, Frame, Precision, rounding
 from surefoot._errors import DeviceFaultError, DeviceUnavailableError

@@ -141,9 +141,9 @@ def _measure(
     on_host = functools.cache(lambda: (to_host(data), to_host(queries)))
     ours = []
     for device in devices:
-        arrays = (data, queries) if device.backend == "triton" else on_host()
+        rows, asked = (data, queries) if device.backend == "triton" else on_host()
         time.sleep(_REST_SECONDS)
-        ours.append(_time_ours(*arrays, shape.k, device, oracle))
+        ours.append(_time_ours(rows, asked, shape.k, device, oracle))
         if name == "headline" and device.backend == "triton":
             ours[-1]["seconds_from_host"] = _from_host(*on_host(), shape.k, device)
     notes: list[str] = []

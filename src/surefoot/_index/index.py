@@ -94,6 +94,16 @@ class Index:
             rest of the answer has id -1 and an infinite distance.
         """
         started = time.perf_counter()
+        if allow is None and type(queries) is np.ndarray and type(k) is int:
+            snapshot = self._open().snapshot()
+            shortcut = None if self._metric.on_sphere else snapshot.shortcut
+            if shortcut and (found := shortcut(queries, k)):
+                where, arrays = snapshot.placement, (self._metric.distances(found[0]), found[1])
+                seconds = time.perf_counter() - started
+                report = SearchReport(
+                    where.device.info.name, where.reason, "float64", seconds, 0, 0
+                )
+                return SearchResult(arrays, report)
         k = as_integer(k, "k")
         if k < 1:
             raise BadValueError(f"k must be at least 1, not {k}")
@@ -255,7 +265,7 @@ class Index:
             rows = len(table)
             work = float(rows) * self._dims * (rows if queries is None else len(queries))
             if selection.worth_a_gpu(work):
-                _promote(table, placement, selection.for_work(work))
+                _move(table, placement, selection.for_work(work))
 
         def attempt() -> tuple[tuple[Array, ...], SearchReport]:
             snapshot = table.snapshot()
@@ -290,14 +300,16 @@ def _surviving(table: Table, job: Callable[[], _T], searching: bool) -> _T:
             return job()
         except DEVICE_FAILURES as error:
             if not (isinstance(error, OutOfMemoryError) and table.stream(searching)):
-                table.move(placement, _refuge(placement, error))
+                _move(table, placement, _refuge(placement, error))
 
 
-def _promote(table: Table, source: Placement, target: Placement) -> None:
-    try:
-        table.move(source, target)
-    except DEVICE_FAILURES as error:
-        table.move(source, _refuge(target, error))
+def _move(table: Table, source: Placement, target: Placement) -> None:
+    """To `target`, or to the first device after it that can take the rows."""
+    while True:
+        try:
+            return table.move(source, target)
+        except DEVICE_FAILURES as error:
+            target = _refuge(target, error)
 
 
 def _refuge(failed: Placement, error: Exception) -> Placement:

@@ -6,6 +6,7 @@ an amortised cost. A search reads a snapshot, and never waits for a change that 
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,9 +22,11 @@ from surefoot._index.ids import LARGEST_ID
 from surefoot._index.part import Part
 from surefoot._locks import Lock
 from surefoot._metrics import Metric
+from surefoot._protocol import Shortcut
 from surefoot._scaling.fleet import Fleet, Needs, outgrows
 from surefoot._scaling.site import Site
 from surefoot._scaling.spread import Spread
+from surefoot._search.segment import Segment
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,14 @@ class Snapshot:
     """Each with the mask of its rows that are there, or None for all."""
     count: int
     next_id: int
+
+    @functools.cached_property
+    def shortcut(self) -> Shortcut | None:
+        """A whole search in one native call, if the rows are few and all in one place."""
+        if len(self.parts) != 1 or self.parts[0][1] is not None:
+            return None
+        segment = self.parts[0][0].segment
+        return segment.shortcut if type(segment) is Segment else None
 
     def blocks(self, size: int) -> Iterator[tuple[Array, HostArray]]:
         """The rows and their ids, in order, at most `size` at a time."""
@@ -73,6 +84,8 @@ class Table:
             return sum(part.live for part in self._parts)
 
     def snapshot(self) -> Snapshot:
+        if (latest := self._snapshot) is not None:
+            return latest
         with self._publishing:
             if self._snapshot is None:
                 parts = tuple((part, part.alive()) for part in self._parts)
