@@ -68,15 +68,41 @@ class Borrowed {
   Py_buffer view_;
 };
 
+class WithoutGil {
+ public:
+  WithoutGil() : state_(PyEval_SaveThread()) {}
+  ~WithoutGil() noexcept(false) { take(); }
+
+  bool signal_raised() {
+    take();
+    const bool raised = PyErr_CheckSignals() != 0;
+    state_ = PyEval_SaveThread();
+    return raised;
+  }
+
+ private:
+  // Python ends a daemon thread that asks for the GIL at exit by unwinding its stack, which would
+  // abort the process in C++ frames. Such a thread sleeps here instead until the process ends.
+  void take() {
+    struct SleepIfUnwound {
+      bool unwound = true;
+      ~SleepIfUnwound() {
+        while (unwound) std::this_thread::sleep_for(std::chrono::hours(1));
+      }
+    } guard;
+    PyEval_RestoreThread(state_);
+    guard.unwound = false;
+  }
+
+  PyThreadState* state_;
+};
+
 // Runs `work(team)` without the GIL. A signal handler's exception, as on Ctrl-C, stops it.
 template <class Work>
 auto released(int threads, Work work) {
-  Team team(threads, [] {
-    nb::gil_scoped_acquire gil;
-    return PyErr_CheckSignals() != 0;
-  });
   try {
-    nb::gil_scoped_release no_gil;
+    WithoutGil gil;
+    Team team(threads, [&gil] { return gil.signal_raised(); });
     return work(team);
   } catch (const Interrupted&) {
     throw nb::python_error();

@@ -80,6 +80,22 @@ def test_the_gil_is_released():
     assert run(code) == "main"
 
 
+def test_exit_is_clean_while_daemon_threads_search():
+    code = """
+        import threading, time
+        rows = random.random((5000, 32))
+        index = sf.Index(rows, device="cpu")
+        def keep_busy():
+            while True:
+                index.search(rows[:50], 5)
+        for _ in range(3):
+            threading.Thread(target=keep_busy, daemon=True).start()
+        time.sleep(0.2)
+        print("leaving")
+    """
+    assert run(code) == "leaving"
+
+
 def test_the_thread_limit_is_obeyed():
     code = """
         rows = random.random((50_000, 64), np.float32)
