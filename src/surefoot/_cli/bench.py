@@ -6,6 +6,7 @@ import importlib
 BENCHMARKS = {
     "knn": "exact search, beside torch, FlashLib, FAISS and scikit-learn",
     "matmul": "checked matrix products, beside NumPy, torch and FlashLib",
+    "loop": "loops of small steps, beside JAX and torch",
 }
 
 

@@ -5,6 +5,7 @@ import torch
 from surefoot._arrays import Array, HostArray
 from surefoot._backends.triton import tuning
 from surefoot._backends.triton.card import Card, stored_itemsize
+from surefoot._backends.triton.graph import TorchLibrary
 from surefoot._backends.triton.product import TritonMultiplier
 from surefoot._backends.triton.store import TritonStore
 from surefoot._metrics import Measure
@@ -44,7 +45,7 @@ class TritonBackend:
     def stage(self, rows: HostArray) -> torch.Tensor:
         return self.card.stage(rows)
 
-    def place(self, array: Array) -> torch.Tensor:
+    def place(self, array: Array) -> Array:
         if self.card.holds(array):
             return array
         with self.card.in_use():
@@ -58,6 +59,9 @@ class TritonBackend:
 
     def multiplier(self) -> TritonMultiplier:
         return TritonMultiplier(self.card)
+
+    def graphs(self) -> TorchLibrary:
+        return TorchLibrary(self.card)
 
     def release(self) -> None:
         self.card.release()

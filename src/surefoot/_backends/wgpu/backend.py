@@ -5,6 +5,7 @@ from dataclasses import replace
 from surefoot._arrays import Array, HostArray, to_host
 from surefoot._backends.host import TILE_ROWS, HostStore, PackedQueries, choose_kernel, packed_bytes
 from surefoot._backends.wgpu.adapters import list_adapters
+from surefoot._backends.wgpu.graph.runner import WgslCompiler
 from surefoot._backends.wgpu.kernels import BLOCKS
 from surefoot._backends.wgpu.plan import MOST_WORDS
 from surefoot._backends.wgpu.product import WgpuMultiplier
@@ -82,6 +83,9 @@ class WgpuBackend:
 
     def multiplier(self) -> WgpuMultiplier:
         return self._multiplier
+
+    def graphs(self) -> WgslCompiler:
+        return WgslCompiler(self.runtime)
 
     def release(self) -> None:
         self._workspace.release()

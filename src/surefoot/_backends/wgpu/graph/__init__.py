@@ -1,0 +1,1 @@
+"""Compiles the plan of a step to WGSL, and runs many steps in each submission."""

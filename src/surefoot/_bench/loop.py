@@ -1,0 +1,246 @@
+"""Time loops of small steps beside JAX and torch, where they are installed.
+
+Tracing and compiling are not counted; sending the state and fetching the result are. "error" is
+the greatest difference from surefoot's CPU interpreter after the first steps, relative to the
+largest value. With a wgpu device, the loop is also timed with a delay added to every submission,
+as a busy display may add, beside a loop that submits each step and waits for it.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from surefoot._bench import loop_workloads
+from surefoot._bench.loop_workloads import Workload
+from surefoot._bench.table import format_table, versions, write_json
+from surefoot._bench.timing import timed
+from surefoot._devices import discovery, torch_gpus, wgpu_gpus
+from surefoot._devices.device import Device
+from surefoot._errors import BadValueError
+from surefoot._graph.plan import make_plan
+from surefoot._ir import Graph
+from surefoot._loop.frontend import Flat
+from surefoot._loop.loop import Loop
+from surefoot._loop.program import trace
+
+_WORKLOADS = ("logistic", "mlp", "rk4")
+_COMPARED_STEPS, _WRONG = 50, 1e-3
+# Contenders that take one step at a time are timed for this long, not for every step.
+_SAMPLE_SECONDS = 0.3
+
+Line = tuple[str, float]
+"""A contender, and its steps a second."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("workloads", nargs="*", metavar="NAME", help=", ".join(_WORKLOADS))
+    parser.add_argument("--device", help="by default the best wgpu GPU, or else the best device")
+    parser.add_argument("--steps", type=int, default=10_000, help="10,000 by default")
+    parser.add_argument("--delay", type=float, default=8, metavar="MS", help="8 by default; or 0")
+    parser.add_argument("--json", metavar="FILE", help="also write the results here; - for stdout")
+    parser.add_argument("--no-peers", action="store_true", help="time surefoot alone")
+
+
+def run(args: argparse.Namespace) -> int:
+    has_jax = all(importlib.util.find_spec(name) for name in ("jax", "optax"))
+    for name in args.workloads:
+        if name not in _WORKLOADS:
+            raise BadValueError(
+                f"there is no workload {name!r}; choose from {', '.join(_WORKLOADS)}"
+            )
+        if name != "logistic" and not has_jax:
+            raise BadValueError(f"the workload {name} needs jax and optax")
+    if args.steps < 1 or not args.delay >= 0:
+        raise BadValueError("--steps must be at least 1, and --delay at least 0")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the card
+    device = _open(args.device)
+    results = []
+    for name in args.workloads or (_WORKLOADS if has_jax else _WORKLOADS[:1]):
+        results.append(_measure(name, device, args))
+        print(
+            _describe(results[-1]), file=sys.stderr if args.json == "-" else sys.stdout, flush=True
+        )
+    if args.json:
+        packages = versions(("surefoot", "numpy", "wgpu", "torch", "jax"))
+        write_json(args.json, {"versions": packages, "results": results})
+    return int(not all(result["error"] < _WRONG for result in results))
+
+
+def _open(name: str | None) -> Device:
+    if name:
+        return discovery.open_device(name)
+    for gpu in wgpu_gpus.find().usable:
+        if gpu.kind != "software" and not discovery.reserved(gpu):
+            return discovery.open_gpu(gpu)
+    return discovery.open_best() or discovery.open_device("cpu")
+
+
+def _measure(name: str, device: Device, args: argparse.Namespace) -> dict[str, Any]:
+    kind = Loop
+    if name == "logistic":
+        workload = loop_workloads.logistic(np)
+    else:
+        import jax.numpy as jnp
+
+        from surefoot.jax import Loop as kind  # type: ignore[no-redef, assignment, unused-ignore]
+
+        workload = getattr(loop_workloads, name)(jnp)
+
+    def step(state: Any, _: None) -> tuple[Any, None]:
+        return workload.step(state), None
+
+    def flat(nest: Any) -> Flat:
+        return Flat.of(kind._frontend, nest, "state")
+
+    loop, on_cpu = (kind(step, where, progress=False) for where in (device, "cpu"))  # type: ignore[arg-type]
+    found, expected = (
+        flat(each.run(workload.state, _COMPARED_STEPS)[0]) for each in (loop, on_cpu)
+    )
+    error = max(
+        np.abs(a - b).max() / max(np.abs(b).max(), 1e-30)
+        for a, b in zip(found.arrays, expected.arrays, strict=True)
+    )
+
+    def rate() -> float:
+        return float(args.steps / timed(lambda: loop.run(workload.state, args.steps), 0.5)[0])
+
+    lines = [("surefoot", rate())]
+    if device.info.backend == "wgpu":
+        state = flat(workload.state)
+        graph = trace(kind._frontend, step, state, flat(None)).graph
+        one_by_one = partial(device.run, _submit_and_wait, graph, state.arrays)
+        lines += one_by_one()
+        if args.delay:
+            with _delayed(device, args.delay / 1e3):
+                late = [("surefoot", rate()), one_by_one()[0]]
+            lines += [(f"{label}, {args.delay:g} ms delay", value) for label, value in late]
+    if not args.no_peers:
+        lines += _peers(name, args.steps, device)
+    assert loop.report is not None
+    return {
+        "workload": name,
+        "steps": args.steps,
+        "device": device.info.name,
+        "model": device.info.model,
+        "method": loop.report.method,
+        "error": float(error),
+        "steps_per_second": dict(lines),
+    }
+
+
+def _sampled(step: Callable[[], Any], finish: Callable[[], Any] = lambda: None) -> float:
+    step()
+    finish()
+    started, count = time.perf_counter(), 0
+    while time.perf_counter() - started < _SAMPLE_SECONDS:
+        for _ in range(10):
+            step()
+        count += 10
+    finish()
+    return count / (time.perf_counter() - started)
+
+
+def _submit_and_wait(backend: Any, graph: Graph, state: list[Any]) -> list[Line]:
+    """The same kernels, beside the backend, with no cost for reaching a worker."""
+    compiler, runtime = backend.graphs(), backend.runtime
+    runner = compiler.compile(make_plan(graph, compiler.suits_product))
+    runner.load(state)
+    runner.advance(1, [])
+
+    def step() -> None:
+        for commands, _ in runner.submissions(1):
+            runtime.submit(commands)
+        runtime.wait()
+
+    return [
+        ("submit and wait", _sampled(step)),
+        ("submit and read back", _sampled(lambda: runner.advance(1, []))),
+    ]
+
+
+@contextlib.contextmanager
+def _delayed(device: Device, seconds: float) -> Iterator[None]:
+    device.run(delay_submissions, seconds)
+    try:
+        yield
+    finally:
+        device.run(delay_submissions, 0)
+
+
+def delay_submissions(backend: Any, seconds: float) -> None:
+    """At wgpu's own queue, so that those of downloads are delayed too. 0 ends it."""
+    queue = backend.runtime._device.queue
+
+    def submit(buffers: Any) -> None:
+        time.sleep(seconds)
+        type(queue).submit(queue, buffers)
+
+    vars(queue).pop("submit", None)
+    if seconds:
+        queue.submit = submit
+
+
+def _peers(name: str, steps: int, device: Device) -> Iterator[Line]:
+    if importlib.util.find_spec("jax"):
+        import jax
+
+        for target in dict.fromkeys((jax.devices()[0], jax.devices("cpu")[0])):
+            with jax.default_device(target):
+                workload = getattr(loop_workloads, name)(jax.numpy)
+                yield from _jax_lines(workload, steps, target.platform.upper())
+    same = [gpu for gpu in torch_gpus.find().usable if discovery.alike(gpu, device.info)]
+    if name == "logistic" and same and same[0].name.startswith("cuda"):
+        yield from _torch_lines(same[0].name)
+
+
+def _jax_lines(workload: Workload, steps: int, platform: str) -> Iterator[Line]:
+    import jax
+
+    start = jax.tree_util.tree_map(jax.numpy.asarray, workload.state)
+    jitted, state = jax.jit(workload.step), start
+
+    def step() -> None:
+        nonlocal state
+        state = jitted(state)
+
+    yield f"jax.jit from Python, {platform}", _sampled(step, lambda: jax.block_until_ready(state))
+    scan = jax.jit(lambda s: jax.lax.scan(lambda c, _: (workload.step(c), None), s, None, steps))
+    seconds = timed(lambda: jax.block_until_ready(scan(start)), _SAMPLE_SECONDS)[0]
+    yield f"jax.lax.scan, {platform}", steps / seconds
+
+
+def _torch_lines(device: str) -> Iterator[Line]:
+    import torch
+
+    x, y = (torch.from_numpy(array).to(device) for array in loop_workloads.logistic_data())
+    w = torch.zeros(64, device=device)
+
+    def step() -> None:
+        w.sub_(loop_workloads.LEARNING_RATE * (x.T @ (torch.sigmoid(x @ w) - y)))
+
+    with torch.cuda.device(device):
+        yield "torch eager, GPU", _sampled(step, torch.cuda.synchronize)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for _ in range(100):
+                step()
+        seconds = timed(lambda: [graph.replay() for _ in range(100)], _SAMPLE_SECONDS)[0]
+        yield "torch, CUDA graph of 100 steps", 10_000 / seconds
+
+
+def _describe(result: dict[str, Any]) -> str:
+    rates = result["steps_per_second"]
+    rows = [(name, f"{r:,.0f}", f"{rates['surefoot'] / r:.2f}") for name, r in rates.items()]
+    title = (
+        f"{result['workload']}, {result['steps']:,} steps on {result['device']} ({result['model']})"
+        f"\n{result['method']}; error {result['error']:.1e}"
+    )
+    return f"{title}\n{format_table(('', 'steps/s', 'surefoot / this'), rows)}\n"

@@ -1,0 +1,344 @@
+"""Makes graphs. It shares repeated work, folds constants and drops what nothing reads."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from surefoot._arrays import HostArray
+from surefoot._errors import BadTypeError, BadValueError, SurefootError
+from surefoot._graph.interpreter import operation
+from surefoot._graph.numpy_library import NUMPY
+from surefoot._ir import DTYPES, FLOATS, PREDICATES, ROUNDINGS, VIEWS, Graph, Node, Shape, Spec
+
+# A constant may grow to this many values by folding. Beyond it, computing beats loading.
+_FOLDED_SIZE = 1 << 12
+_MOST_NODES = 100_000
+_ON_BOOLEANS = {"add": "bitwise_or", "maximum": "bitwise_or"}
+_ON_BOOLEANS |= {"multiply": "bitwise_and", "minimum": "bitwise_and"}
+
+
+class UnsupportedError(SurefootError, TypeError):
+    """The step uses something that a loop cannot run."""
+
+
+class Value:
+    """A node of a graph that is being built. Python numbers beside it take its dtype."""
+
+    __slots__ = ("builder", "dtype", "known", "node", "place", "shape")
+
+    def __init__(self, builder: "Builder", place: int, node: Node, known: HostArray | None) -> None:
+        self.builder, self.place, self.node = builder, place, node
+        self.shape, self.dtype = node.shape, node.dtype
+        self.known = known
+        """The array itself, if no step changes it."""
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def operands(self) -> list["Value"]:
+        return [self.builder.values[place] for place in self.node.operands]
+
+    def __add__(self, other: Any) -> "Value":
+        return apply("add", self, other)
+
+    def __sub__(self, other: Any) -> "Value":
+        return apply("subtract", self, other)
+
+    def __rsub__(self, other: Any) -> "Value":
+        return apply("subtract", other, self)
+
+    def __mul__(self, other: Any) -> "Value":
+        return apply("multiply", self, other)
+
+    def __truediv__(self, other: Any) -> "Value":
+        return apply("divide", self, other)
+
+    def __rtruediv__(self, other: Any) -> "Value":
+        return apply("divide", other, self)
+
+    def __neg__(self) -> "Value":
+        return apply("negative", self)
+
+    def __lt__(self, other: Any) -> "Value":
+        return apply("less", self, other)
+
+    def __le__(self, other: Any) -> "Value":
+        return apply("less_equal", self, other)
+
+    def __gt__(self, other: Any) -> "Value":
+        return apply("less", other, self)
+
+    def __ge__(self, other: Any) -> "Value":
+        return apply("less_equal", other, self)
+
+    def __and__(self, other: Any) -> "Value":
+        return apply("bitwise_and", self, other)
+
+    def __or__(self, other: Any) -> "Value":
+        return apply("bitwise_or", self, other)
+
+    def __invert__(self) -> "Value":
+        return apply("bitwise_invert", self)
+
+    def cast(self, dtype: str) -> "Value":
+        if dtype == self.dtype:
+            return self
+        if self.node.op == "broadcast":
+            return self.operands[0].cast(dtype).broadcast(self.shape)
+        return self.builder.add("cast", [self], self.shape, dtype)
+
+    def reshape(self, shape: Iterable[int]) -> "Value":
+        shape = tuple(shape)
+        if math.prod(shape) != self.size:
+            raise BadValueError(f"an array of shape {self.shape} cannot be reshaped to {shape}")
+        if shape == self.shape:
+            return self
+        if self.node.op == "reshape":
+            return self.operands[0].reshape(shape)
+        return self._view("reshape", shape, ())
+
+    def broadcast(self, shape: Iterable[int]) -> "Value":
+        shape = tuple(shape)
+        if shape == self.shape:
+            return self
+        if broadcast_shapes(self.shape, shape) != shape:
+            raise BadValueError(f"an array of shape {self.shape} cannot be broadcast to {shape}")
+        if math.prod(shape) == self.size:
+            return self.reshape(shape)
+        source = self.operands[0] if self.node.op == "broadcast" else self
+        return self.builder.add("broadcast", [source], shape, self.dtype)
+
+    def transpose(self, order: Iterable[int]) -> "Value":
+        order = tuple(order)
+        shape = tuple(self.shape[axis] for axis in order)
+        moved = [axis for axis in order if self.shape[axis] != 1]
+        if moved == sorted(moved):
+            return self.reshape(shape)
+        if self.node.op == "transpose":
+            return self.operands[0].transpose(self.node.parameters[axis] for axis in order)
+        return self._view("transpose", shape, order)
+
+    def slice(self, axis: int, positions: range) -> "Value":
+        """Along one axis. The positions are within it, and may descend."""
+        if positions.step < 0:
+            return self.slice(axis, positions[::-1]).flip([axis])
+        if len(positions) == self.shape[axis]:
+            return self
+        if positions and self.node.op == "concat" and self.node.parameters == (axis,):
+            start, last = positions[0], positions[-1]
+            for part in self.operands:
+                if start >= 0 and last < part.shape[axis]:
+                    return part.slice(axis, range(start, last + 1, positions.step))
+                start, last = start - part.shape[axis], last - part.shape[axis]
+        shape, steps = list(self.shape), [(0, 1)] * self.ndim
+        shape[axis], steps[axis] = len(positions), (positions.start, positions.step)
+        return self._view("slice", tuple(shape), tuple(steps))
+
+    def flip(self, axes: Iterable[int]) -> "Value":
+        axes = tuple(sorted(axis for axis in axes if self.shape[axis] > 1))
+        return self._view("flip", self.shape, axes) if axes else self
+
+    def reduce(self, op: str, axes: Iterable[int], keep: bool = False) -> "Value":
+        axes = sorted(axes)
+        shape = tuple(n for axis, n in enumerate(self.shape) if axis not in axes)
+        extent = math.prod(self.shape[axis] for axis in axes)
+        if extent == 0:
+            if op not in ("sum", "prod"):
+                raise BadValueError(f"an empty axis has no {op}")
+            result = self.builder.full(shape, op == "prod", self.dtype)
+        elif extent == 1:
+            result = self.reshape(shape)
+        elif self.dtype == "bool":
+            op = "max" if op in ("max", "sum") else "min"
+            result = self.cast("int32").reduce(op, axes).cast("bool")
+        else:
+            result = self.builder.add(op, [self], shape, self.dtype, tuple(axes))
+        if keep:
+            return result.reshape(1 if axis in axes else n for axis, n in enumerate(self.shape))
+        return result
+
+    def _view(self, op: str, shape: Shape, parameters: tuple[Any, ...]) -> "Value":
+        if self.node.op == "broadcast" and self.operands[0].size == 1:
+            return self.operands[0].reshape(()).broadcast(shape)
+        return self.builder.add(op, [self], shape, self.dtype, parameters)
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.values: list[Value] = []
+        self._made: dict[Node, Value] = {}
+        self._unsupported: dict[str, None] = {}
+
+    def source(self, op: str, spec: Spec) -> Value:
+        """A new array of the state, or a new input."""
+        return self._intern(Node(op, (), spec.shape, spec.dtype, (len(self.values),)), None)
+
+    def constant(self, array: Any, dtype: str | None = None) -> Value:
+        """The array is copied, so later edits do not reach the graph."""
+        with np.errstate(all="ignore"):
+            array = np.asarray(array)
+            array = np.array(array, dtype or array.dtype.name, order="C")
+        if array.size > 1 and array.tobytes() == array.flat[0].tobytes() * array.size:
+            return self.constant(array.flat[0]).broadcast(array.shape)
+        digest = hashlib.blake2b(array.tobytes(), digest_size=16).digest()
+        return self._intern(Node("constant", (), array.shape, array.dtype.name, (digest,)), array)
+
+    def full(self, shape: Iterable[int], value: Any, dtype: str) -> Value:
+        return self.constant(value, dtype).broadcast(shape)
+
+    def add(
+        self,
+        op: str,
+        operands: Sequence[Value],
+        shape: Shape,
+        dtype: str,
+        parameters: tuple[Any, ...] = (),
+    ) -> Value:
+        """The caller has checked the shapes."""
+        node = Node(op, tuple(operand.place for operand in operands), shape, dtype, parameters)
+        if node in self._made:
+            return self._made[node]
+        if node.size == 0:
+            return self.constant(np.zeros(shape, dtype))
+        arrays = [operand.known for operand in operands]
+        if dtype not in DTYPES or any(array is None for array in arrays):
+            return self._intern(node, None)
+        if op not in VIEWS and node.size > max(_FOLDED_SIZE, *(o.size for o in operands)):
+            return self._intern(node, None)
+        with NUMPY.in_use():
+            known = np.asarray(operation(node, NUMPY.xp)(*arrays))
+        if op in VIEWS and node.size > 1:
+            return self._intern(node, known)
+        return self.constant(known, dtype)
+
+    def unsupported(self, name: str, spec: Spec | None = None) -> Value:
+        """Note an operation, and stand in for its result, so that tracing can find the rest."""
+        self._unsupported[name] = None
+        return self.source("unsupported", spec or Spec((), "float32"))
+
+    def refuse_unsupported(self) -> None:
+        if self._unsupported:
+            raise UnsupportedError(
+                f"the step uses what loops do not support: {', '.join(self._unsupported)}"
+            )
+
+    def finish(
+        self,
+        state: Sequence[Value],
+        inputs: Sequence[Value],
+        next_state: Sequence[Value],
+        outputs: Sequence[Value],
+    ) -> Graph:
+        live = self.needed([*state, *inputs, *next_state, *outputs])
+        kept = [value for value in self.values if value.place in live]
+        for value in kept:
+            if value.dtype not in DTYPES and value.node.op != "unsupported":
+                advice = "float32" if "float" in value.dtype else "int32 or float32"
+                self._unsupported[f"the dtype {value.dtype} (cast it to {advice})"] = None
+        self.refuse_unsupported()
+        new = {value.place: place for place, value in enumerate(kept)}
+        return Graph(
+            tuple(v.node._replace(operands=tuple(new[o] for o in v.node.operands)) for v in kept),
+            {
+                new[v.place]: v.known
+                for v in kept
+                if v.node.op == "constant" and v.known is not None
+            },
+            *(tuple(new[v.place] for v in part) for part in (state, inputs, next_state, outputs)),
+        )
+
+    def needed(self, results: Sequence[Value]) -> set[int]:
+        """The places of these values, and of all that they are computed from."""
+        live = {value.place for value in results}
+        for value in reversed(self.values):
+            if value.place in live:
+                live.update(value.node.operands)
+        return live
+
+    def _intern(self, node: Node, known: HostArray | None) -> Value:
+        if node not in self._made:
+            if len(self.values) >= _MOST_NODES:
+                raise UnsupportedError(
+                    f"the step has over {_MOST_NODES:,} operations once its inner loops are "
+                    "written out; make the inner loop's body the step"
+                )
+            self._made[node] = Value(self, len(self.values), node, known)
+            self.values.append(self._made[node])
+        return self._made[node]
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    try:
+        return tuple(np.broadcast_shapes(*shapes))
+    except ValueError:
+        listed = " and ".join(map(str, shapes))
+        raise BadValueError(f"the shapes {listed} cannot be broadcast together") from None
+
+
+def apply(op: str, *arguments: Any) -> Value:
+    """An elementwise operation. For "where", the condition comes first."""
+    builder = next(a.builder for a in arguments if isinstance(a, Value))
+    dtypes = {a.dtype for a in arguments[op == "where" :] if isinstance(a, Value)}
+    if len(dtypes) != 1:
+        raise BadTypeError(f"{op} needs operands of one dtype, not {sorted(dtypes)}")
+    (dtype,) = dtypes
+    values = [a if isinstance(a, Value) else builder.constant(a, dtype) for a in arguments]
+    shape = broadcast_shapes(*(value.shape for value in values))
+    # Work on a broadcast array is done once, before it is broadcast.
+    values = [v.operands[0] if v.node.op == "broadcast" else v for v in values]
+    if dtype == "bool" and op in ("less", "less_equal"):
+        values = [value.cast("int32") for value in values]
+    op = _ON_BOOLEANS.get(op, op) if dtype == "bool" else op
+    result = _unchanged(op, values)
+    if result is None:
+        inner = broadcast_shapes(*(value.shape for value in values))
+        result = builder.add(op, values, inner, "bool" if op in PREDICATES else dtype)
+    return result.broadcast(shape)
+
+
+def _unchanged(op: str, values: Sequence[Value]) -> Value | None:
+    """The operand that is also the result, if there is one. Gradients are full of these."""
+
+    def equals(value: Value, number: int) -> bool:
+        return value.known is not None and value.size == 1 and value.known.item() == number
+
+    first, last = values[0], values[-1]
+    if op in ROUNDINGS and first.dtype not in FLOATS:
+        return first
+    if op == "abs" and first.dtype in ("bool", "uint8"):
+        return first
+    if op == "where" and (equals(first, 0) or equals(first, 1)):
+        return values[1] if equals(first, 1) else last
+    if op in ("multiply", "divide", "pow") and equals(last, 1):
+        return first
+    if op in ("add", "subtract") and equals(last, 0):
+        return first
+    if (op == "multiply" and equals(first, 1)) or (op == "add" and equals(first, 0)):
+        return last
+    return None
+
+
+def where(condition: Value, yes: Any, no: Any) -> Value:
+    return apply("where", condition, yes, no)
+
+
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    first = parts[0]
+    outlines = {(p.ndim, p.shape[:axis], p.shape[axis + 1 :], p.dtype) for p in parts}
+    if len(outlines) > 1:
+        listed = ", ".join(str(part.node.spec) for part in parts)
+        raise BadValueError(f"{listed} cannot be joined along axis {axis}")
+    parts = [part for part in parts if part.shape[axis]] or [first]
+    if len(parts) == 1:
+        return parts[0]
+    shape = (*first.shape[:axis], sum(p.shape[axis] for p in parts), *first.shape[axis + 1 :])
+    return first.builder.add("concat", parts, shape, first.dtype, (axis,))

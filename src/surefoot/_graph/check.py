@@ -1,0 +1,98 @@
+"""Compares one step on a device with the interpreter on the CPU.
+
+No fixed tolerance will do: Adam divides a gradient of pure rounding error by its own size, and a
+tie can fall either way. So where the two differ, the step is run again with errors of a few dozen
+roundings added to every inexact operation, in pairs of opposite sign. Each element may then
+differ by a multiple of how far those errors moved it.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from surefoot._arrays import HostArray
+from surefoot._graph.interpreter import Interpreter, Operation, operation
+from surefoot._graph.numpy_library import NUMPY
+from surefoot._ir import FLOATS, FUNCTIONS, Graph, Node
+
+_NOISE, _MARGIN, _PAIRS = 32, 8, 4
+_SUMS = frozenset(("sum", "matmul", "scatter_add"))
+_INEXACT = FUNCTIONS | _SUMS | {"add", "subtract", "multiply", "divide", "fmod", "prod"}
+
+
+class Mismatch(NamedTuple):
+    array: int
+    """Counts through the next state, and then the outputs."""
+    element: tuple[int, ...]
+    found: Any
+    expected: Any
+
+
+def find_mismatch(
+    graph: Graph,
+    state: Sequence[HostArray],
+    inputs: Sequence[HostArray],
+    found: Sequence[HostArray],
+) -> Mismatch | None:
+    """`found` is the device's next state, followed by its outputs."""
+
+    def run(make: Any) -> list[HostArray]:
+        after, outputs = Interpreter(graph, NUMPY, make).step(state, inputs)
+        return [np.asarray(array) for array in (*after, *outputs)]
+
+    with NUMPY.in_use():
+        expected = run(operation)
+        gaps = [_distance(a, b) for a, b in zip(found, expected, strict=True)]
+        allowed = [_least_tolerance(array) for array in expected]
+        for trial in range(2 * _PAIRS + 1):
+            wrong = [i for i, gap in enumerate(gaps) if (gap > allowed[i]).any()]
+            if not wrong:
+                return None
+            if trial < 2 * _PAIRS:
+                shaken = run(_Noise(trial // 2, (-1) ** trial).operation)
+                for i in wrong:
+                    allowed[i] = np.maximum(allowed[i], _MARGIN * _distance(shaken[i], expected[i]))
+    first = wrong[0]
+    element = tuple(np.argwhere(gaps[first] > allowed[first])[0].tolist())
+    return Mismatch(first, element, found[first][element].item(), expected[first][element].item())
+
+
+def _distance(a: HostArray, b: HostArray) -> HostArray:
+    """Values that are not finite count as alike: GPUs do not agree on which kind they make."""
+    if a.dtype.kind != "f":
+        return np.where(a == b, 0, np.maximum(1, np.abs(a.astype(float) - b)))
+    finite = np.isfinite(a), np.isfinite(b)
+    apart = np.where(finite[0] | finite[1], np.inf, 0)
+    return np.where(finite[0] & finite[1], np.abs(a.astype(float) - b), apart)
+
+
+def _least_tolerance(expected: HostArray) -> HostArray:
+    if expected.dtype.kind != "f":
+        return np.zeros(expected.shape)
+    limits = np.finfo(expected.dtype)
+    size = np.where(np.isfinite(expected), np.abs(expected), 0).astype(float)
+    # GPUs flush subnormal numbers, whose square roots are this large.
+    return np.asarray(_NOISE * limits.eps * size + np.sqrt(limits.tiny))
+
+
+class _Noise:
+    def __init__(self, seed: int, sign: int) -> None:
+        self._random, self._sign = np.random.default_rng(seed), sign
+
+    def operation(self, node: Node, xp: Any) -> Operation:
+        exact = operation(node, xp)
+        if node.op not in _INEXACT or node.dtype not in FLOATS:
+            return exact
+        unit = self._sign * _NOISE * float(np.finfo(node.dtype).eps)
+
+        def shaken(*operands: HostArray) -> HostArray:
+            result = exact(*operands)
+            size = np.abs(exact(*map(np.abs, operands)) if node.op in _SUMS else result)
+            if node.op in ("sin", "cos"):  # an error in reducing the angle is not relative
+                size = size + np.abs(operands[0]) / _NOISE
+            draws = self._random.uniform(-0.5, 0.5, node.shape)
+            error = unit * size * (draws + np.sign(draws) / 2)
+            return np.where(np.isfinite(error), result + error, result).astype(node.dtype)
+
+        return shaken

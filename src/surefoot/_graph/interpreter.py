@@ -1,0 +1,198 @@
+"""Runs a graph one operation at a time, on any library that follows the array API."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from surefoot import _progress
+from surefoot._arrays import Array, HostArray
+from surefoot._graph_protocol import ArrayLibrary
+from surefoot._ir import FLOATS, REDUCTIONS, SOURCES, Graph, Node
+
+Operation: TypeAlias = Callable[..., Array]
+
+# A recording holds about this many operations: enough to hide the cost of replaying it.
+_RECORDED_OPERATIONS = 1000
+_RECORDED_BYTES = 16 << 20
+
+
+def operation(node: Node, xp: Any) -> Operation:
+    """The function from a node's operands to its value."""
+    op, shape, parameters = node.op, node.shape, node.parameters
+    dtype = getattr(xp, node.dtype)
+    if op in ("sum", "prod"):
+        add_up = getattr(xp, op)
+        return lambda x: add_up(x, axis=parameters, dtype=dtype)
+    if op in REDUCTIONS or op == "flip":
+        along = getattr(xp, op)
+        return lambda x: along(x, axis=parameters)
+    if op == "slice":
+        key = tuple(
+            slice(start, start + count * step, step)
+            for (start, step), count in zip(parameters, shape, strict=True)
+        )
+        return lambda x: x[key]
+    if op in ("divide", "fmod") and node.dtype not in FLOATS:
+
+        def divide(a: Array, b: Array) -> Array:
+            b = xp.where(b == 0, xp.ones_like(b), b)
+            return xp.fmod(a, b) if op == "fmod" else (a - xp.fmod(a, b)) // b
+
+        return divide
+    special: dict[str, Operation] = {
+        "reshape": lambda x: xp.reshape(x, shape),
+        "broadcast": lambda x: xp.broadcast_to(x, shape),
+        "transpose": lambda x: xp.permute_dims(x, parameters),
+        "concat": lambda *parts: xp.concat(parts, axis=parameters[0]),
+        "cast": lambda x: xp.astype(x, dtype),
+        "sigmoid": lambda x: xp.reciprocal(xp.exp(-x) + xp.ones_like(x)),
+        "take": xp.take_rows,
+        "scatter_add": xp.add_rows,
+    }
+    if op == "sigmoid" and hasattr(xp, op):
+        del special[op]
+    return special.get(op) or getattr(xp, op)
+
+
+class Interpreter:
+    """`make` gives each node's function, so that a check can add rounding errors of its own."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        library: ArrayLibrary,
+        make: Callable[[Node, Any], Operation] = operation,
+    ) -> None:
+        self._graph = graph
+        self._start: list[Array] = [None] * len(graph.nodes)
+        for place, constant in graph.constants.items():
+            self._start[place] = library.upload(constant)
+        last_use = {o: place for place, node in enumerate(graph.nodes) for o in node.operands}
+        for place in (*graph.next_state, *graph.outputs):
+            last_use.pop(place, None)
+        self._program = [
+            (
+                place,
+                make(node, library.xp),
+                node.operands,
+                [o for o in node.operands if last_use.get(o) == place],
+            )
+            for place, node in enumerate(graph.nodes)
+            if node.op not in SOURCES
+        ]
+
+    def step(
+        self, state: Sequence[Array], inputs: Sequence[Array]
+    ) -> tuple[list[Array], list[Array]]:
+        """The results may share memory with the arguments and with each other."""
+        graph, values = self._graph, self._start.copy()
+        for place, array in zip(graph.state + graph.inputs, (*state, *inputs), strict=True):
+            values[place] = array
+        for place, function, operands, spent in self._program:
+            values[place] = function(*[values[o] for o in operands])
+            for operand in spent:
+                values[operand] = None
+        return [values[p] for p in graph.next_state], [values[p] for p in graph.outputs]
+
+
+class InterpretedRunner:
+    """A `Runner`. Where the library can record its work, several steps are replayed at a time."""
+
+    def __init__(self, graph: Graph, library: ArrayLibrary) -> None:
+        self._graph, self._library = graph, library
+        with library.in_use():
+            self._interpreter = Interpreter(graph, library)
+        self._changing = graph.changing
+        self._state: list[Array] = []
+        self._recordings: dict[int, tuple[Callable[[], None], list[Array], list[Array]]] = {}
+        streamed = sum(8 * graph.nodes[place].size for place in graph.inputs + graph.outputs)
+        self._together = max(
+            1,
+            min(_RECORDED_OPERATIONS // (len(graph.nodes) + 1), _RECORDED_BYTES // (streamed + 1)),
+        )
+        self.method = f"interpreted in {library.name}"
+
+    def load(self, state: Sequence[HostArray]) -> None:
+        with self._library.in_use():
+            if self._recordings:  # which refer to these very arrays
+                for own, array in zip(self._state, state, strict=True):
+                    own[...] = self._library.upload(array)
+            else:
+                self._state = [self._library.upload(array) for array in state]
+
+    def advance(
+        self, steps: int, inputs: Sequence[HostArray]
+    ) -> tuple[list[HostArray], list[HostArray]]:
+        library = self._library
+        with library.in_use():
+            xs = [library.upload(x) for x in inputs]
+            ys = self._stacks(self._graph.outputs, steps)
+            if library.can_record():
+                self._replay(steps, xs, ys)
+                self.method = f"interpreted in {library.name}, recorded and replayed"
+            else:
+                self._recordings.clear()
+                self._state = self._run(steps, self._state, xs, ys)
+                self.method = f"interpreted in {library.name}"
+            state = [library.download(self._state[i]) for i in self._changing]
+            return state, [library.download(y) for y in ys]
+
+    def _stacks(self, places: tuple[int, ...], steps: int) -> list[Array]:
+        xp = self._library.xp
+        return [
+            xp.zeros((steps, *shape), dtype=getattr(xp, dtype))
+            for shape, dtype in self._graph.specs(places)
+        ]
+
+    def _run(self, steps: int, state: list[Array], xs: list[Array], ys: list[Array]) -> list[Array]:
+        for step in range(steps):
+            state, outputs = self._interpreter.step(state, [x[step] for x in xs])
+            for y, output in zip(ys, outputs, strict=True):
+                y[step] = output
+            _progress.beat()
+        return state
+
+    def _replay(self, steps: int, xs: list[Array], ys: list[Array]) -> None:
+        done = 0
+        while done < steps:
+            count = self._together if steps - done >= self._together else 1
+            replay, own_xs, own_ys = self._recordings.get(count) or self._record(count)
+            for own, x in zip(own_xs, xs, strict=True):
+                own[...] = x[done : done + count]
+            replay()
+            for y, own in zip(ys, own_ys, strict=True):
+                y[done : done + count] = own
+            done += count
+
+    def _record(self, count: int) -> tuple[Callable[[], None], list[Array], list[Array]]:
+        if not self._recordings:
+            self._state = [self._copy(array) for array in self._state]
+        state, changing, copy, run = self._state, self._changing, self._copy, self._run
+        xs, ys = self._stacks(self._graph.inputs, count), self._stacks(self._graph.outputs, count)
+
+        def work() -> None:
+            after = run(count, state, xs, ys)
+            # Copied first, since one array's next value may be a view of another's last.
+            for i, array in [(i, copy(after[i])) for i in changing]:
+                state[i][...] = array
+
+        before = [copy(state[i]) for i in changing]
+        self._recordings[count] = self._library.record(work), xs, ys
+        for i, array in zip(changing, before, strict=True):
+            state[i][...] = array
+        return self._recordings[count]
+
+    def _copy(self, array: Array) -> Array:
+        copy = self._library.xp.zeros(array.shape, dtype=array.dtype)
+        copy[...] = array
+        return copy
+
+
+def host_seconds(graph: Graph) -> float:
+    """Roughly what a step takes in NumPy: a cost for each call, element and multiply-add."""
+    nodes = graph.nodes
+    computed = [node for node in nodes if node.op not in SOURCES]
+    products = sum(n.size * nodes[n.operands[0]].shape[2] for n in computed if n.op == "matmul")
+    elements = np.sum([n.size for n in computed if n.op not in ("reshape", "transpose")])
+    return float(1e-6 * len(computed) + 5e-10 * elements + 5e-11 * products)

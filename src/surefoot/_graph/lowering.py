@@ -1,0 +1,64 @@
+"""Rewrites a graph in the operations that fuse: elementwise ones, takes and short reductions."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from surefoot._graph.builder import Builder, Value, apply, where
+from surefoot._graph.maths import iota, product_by_sums
+from surefoot._ir import REDUCTIONS, Graph
+
+# A longer reduction is made in two rounds, so that many workgroups share it.
+_LONGEST, _PIECE = 8192, 2048
+
+
+def lower(graph: Graph, suits_product: Callable[..., bool]) -> Graph:
+    """Only the products that suit the product kernel are left as they are."""
+    builder = Builder()
+    values: list[Value] = []
+    for place, node in enumerate(graph.nodes):
+        operands = [values[operand] for operand in node.operands]
+        if node.op == "constant":
+            value = builder.constant(graph.constants[place])
+        elif node.op in ("state", "input"):
+            value = builder.source(node.op, node.spec)
+        elif node.op == "matmul" and not suits_product(*operands[0].shape, node.shape[2]):
+            value = _shortened(product_by_sums(*operands))
+        elif node.op == "scatter_add":
+            value = _scatter_by_sums(*operands)
+        else:
+            value = _shortened(builder.add(node.op, operands, *node[2:]))
+        values.append(value)
+    parts = (graph.state, graph.inputs, graph.next_state, graph.outputs)
+    return builder.finish(*([values[place] for place in part] for part in parts))
+
+
+def _scatter_by_sums(rows: Value, positions: Value, additions: Value) -> Value:
+    """Each row adds up what is meant for it: no atomics, and the same order on every run."""
+    (groups, count, width), length = additions.shape, rows.shape[1]
+    targets = iota(rows, (groups, length, count, width), 1)
+    meant = apply("equal", positions.reshape((groups, 1, count, 1)), targets)
+    terms = where(meant, additions.reshape((groups, 1, count, width)), 0)
+    return rows + _shortened(terms.reduce("sum", [2]))
+
+
+def _shortened(value: Value) -> Value:
+    if value.node.op not in REDUCTIONS:
+        return value
+    return _in_rounds(value.node.op, value.operands[0], value.node.parameters)
+
+
+def _in_rounds(op: str, x: Value, axes: Sequence[int]) -> Value:
+    extent = math.prod(x.shape[axis] for axis in axes)
+    if extent <= _LONGEST:
+        return x.reduce(op, axes)
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    shape, last = tuple(x.shape[axis] for axis in kept), len(kept)
+    x = x.transpose((*kept, *axes)).reshape((*shape, extent))
+    whole = extent - extent % _PIECE
+    pieces = x.slice(last, range(whole)).reshape((*shape, whole // _PIECE, _PIECE))
+    result = _in_rounds(op, pieces.reduce(op, [last + 1]), [last])
+    if whole < extent:
+        result = apply(
+            REDUCTIONS[op], result, x.slice(last, range(whole, extent)).reduce(op, [last])
+        )
+    return result

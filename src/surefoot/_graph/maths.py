@@ -1,0 +1,213 @@
+"""Arithmetic that the importers share, written in the graph's own few operations."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from surefoot import _ir
+from surefoot._errors import BadValueError
+from surefoot._graph.builder import (
+    UnsupportedError,
+    Value,
+    apply,
+    broadcast_shapes,
+    concat,
+    where,
+)
+from surefoot._ir import FLOATS, REDUCTIONS
+
+_MULTIPLIED_POWERS = 16
+
+
+def isnan(x: Value) -> Value:
+    return apply("isnan", x) if x.dtype in FLOATS else x.builder.full(x.shape, False, "bool")
+
+
+def isfinite(x: Value) -> Value:
+    return apply("isfinite", x) if x.dtype in FLOATS else x.builder.full(x.shape, True, "bool")
+
+
+def sign(x: Value) -> Value:
+    return where(x > 0, 1, x if x.dtype in ("bool", "uint8") else where(x < 0, -1, x))
+
+
+def truncate(x: Value) -> Value:
+    return where(x < 0, apply("ceil", x), apply("floor", x))
+
+
+def clip(x: Value, low: Any, high: Any) -> Value:
+    x = x if low is None else apply("maximum", x, low)
+    return x if high is None else apply("minimum", x, high)
+
+
+def remainder(a: Value, b: Value) -> Value:
+    """With the sign of the divisor, as in Python."""
+    left = apply("fmod", a, b)
+    return where(_overshoots(left, b), left + b, left)
+
+
+def floor_divide(a: Value, b: Value) -> Value:
+    left = apply("fmod", a, b)
+    return apply("round", (a - left) / b) - _overshoots(left, b).cast(a.dtype)
+
+
+def _overshoots(left: Value, b: Value) -> Value:
+    return apply("not_equal", left, 0) & apply("not_equal", left < 0, b < 0)
+
+
+def power(x: Value, y: Value) -> Value:
+    exponent = None if y.known is None or y.size != 1 else y.known.item()
+    if exponent is not None and abs(exponent) <= _MULTIPLIED_POWERS and exponent % 1 == 0:
+        return integer_power(x, int(exponent)).broadcast(broadcast_shapes(x.shape, y.shape))
+    if x.dtype not in FLOATS:
+        raise UnsupportedError("an integer to a power that is not a small constant")
+    if exponent == 0.5:
+        return apply("sqrt", x).broadcast(broadcast_shapes(x.shape, y.shape))
+    return apply("pow", x, y)
+
+
+def integer_power(x: Value, n: int) -> Value:
+    if n < 0:
+        return 1 / integer_power(x, -n)
+    if n == 0:
+        return x.builder.full(x.shape, 1, x.dtype)
+    half = integer_power(x, n // 2)
+    return half * half * x if n % 2 else half * half
+
+
+def _logaddexp(a: Value, b: Value) -> Value:
+    gap = where(apply("equal", a, b), 0, apply("abs", a - b))
+    return apply("maximum", a, b) + apply("log1p", apply("exp", -gap))
+
+
+def _cosine_of_arcsine(x: Value) -> Value:
+    return apply("sqrt", (1 - x) * (x + 1))
+
+
+ELEMENTWISE: dict[str, Callable[..., Value]] = {
+    **{op: partial(apply, op) for op in _ir.ELEMENTWISE - {"cast", "where"}},
+    "positive": lambda x: x,
+    "greater": lambda a, b: a > b,
+    "greater_equal": lambda a, b: a >= b,
+    "logical_and": lambda a, b: a.cast("bool") & b.cast("bool"),
+    "logical_or": lambda a, b: a.cast("bool") | b.cast("bool"),
+    "logical_xor": lambda a, b: apply("not_equal", a.cast("bool"), b.cast("bool")),
+    "logical_not": lambda x: ~x.cast("bool"),
+    "isnan": isnan,
+    "isfinite": isfinite,
+    "isinf": lambda x: ~(isfinite(x) | isnan(x)),
+    "sign": sign,
+    "trunc": truncate,
+    "remainder": remainder,
+    "floor_divide": floor_divide,
+    "pow": power,
+    "square": lambda x: x * x,
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / apply("sqrt", x),
+    "hypot": lambda a, b: apply("sqrt", a * a + b * b),
+    "exp2": lambda x: apply("pow", 2, x),
+    "log2": lambda x: apply("log", x) / math.log(2),
+    "log10": lambda x: apply("log", x) / math.log(10),
+    "logaddexp": _logaddexp,
+    "erfc": lambda x: 1 - apply("erf", x),
+    "tan": lambda x: apply("sin", x) / apply("cos", x),
+    "atan": lambda x: apply("atan2", x, 1),
+    "asin": lambda x: apply("atan2", x, _cosine_of_arcsine(x)),
+    "acos": lambda x: apply("atan2", _cosine_of_arcsine(x), x),
+    "sinh": lambda x: (apply("expm1", x) - apply("expm1", -x)) * 0.5,
+    "cosh": lambda x: (apply("exp", x) + apply("exp", -x)) * 0.5,
+}
+"""By the array API's names. Operands are values of one dtype."""
+
+
+def axis_of(axis: int, ndim: int) -> int:
+    if not -ndim <= axis < ndim:
+        raise BadValueError(f"there is no axis {axis} in an array of {ndim} dimensions")
+    return int(axis) % ndim
+
+
+def axes_of(axes: int | Sequence[int] | None, ndim: int) -> list[int]:
+    if axes is None:
+        return list(range(ndim))
+    return [axis_of(axis, ndim) for axis in np.atleast_1d(axes).tolist()]
+
+
+def iota(like: Value, shape: Sequence[int], axis: int, dtype: str = "int32") -> Value:
+    """Counts along one axis of `shape`, and has length 1 along the others."""
+    counts = like.builder.constant(np.arange(shape[axis]), dtype)
+    return counts.reshape(n if i == axis else 1 for i, n in enumerate(shape))
+
+
+def mean(x: Value, axes: Sequence[int], keep: bool = False) -> Value:
+    return x.reduce("sum", axes, keep) / math.prod(x.shape[axis] for axis in axes)
+
+
+def variance(x: Value, axes: Sequence[int], correction: float, keep: bool) -> Value:
+    deviation = x - mean(x, axes, keep=True)
+    count = math.prod(x.shape[axis] for axis in axes)
+    return (deviation * deviation).reduce("sum", axes, keep) / max(0, count - correction)
+
+
+def position_of(op: str, x: Value, axis: int, keep: bool = False) -> Value:
+    """The first "max" or "min" along an axis, as int32. A NaN counts as either."""
+    found = apply("equal", x, x.reduce(op, [axis], keep=True)) | isnan(x)
+    return where(found, iota(x, x.shape, axis), x.shape[axis] - 1).reduce("min", [axis], keep)
+
+
+def accumulate(op: str, x: Value, axis: int) -> Value:
+    """A running reduction, by doubling the distance."""
+    length, distance = x.shape[axis], 1
+    while distance < length:
+        earlier, later = range(length - distance), range(distance, length)
+        combined = apply(REDUCTIONS[op], x.slice(axis, earlier), x.slice(axis, later))
+        x = concat([x.slice(axis, range(distance)), combined], axis)
+        distance *= 2
+    return x
+
+
+def contract(
+    a: Value,
+    b: Value,
+    summed: tuple[Sequence[int], Sequence[int]],
+    shared: tuple[Sequence[int], Sequence[int]] = ((), ()),
+) -> Value:
+    """Any product of two arrays. The result has the shared axes, then a's others, then b's."""
+    lengths = [
+        [[x.shape[axis] for axis in axes[side]] for axes in (shared, summed)]
+        for side, x in enumerate((a, b))
+    ]
+    if lengths[0] != lengths[1]:
+        raise BadValueError(f"arrays of shapes {a.shape} and {b.shape} cannot be multiplied")
+    rows, columns = (
+        [axis for axis in range(x.ndim) if axis not in (*summed[side], *shared[side])]
+        for side, x in enumerate((a, b))
+    )
+    parts = lengths[0][0], [a.shape[i] for i in rows], [b.shape[i] for i in columns]
+    (count, m, n), inner = (math.prod(part) for part in parts), math.prod(lengths[0][1])
+    a = a.transpose((*shared[0], *rows, *summed[0])).reshape((count, m, inner))
+    b = b.transpose((*shared[1], *summed[1], *columns)).reshape((count, inner, n))
+    if inner > 1 and a.dtype in FLOATS:
+        product = a.builder.add("matmul", [a, b], (count, m, n), a.dtype)
+    else:  # torch has no product of integers on a GPU
+        product = product_by_sums(a, b)
+    return product.reshape(length for part in parts for length in part)
+
+
+def product_by_sums(a: Value, b: Value) -> Value:
+    (count, m, inner), n = a.shape, b.shape[2]
+    return (a.reshape((count, m, inner, 1)) * b.reshape((count, 1, inner, n))).reduce("sum", [2])
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """With NumPy's rules for vectors and stacks."""
+    if not a.ndim or not b.ndim:
+        raise BadValueError("a matrix product cannot take a scalar")
+    if b.ndim <= 2 or a.ndim == 1:
+        return contract(a, b, ([a.ndim - 1], [max(0, b.ndim - 2)]))
+    stack = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = a.broadcast(stack + a.shape[-2:]), b.broadcast(stack + b.shape[-2:])
+    shared = range(len(stack))
+    return contract(a, b, ([len(stack) + 1], [len(stack)]), (shared, shared))

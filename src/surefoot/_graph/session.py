@@ -1,0 +1,51 @@
+"""A step and its state beside a backend, in the worker if the device has one."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from surefoot._arrays import HostArray
+from surefoot._graph.builder import UnsupportedError
+from surefoot._graph.interpreter import InterpretedRunner
+from surefoot._graph.numpy_library import NUMPY
+from surefoot._graph.plan import make_plan
+from surefoot._graph_protocol import Compiler, Runner
+from surefoot._ir import Graph
+
+
+class NoFloat64Error(UnsupportedError):
+    """The step needs float64, which the device lacks."""
+
+
+class Outcome(NamedTuple):
+    changed: list[HostArray]
+    """The arrays of the state that `Graph.changing` lists."""
+    outputs: list[HostArray]
+    method: str
+
+
+class Session:
+    """The caller keeps a copy of the state, so an idle worker may end without losing anything."""
+
+    def __init__(self, backend: Any, graph: Graph) -> None:
+        engine = backend.graphs() if hasattr(backend, "graphs") else NUMPY
+        if not engine.has_float64 and any(node.dtype == "float64" for node in graph.nodes):
+            raise NoFloat64Error("the device has no float64")
+        self._runner: Runner
+        if isinstance(engine, Compiler):
+            self._runner = engine.compile(make_plan(graph, engine.suits_product))
+        else:
+            self._runner = InterpretedRunner(graph, engine)
+        self._loaded = False
+
+    def advance(
+        self, state: Sequence[HostArray] | None, steps: int, inputs: Sequence[HostArray]
+    ) -> Outcome | None:
+        """With no state, it goes on from its own, or returns None if it has none."""
+        loaded, self._loaded = self._loaded, False
+        if state is not None:
+            self._runner.load(state)
+        elif not loaded:
+            return None
+        changed, outputs = self._runner.advance(steps, inputs)
+        self._loaded = True
+        return Outcome(changed, outputs, self._runner.method)

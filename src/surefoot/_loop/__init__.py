@@ -1,0 +1,1 @@
+"""Loops of small steps, on one device or several."""

@@ -1,0 +1,138 @@
+"""What differs between NumPy, JAX and torch: nests, arrays, and how a step is traced."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from surefoot._arrays import HostArray
+from surefoot._errors import BadTypeError, BadValueError
+from surefoot._graph import tracer
+from surefoot._graph.builder import Builder, Value
+from surefoot._ir import DTYPES, Spec
+from surefoot._loop import nests
+
+
+class Captured:
+    """Arrays that a step reaches without being handed them, and may change in place.
+
+    They travel as more of the state. Only torch has any.
+    """
+
+    names: Sequence[str] = ()
+    before: Sequence[Value] = ()
+    after: Sequence[Value] = ()
+
+    def read(self) -> list[HostArray]:
+        """Copies of their present values."""
+        return []
+
+    def write(self, arrays: Sequence[HostArray]) -> None:
+        """Set those that the step changes."""
+
+    def is_stale(self) -> bool:
+        """Whether something that the trace took as fixed has changed since."""
+        return False
+
+
+class Frontend:
+    """NumPy's. The other frameworks override it."""
+
+    how_to_cast = "array.astype(np.float32)"
+
+    def flatten(self, nest: Any) -> tuple[list[tuple[str, Any]], Any]:
+        """Leaves with their paths, and a structure that can be compared and printed."""
+        return nests.flatten(nest)
+
+    def unflatten(self, structure: Any, leaves: Sequence[Any]) -> Any:
+        return nests.unflatten(structure, leaves)
+
+    def to_host(self, leaf: Any, real: str) -> HostArray:
+        """It may share the leaf's memory. A Python float becomes `real`."""
+        return np.asarray(leaf, real if type(leaf) is float else None)
+
+    def from_host(self, array: HostArray) -> Any:
+        """It takes the array over."""
+        return array
+
+    def trace(
+        self,
+        function: Callable[..., Sequence[Any]],
+        builder: Builder,
+        values: list[Value],
+        examples: list[Any],
+    ) -> tuple[list[Value], Captured]:
+        """Record a function from leaves to leaves. Examples are host arrays or numbers."""
+        weak = [type(example) in (int, float) for example in examples]
+        return tracer.trace(function, builder, values, weak), Captured()
+
+
+@dataclass(frozen=True)
+class Flat:
+    """A nest as host arrays."""
+
+    structure: Any
+    names: list[str]
+    arrays: list[HostArray]
+    numbers: list[bool]
+    """Which were Python numbers."""
+
+    @classmethod
+    def of(cls, frontend: Frontend, nest: Any, label: str) -> "Flat":
+        found, structure = frontend.flatten(nest)
+        wide = any(str(getattr(leaf, "dtype", "")).endswith("float64") for _, leaf in found)
+        arrays = []
+        for path, leaf in found:
+            if not hasattr(leaf, "dtype") and type(leaf) not in (bool, int, float):
+                if not hasattr(leaf, "__array__"):
+                    raise BadTypeError(f"{label}{path} must be an array or a number, not {leaf!r}")
+                leaf = np.asarray(leaf)
+            dtype = str(getattr(leaf, "dtype", "bool")).removeprefix("torch.")
+            if dtype not in DTYPES:
+                raise BadTypeError(
+                    f"{label}{path} has the dtype {dtype}; cast it to one of {', '.join(DTYPES)}"
+                )
+            arrays.append(frontend.to_host(leaf, "float64" if wide else "float32"))
+        numbers = [type(leaf) in (bool, int, float) for _, leaf in found]
+        return cls(structure, [label + path for path, _ in found], arrays, numbers)
+
+    @property
+    def specs(self) -> list[Spec]:
+        return [Spec(array.shape, array.dtype.name) for array in self.arrays]
+
+    @property
+    def outline(self) -> tuple[Any, ...]:
+        """A trace holds for every nest with an equal outline."""
+        return self.structure, self.specs, self.numbers
+
+    @property
+    def examples(self) -> list[Any]:
+        return [a.item() if n else a for a, n in zip(self.arrays, self.numbers, strict=True)]
+
+    def holding(self, arrays: Sequence[HostArray]) -> "Flat":
+        return replace(self, arrays=list(arrays))
+
+    def at(self, key: int | slice) -> "Flat":
+        """Each array, indexed along its first axis."""
+        return self.holding([array[key, ...] for array in self.arrays])
+
+    def nest(self, frontend: Frontend) -> Any:
+        """With copies of the arrays."""
+        leaves = [
+            frontend.from_host(np.array(x)) if isinstance(x, np.ndarray) else x
+            for x in self.examples
+        ]
+        return frontend.unflatten(self.structure, leaves)
+
+    def length(self) -> int | None:
+        """That of the first axis, which all the arrays must share. None if there are none."""
+        for name, array in zip(self.names, self.arrays, strict=True):
+            if not array.ndim:
+                raise BadValueError(f"{name} is a scalar, but needs a leading axis")
+            if len(array) != len(self.arrays[0]):
+                raise BadValueError(
+                    f"{name} has a leading axis of {len(array):,}, but {self.names[0]} has one of "
+                    f"{len(self.arrays[0]):,}"
+                )
+        return len(self.arrays[0]) if self.arrays else None

@@ -1,0 +1,296 @@
+"""`DataParallel`.
+
+Devices compute gradients, and the host averages them and applies the update. So there is one copy
+of the state, which devices that round differently cannot pull apart and a lost one cannot take.
+"""
+
+import time
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from surefoot._arrays import HostArray
+from surefoot._devices import discovery, host
+from surefoot._devices.device import Device
+from surefoot._errors import (
+    BadTypeError,
+    BadValueError,
+    DeviceFaultError,
+    DeviceLostError,
+    DeviceUnavailableError,
+    OutOfMemoryError,
+)
+from surefoot._locks import Lock
+from surefoot._loop.frontend import Flat, Frontend
+from surefoot._loop.program import Placed, Program, trace
+from surefoot._loop.shares import Shares
+from surefoot._loop.watch import non_finite_error, progress_bar, turned_non_finite
+from surefoot._settings import check_environment
+
+_FAILURES = (DeviceLostError, DeviceFaultError, OutOfMemoryError)
+_KEPT_PROGRAMS = 6
+
+
+@dataclass(frozen=True)
+class ParallelReport:
+    shares: dict[str, int]
+    """The rows of the last batch that each device took."""
+    lost: dict[str, str]
+    """Each device that has failed, and how."""
+    steps: int
+    seconds: float
+
+
+class _Part(NamedTuple):
+    """One device's result for its rows."""
+
+    program: Program
+    rows: int
+    captured: list[HostArray]
+    outputs: list[HostArray]
+
+
+class _Member:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.programs: list[tuple[Program, list[int], Placed]] = []
+
+    def compute(
+        self, program: Program, state: list[HostArray], batch: Flat
+    ) -> tuple[_Part, float | None]:
+        """Also returns the seconds that it took, unless they include compiling or checking."""
+        found = next((each for each in self.programs if each[0] is program), None)
+        if found is None:
+            narrowed, used = _without_idle_state(program)
+            found = program, used, Placed(narrowed, self.device)
+            self.programs = [found, *self.programs][:_KEPT_PROGRAMS]
+        _, used, placed = found
+        checked, started = placed.unchecked, time.perf_counter()
+        after, outputs = placed.advance(
+            [state[i] for i in used], 1, [x[None] for x in batch.arrays]
+        )
+        seconds = None if checked else time.perf_counter() - started
+        changed = dict(zip(used, after, strict=True))
+        first = len(state) - len(program.captured.names)
+        captured = [changed.get(i, state[i]) for i in range(first, len(state))]
+        return _Part(program, batch.length() or 0, captured, [y[0, ...] for y in outputs]), seconds
+
+
+class DataParallel:
+    """Trains on several devices, each taking a share of every batch in step with its speed.
+
+    gradient(state, batch) -> (grads, y): both must be means over the batch's rows, as they are
+        averaged by share. Integers in y are counts, and are added up.
+    update(state, grads) -> state: it runs on the CPU.
+    device: a list of names, or "all" for every real GPU. If one fails, its share moves to the
+        others with a warning.
+    """
+
+    _frontend: ClassVar[Frontend] = Frontend()
+
+    def __init__(
+        self,
+        gradient: Callable[[Any, Any], tuple[Any, Any]],
+        update: Callable[[Any, Any], Any],
+        device: str | Sequence[str] = "all",
+        *,
+        check_finite: bool = True,
+        progress: bool = True,
+    ) -> None:
+        for name, function in (("gradient", gradient), ("update", update)):
+            if not callable(function):
+                raise BadTypeError(f"{name} must be a function, not {function!r}")
+        self._gradient, self._update = gradient, update
+        self._check_finite, self._progress = check_finite, progress
+        self._members: dict[Hashable, _Member] = {d.info.name: _Member(d) for d in _open(device)}
+        self._shares = Shares(list(self._members))
+        self._lost: dict[str, str] = {}
+        self._taken: dict[str, int] = {}
+        self._gradients: list[Program] = []
+        self._updater: Placed | None = None
+        self._state: Flat | None = None
+        self._lock = Lock()
+        self.report: ParallelReport | None = None
+        """Of the last run: `shares`, `lost`, `steps` and `seconds`."""
+
+    def run(self, state: Any, batches: Any) -> tuple[Any, Any]:
+        """Take a step for each batch. Return the final state, and each step's y, stacked.
+
+        state: None goes on from where the last run ended.
+        batches: a list or another iterable of batches, or a tuple, dict or array that holds them
+            stacked along a first axis. A batch is a nest of arrays with a row for each example.
+        """
+        with self._lock:
+            started, frontend = time.perf_counter(), self._frontend
+            if state is not None:
+                given = Flat.of(frontend, state, "state")
+                self._state = given.holding([np.array(array) for array in given.arrays])
+            elif self._state is None:
+                raise BadValueError("there is no state to go on from: give one to the first run")
+            each_batch, count = _each_batch(frontend, batches)
+            ys: list[Flat] = []
+            try:
+                with (
+                    ThreadPoolExecutor(len(self._members), "surefoot-share") as pool,
+                    progress_bar(count, self._progress) as bar,
+                ):
+                    for batch in each_batch:
+                        y, spoiled = self._step(pool, self._state, batch)
+                        if spoiled:
+                            step, last = range(len(ys), len(ys) + 1), self._state.nest(frontend)
+                            raise non_finite_error(spoiled, step, last, self._stacked(ys))
+                        if ys and y.outline != ys[0].outline:
+                            raise BadValueError("the gradient function's y changes its shape")
+                        ys.append(y)
+                        bar.update()
+            finally:
+                seconds = time.perf_counter() - started
+                self.report = ParallelReport(self._taken, dict(self._lost), len(ys), seconds)
+            return self._state.nest(frontend), self._stacked(ys)
+
+    def _step(self, pool: ThreadPoolExecutor, state: Flat, batch: Flat) -> tuple[Flat, list[str]]:
+        """Returns y, and the names of any arrays that would turn non-finite, keeping nothing."""
+        rows = batch.length()
+        if not rows:
+            raise BadValueError("a batch must have at least one row")
+        self._taken = {}
+        parts = self._compute(pool, state, batch)
+        self._shares.reconsider(rows)
+        program = parts[0].program
+        if any(_shapes(part.outputs) != _shapes(parts[0].outputs) for part in parts):
+            raise BadValueError(
+                "the gradient function's results must be means over the batch, but their shapes "
+                "depend on its size"
+            )
+        weights = [part.rows / rows for part in parts]
+        outputs = [_merge(each, weights) for each in zip(*(p.outputs for p in parts), strict=True)]
+        grads, y = self._frontend.unflatten(program.output_structure, outputs)
+        spoiled = self._apply(state, Flat.of(self._frontend, grads, "grads"))
+        if not spoiled:  # such as a batch norm's running means
+            columns = zip(*(part.captured for part in parts), strict=True)
+            program.captured.write([_merge(each, weights, counts=False) for each in columns])
+        return Flat.of(self._frontend, y, "y"), spoiled
+
+    def _compute(self, pool: ThreadPoolExecutor, state: Flat, batch: Flat) -> list[_Part]:
+        if not self._members:
+            reasons = "; ".join(f"{name}: {why}" for name, why in self._lost.items())
+            raise DeviceLostError(f"every device has failed. {reasons}")
+        jobs, start = [], 0
+        for name, rows in self._shares.split(batch.length() or 0).items():
+            share, start = batch.at(slice(start, start + rows)), start + rows
+            program = self._traced_gradient(state, share)
+            jobs.append((name, share, program, state.arrays + program.captured.read()))
+        futures = [pool.submit(self._members[name].compute, p, s, x) for name, x, p, s in jobs]
+        parts, undone = [], []
+        for (name, share, _, _), future in zip(jobs, futures, strict=True):
+            try:
+                part, seconds = future.result()
+            except _FAILURES as error:
+                del self._members[name]
+                self._shares.drop(name)
+                self._lost[str(name)] = str(error)
+                if self._members:
+                    message = f"{name} has failed, and its share moves to the others: {error}"
+                    warnings.warn(message, RuntimeWarning, stacklevel=4)
+                undone.append(share)
+                continue
+            parts.append(part)
+            self._taken[str(name)] = self._taken.get(str(name), 0) + part.rows
+            if seconds is not None:
+                self._shares.observe(name, part.rows, seconds)
+        for share in undone:
+            parts += self._compute(pool, state, share)
+        return parts
+
+    def _traced_gradient(self, state: Flat, share: Flat) -> Program:
+        def step(now: Any, batch: Any) -> tuple[Any, Any]:
+            result = self._gradient(now, batch)
+            if not isinstance(result, tuple | list) or len(result) != 2:
+                raise BadTypeError("gradient must return a pair: (grads, y), or (grads, None)")
+            return now, tuple(result)
+
+        program = next((each for each in self._gradients if each.suits(state, share)), None)
+        if program is None:
+            program = trace(self._frontend, step, state, share)
+            self._gradients = [program, *self._gradients][: _KEPT_PROGRAMS * len(self._members)]
+        return program
+
+    def _apply(self, state: Flat, grads: Flat) -> list[str]:
+        if self._updater is None or not self._updater.program.suits(state, grads):
+            traced = trace(self._frontend, lambda *both: (self._update(*both), None), state, grads)
+            self._updater = Placed(traced, host.cpu())
+        program, count = self._updater.program, len(state.arrays)
+        before = state.arrays + program.captured.read()
+        after, _ = self._updater.advance(before, 1, [array[None] for array in grads.arrays])
+        watched = program.graph.changing if self._check_finite else []
+        if spoiled := turned_non_finite(before, after, watched):
+            return [program.state_names[i] for i in spoiled]
+        self._state = state.holding(after[:count])
+        program.captured.write(after[count:])
+        return []
+
+    def _stacked(self, ys: list[Flat]) -> Any:
+        if not ys:
+            return None
+        columns = zip(*(y.arrays for y in ys), strict=True)
+        return ys[0].holding([np.stack(column) for column in columns]).nest(self._frontend)
+
+
+def _open(wanted: Any) -> list[Device]:
+    check_environment()
+    if isinstance(wanted, str) and wanted == "all":
+        wanted = [gpu.name for gpu in discovery.gpus()]
+        if not wanted:
+            raise DeviceUnavailableError(f"no GPU can be used: {discovery.why_no_gpu()}")
+    names = list(wanted) if isinstance(wanted, list | tuple) else [wanted]
+    if not names or not all(isinstance(name, str | Device) for name in names):
+        raise BadTypeError(f"device must be 'all' or a list of devices' names, not {wanted!r}")
+    devices = [name if isinstance(name, Device) else discovery.open_device(name) for name in names]
+    if len({device.info.name for device in devices}) < len(devices):
+        raise BadValueError(f"a device is named twice in {wanted!r}")
+    return devices
+
+
+def _each_batch(frontend: Frontend, batches: Any) -> tuple[Iterator[Flat], int | None]:
+    if isinstance(batches, tuple | dict) or hasattr(batches, "shape"):
+        stacked = Flat.of(frontend, batches, "batches")
+        count = stacked.length() or 0
+        return map(stacked.at, range(count)), count
+    if not isinstance(batches, Iterable):
+        raise BadTypeError(f"batches must be an iterable or stacked arrays, not {batches!r}")
+    try:
+        total = len(batches) if isinstance(batches, Sized) else None
+    except TypeError:  # a loader over a stream
+        total = None
+    return (Flat.of(frontend, batch, "batch") for batch in batches), total
+
+
+def _without_idle_state(program: Program) -> tuple[Program, list[int]]:
+    """A gradient does not read the optimiser's arrays, so they need not travel."""
+    graph = program.graph
+    read = {operand for node in graph.nodes for operand in node.operands} | set(graph.outputs)
+    read |= {p for i in graph.changing for p in (graph.state[i], graph.next_state[i])}
+    used = [i for i, place in enumerate(graph.state) if place in read]
+    state, after = (tuple(places[i] for i in used) for places in (graph.state, graph.next_state))
+    names = [program.state_names[i] for i in used]
+    return replace(
+        program, graph=replace(graph, state=state, next_state=after), state_names=names
+    ), used
+
+
+def _shapes(arrays: Sequence[HostArray]) -> list[tuple[int, ...]]:
+    return [array.shape for array in arrays]
+
+
+def _merge(arrays: Sequence[HostArray], weights: Sequence[float], counts: bool = True) -> HostArray:
+    first = arrays[0]
+    if len(arrays) == 1 or (first.dtype.kind != "f" and not counts):
+        return first
+    if first.dtype.kind != "f":
+        return np.asarray(np.sum(arrays, axis=0, dtype=first.dtype))
+    with np.errstate(all="ignore"):
+        return np.asarray(sum(a * w for a, w in zip(arrays, weights, strict=True)), first.dtype)

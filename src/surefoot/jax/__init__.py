@@ -1,0 +1,39 @@
+"""Loops whose step is a JAX function. `jax.grad`, `jax.jit`, `jax.vmap` and optax work inside it.
+
+JAX only traces the step, so a CPU build of it is enough.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from surefoot._loop import loop as _loop
+from surefoot._loop import parallel as _parallel
+from surefoot.jax._frontend import JaxFrontend as _JaxFrontend
+
+__all__ = ["DataParallel", "Loop", "loop"]
+
+
+class Loop(_loop.Loop):
+    """`surefoot.Loop` for a JAX step. The state, x and y are pytrees."""
+
+    _frontend = _JaxFrontend()
+
+
+class DataParallel(_parallel.DataParallel):
+    """`surefoot.DataParallel` for JAX functions. The state and the batches are pytrees."""
+
+    _frontend = _JaxFrontend()
+
+
+def loop(
+    step: Callable[[Any], Any],
+    state: Any,
+    steps: int,
+    device: str = "auto",
+    *,
+    check_finite: bool = True,
+    progress: bool = True,
+) -> Any:
+    """Apply the JAX function `step(state) -> state` so many times. See `Loop`."""
+    options = {"check_finite": check_finite, "progress": progress}
+    return _loop.run_once(Loop, step, state, steps, device, **options)

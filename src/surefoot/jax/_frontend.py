@@ -1,0 +1,39 @@
+"""JAX's pytrees and arrays, and tracing through a jaxpr."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from surefoot._arrays import HostArray
+from surefoot._graph.builder import Builder, Value
+from surefoot._loop.frontend import Captured, Frontend
+from surefoot.jax._primitives import import_jaxpr
+
+
+class JaxFrontend(Frontend):
+    how_to_cast = "array.astype(jnp.float32), or turn jax_enable_x64 off"
+
+    def flatten(self, nest: Any) -> tuple[list[tuple[str, Any]], Any]:
+        leaves, structure = jax.tree_util.tree_flatten_with_path(nest)
+        return [(jax.tree_util.keystr(path), leaf) for path, leaf in leaves], structure
+
+    def unflatten(self, structure: Any, leaves: Sequence[Any]) -> Any:
+        return jax.tree_util.tree_unflatten(structure, leaves)
+
+    def to_host(self, leaf: Any, real: str) -> HostArray:
+        array = np.asarray(leaf)
+        return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+
+    def from_host(self, array: HostArray) -> Any:
+        return jax.device_put(array)
+
+    def trace(
+        self,
+        function: Callable[..., Sequence[Any]],
+        builder: Builder,
+        values: list[Value],
+        examples: list[Any],
+    ) -> tuple[list[Value], Captured]:
+        return import_jaxpr(builder, jax.make_jaxpr(function)(*examples), values), Captured()

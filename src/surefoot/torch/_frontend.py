@@ -1,0 +1,97 @@
+"""torch's tensors, and tracing through make_fx.
+
+The step is traced twice. The first trace runs it as it is, autograd and all. The second runs that
+graph, with the tensors that it captured as arguments, and removes all writing in place.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from surefoot._arrays import HostArray
+from surefoot._graph.builder import Builder, Value
+from surefoot._loop import nests
+from surefoot._loop.frontend import Captured, Frontend
+from surefoot.torch._capture import CapturedTensors, Rehearsal
+from surefoot.torch._operators import decompositions, import_graph, spec_of
+
+
+class TorchFrontend(Frontend):
+    how_to_cast = "tensor.float() or module.float()"
+
+    def flatten(self, nest: Any) -> tuple[list[tuple[str, Any]], Any]:
+        return nests.flatten(nest, lambda x: isinstance(x, torch.nn.Module | torch.optim.Optimizer))
+
+    def to_host(self, leaf: Any, real: str) -> HostArray:
+        if isinstance(leaf, torch.Tensor):
+            return np.asarray(leaf.detach().cpu().numpy())
+        return super().to_host(leaf, real)
+
+    def from_host(self, array: HostArray) -> Any:
+        return torch.from_numpy(array)
+
+    def trace(
+        self,
+        function: Callable[..., Sequence[Any]],
+        builder: Builder,
+        values: list[Value],
+        examples: list[Any],
+    ) -> tuple[list[Value], Captured]:
+        def arguments() -> list[torch.Tensor]:
+            pairs = zip(examples, values, strict=True)
+            return [torch.from_numpy(np.array(x, value.dtype)) for x, value in pairs]
+
+        rehearsal = Rehearsal(builder)
+
+        def rehearsed(leaves: list[torch.Tensor]) -> list[torch.Tensor]:
+            with rehearsal.watching(leaves):
+                return [torch.as_tensor(result) for result in function(*leaves)]
+
+        try:
+            with torch.enable_grad(), torch.random.fork_rng([]):  # type: ignore[no-untyped-call, unused-ignore]
+                module = make_fx(rehearsed)(arguments())
+        except Exception:
+            builder.refuse_unsupported()  # which is then the likely cause
+            raise
+        finally:
+            rehearsal.undo()
+        tensors, run = _with_captured_as_arguments(module, rehearsal)
+        with torch.no_grad(), torch.random.fork_rng([]):
+            pure = make_fx(torch.func.functionalize(run), decomposition_table=decompositions())(
+                arguments(), [tensor.detach().clone() for tensor in tensors]
+            )
+        before = [builder.source("state", spec_of(tensor)) for tensor in tensors]
+        results = import_graph(builder, pure, [*values, *before])
+        count = len(results) - len(tensors)
+        return results[:count], CapturedTensors(tensors, before, results[count:], rehearsal)
+
+
+def _with_captured_as_arguments(
+    module: torch.fx.GraphModule, rehearsal: Rehearsal
+) -> tuple[list[torch.Tensor], Callable[..., list[torch.Tensor]]]:
+    """The tensors, and the graph as a function that also takes and returns them."""
+    fetched = {
+        node.target: getattr(module, node.target)
+        for node in module.graph.nodes
+        if node.op == "get_attr"
+    }
+    tensors = list({id(t): t for t in fetched.values() if rehearsal.has_captured(t)}.values())
+
+    def run(leaves: list[torch.Tensor], captured: list[torch.Tensor]) -> list[torch.Tensor]:
+        stand_ins = {id(t): own for t, own in zip(tensors, captured, strict=True)}
+
+        class Interpreter(torch.fx.Interpreter):
+            def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+                return stand_ins.get(id(fetched[target]), fetched[target])
+
+            def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+                if getattr(target, "namespace", None) == "profiler":  # optimisers mark their steps
+                    return None
+                return super().call_function(target, args, kwargs)
+
+        return [*Interpreter(module).run(leaves), *captured]
+
+    return tensors, run

@@ -1,0 +1,370 @@
+"""torch's core operators as graph operations. torch's own decompositions supply the others."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions, get_decompositions
+
+from surefoot._graph import maths
+from surefoot._graph.builder import Builder, UnsupportedError, Value, apply, concat, where
+from surefoot._graph.indexing import Along, Fancy, Selection, overwrite, pad
+from surefoot._graph.maths import ELEMENTWISE, axes_of, axis_of
+from surefoot._ir import FLOATS, Spec
+
+_RENAMED = {
+    "neg": "negative",
+    "mul": "multiply",
+    "eq": "equal",
+    "ne": "not_equal",
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+    "bitwise_not": "bitwise_invert",
+}
+# Core operators, which torch leaves whole unless it is asked.
+_ALSO_DECOMPOSED = (
+    *("_softmax", "_log_softmax", "addmm", "addmv", "gelu", "leaky_relu", "hardtanh", "elu"),
+    *("native_layer_norm", "native_layer_norm_backward", "native_group_norm", "linalg_vector_norm"),
+    *("_native_batch_norm_legit_functional", "_native_batch_norm_legit_no_training"),
+    *("_native_batch_norm_legit", "native_batch_norm", "native_batch_norm_backward", "var_mean"),
+)
+
+
+@functools.cache
+def decompositions() -> dict[Any, Any]:
+    """For every operator that has no rule here."""
+    more = get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED])
+    table = {**dict(core_aten_decompositions().items()), **more}
+    return {op: function for op, function in table.items() if _rule(op) is None}
+
+
+def spec_of(tensor: Any) -> Spec:
+    return Spec(tuple(map(int, tensor.shape)), str(tensor.dtype).removeprefix("torch."))
+
+
+def import_graph(
+    builder: Builder, module: torch.fx.GraphModule, arguments: list[Value]
+) -> list[Value]:
+    values: dict[torch.fx.Node, Any] = {}
+    given = iter(arguments)
+    for node in module.graph.nodes:
+        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        if node.op == "placeholder":
+            values[node] = next(given, None)
+        elif node.op == "get_attr":
+            values[node] = builder.constant(getattr(module, node.target).detach().cpu().numpy())
+        elif node.target is operator.getitem:
+            values[node] = args[0][args[1]]
+        elif node.op != "output":
+            values[node] = _import(builder, node, args, kwargs)
+    return list(args[0])
+
+
+def _rule(op: Any) -> Callable[..., Any] | None:
+    name = getattr(getattr(op, "overloadpacket", op), "__name__", "")
+    name = name if name in _RULES else name.removesuffix("_copy") if name != "index_copy" else name
+    if name in _RULES:
+        return _RULES[name]
+    standard = _RENAMED.get(name, name)
+    return partial(_elementwise, standard) if standard in ELEMENTWISE else None
+
+
+def _import(builder: Builder, node: torch.fx.Node, args: Any, kwargs: Any) -> Any:
+    example = node.meta.get("val")
+    several = isinstance(example, list | tuple)
+    specs = [
+        None if each is None else spec_of(each) for each in (example if several else [example])
+    ]
+    try:
+        rule = _rule(node.target)
+        if rule is None:
+            raise UnsupportedError
+        made = rule(_Result(builder, *(specs[0] or ((), "bool"))), *args, **kwargs)
+        results = [
+            value.cast(spec.dtype).broadcast(spec.shape) if spec else value
+            for value, spec in zip(made if several else [made], specs, strict=True)
+        ]
+    except UnsupportedError as error:
+        label = str(getattr(node.target, "overloadpacket", node.target))
+        results = [builder.unsupported(label + f" ({error})" * bool(str(error)), s) for s in specs]
+    return results if several else results[0]
+
+
+class _Result:
+    """What torch says that an operator gives."""
+
+    def __init__(self, builder: Builder, shape: tuple[int, ...], dtype: str) -> None:
+        self.builder, self.shape, self.dtype = builder, shape, dtype
+
+    def of(self, x: Any, dtype: str | None = None) -> Value:
+        """A value or a Python number, by default in the result's dtype."""
+        dtype = dtype or self.dtype
+        return x.cast(dtype) if isinstance(x, Value) else self.builder.constant(x, dtype)
+
+
+def _common_dtype(*operands: Any) -> str:
+    def example(x: Any) -> Any:
+        if not isinstance(x, Value):
+            return x
+        return torch.empty((0,) * bool(x.ndim), dtype=getattr(torch, x.dtype))
+
+    return str(torch.result_type(*map(example, operands))).removeprefix("torch.")
+
+
+def _elementwise(name: str, r: _Result, *operands: Any) -> Value:
+    dtype = r.dtype
+    if dtype == "bool":  # a comparison is not made in the dtype of its result
+        dtype = _common_dtype(operands[0], operands[-1])
+    return ELEMENTWISE[name](*(r.of(x, dtype) for x in operands))
+
+
+def _divide(r: _Result, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
+    if rounding_mode == "floor":
+        return maths.floor_divide(r.of(a), r.of(b))
+    quotient = r.of(a) / r.of(b)
+    return quotient if rounding_mode is None else maths.truncate(quotient)
+
+
+def _clamp(r: _Result, x: Value, min: Any = None, max: Any = None) -> Value:
+    return maths.clip(r.of(x), *(None if end is None else r.of(end) for end in (min, max)))
+
+
+def _axes(dim: Any, x: Value) -> list[int]:
+    """torch takes no axes to mean all, and allows an axis of a scalar."""
+    return axes_of(None if not x.ndim or dim in (None, [], ()) else dim, x.ndim)
+
+
+def _reduce(
+    op: str, r: _Result, x: Value, dim: Any = None, keepdim: bool = False, **_: Any
+) -> Value:
+    x, axes = r.of(x), _axes(dim, x)
+    return maths.mean(x, axes, keepdim) if op == "mean" else x.reduce(op, axes, keepdim)
+
+
+def _position(
+    op: str, _: _Result, x: Value, dim: int | None = None, keepdim: bool = False
+) -> Value:
+    if dim is None or not x.ndim:
+        return maths.position_of(op, x.reshape([x.size]), 0)
+    return maths.position_of(op, x, axis_of(dim, x.ndim), keepdim)
+
+
+def _extreme(op: str, r: _Result, x: Value, dim: Any = None, keepdim: bool = False) -> Any:
+    if isinstance(dim, Value):
+        return _elementwise(f"{op}imum", r, x, dim)
+    best = _reduce(op, r, x, dim, keepdim)
+    return best if dim is None else (best, _position(op, r, x, dim, keepdim))
+
+
+def _variance(
+    r: _Result, x: Value, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+) -> Value:
+    return maths.variance(x, _axes(dim, x), 1 if correction is None else correction, keepdim)
+
+
+def _running(op: str, r: _Result, x: Value, dim: int, **_: Any) -> Value:
+    return maths.accumulate(op, r.of(x), axis_of(dim, x.ndim)) if x.ndim else x
+
+
+def _swap(_: _Result, x: Value, first: int = 0, second: int = -1) -> Value:
+    order = list(range(x.ndim))
+    if order:
+        order[first], order[second] = order[second], order[first]
+    return x.transpose(order)
+
+
+def _span(x: Value, dim: int, start: Any, end: Any, step: int = 1) -> tuple[int, range]:
+    return axis_of(dim, x.ndim), range(x.shape[dim])[start:end:step]
+
+
+def _slice(
+    _: _Result, x: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Value:
+    return x.slice(*_span(x, dim, start, end, step))
+
+
+def _slice_scatter(
+    r: _Result,
+    x: Value,
+    src: Value,
+    dim: int = 0,
+    start: Any = None,
+    end: Any = None,
+    step: int = 1,
+) -> Value:
+    return overwrite(x, *_span(x, dim, start, end, step), r.of(src))
+
+
+def _select(r: _Result, x: Value, dim: int, index: int) -> Value:
+    return _slice(r, x, dim, index, index + 1 or None).reshape(r.shape)
+
+
+def _select_scatter(r: _Result, x: Value, src: Value, dim: int, index: int) -> Value:
+    shape = list(x.shape)
+    shape[dim] = 1
+    return _slice_scatter(r, x, src.reshape(shape), dim, index, index + 1 or None)
+
+
+def _split(r: _Result, x: Value, sizes: Sequence[int], dim: int = 0) -> list[Value]:
+    ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [_slice(r, x, dim, *pair) for pair in ends]
+
+
+def _cat(r: _Result, parts: Sequence[Value], dim: int = 0) -> Value:
+    return concat(
+        [r.of(p) for p in parts if p.size] or [r.of(parts[0])], axis_of(dim, len(r.shape))
+    )
+
+
+def _repeat(r: _Result, x: Value, repeats: Sequence[int]) -> Value:
+    shape = (*[1] * (len(repeats) - x.ndim), *x.shape)
+    spaced = x.reshape(n for length in shape for n in (1, length))
+    return spaced.broadcast(n for pair in zip(repeats, shape, strict=True) for n in pair).reshape(
+        r.shape
+    )
+
+
+def _pad(r: _Result, x: Value, amounts: Sequence[int], value: float = 0) -> Value:
+    for n in range(len(amounts) // 2):
+        x = pad(x, x.ndim - 1 - n, amounts[2 * n], amounts[2 * n + 1], r.of(value))
+    return x
+
+
+def _diagonal(_: _Result, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
+    first, second = axes_of([dim1, dim2], x.ndim)
+    rows, columns = x.shape[first], x.shape[second]
+    x = x.transpose((*(a for a in range(x.ndim) if a not in (first, second)), first, second))
+    count = max(0, min(rows + min(offset, 0), columns - max(offset, 0)))
+    start = offset if offset > 0 else -offset * columns
+    positions = range(start, start + count * (columns + 1), columns + 1)
+    return x.reshape((*x.shape[:-2], rows * columns)).slice(x.ndim - 2, positions)
+
+
+def _arange(r: _Result, *bounds: Any, **_: Any) -> Value:
+    return r.of(torch.arange(*bounds, dtype=getattr(torch, r.dtype)).numpy())
+
+
+def _corner(x: Value, shape: Sequence[int], whole: int | None = None) -> Value:
+    """An index may be shorter than what it indexes, along any axis."""
+    for axis, length in enumerate(shape):
+        x = x if axis == whole else x.slice(axis, range(length))
+    return x
+
+
+def _gather(r: _Result, x: Value, dim: int, index: Value, **_: Any) -> Value:
+    x, index = x.reshape(x.shape or [1]), index.reshape(index.shape or [1])
+    axis = axis_of(dim, x.ndim)
+    return Along(_corner(x, index.shape, axis), axis, index).take().reshape(r.shape)
+
+
+def _scatter(
+    r: _Result, x: Value, dim: int, index: Value, src: Any, reduce: str | None = None
+) -> Value:
+    x, index = x.reshape(x.shape or [1]), index.reshape(index.shape or [1])
+    axis, src = axis_of(dim, x.ndim), r.of(src)
+    if reduce not in (None, "add") or _corner(x, index.shape, axis) is not x:
+        raise UnsupportedError("other than adding or writing, over all of the other axes")
+    src = _corner(src, index.shape) if src.ndim else src.broadcast(index.shape)
+    along = Along(x, axis, index)
+    return (along.add(src) if reduce else along.put(src)).reshape(r.shape)
+
+
+def _fancy(x: Value, indices: Sequence[Value | None]) -> Fancy:
+    positions = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if any(index.dtype in ("bool", "uint8") for index in positions.values()):
+        raise UnsupportedError("a mask gives no fixed shape; use torch.where")
+    return Fancy(x, positions, max(positions) - min(positions) < len(positions))
+
+
+def _index_put(
+    r: _Result, x: Value, indices: Any, values: Value, accumulate: bool = False
+) -> Value:
+    mask = indices[0]
+    if len(indices) == 1 and mask.dtype == "bool" and values.size == 1:
+        mask = mask.reshape((*mask.shape, *[1] * (x.ndim - mask.ndim)))
+        value = r.of(values).reshape(())
+        return where(mask, x + value if accumulate else value, x)
+    fancy = _fancy(x, indices)
+    return fancy.add(r.of(values)) if accumulate else fancy.put(r.of(values))
+
+
+def _index_select(r: _Result, x: Value, dim: int, index: Value) -> Value:
+    return _fancy(x, [*[None] * axis_of(dim, x.ndim), index]).take().reshape(r.shape)
+
+
+def _write(_: _Result, x: Value, src: Value, *__: Any) -> Value:
+    """The trace ends by copying into its arguments, but returns the same values too."""
+    return src
+
+
+def _same(_: _Result, x: Value, *__: Any, **___: Any) -> Value:
+    return x
+
+
+def _reshape(r: _Result, x: Value, *_: Any) -> Value:
+    return x.reshape(r.shape)
+
+
+def _filled(number: Any, r: _Result, *_: Any, **__: Any) -> Value:
+    return r.of(number)
+
+
+def _round(r: _Result, x: Value, decimals: int = 0) -> Value:
+    return apply("round", x * 10.0**decimals) / 10.0**decimals if x.dtype in FLOATS else x
+
+
+_SAME = ("alias", "detach", "clone", "_to_copy", "lift_fresh", "expand", "convert_element_type")
+_RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze")
+_ZEROS = ("zeros", "zeros_like", "new_zeros", "zero", "empty", "empty_like", "empty_strided")
+_RULES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(_SAME, _same),
+    **dict.fromkeys(_RESHAPES, _reshape),
+    **dict.fromkeys((*_ZEROS, "new_empty", "new_empty_strided"), partial(_filled, 0)),
+    **dict.fromkeys(("ones", "ones_like", "new_ones"), partial(_filled, 1)),
+    **dict.fromkeys(("full", "full_like", "fill"), lambda r, _, value, **__: r.of(value)),
+    **dict.fromkeys(("copy", "copy_"), _write),
+    **dict.fromkeys(("mm", "bmm", "mv", "dot"), lambda r, a, b: maths.matmul(a, b)),
+    **dict.fromkeys(("t", "transpose"), _swap),
+    **{op: partial(_reduce, op) for op in ("sum", "prod", "mean")},
+    **{f"a{op}": partial(_reduce, op) for op in ("max", "min")},
+    **{f"arg{op}": partial(_position, op) for op in ("max", "min")},
+    **{op: partial(_extreme, op) for op in ("max", "min")},
+    **{f"cum{op}": partial(_running, op) for op in ("sum", "prod")},
+    "scalar_tensor": lambda r, value, **_: r.of(value),
+    "arange": _arange,
+    "add": lambda r, a, b, alpha=1: r.of(a) + r.of(b) * r.of(alpha),
+    "sub": lambda r, a, b, alpha=1: r.of(a) - r.of(b) * r.of(alpha),
+    "div": _divide,
+    "round": _round,
+    "relu": lambda r, x: apply("maximum", x, 0),
+    "clamp": _clamp,
+    "where": lambda r, condition, yes, no: where(condition.cast("bool"), r.of(yes), r.of(no)),
+    "any": partial(_reduce, "max"),
+    "all": partial(_reduce, "min"),
+    "var": _variance,
+    "permute": lambda r, x, order: x.transpose(axes_of(order, x.ndim)),
+    "flip": lambda r, x, axes: x.flip(axes_of(axes, x.ndim)),
+    "slice": _slice,
+    "select": _select,
+    "slice_scatter": _slice_scatter,
+    "select_scatter": _select_scatter,
+    "split_with_sizes": _split,
+    "diagonal": _diagonal,
+    "cat": _cat,
+    "repeat": _repeat,
+    "constant_pad_nd": _pad,
+    "gather": _gather,
+    "scatter": _scatter,
+    "scatter_add": partial(_scatter, reduce="add"),
+    "index": lambda r, x, indices: _fancy(x, indices).take(),
+    "index_put": _index_put,
+    "_unsafe_index_put": _index_put,
+    "index_select": _index_select,
+    "embedding": lambda r, table, rows, *_: Selection(table, {0: rows}, "poison").take(),
+}
