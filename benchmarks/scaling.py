@@ -119,7 +119,7 @@ def private_bytes():
 
 
 def mapped(args):
-    size, queries = int(1e9 * args.scale), uniform(2000, 1)
+    size, queries = int(1e9 * args.scale), uniform(args.queries, 1)
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         path = Path(folder, "rows.npy")
         rows = 4 * size // (4 * DIMS)
@@ -130,6 +130,7 @@ def mapped(args):
             while not done.wait(0.002):
                 peak[0] = max(peak[0], private_bytes())
 
+        before = private_bytes()
         threading.Thread(target=follow, daemon=True).start()
         started = time.perf_counter()
         with sf.Index(data, device="cpu", memory_limit=size) as index:
@@ -137,7 +138,7 @@ def mapped(args):
         seconds = time.perf_counter() - started
         done.set()
         print(f"a file of {data.nbytes:,} bytes under a limit of {size:,}: {seconds:.2f} s")
-        print(f"the whole process's private memory peaked at {peak[0]:,}; {result.report.reason}")
+        print(f"private memory grew by {peak[0] - before:,} to {peak[0]:,}; {result.report.reason}")
         print(f"wrong answers: {Oracle(data, queries[:16], K).wrong_share(result.ids):.0%}")
 
 
@@ -173,6 +174,7 @@ def main():
     parser.add_argument("case", choices=cases)
     parser.add_argument("--device", default="gpu")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the rows and limits")
+    parser.add_argument("--queries", type=int, default=2000, help="for the mapped file")
     parser.add_argument("--folder", help="where the mapped file goes")
     args = parser.parse_args()
     cases[args.case](args)

@@ -20,7 +20,11 @@ def fingerprint() -> frozenset[str]:
         list_devices(_DISPLAY_ADAPTERS, names, len(names), _PRESENT_IN_CLASS)
         return frozenset(filter(None, ctypes.wstring_at(names, len(names)).split("\0")))
     else:
-        return frozenset(f"{folder}/{name}" for folder in FOLDERS for name in _cards(folder))
+        return by_folders()
+
+
+def by_folders() -> frozenset[str]:
+    return frozenset(f"{folder}/{name}" for folder in FOLDERS for name in _cards(folder))
 
 
 def _cards(folder: str) -> list[str]:

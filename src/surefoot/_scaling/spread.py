@@ -144,8 +144,9 @@ class Spread:
         return layout
 
     def _use(self, layout: Layout, planned_for: frozenset[Member]) -> Layout:
-        for member in self._layout.spans if self._layout else ():
-            member.keep_only(self._source, layout.spans.get(member, ()))
+        # A span that has changed is built anew: in pieces, every search would select in each.
+        for member, spans in self._layout.spans.items() if self._layout else ():
+            member.keep_only(self._source, [s for s in layout.spans.get(member, ()) if s in spans])
         self._layout, self._planned_for, self._regret = layout, planned_for, 0.0
         return layout
 
@@ -157,7 +158,10 @@ class Spread:
         spans = {m: own for m, own in layout.spans.items() if m not in lost and layout.replicated}
         for task, _ in () if layout.replicated else done:
             spans[task.hand] = (*spans.get(task.hand, ()), task.span)
-        self._use(Layout(spans, layout.replicated), self._planned_for.difference(lost))
+        for member in lost:
+            member.keep_only(self._source, ())
+        self._layout = Layout(spans, layout.replicated)
+        self._planned_for = self._planned_for.difference(lost)
 
 
 def gather_within(answers: list[Within], replicated: bool, room: int) -> Within:

@@ -6,6 +6,7 @@ gone is therefore noticed here, and its rows are built again on another from whe
 
 import concurrent.futures
 import functools
+import time
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -38,6 +39,7 @@ _LOSSES_IN_A_CALL = 5
 _WORKER_FAILURES = (
     concurrent.futures.CancelledError,
     ConnectionError,
+    TimeoutError,
     distributed.KilledWorker,
     distributed.comm.CommClosedError,
 )
@@ -169,7 +171,7 @@ class _Resident:
 
     def _surviving(self, submit: Callable[[list[_Piece]], list[Any]]) -> list[Any]:
         """The results of some futures, submitted again if a worker goes meanwhile."""
-        for _ in range(_LOSSES_IN_A_CALL):
+        for losses in range(_LOSSES_IN_A_CALL):
             futures: list[Any] = []
             try:
                 pieces = self._repaired()
@@ -178,6 +180,7 @@ class _Resident:
                 return self._results(futures, homes)
             except _WORKER_FAILURES as error:
                 problem = f"{type(error).__name__}: {error}"
+                time.sleep(_POLL_SECONDS * losses)  # the scheduler may not have noticed yet
             finally:
                 for future in futures:
                     future.release()
@@ -186,7 +189,8 @@ class _Resident:
     def _results(self, futures: list[Any], homes: set[str]) -> list[Any]:
         while True:
             try:
-                distributed.wait(futures, _POLL_SECONDS)
+                for future in futures:
+                    future.exception(_POLL_SECONDS)  # which waits, and fetches nothing
                 return [future.result(_FETCH_SECONDS) for future in futures]
             except TimeoutError:
                 if gone := homes - self._client.nthreads().keys():

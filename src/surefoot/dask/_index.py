@@ -113,6 +113,8 @@ def connect(client: Any, owned: contextlib.ExitStack) -> Any:
 
 
 def _start_one(owned: contextlib.ExitStack) -> Any:
-    private = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": None}
+    """On loopback, and without taking the dashboard's port from a cluster of the user's."""
+    private: dict[str, Any] = {"protocol": "tcp", "host": "127.0.0.1"}
+    private |= {"dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
     cluster = owned.enter_context(distributed.LocalCluster(n_workers=1, processes=False, **private))
     return owned.enter_context(distributed.Client(cluster, set_as_default=False))

@@ -34,7 +34,7 @@ def matmul(
     summed = summed_in(dtype)
 
     x, y = da.asarray(a[None] if a.ndim == 1 else a), da.asarray(b[:, None] if b.ndim == 1 else b)
-    batch = tuple(range(max(x.ndim, y.ndim) - 2))
+    batch = tuple(f"batch {axis}" for axis in range(max(x.ndim, y.ndim) - 2))
     terms = da.blockwise(
         _multiply,
         (*batch, "row", "inner", "column"),

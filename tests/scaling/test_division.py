@@ -1,0 +1,40 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from surefoot._protocol import Nearest
+from surefoot._scaling.division import Pace, divide
+from surefoot._search.merge import merge_nearest
+
+seconds = st.floats(1e-9, 1.0)
+paces = st.builds(Pace, seconds, seconds, st.integers(0, 10**6), seconds)
+
+
+@given(st.lists(paces, min_size=1, max_size=9), st.integers(0, 99), st.integers(1, 10**7))
+def test_pieces_cover_the_span_and_are_never_slower_than_one_device(paces, start, count):
+    span = range(start, start + count)
+    pieces = divide(span, dict(enumerate(paces)))
+    starts, stops = zip(*((piece.start, piece.stop) for piece in pieces.values()), strict=True)
+    assert (*starts, span.stop) == (span.start, *stops)
+    assert all(pieces.values())
+    # Rounding may give a device one unit more than its due.
+    slowest = max(paces[hand].seconds(len(piece) - 1) for hand, piece in pieces.items())
+    assert slowest <= min(pace.seconds(count) for pace in paces)
+
+
+def test_a_device_takes_few_rows_beyond_its_memory():
+    small, large = Pace(0, 1e-3, room=100, extra=1.0), Pace(0, 1e-3)
+    pieces = divide(range(1000), {"small": small, "large": large})
+    assert len(pieces["small"]) in (100, 101)
+
+
+@given(st.integers(0, 2**32), st.integers(2, 5), st.integers(1, 12), st.integers(1, 30))
+def test_the_merge_orders_by_key_and_then_by_id(seed, shards, k, levels):
+    random = np.random.default_rng(seed)
+    keys = random.integers(levels, size=(6, shards * 4)).astype(float)
+    ids = random.permuted(np.tile(np.arange(shards * 4), (6, 1)), axis=1)
+    answers = map(Nearest, np.hsplit(keys, shards), np.hsplit(ids, shards))
+    merged = merge_nearest(list(answers), k)
+    for i in range(6):
+        expected = [*sorted(zip(keys[i], ids[i], strict=True)), *[(np.inf, -1)] * k][:k]
+        assert list(zip(merged.keys[i], merged.ids[i], strict=True)) == expected

@@ -1,0 +1,137 @@
+"""Stand-in devices sleep to their set speeds, so these tests count shares and not seconds."""
+
+import threading
+
+import numpy as np
+import pytest
+from support import answers
+from support.paced import Paced
+
+import surefoot as sf
+from surefoot._scaling import crew, fleet, products, speed
+
+ROWS = 4000
+
+
+@pytest.fixture(autouse=True)
+def small_timings(monkeypatch):
+    """So little real work hides under the sleeps even on a busy machine."""
+    monkeypatch.setattr(speed, "_FIRST_ROWS", 256)
+    monkeypatch.setattr(speed, "_FEW_QUERIES", 64)
+    monkeypatch.setattr(fleet, "WORTH_TIMING", 0)
+    monkeypatch.setattr(products, "WORTH_TIMING", 0)
+    monkeypatch.setattr(products, "_FIRST_SIDE", 128)
+    with sf.configure(threads=1):
+        yield
+
+
+@pytest.fixture
+def data(random):
+    return random.random((ROWS, 4), np.float32)
+
+
+def team(rate, *factors, **options):
+    return [Paced(f"wgpu:{i}", rate * factor, **options) for i, factor in enumerate(factors)]
+
+
+def assert_near_ideal(shares, factors):
+    ideal = {f"wgpu:{i}": factor / sum(factors) for i, factor in enumerate(factors)}
+    assert shares == pytest.approx(ideal, rel=0.15)
+
+
+@pytest.mark.parametrize("factors", [(1, 1), (4, 1), (1,) * 8], ids=["1:1", "4:1", "eight"])
+def test_rows_are_split_by_measured_speed(data, factors):
+    devices = team(3e5 / max(factors), *factors)
+    result = sf.Index(data, device=devices).search(data[:64], 5)
+    answers.assert_identical(result, answers.nearest(data, data[:64], 5))
+    assert_near_ideal(result.report.shares, factors)
+
+
+@pytest.mark.parametrize("factors", [(1, 1), (4, 1), (1,) * 8], ids=["1:1", "4:1", "eight"])
+def test_products_are_split_by_measured_speed(random, factors):
+    a, b = (random.integers(-8, 8, shape).astype(np.float32) for shape in [(800, 128), (128, 64)])
+    devices = team(1e7 / max(factors), *factors)
+    sf.matmul(a[:8], b[:, :8], devices)  # which takes the timings
+    for thread in threading.enumerate():
+        if thread.name == "surefoot-device":
+            thread.join()
+    product, report = sf.matmul(a, b, devices, return_report=True)
+    np.testing.assert_array_equal(product, a @ b)
+    assert_near_ideal(report.shares, factors)
+
+
+def test_devices_run_at_once(data, dictate):
+    devices = team(np.inf, 1, 1, 1)
+    dictate({device.info.name: 1 for device in devices})
+    barrier = threading.Barrier(3, timeout=30)
+    for device in devices:
+        device.before = barrier.wait  # it breaks unless all three are in a call together
+    assert len(sf.knn(data, data[:5], 3, device=devices).report.shares) == 3
+    assert len(sf.matmul(data, data[:4], devices, return_report=True)[1].shares) == 3
+
+
+def test_a_far_slower_device_gets_no_rows(data):
+    fast, slow = devices = team(2e5, 30, 1)
+    index = sf.Index(data, device=devices)
+    slow.searched.clear()
+    result = index.search(data[:64], 5)
+    assert result.report.shares == {fast.info.name: 1}
+    assert not slow.searched
+
+
+def test_one_search_does_not_wait_for_a_slow_devices_timing(data):
+    fast, slow = devices = team(2e6, 1, 1)
+    gate = slow.stall()
+    try:
+        result = sf.knn(data, data[:64], 5, device=devices)
+        assert not slow.searched
+    finally:
+        gate.set()
+    assert result.report.shares == {fast.info.name: 1}
+
+
+def test_nothing_waits_for_a_device_that_stalls(data):
+    fast, slow = devices = team(3e5, 4, 1)
+    index = sf.Index(data, device=devices)
+    slow.searched.clear()
+    gate = slow.stall()
+    try:
+        result = index.search(data[:64], 5)
+        assert not slow.searched
+    finally:
+        gate.set()
+    answers.assert_identical(result, answers.nearest(data, data[:64], 5))
+    assert result.report.shares == {fast.info.name: 1}
+
+
+def test_rows_move_when_a_device_slows_down(data, monkeypatch):
+    monkeypatch.setattr(crew, "_LEAST_WAIT", 60)
+    devices = team(1e6, 1, 1)
+    index = sf.Index(data, device=devices)
+    devices[1].rate /= 3
+    shares = [index.search(data[:64], 5).report.shares for _ in range(4)]
+    assert_near_ideal(shares[0], (1, 1))
+    assert_near_ideal(shares[-1], (3, 1))
+
+
+def test_rows_that_fit_are_replicated_for_many_queries(data):
+    devices = team(8e6, 1, 1, per_query=6e-4)  # so each shard would repeat most of the work
+    index = sf.Index(data, device=devices)
+    index.search(data[:8], 10)
+    assert all(ROWS not in device.built for device in devices)
+
+    result = index.search(data[:600], 10)
+    answers.assert_identical(result, sf.knn(data, data[:600], 10, device="cpu"))
+    for device in devices:
+        rows, queries, *_ = device.searched[-1]
+        assert (rows, queries) == (ROWS, pytest.approx(300, rel=0.15))
+
+
+def test_rows_that_do_not_fit_twice_stay_sharded(data):
+    devices = team(8e6, 1, 1, per_query=6e-4, memory=220_000)
+    index = sf.Index(data, device=devices)
+    for _ in range(2):
+        result = index.search(data[:600], 10)
+    assert "streamed" not in result.report.reason
+    assert all(ROWS not in device.built for device in devices)
+    assert_near_ideal(result.report.shares, (1, 1))
