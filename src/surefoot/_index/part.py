@@ -25,6 +25,8 @@ class Part:
     ) -> None:
         self.ids = ids
         self.live = len(ids)
+        self.scaled = isinstance(site, Scaled)
+        """Whether its rows can be shared out or streamed."""
         mapped = is_mapped(rows)
         self.mapped = mapped or (isinstance(site, Scaled) and site.is_bulky(rows))
         """Whether the rows are a file's, or as bulky, and so are never copied to tidy up."""

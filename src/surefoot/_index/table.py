@@ -25,7 +25,6 @@ from surefoot._metrics import Metric
 from surefoot._protocol import Shortcut
 from surefoot._scaling.fleet import Fleet, Needs, outgrows
 from surefoot._scaling.site import Site
-from surefoot._scaling.spread import Spread
 from surefoot._search.segment import Segment
 
 
@@ -150,7 +149,7 @@ class Table:
                 site = self._fleet_at(self.placement)
             parts: list[Part] = []
             for part in self._parts:
-                if old_rows_too and isinstance(site, Fleet) and type(part.segment) is not Spread:
+                if old_rows_too and isinstance(site, Fleet) and not part.scaled:
                     rows, ids = self._contents([part])
                     with site.deferring():  # until the old part has given up its memory
                         parts += self._build(site, to_host(rows), ids, False, "data")

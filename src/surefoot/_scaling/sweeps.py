@@ -26,6 +26,9 @@ class Sweep:
         self._member, self._source = member, source
         self._queries, self._allowed = queries, allowed
 
+    def result(self) -> Nearest | Within:
+        raise NotImplementedError
+
     def visit(self, block: Block) -> None:
         mask, live = block.mask(self._allowed)
         if live:

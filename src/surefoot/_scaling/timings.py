@@ -42,7 +42,7 @@ class Timings(Generic[_T]):
         with self._lock:
             fresh = [hand for hand, topic in topics.items() if topic not in self._taken]
             for hand in fresh:
-                self._taken[topics[hand]] = future = Future()
+                future = self._taken[topics[hand]] = Future[_T]()
                 in_background(_settle, future, measure, hand)
             waiting = {hand: self._taken[topic] for hand, topic in topics.items()}
         found: dict[Hand, _T] = {}
