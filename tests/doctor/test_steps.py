@@ -39,7 +39,7 @@ def test_waits_that_end_on_frames_warn(seed, hertz, frames, share):
 
 @given(_seeds)
 def test_a_lock_shows_through_a_busy_hosts_jitter(seed):
-    lateness = np.random.default_rng(seed).exponential(1.3e-3, 201)
+    lateness = np.random.default_rng(seed).exponential(1.8e-3, 201)
     assert judged(1 / 60 + np.diff(lateness), screen(60)).status is Status.WARN
 
 
@@ -54,7 +54,7 @@ def test_only_a_display_that_could_be_the_cause_is_blamed():
     assert "a common display" in judged(waits, UNREAD).summary
     assert "a common display" in judged(waits, screen(0)).summary
     assert judged(waits, Displays([], "sysfs")).status is Status.PASS
-    assert judged(waits, screen(75)).status is Status.PASS
+    assert judged(waits, screen(70)).status is Status.PASS
     assert judged(waits, screen(60), on_gpu=False).status is Status.PASS
     assert judged(waits, screen(60), batched=1 / 61).status is Status.PASS
 

@@ -16,8 +16,9 @@ _BATCHES, _LONG_ENOUGH_SECONDS = (100, 1000, 10_000), 0.05
 # A cluster is so large a share of the waits, this near to a whole number of frames, and so many
 # times as dense as on either side of it.
 _SHARE, _NEAR, _CONTRAST, _MOST_FRAMES = 0.1, 0.08, 4, 3
-# A busy host blurs a cluster's edges, so this share is one whatever lies beside it.
-_LARGE_SHARE = 0.4
+# A busy host blurs a cluster's edges, so this share within this distance is one too, if the
+# median is on a frame.
+_BLURRED_SHARE, _BLUR = 0.75, 0.25
 _COMMON_HERTZ = (60.0, 120.0)
 
 USE_A_LOOP = (
@@ -103,5 +104,7 @@ def share_at_frames(waits: Sequence[float], hertz: float) -> float:
     nearest = np.clip(np.round(frames), 1, _MOST_FRAMES)
     off = np.abs(frames - nearest)
     inside, beside = np.mean(off <= _NEAR), np.mean((off > _NEAR) & (off <= 3 * _NEAR)) / 2
-    sharp = inside >= _SHARE and inside >= _CONTRAST * beside
-    return float(inside) if sharp or inside >= _LARGE_SHARE else 0.0
+    if inside >= _SHARE and inside >= _CONTRAST * beside:
+        return float(inside)
+    blurred, centred = np.mean(off <= _BLUR), abs(np.median(frames - nearest)) <= _NEAR
+    return float(blurred) if centred and blurred >= _BLURRED_SHARE else 0.0
