@@ -135,7 +135,7 @@ class DataParallel:
             ys: list[Flat] = []
             try:
                 with (
-                    ThreadPoolExecutor(len(self._members), "surefoot-share") as pool,
+                    ThreadPoolExecutor(len(self._members) or 1, "surefoot-share") as pool,
                     progress_bar(count, self._progress) as bar,
                 ):
                     for batch in each_batch:

@@ -9,7 +9,7 @@ import numpy as np
 from surefoot._arrays import HostArray
 from surefoot._graph.builder import Builder, Value
 from surefoot._loop.frontend import Captured, Frontend
-from surefoot.jax._primitives import import_jaxpr
+from surefoot.jax._primitives import import_jaxpr, is_unsigned
 
 
 class JaxFrontend(Frontend):
@@ -36,4 +36,7 @@ class JaxFrontend(Frontend):
         values: list[Value],
         examples: list[Any],
     ) -> tuple[list[Value], Captured]:
-        return import_jaxpr(builder, jax.make_jaxpr(function)(*examples), values), Captured()
+        closed = jax.make_jaxpr(function)(*examples)
+        if any(map(is_unsigned, closed.jaxpr.outvars)):
+            builder.unsupported("a result of uint32 (cast it to int32)")
+        return import_jaxpr(builder, closed, values), Captured()

@@ -90,7 +90,7 @@ def _import(builder: Builder, node: torch.fx.Node, args: Any, kwargs: Any) -> An
             value.cast(spec.dtype).broadcast(spec.shape) if spec else value
             for value, spec in zip(made if several else [made], specs, strict=True)
         ]
-    except UnsupportedError as error:
+    except TypeError as error:  # also an overload that the rule's signature does not cover
         label = str(getattr(node.target, "overloadpacket", node.target))
         results = [builder.unsupported(label + f" ({error})" * bool(str(error)), s) for s in specs]
     return results if several else results[0]
@@ -163,7 +163,7 @@ def _extreme(op: str, r: _Result, x: Value, dim: Any = None, keepdim: bool = Fal
 
 
 def _variance(
-    r: _Result, x: Value, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+    r: _Result, x: Value, dim: Any = None, correction: Any = None, keepdim: bool = False
 ) -> Value:
     return maths.variance(x, _axes(dim, x), 1 if correction is None else correction, keepdim)
 

@@ -1,0 +1,146 @@
+import copy
+
+import pytest
+import torch
+from support.loop_devices import loop_device
+from torch import nn
+from torch.nn import functional
+
+import surefoot as sf
+import surefoot.torch as st
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def close(found, expected):
+    scale = float(expected.detach().abs().max())
+    torch.testing.assert_close(found, expected, rtol=0, atol=2e-5 * scale)
+
+
+def training_step(model, optimizer, loss):
+    def step(state, batch):
+        optimizer.zero_grad()
+        value = loss(model(batch[0]), batch[1])
+        value.backward()
+        optimizer.step()
+        return state, value
+
+    return step
+
+
+def trains_as_torch_does(model, optimizers, loss, batches, device):
+    twin = copy.deepcopy(model)
+    eager = training_step(twin, optimizers[1](twin.parameters()), loss)
+    expected = torch.stack([eager((), batch)[1].detach() for batch in zip(*batches, strict=True)])
+    loop = st.Loop(training_step(model, optimizers[0](model.parameters()), loss), device)
+    _, first = loop.run(model, inputs=[part[:7] for part in batches])
+    same, rest = loop.run(None, inputs=[part[7:] for part in batches])
+    assert same is model and loop.report.device == device.info.name
+    close(torch.cat([first, rest]), expected)
+    for ours, theirs in zip(model.state_dict().values(), twin.state_dict().values(), strict=True):
+        close(ours, theirs)
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, 0.1, momentum=0.9, weight_decay=0.01)
+
+
+def test_logistic_regression(device):
+    batches = torch.randn(30, 256, 64), (torch.rand(30, 256, 1) > 0.5).float()
+    loss = functional.binary_cross_entropy_with_logits
+    trains_as_torch_does(nn.Linear(64, 1), (sgd, sgd), loss, batches, device)
+
+
+def test_mlp_with_cross_entropy_and_adam(device):
+    model = nn.Sequential(nn.Linear(20, 24), nn.ReLU(), nn.Linear(24, 10))
+    adams = lambda p: st.Adam(p, 1e-2), lambda p: torch.optim.Adam(p, 1e-2)
+    batches = torch.randn(30, 32, 20), torch.randint(0, 10, (30, 32))
+    trains_as_torch_does(model, adams, functional.cross_entropy, batches, device)
+
+
+def test_gradient_of_rk4(device):
+    start = torch.randn(16, 2)
+
+    def step(constants, _):
+        constants = constants.detach().requires_grad_()
+
+        def slope(p):
+            pull = constants[0] * (1 - p[:, 0] ** 2) * p[:, 1] - constants[1] * p[:, 0]
+            return torch.stack([p[:, 1], pull], dim=1)
+
+        p = start
+        for _ in range(2):
+            a = slope(p)
+            b = slope(p + 0.05 * a)
+            c = slope(p + 0.05 * b)
+            p = p + (a + 2 * b + 2 * c + slope(p + 0.1 * c)) / 60
+        loss = (p**2).mean()
+        return constants - 0.1 * torch.autograd.grad(loss, constants)[0], loss
+
+    expected = torch.tensor([0.5, 1.0])
+    found, losses = st.Loop(step, device).run(expected, 20)
+    for _ in range(20):
+        expected, loss = step(expected, None)
+    close(found, expected)
+    close(losses[-1], loss)
+
+
+def test_embeddings_norms_and_running_statistics():
+    model = nn.Sequential(
+        *(nn.Embedding(9, 4), nn.Flatten(), nn.Linear(12, 8, bias=False), nn.BatchNorm1d(8)),
+        *(nn.GELU(), nn.LayerNorm(8), nn.Tanh(), nn.Linear(8, 2)),
+    )
+    batches = torch.randint(0, 9, (10, 16, 3)), torch.randn(10, 16, 2)
+    trains_as_torch_does(model, (sgd, sgd), functional.mse_loss, batches, loop_device("cpu"))
+
+
+def test_writing_in_place_and_indexing():
+    def step(state):
+        x, i = state["x"].clone(), state["i"]
+        x[1, ::2] = x[0, 1::2].cumsum(0)
+        x[:, i] += x.max(1, keepdim=True).values.floor()
+        x[x > 3] = 0.5
+        x.T[2].mul_(0.5)
+        return {"i": (i + 1) % 6, "x": torch.cat(x.roll(1, 0).split(3, 1)[::-1], 1).clamp(min=-1)}
+
+    expected = {"x": torch.randn(4, 6), "i": torch.tensor([5, 2])}
+    found = st.loop(step, expected, 5, "cpu")
+    for _ in range(5):
+        expected = step(expected)
+    torch.testing.assert_close(found, expected)
+
+
+def test_changes_between_runs_are_seen():
+    model = nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    loop = st.Loop(training_step(model, optimizer, functional.mse_loss), "cpu")
+    batches = torch.randn(4, 5, 3), torch.ones(4, 5, 1)
+    loop.run((), inputs=batches)
+    optimizer.param_groups[0]["lr"] = 0.0
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    assert loop.run(None, inputs=batches)[1].tolist() == [1.0] * 4
+
+
+def test_every_unsupported_operator_is_named_and_the_model_is_untouched():
+    model = nn.Sequential(nn.Conv1d(1, 1, 1), nn.Dropout())
+    before = copy.deepcopy(model.state_dict())
+    step = training_step(
+        model, sgd(model.parameters()), lambda a, b: a.sort().values.sum() * b.sum().item()
+    )
+    with pytest.raises(sf.SurefootError) as caught:
+        st.Loop(step, "cpu").run((), inputs=(torch.randn(2, 3, 1, 4), torch.ones(2, 3)))
+    for name in ("aten.convolution", "aten.sort", "bernoulli", ".item()"):
+        assert name in str(caught.value)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_stock_adam_points_to_ours():
+    model = nn.Linear(3, 1)
+    step = training_step(model, torch.optim.Adam(model.parameters()), functional.mse_loss)
+    with pytest.raises(sf.SurefootError, match=r"surefoot\.torch\.Adam"):
+        st.Loop(step, "cpu").run((), inputs=(torch.randn(2, 5, 3), torch.ones(2, 5, 1)))
