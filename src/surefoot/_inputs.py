@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from surefoot._arrays import Array, HostArray, namespace, on_host, to_host
+from surefoot._arrays import Array, HostArray, namespace, on_host, take, to_host
 from surefoot._errors import BadTypeError, BadValueError
 
 _DLPACK_HOST_MEMORY = (1, 3, 11)  # pageable, and pinned by CUDA or ROCm
@@ -121,14 +121,23 @@ def check_values(matrix: Array, name: str, first_row: int = 0) -> None:
     step = max(1, _VALUES_PER_CHECK // dims)
     for start in range(0, len(matrix), step):
         block = matrix[start : start + step]
-        if not holds_float64(block) and _all_finite(block):
+        if holds_float64(block):
+            # Squared lengths clear nearly every row, several times quicker than peaks would.
+            with np.errstate(over="ignore", invalid="ignore"):
+                squares = to_host(xp.einsum("ij,ij->i", block, block))
+            rows = np.flatnonzero(
+                ~((squares < largest**2 / 2) & (squares > 2 * dims * smallest**2))
+            )
+        else:
+            rows = np.arange(0 if _all_finite(block) else len(block))
+        if not len(rows):
             continue
-        peaks = to_host(xp.amax(abs(block), 1)).astype(np.float64)
+        peaks = to_host(xp.amax(abs(take(block, rows)), 1)).astype(np.float64)
         bad = ~(peaks <= largest) | ((peaks > 0) & (peaks < smallest))
         if bad.any():
             row = int(bad.argmax())
             raise BadValueError(
-                f"row {first_row + start + row} of {name} {_fault(peaks[row], largest)}"
+                f"row {first_row + start + rows[row]} of {name} {_fault(peaks[row], largest)}"
             )
 
 

@@ -13,10 +13,9 @@ from surefoot._settings import check_environment, setting, threads
 
 # One core's multiply-adds a second in the int8 scan, on the low side (AVX2).
 _CORE_RATE = 5e10
-# Importing torch and opening a card, against uploading to one that is open (H100).
-_COLD_START_SECONDS, _WARM_START_SECONDS = 3.0, 0.005
-# Finding and opening a wgpu adapter, against building a segment in a worker that is running
-# (benchmarks/worker.py, H100).
+# Estimates: importing torch and opening a card; only starting Triton; uploading to an open card.
+_COLD_START_SECONDS, _TRITON_START_SECONDS, _WARM_START_SECONDS = 3.0, 1.0, 0.005
+# Estimates: finding and opening a wgpu adapter; building a segment in a worker that is running.
 _COLD_WORKER_SECONDS, _WARM_WORKER_SECONDS = 2.0, 0.05
 
 Wanted = str | Sequence[str]
@@ -86,7 +85,7 @@ def worth_a_gpu(work: float) -> bool:
     if work <= _CORE_RATE * _WARM_START_SECONDS:
         return False
     if torch_gpus.has_started():
-        start = _WARM_START_SECONDS
+        start = _WARM_START_SECONDS if torch_gpus.is_open() else _TRITON_START_SECONDS
     elif discovery.has_live_worker():
         start = _WARM_WORKER_SECONDS
     else:

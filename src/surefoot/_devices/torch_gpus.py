@@ -49,6 +49,11 @@ def has_started() -> bool:
     return _any_runtime("is_initialized")
 
 
+def is_open() -> bool:
+    """Whether Triton has been started on a GPU of this process."""
+    return _here.cache_info().currsize > 0
+
+
 def _in_bad_fork() -> bool:
     return _any_runtime("_is_in_bad_fork")
 

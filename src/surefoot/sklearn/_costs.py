@@ -74,7 +74,7 @@ class _Job:
             4e6 + self.rows * 50 + self.queries * (500 + found * (400 if self.by_radius else 50))
         )
         if self.dtype == np.float64:  # Its range is checked on one core.
-            serial += (self.rows + self.queries) * (200 + 6 * self.dims)
+            serial += (self.rows + self.queries) * (30 + 2 * self.dims)
         if self.on_gpu:
             return _GPU_START + serial + self.rows * self.dims + (search + pack) / _GPU_CORES
         return float(serial + (search + pack) / cores)
