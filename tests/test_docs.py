@@ -1,0 +1,58 @@
+"""Runs every Python example in the README and the docs, and follows their links.
+
+An example may use the sample values below without defining them. A named GPU becomes the CPU, and
+UMAP and scanpy, which the tests do not install, become stand-ins.
+"""
+
+import re
+import subprocess
+import sys
+
+import pytest
+from support.shared import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+GPU_NAME = re.compile(r'"(gpu|(cuda|rocm|wgpu):\d)"')
+
+SAMPLES = """
+from unittest import mock
+import numpy as np
+import surefoot
+import surefoot as sf
+import surefoot.formats
+
+X = data = vectors = np.random.default_rng(0).random((300, 384), np.float32)
+queries, ids, y = data[:5].copy(), np.arange(300), np.arange(300) % 3
+names, index, path = [f"row {i}" for i in ids], sf.Index(data), "shops.sfi"
+umap = scanpy = adata = mock.Mock()
+with open("glove.txt", "w") as file:
+    file.writelines(f"word{i} {i}.5 1.25 -{i}.75\\n" for i in range(9))
+"""
+FOR_PAGE = {
+    "scikit-learn.md": """
+from sklearn.cluster import DBSCAN
+from sklearn.manifold import TSNE
+from sklearn.pipeline import make_pipeline
+""",
+}
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda page: page.name
+)
+def test_examples_run(page, tmp_path):
+    examples = GPU_NAME.sub('"cpu"', "\n".join(EXAMPLE.findall(page.read_text())))
+    script = SAMPLES + FOR_PAGE.get(page.name, "") + examples
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=240
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page():
+    for page in PAGES:
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    for page in PAGES[1:]:
+        assert f"(docs/{page.name})" in PAGES[0].read_text()
