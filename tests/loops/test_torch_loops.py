@@ -144,3 +144,30 @@ def test_stock_adam_points_to_ours():
     step = training_step(model, torch.optim.Adam(model.parameters()), functional.mse_loss)
     with pytest.raises(sf.SurefootError, match=r"surefoot\.torch\.Adam"):
         st.Loop(step, "cpu").run((), inputs=(torch.randn(2, 5, 3), torch.ones(2, 5, 1)))
+
+
+def test_a_state_that_requires_a_gradient_still_does():
+    def step(w):
+        return w - 0.25 * torch.autograd.grad((w**2).sum(), w)[0]
+
+    w = st.loop(step, torch.ones(2, requires_grad=True), 2, "cpu")
+    assert st.loop(step, w, 1, "cpu").tolist() == [0.125] * 2
+
+
+@pytest.mark.parametrize("zeroes", [True, False])
+def test_gradients_may_not_accumulate(zeroes):
+    w = torch.ones(2, requires_grad=True)
+
+    def step(state):
+        (w**2).sum().backward()
+        w.data -= 0.25 * w.grad
+        if zeroes:
+            w.grad.zero_()
+        return state
+
+    if zeroes:
+        st.loop(step, (), 3, "cpu")
+    else:
+        with pytest.raises(sf.SurefootError, match="zero it before backward"):
+            st.loop(step, (), 3, "cpu")
+    assert w.tolist() == [0.125 if zeroes else 1.0] * 2

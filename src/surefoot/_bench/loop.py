@@ -228,7 +228,7 @@ def _torch_lines(device: str) -> Iterator[Line]:
 
     with torch.cuda.device(device):
         yield "torch eager, GPU", _sampled(step, torch.cuda.synchronize)
-        graph = torch.cuda.CUDAGraph()
+        graph: Any = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             for _ in range(100):
                 step()

@@ -86,7 +86,7 @@ class _Noise:
             return exact
         unit = self._sign * _NOISE * float(np.finfo(node.dtype).eps)
 
-        def shaken(*operands: HostArray) -> HostArray:
+        def shaken(*operands: HostArray) -> Any:
             result = exact(*operands)
             size = np.abs(exact(*map(np.abs, operands)) if node.op in _SUMS else result)
             if node.op in ("sin", "cos"):  # an error in reducing the angle is not relative

@@ -82,7 +82,7 @@ class Selection:
         outline = (*(x.shape[axis] for axis in shared), *outline[len(shared) :])
         self.shape = (*outline, *(x.shape[axis] for axis in rest))
         self._flat_shape = (groups, math.prod(outline[len(shared) :]), width)
-        if rows == 0 and math.prod(outline):
+        if rows == 0 and 0 not in outline:
             raise BadValueError(f"nothing can be selected from an empty axis of shape {x.shape}")
         flat, inside = x.builder.constant(0, "int32"), None
         for axis, given in positions.items():

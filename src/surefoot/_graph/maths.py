@@ -168,6 +168,17 @@ def accumulate(op: str, x: Value, axis: int) -> Value:
     return x
 
 
+def roll(x: Value, shifts: Any, axes: Any) -> Value:
+    """With no axes, as if the array were flat."""
+    if axes is None:
+        return roll(x.reshape([x.size]), shifts, 0).reshape(x.shape)
+    for shift, axis in zip(*np.broadcast_arrays(shifts, axes_of(axes, x.ndim)), strict=True):
+        axis, length = int(axis), x.shape[axis]
+        cut = -int(shift) % max(1, length)
+        x = concat([x.slice(axis, range(cut, length)), x.slice(axis, range(cut))], axis)
+    return x
+
+
 def contract(
     a: Value,
     b: Value,

@@ -225,16 +225,6 @@ def _split(t: Any, ary: Any, indices_or_sections: Any, axis: int = 0) -> list[An
     return [ary[(*[slice(None)] * axis, slice(*pair))] for pair in ends]
 
 
-def _roll(t: Any, a: Any, shift: Any, axis: Any = None) -> Value:
-    x: Value = t.value(a)
-    for by, along in np.broadcast(shift, axis):
-        x, along = _flattened(x, along)
-        length = x.shape[along]
-        cut = -int(by) % max(1, length)
-        x = concat([x.slice(along, range(cut, length)), x.slice(along, range(cut))], along)
-    return x.reshape(a.shape)
-
-
 def _pad(
     t: Any, array: Any, pad_width: Any, mode: str = "constant", constant_values: Any = 0
 ) -> Value:
@@ -361,7 +351,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "hstack": _hstack,
     "vstack": _vstack,
     "split": _split,
-    "roll": _roll,
+    "roll": lambda t, a, shift, axis=None: maths.roll(t.value(a), shift, axis),
     "pad": _pad,
     "repeat": _repeat,
     "diff": _diff,

@@ -1,5 +1,6 @@
 """What differs between NumPy, JAX and torch: nests, arrays, and how a step is traced."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -62,6 +63,7 @@ class Frontend:
         builder: Builder,
         values: list[Value],
         examples: list[Any],
+        tracked: list[bool],
     ) -> tuple[list[Value], Captured]:
         """Record a function from leaves to leaves. Examples are host arrays or numbers."""
         weak = [type(example) in (int, float) for example in examples]
@@ -77,6 +79,8 @@ class Flat:
     arrays: list[HostArray]
     numbers: list[bool]
     """Which were Python numbers."""
+    tracked: list[bool]
+    """Which were tensors that require a gradient."""
 
     @classmethod
     def of(cls, frontend: Frontend, nest: Any, label: str) -> "Flat":
@@ -95,7 +99,8 @@ class Flat:
                 )
             arrays.append(frontend.to_host(leaf, "float64" if wide else "float32"))
         numbers = [type(leaf) in (bool, int, float) for _, leaf in found]
-        return cls(structure, [label + path for path, _ in found], arrays, numbers)
+        tracked = [getattr(leaf, "requires_grad", False) for _, leaf in found]
+        return cls(structure, [label + path for path, _ in found], arrays, numbers, tracked)
 
     @property
     def specs(self) -> list[Spec]:
@@ -104,7 +109,7 @@ class Flat:
     @property
     def outline(self) -> tuple[Any, ...]:
         """A trace holds for every nest with an equal outline."""
-        return self.structure, self.specs, self.numbers
+        return self.structure, self.specs, self.numbers, self.tracked
 
     @property
     def examples(self) -> list[Any]:
@@ -123,6 +128,8 @@ class Flat:
             frontend.from_host(np.array(x)) if isinstance(x, np.ndarray) else x
             for x in self.examples
         ]
+        for leaf in itertools.compress(leaves, self.tracked):
+            leaf.requires_grad_()
         return frontend.unflatten(self.structure, leaves)
 
     def length(self) -> int | None:

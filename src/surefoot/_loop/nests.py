@@ -34,7 +34,8 @@ def flatten(
     def visit(x: Any, path: str) -> Structure:
         if x is None or is_fixed(x):
             return Structure("fixed", (id(x),), (), x)
-        original = None
+        original: Any = None
+        items: list[tuple[Any, str, Any]]
         if isinstance(x, list | tuple):
             fields = getattr(x, "_fields", None)
             items = [(n, f".{fields[n]}" if fields else f"[{n}]", y) for n, y in enumerate(x)]

@@ -63,8 +63,8 @@ def trace(frontend: Frontend, step: Callable[[Any, Any], Any], state: Flat, x: F
     builder = Builder()
     before = [builder.source("state", spec) for spec in state.specs]
     inputs = [builder.source("input", spec) for spec in x.specs]
-    examples = state.examples + x.examples
-    results, captured = frontend.trace(on_leaves, builder, before + inputs, examples)
+    examples, tracked = state.examples + x.examples, state.tracked + x.tracked
+    results, captured = frontend.trace(on_leaves, builder, before + inputs, examples, tracked)
     builder.refuse_unsupported()
     after = results[:count]
     for i, (old, new) in enumerate(zip(before, after, strict=True)):

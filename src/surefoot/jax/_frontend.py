@@ -35,6 +35,7 @@ class JaxFrontend(Frontend):
         builder: Builder,
         values: list[Value],
         examples: list[Any],
+        tracked: list[bool],
     ) -> tuple[list[Value], Captured]:
         closed = jax.make_jaxpr(function)(*examples)
         if any(map(is_unsigned, closed.jaxpr.outvars)):

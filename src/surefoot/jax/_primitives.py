@@ -225,12 +225,12 @@ class _Windows:
     """XLA's gather and scatter: a window of the operand at each vector of start positions."""
 
     def __init__(
-        self, x: Value, starts: Value, numbers: Any, sizes: Sequence[int], shape: Shape, mode: Any
+        self, x: Value, starts: Value, numbers: Any, sizes: Sequence[int], shape: Shape, drops: bool
     ) -> None:
         """`shape` is that of all the windows together. `numbers` are the dimension numbers."""
         window_axes, dropped, mapped, *batching = map(tuple, numbers)
         shared, shared_in_starts = batching or ((), ())
-        outside: Outside = "drop" if mode.name == "FILL_OR_DROP" else "clip"
+        outside: Outside = "drop" if drops else "clip"
         spanned = [axis for axis in range(x.ndim) if axis not in (*dropped, *shared)]
         moving = [axis for axis in spanned if axis in mapped or sizes[axis] < x.shape[axis]]
         listed = [
@@ -266,7 +266,8 @@ class _Windows:
 
 
 def _gather(p: dict[str, Any], spec: Spec, x: Value, starts: Value) -> Value:
-    windows = _Windows(x, starts, p["dimension_numbers"], p["slice_sizes"], spec.shape, p["mode"])
+    fills = p["mode"].name == "FILL_OR_DROP"
+    windows = _Windows(x, starts, p["dimension_numbers"], p["slice_sizes"], spec.shape, fills)
     return windows.selection.take(p["fill_value"]).transpose(np.argsort(windows.order).tolist())
 
 
@@ -280,7 +281,7 @@ def _scatter(op: str, p: dict[str, Any], _: Spec, x: Value, starts: Value, value
         rest_whole = all(n == x.shape[a] for a, n in enumerate(sizes) if a != axis)
         if rest_whole and 0 <= first <= x.shape[axis] - sizes[axis]:
             return overwrite(x, axis, range(first, first + sizes[axis]), values.reshape(sizes))
-    windows = _Windows(x, starts, numbers, sizes, values.shape, p["mode"])
+    windows = _Windows(x, starts, numbers, sizes, values.shape, p["mode"].name != "CLIP")
     values = values.transpose(windows.order)
     if op == "put":
         return windows.selection.put(values)

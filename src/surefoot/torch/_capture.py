@@ -32,6 +32,8 @@ class Rehearsal:
         self.builder = builder
         self.modules: dict[int, torch.nn.Module] = {}
         self.optimizers: dict[int, torch.optim.Optimizer] = {}
+        self.zeroed: set[int] = set()
+        """The tensors whose .grad the step looks at before any backward pass, as zero_grad does."""
         self._own: dict[int, torch.Tensor] = {}
         self._captured: dict[int, tuple[torch.Tensor, Any, Any, Any]] = {}
         """Each tensor, with an alias of its memory, a copy of its values, and its gradient."""
@@ -58,7 +60,7 @@ class Rehearsal:
     def used(self, arguments: Any) -> None:
         for tensor in _tensors_in(arguments):
             if id(tensor) not in self._own and id(tensor) not in self._captured:
-                with _disable_current_modes():  # type: ignore[no-untyped-call, unused-ignore]
+                with _disable_current_modes(), torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call, unused-ignore]
                     alias = tensor.detach()
                     grad = tensor.grad if tensor.is_leaf else None
                     self._captured[id(tensor)] = tensor, alias, alias.clone(), grad
@@ -71,6 +73,10 @@ class Rehearsal:
             if not torch.equal(alias, values):
                 alias.copy_(values)
             if tensor.is_leaf:
+                if self._carries_gradient(tensor, grad):
+                    self.builder.unsupported(
+                        "a .grad that lasts from one step to the next (zero it before backward)"
+                    )
                 tensor.grad = grad
         for module in self.modules.values():
             if any(id(tensor) in self._own for tensor in module.buffers(recurse=False)):
@@ -86,6 +92,12 @@ class Rehearsal:
                 )
         self._own.clear()
         self._captured = {key: (kept[0], None, None, None) for key, kept in self._captured.items()}
+
+    def _carries_gradient(self, tensor: torch.Tensor, before: torch.Tensor | None) -> bool:
+        """Whether a second step would find .grad otherwise than the traced one did."""
+        if before is not None:
+            return tensor.grad is not before and id(before) in self._captured
+        return id(tensor) not in self.zeroed and tensor.grad is not None and bool(tensor.grad.any())
 
     def fingerprint(self) -> list[Any]:
         """All that a trace takes as fixed, as far as it can be seen."""
@@ -164,7 +176,9 @@ class _Operators(TorchDispatchMode):
 
 
 class _Functions(TorchFunctionMode):
-    """These read a tensor's memory without any operator, so the trace would freeze the value."""
+    """Sees what involves no operator, and so leaves no mark on the trace."""
+
+    _went_backward = False
 
     def __init__(self, rehearsal: Rehearsal) -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
@@ -173,6 +187,9 @@ class _Functions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__):
             self._rehearsal.builder.unsupported(_READING)
+        self._went_backward |= func in (torch.Tensor.backward, torch.autograd.backward)
+        if getattr(func, "__self__", None) is torch.Tensor.grad and not self._went_backward:
+            self._rehearsal.zeroed.add(id(args[0]))
         return func(*args, **(kwargs or {}))
 
 

@@ -39,6 +39,7 @@ class TorchFrontend(Frontend):
         builder: Builder,
         values: list[Value],
         examples: list[Any],
+        tracked: list[bool],
     ) -> tuple[list[Value], Captured]:
         def arguments() -> list[torch.Tensor]:
             pairs = zip(examples, values, strict=True)
@@ -52,7 +53,9 @@ class TorchFrontend(Frontend):
 
         try:
             with torch.enable_grad(), torch.random.fork_rng([]):  # type: ignore[no-untyped-call, unused-ignore]
-                module = make_fx(rehearsed)(arguments())
+                module = make_fx(rehearsed)(
+                    list(map(torch.Tensor.requires_grad_, arguments(), tracked))
+                )
         except Exception:
             builder.refuse_unsupported()  # which is then the likely cause
             raise

@@ -76,7 +76,7 @@ def _rule(op: Any) -> Callable[..., Any] | None:
 
 
 def _import(builder: Builder, node: torch.fx.Node, args: Any, kwargs: Any) -> Any:
-    example = node.meta.get("val")
+    example: Any = node.meta.get("val")
     several = isinstance(example, list | tuple)
     specs = [
         None if each is None else spec_of(each) for each in (example if several else [example])
@@ -298,6 +298,11 @@ def _index_select(r: _Result, x: Value, dim: int, index: Value) -> Value:
     return _fancy(x, [*[None] * axis_of(dim, x.ndim), index]).take().reshape(r.shape)
 
 
+def _broadcast_in_dim(r: _Result, x: Value, shape: Sequence[int], axes: Sequence[int]) -> Value:
+    lengths = dict(zip(axes, x.shape, strict=True))
+    return x.reshape(lengths.get(axis, 1) for axis in range(len(shape)))
+
+
 def _write(_: _Result, x: Value, src: Value, *__: Any) -> Value:
     """The trace ends by copying into its arguments, but returns the same values too."""
     return src
@@ -350,6 +355,8 @@ _RULES: dict[str, Callable[..., Any]] = {
     "var": _variance,
     "permute": lambda r, x, order: x.transpose(axes_of(order, x.ndim)),
     "flip": lambda r, x, axes: x.flip(axes_of(axes, x.ndim)),
+    "broadcast_in_dim": _broadcast_in_dim,
+    "roll": lambda r, x, shifts, dims=(): maths.roll(x, shifts, dims or None),
     "slice": _slice,
     "select": _select,
     "slice_scatter": _slice_scatter,

@@ -107,7 +107,8 @@ def expression(let: Let, addresses: Mapping[Slot, Address]) -> str:
             terms = [name if factor == 1 else f"{name} * {factor}u" for name, factor in pairs]
             return " + ".join(terms + [f"{detail[1]}u"] * (detail[1] > 0 or not terms))
         case "digit":
-            return x + f" / {detail[0]}u" * (detail[0] > 1) + f" % {detail[1]}u" * bool(detail[1])
+            quotient = x if detail[0] == 1 else f"{x} / {detail[0]}u"
+            return f"{quotient} % {detail[1]}u" if detail[1] else quotient
         case "mirror":
             return f"{detail}u - {x}"
         case "window":

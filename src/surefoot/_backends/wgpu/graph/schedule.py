@@ -14,7 +14,7 @@ from surefoot._graph_protocol import Fold, Kernel, Let, Plan, Product, Stage
 
 @dataclass(frozen=True)
 class Tuning:
-    """Measured by `surefoot bench loop` on an H100, through Vulkan."""
+    """Estimates from the cost of a dispatch, 6 us (H200, Vulkan). See `surefoot bench loop`."""
 
     threads: int = 256
     solo_threads: int = 1024
