@@ -149,7 +149,7 @@ def dask(args):
 
     data, queries = uniform(int(1e6 * args.scale)), uniform(2000, 1)
     with sf.configure(threads=1), sf.Index(data, device="cpu") as index:
-        seconds, expected = timed(lambda: index.search(queries, K), 3)
+        seconds, expected = timed(lambda: index.search(queries, K), 1.5)
     print(f"one thread, without Dask: {seconds:.3f} s")
     options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     times = {}
@@ -158,7 +158,7 @@ def dask(args):
             cluster.scale(workers)
             client.wait_for_workers(workers)
             with surefoot.dask.Index(data, device="cpu", replicate=replicate) as index:
-                times[workers], result = timed(lambda index=index: index.search(queries, K), 3)
+                times[workers], result = timed(lambda index=index: index.search(queries, K), 1.5)
             print(
                 f"{workers} workers: {times[workers]:.3f} s, {times[1] / times[workers]:.2f}x",
                 end="",

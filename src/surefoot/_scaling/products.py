@@ -19,7 +19,7 @@ from surefoot._product.tiles import Tile, pieces
 from surefoot._product_protocol import Multiplier, ProductPrecision
 from surefoot._scaling.crew import Crew, Task
 from surefoot._scaling.division import Pace, divide
-from surefoot._scaling.timings import Timings
+from surefoot._scaling.timings import Timings, steady
 from surefoot._settings import threads
 
 # One core does so many multiply-adds in less time than it takes to time a device.
@@ -150,15 +150,16 @@ class Sharing:
         return Speed(call, max(0.0, value), min(most, max(most / 16, term)))
 
     def _seconds(self, name: str, side: int, inner: int) -> float:
-        """The better of two, as the first may compile a kernel."""
         line = np.random.default_rng(0).standard_normal(side + inner).astype(self._operands.dtype)
         a = np.lib.stride_tricks.sliding_window_view(line, inner)[:side].copy()
-        operands, times = Operands.of(a, a.reshape(inner, side)), []
-        for _ in range(2):
+        operands = Operands.of(a, a.reshape(inner, side))
+
+        def run() -> float:
             started = time.perf_counter()
             deque(self._runner(name, operands, Tally()).drain(deque([operands.whole])), 0)
-            times.append(time.perf_counter() - started)
-        return min(times)
+            return time.perf_counter() - started
+
+        return steady(run)
 
 
 def multiplier_of(backend: Any) -> Multiplier:

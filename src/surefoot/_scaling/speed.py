@@ -9,6 +9,7 @@ from surefoot._arrays import to_host
 from surefoot._scaling.division import Pace
 from surefoot._scaling.member import Member, Source
 from surefoot._scaling.sweeps import NearestSweep
+from surefoot._scaling.timings import steady
 
 _FIRST_ROWS, _FEW_QUERIES, _MANY_QUERIES, _K = 4096, 256, 2048, 10
 _LONG_ENOUGH, _MOST_BYTES = 0.02, 256 << 20
@@ -95,9 +96,11 @@ class _Timer:
         self.build = (time.perf_counter() - started) / rows
 
     def search(self, count: int) -> float:
-        """The better of two, as the first may compile a kernel."""
         queries, k = to_host(self._source.rows[:count]), min(_K, len(self._span))
-        sweeps = [NearestSweep(self._member, self._source, queries, None, k) for _ in range(2)]
-        for sweep in sweeps:
+
+        def run() -> float:
+            sweep = NearestSweep(self._member, self._source, queries, None, k)
             self._member.sweep(self._source, self._span, sweep.visit, bool, True)
-        return min(sweep.seconds for sweep in sweeps)
+            return sweep.seconds
+
+        return steady(run)

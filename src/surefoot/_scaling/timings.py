@@ -12,6 +12,16 @@ from surefoot._scaling.division import Hand
 
 _T = TypeVar("_T")
 
+_AGREEMENT, _MOST_RUNS = 1.03, 6
+
+
+def steady(run: Callable[[], float]) -> float:
+    """The least of some runs' seconds, once two agree. A compiler or a busy core slows a run."""
+    seconds = sorted([run(), run()])
+    while seconds[1] > _AGREEMENT * seconds[0] and len(seconds) < _MOST_RUNS:
+        seconds = sorted([*seconds, run()])
+    return seconds[0]
+
 
 class Timings(Generic[_T]):
     def __init__(self) -> None:
