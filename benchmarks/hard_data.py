@@ -1,7 +1,7 @@
 """Search of data that low precision separates poorly, beside the peer for each case.
 
-    python benchmarks/hard_data.py cpu      # 200,000 rows, against scikit-learn (FAISS for products)
-    python benchmarks/hard_data.py cuda:0   # 1,000,000 rows on the card, against torch in float32
+python benchmarks/hard_data.py cpu      # 200,000 rows, against scikit-learn or FAISS
+python benchmarks/hard_data.py cuda:0   # 1,000,000 rows on the card, against torch in float32
 
 Each line gives our first search of a new index, a later one, the peer's, and the peer's time over
 our later one. Real files are included when they lie beside the checkout. A few of every case's

@@ -122,7 +122,7 @@ print(time.perf_counter() - started)
 
 
 def first_answer(device):
-    """From a tensor on the card to an answer, in a new process, and the kernels that it compiles."""
+    """From a tensor on the card to an answer, in a new process, and what that compiles."""
     from triton import knobs
 
     for dims, k in [(100, 10), (117, 23)]:

@@ -5,8 +5,7 @@ Arrays marked *own* are in the backend's memory, NumPy or torch; the rest are Nu
 backend never writes to an argument, and its methods may be called from several threads at once.
 """
 
-from collections.abc import Mapping
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 

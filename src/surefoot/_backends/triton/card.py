@@ -76,7 +76,9 @@ class Card:
         wider = _WIDER.get(str(array.dtype).removeprefix("torch."))
         if on_host(array):
             return transfer.upload(array, self.device, wider)
-        placed: torch.Tensor = array.to(self.device, getattr(torch, wider) if wider else array.dtype)
+        placed: torch.Tensor = array.to(
+            self.device, getattr(torch, wider) if wider else array.dtype
+        )
         if placed.stride(1) != 1 or (copy and placed is array):
             placed = placed.clone(memory_format=torch.contiguous_format)
         return placed
