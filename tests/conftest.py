@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -17,6 +18,9 @@ def pytest_configure(config):
     # Triton reads this when a kernel is defined, so one process cannot both interpret and compile.
     if "not gpu" in config.getoption("markexpr"):
         os.environ["TRITON_INTERPRET"] = "1"
+    # Triton and lavapipe each bring an LLVM, and loading Triton's second can crash the process.
+    if importlib.util.find_spec("triton"):
+        importlib.import_module("triton")
 
 
 def pytest_generate_tests(metafunc):
