@@ -58,7 +58,7 @@ def growth(device):
     rows, count = (200_000, 1000) if device == "cpu" else (1_000_000, 10_000)
     data, queries = uniform(device, 10 * rows, 100), uniform(device, 10 * count, 100, 1)
     small, large = (sf.Index(d, device=device, copy=False) for d in (data[:rows], data))
-    base = timed(lambda: small.search(queries[:count], 10), 0.3)[0]
+    base = timed(lambda: small.search(queries[:count], 10), 3)[0]
     against = f"{rows:,} rows, {count:,} queries"
     show("10x the rows", timed(lambda: large.search(queries[:count], 10), 0.3)[0], base, against)
     show("10x the queries", timed(lambda: small.search(queries, 10), 0.3)[0], base, against)

@@ -30,6 +30,23 @@ with open("glove.txt", "w") as file:
     file.writelines(f"word{i} {i}.5 1.25 -{i}.75\\n" for i in range(9))
 """
 FOR_PAGE = {
+    "loops.md": """
+import torch
+import surefoot.torch
+
+model, criterion = torch.nn.Linear(8, 3), torch.nn.CrossEntropyLoss()
+images, labels = torch.rand(5, 16, 8), torch.randint(3, (5, 16))
+""",
+    "scaling.md": """
+import functools
+import distributed
+import surefoot.dask
+
+loopback = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": None}
+distributed.Client = functools.partial(distributed.Client, processes=False, **loopback)
+np.save("rows.npy", data)
+a, b = data, data.T
+""",
     "scikit-learn.md": """
 from sklearn.cluster import DBSCAN
 from sklearn.manifold import TSNE
