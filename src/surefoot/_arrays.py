@@ -36,7 +36,7 @@ def beside(array: Array, other: Array) -> Array:
     if on_host(other):
         return to_host(array)
     if on_host(array):
-        array = namespace(other).from_numpy(np.require(array, requirements="CW"))
+        array = namespace(other).from_numpy(np.require(array, requirements=["C", "W"]))
     return array.to(other.device)
 
 

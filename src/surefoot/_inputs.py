@@ -39,7 +39,7 @@ def _as_tensor(value: Any, name: str) -> Array | None:
     if where is None or where()[0] in _DLPACK_HOST_MEMORY:
         return None
     try:
-        from torch import from_dlpack
+        from torch.utils.dlpack import from_dlpack
     except ImportError:
         raise BadTypeError(
             f"{name} is in GPU memory, which surefoot reaches through torch: "
