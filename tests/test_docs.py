@@ -38,12 +38,13 @@ model, criterion = torch.nn.Linear(8, 3), torch.nn.CrossEntropyLoss()
 images, labels = torch.rand(5, 16, 8), torch.randint(3, (5, 16))
 """,
     "scaling.md": """
-import functools
 import distributed
-import surefoot.dask
 
-loopback = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": None}
-distributed.Client = functools.partial(distributed.Client, processes=False, **loopback)
+class LoopbackClient(distributed.Client):
+    def __init__(self):
+        super().__init__(processes=False, host="127.0.0.1", protocol="tcp", dashboard_address=None)
+
+distributed.Client = LoopbackClient
 np.save("rows.npy", data)
 a, b = data, data.T
 """,
