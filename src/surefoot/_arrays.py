@@ -40,6 +40,12 @@ def beside(array: Array, other: Array) -> Array:
     return array.to(other.device)
 
 
+def distinct(values: HostArray) -> HostArray:
+    """As np.unique, whose hashing aborts the process if a daemon thread is in it at exit."""
+    ordered = np.sort(values)
+    return np.delete(ordered, np.flatnonzero(ordered[1:] == ordered[:-1]))
+
+
 def span(positions: HostArray) -> slice | HostArray:
     """Ascending, distinct positions as an index: a slice, which is far quicker, if they allow."""
     if len(positions) and positions[-1] - positions[0] + 1 == len(positions):

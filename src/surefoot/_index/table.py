@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from surefoot._arrays import Array, HostArray, join_exactly, to_host
+from surefoot._arrays import Array, HostArray, distinct, join_exactly, to_host
 from surefoot._devices.device import Device
 from surefoot._devices.roster import Roster
 from surefoot._devices.selection import Placement
@@ -105,7 +105,7 @@ class Table:
             return given
 
     def remove(self, ids: HostArray) -> None:
-        ids = np.unique(ids)
+        ids = distinct(ids)
         with self._writing:
             found = [(part, part.find_alive(ids)) for part in self._parts]
             if sum(len(positions) for _, positions in found) < len(ids):

@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 
-from surefoot._arrays import Array, HostArray, take, to_host
+from surefoot._arrays import Array, HostArray, distinct, take, to_host
 from surefoot._bounds import MOST_DIMS, Frame, Precision, choose_centre, choose_frame
 from surefoot._inputs import check_values, holds_float64
 from surefoot._locks import Lock
@@ -95,7 +95,7 @@ class Segment:
         # Finding the median of more would take longer than packing a small index.
         size = max(63, min(count // 16, _SAMPLE_ROWS, _SAMPLE_VALUES // dims))
         # Not evenly spaced, as rows often repeat with a period.
-        positions = np.unique((np.arange(size) * (math.sqrt(5) - 1) / 2 % 1 * count).astype(int))
+        positions = distinct((np.arange(size) * (math.sqrt(5) - 1) / 2 % 1 * count).astype(int))
         return to_host(take(self._store.rows, positions))
 
     def _survey(self, measure: Measure, label: str, first_row: int) -> Frame:
