@@ -7,6 +7,7 @@ It needs the card to itself:
 
 import argparse
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -19,7 +20,10 @@ SETTLE_SECONDS = 1.5
 
 
 def cpu_seconds(workers):
-    return sum(sum(worker.cpu_times()[:2]) for worker in workers) + time.process_time()
+    """From Linux's count of nanoseconds. In ticks of 10 ms, one would be a quarter of a percent."""
+    threads = [task for w in workers for task in Path(f"/proc/{w.pid}/task").iterdir()]
+    nanoseconds = sum(int((task / "schedstat").read_text().split()[0]) for task in threads)
+    return nanoseconds / 1e9 + time.process_time()
 
 
 def measure(label, card, seconds):

@@ -15,6 +15,8 @@ from surefoot._metrics import Measure
 
 Kind = Literal["cpu", "integrated", "discrete", "external", "software"]
 
+PAIRS_AT_ONCE = 1 << 22
+
 
 @dataclass(frozen=True)
 class DeviceInfo:
@@ -49,6 +51,8 @@ class Limits:
     """The most rows in one store."""
     work: float
     """Multiply-adds in about a second, which sets how often progress is reported."""
+    pairs: int = PAIRS_AT_ONCE
+    """The most neighbours to ask for in one call, over all its queries."""
     trivial_work: float = 0
     """Multiply-adds below which the float64 formula alone is quicker than any scan. A backend
     that sets it gives its stores a `shortcut(most_queries)` that returns a `Shortcut`."""
@@ -170,7 +174,7 @@ class Store(Protocol):
     def pack(self, frame: Frame, precision: Precision) -> None:
         """Build the copy that scans at this precision read."""
 
-    def batch(self, precision: Precision, capacity: int, queries: int) -> int:
+    def batch(self, precision: Precision, k: int, capacity: int, queries: int) -> int:
         """How many of so many queries fit in the workspace at once; at least 1."""
 
     def prepare(self, queries: Array, precision: Precision) -> Prepared:

@@ -99,6 +99,27 @@ def test_runs_of_several_tiles(rig):
     assert result.report.precision != "float64"
 
 
+@pytest.mark.parametrize("kind", ["apart", "some ties", "all ties", "outlier"])
+def test_long_answers_are_in_order(rig, kind):
+    random = np.random.default_rng(9)
+    rows = random.normal(size=(max(1402, 2 * rig.rows), 20))
+    rows = {"some ties": rows.round(), "all ties": np.ones_like(rows)}.get(kind, rows)
+    rows[-1] *= 1e9 if kind == "outlier" else 1
+    data, queries, ids = rows[2:], rows[:2], random.permutation(len(rows) - 2)
+    index = rig.index(data, ids=ids)
+    for k in (1100, len(data)):
+        assert_identical(rig.ran(index.search(queries, k)), nearest(data, queries, k, ids=ids))
+
+
+def test_a_search_of_the_same_shape_reads_its_own_queries(rig):
+    rows = np.random.default_rng(10).integers(256, size=(rig.rows, 20), dtype=np.uint8)
+    index, kept = rig.index(rows), np.arange(len(rows)) % 3 > 0
+    for queries in (rows[:2], rows[2:4], rows[4:6] + np.float32(0.25), rows[6:8] * np.float32(2)):
+        assert_identical(rig.ran(index.search(queries, 3)), nearest(rows, queries, 3))
+    expected = nearest(rows[kept], rows[:2], 3, ids=np.flatnonzero(kept))
+    assert_identical(rig.ran(index.search(rows[:2], 3, allow=kept)), expected)
+
+
 def test_self_search_leaves_self_out_by_id_among_copies(rig):
     distinct = np.random.default_rng(6).normal(size=(2 if rig.slow else 100, 20))
     data = np.tile(distinct, (6, 1))

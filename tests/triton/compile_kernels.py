@@ -99,7 +99,7 @@ def search_kernels(name, measure, precision, dims, queries, filtered=False, scan
         request = Request(10, 512, 1.0, np.zeros(queries, np.float32), allowed)
         shortlist = store.shortlist(prepared, request)
         if not scan_only:
-            store.rerank_nearest(prepared, shortlist, 10)
+            store.rerank_nearest(prepared, shortlist, 1000)
             store.compare_within(prepared.queries[:1], None, 0.0)
     return {binary.name: binary for binary in compiled}
 
@@ -120,7 +120,7 @@ def main(name):
     kernels = search_kernels(name, Measure.SQUARED, "int8", 100, 1000, scan_only=scan_only)
     check(has_matrix_instruction(kernels["scan"], name), "matrix instruction in the int8 scan")
     if not scan_only:
-        check(len(kernels) == 7, f"compiled {', '.join(kernels)}")
+        check(len(kernels) == 11, f"compiled {', '.join(kernels)}")
         check(not fuses_float64(kernels["rerank"]), "no fused multiply-add in the re-rank")
     for precision, dims, filtered in [("float16", 100, True), ("int8", 768, False)]:
         scan = search_kernels(name, Measure.SQUARED, precision, dims, 1000, filtered, True)["scan"]

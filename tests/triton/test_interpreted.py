@@ -2,19 +2,41 @@
 
 import numpy as np
 import pytest
-from support.answers import assert_identical, nearest
+from support.answers import assert_identical, nearest, within
 from support.devices import RIGS
+
+BACKEND = "surefoot._backends.triton"
+
+
+@pytest.fixture
+def interpreter():
+    return next(rig for rig in RIGS if rig.label == "triton-interpreter")
 
 
 @pytest.mark.parametrize(
     ("choice", "forced", "dims"),
-    [("keeps_every_value", True, 20), ("keeps_every_value", True, 8), ("rerank_slices", 3, 20)],
+    [
+        ("keeps_every_value", True, 20),
+        ("keeps_every_value", True, 8),
+        ("adds_each_bias", True, 20),
+        ("rerank_slices", 3, 20),
+    ],
 )
-def test_forced_path(monkeypatch, choice, forced, dims):
-    rig = next(rig for rig in RIGS if rig.label == "triton-interpreter")
-    monkeypatch.setattr(f"surefoot._backends.triton.tuning.{choice}", lambda *_: forced)
+def test_forced_path(interpreter, monkeypatch, choice, forced, dims):
+    monkeypatch.setattr(f"{BACKEND}.tuning.{choice}", lambda *_: forced)
     rows = np.random.default_rng(0).normal(size=(1402, dims))
-    result = rig.knn(rows[2:], rows[:2], 70)
+    result = interpreter.knn(rows[2:], rows[:2], 70)
     assert_identical(result, nearest(rows[2:], rows[:2], 70))
     assert result.report.precision != "float64"
     assert result.report.retried == 0
+
+
+def test_long_and_short_lists_in_one_batch(interpreter, monkeypatch):
+    monkeypatch.setattr(f"{BACKEND}.ranking._LONGEST_COUNTED", 20)
+    rows = np.random.default_rng(0).normal(size=(900, 20))
+    queries = rows[:3] * [[0.3], [1.25], [9]]
+    result = interpreter.ran(interpreter.index(rows).radius(queries, 4))
+    assert_identical(result, within(rows, queries, 4))
+    assert result.report.precision == "int8"
+    counts = np.diff(result.offsets)
+    assert counts[0] > 20 > counts[1] > counts[2] == 0

@@ -51,6 +51,14 @@ def test_device_tensors_in_and_out(torch, card, dtype):
     assert_identical(on_host(sf.knn(rows[50:], rows[:50], 5, device="cpu")), on_host(result))
 
 
+def test_views_at_any_offset_give_their_own_answers(torch, card):
+    rows = torch.randn(9000, 48, device=card)
+    index, host = sf.Index(rows), rows.cpu().numpy()
+    for offset in (0, 1, 4, 0, 3):
+        queries = rows.ravel()[offset : offset + 2 * 48].view(2, 48)
+        assert_identical(on_host(index.search(queries, 5)), nearest(host, queries.cpu().numpy(), 5))
+
+
 def test_bad_values_on_the_device_are_named(torch, card):
     rows = torch.rand(9000, 40, device=card)
     index = sf.Index(rows)

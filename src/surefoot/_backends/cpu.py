@@ -68,7 +68,7 @@ class CpuStore(HostStore):
         packed = self.pack_rows(frame, precision)
         self._packed[precision] = packed, _visiting_order(len(packed.tiles))
 
-    def batch(self, precision: Precision, capacity: int, queries: int) -> int:
+    def batch(self, precision: Precision, k: int, capacity: int, queries: int) -> int:
         per_query = _BYTES_PER_CANDIDATE * capacity + 8 * self.rows.shape[1]
         return max(1, min(_WORKSPACE, self.workspace) // per_query)
 

@@ -88,7 +88,7 @@ class ReferenceStore:
         self._play = _rounded_up(2 * TINY + 2 * MARGIN * squares)
         self._packed[precision] = packed
 
-    def batch(self, precision: Precision, capacity: int, queries: int) -> int:
+    def batch(self, precision: Precision, k: int, capacity: int, queries: int) -> int:
         return max(1, self._listed // capacity)
 
     def prepare(self, queries: HostArray, precision: Precision) -> Prepared:

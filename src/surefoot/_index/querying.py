@@ -9,12 +9,12 @@ from surefoot._arrays import Array, HostArray, beside, filled, join, namespace, 
 from surefoot._index.table import Snapshot
 from surefoot._memory import free_memory
 from surefoot._metrics import Metric, sphere_points
-from surefoot._protocol import Nearest, Within
+from surefoot._protocol import PAIRS_AT_ONCE, Nearest, Within
 from surefoot._search.merge import merge_nearest, merge_within
 from surefoot._search.tally import Tally
 
 _FEWEST_QUERIES, _MOST_QUERIES = 2048, 1 << 16
-_PAIRS_PER_CHUNK, _VALUES_PER_CHUNK = 1 << 22, 1 << 24
+_VALUES_PER_CHUNK = 1 << 24
 # A pair takes 16 bytes in the result, and about three times that while results are merged.
 _BYTES_PER_PAIR = 64
 
@@ -49,7 +49,7 @@ class Querying:
     def nearest(self, k: int) -> tuple[Array, Array]:
         wanted = k + (self._queries is None)
         distances = ids = None
-        for start, queries, own_ids in self._chunks(max(1, _PAIRS_PER_CHUNK // wanted)):
+        for start, queries, own_ids in self._chunks(wanted):
             answer = self.nearest_keys(queries, wanted)
             if own_ids is not None:
                 answer = without_self(answer, own_ids)
@@ -65,9 +65,9 @@ class Querying:
     def within(self, radius: float) -> tuple[Array, Array, Array]:
         limit = self._metric.key_limit(radius)
         possible = self._count * self._snapshot.count
-        room = possible if possible <= _PAIRS_PER_CHUNK else free_memory() // _BYTES_PER_PAIR
+        room = possible if possible <= PAIRS_AT_ONCE else free_memory() // _BYTES_PER_PAIR
         counts, distances, ids = [np.zeros(1, np.int64)], [], []
-        for _, queries, own_ids in self._chunks(_MOST_QUERIES):
+        for _, queries, own_ids in self._chunks(1):
             answer = self.keys_within(queries, limit, room)
             room -= len(answer.ids)
             sizes, found, found_ids = answer.counts, self._metric.distances(answer.keys), answer.ids
@@ -116,14 +116,16 @@ class Querying:
         shape = (count, k)
         return filled(shape, np.inf, "float64", self._home), filled(shape, -1, "int64", self._home)
 
-    def _chunks(self, most: int) -> Iterator[tuple[int, Array, HostArray | None]]:
+    def _chunks(self, k: int) -> Iterator[tuple[int, Array, HostArray | None]]:
         """(first query, queries, their ids in a self-search), each a second or so of work."""
-        work = self._snapshot.site.limits(self._metric.measure, self._dims).work
-        size = max(_FEWEST_QUERIES, int(work / (self._snapshot.count * self._dims)))
-        size = max(1, min(size, _MOST_QUERIES, most, _VALUES_PER_CHUNK // self._dims))
+        limits = self._snapshot.site.limits(self._metric.measure, self._dims)
+        size = max(_FEWEST_QUERIES, int(limits.work / (self._snapshot.count * self._dims)))
+        size = max(1, min(size, _MOST_QUERIES, limits.pairs // k, _VALUES_PER_CHUNK // self._dims))
         blocks: Iterator[tuple[Array, HostArray | None]]
         if (given := self._queries) is None:
             blocks = self._snapshot.blocks(size)
+        elif 0 < self._count <= size:
+            blocks = iter([(given, None)])
         else:
             blocks = ((given[at : at + size], None) for at in range(0, len(given), size))
         start = 0

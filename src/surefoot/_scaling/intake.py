@@ -13,8 +13,8 @@ from surefoot._errors import OutOfMemoryError
 from surefoot._inputs import check_values
 from surefoot._settings import threads
 
-# A piece stays in the cache between its check and its copy.
-_VALUES_PER_PIECE, _PIECES_PER_TURN, _MOST_THREADS = 1 << 17, 32, 16
+# With smaller pieces the threads spend their time waiting for Python's lock.
+_VALUES_PER_PIECE, _PIECES_PER_TURN, _MOST_THREADS = 1 << 20, 4, 16
 
 
 def check(rows: HostArray, label: str, first_row: int) -> None:

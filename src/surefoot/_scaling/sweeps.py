@@ -65,6 +65,9 @@ class NearestSweep(Sweep):
 
     def _search(self, block: Block, mask: HostArray | None, live: int, tally: Tally) -> None:
         k, batches, answers = self._k, self._batches(self._k), []
+        device = self._member.device
+        if len(batches) == 1 and not device.isolated:  # so that they are sent once for all blocks
+            self._queries = device.backend.place(self._queries)
         for batch in batches:
             known = None if self._known is None else self._known[batch]
             answer, counted = block.segment.nearest(self._queries[batch], min(k, live), mask, known)

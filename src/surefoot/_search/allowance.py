@@ -28,14 +28,14 @@ class Purse:
 
     def __init__(self, allowance: Allowance) -> None:
         self._allowance = allowance
-        self._spent = 0.0
+        self._spent = 0
 
-    def spend(self, precision: Precision, share: float, queries: int) -> bool:
-        """Pay for a copy of this share of the rows, or refuse it."""
-        total = self._spent + share * self._allowance.packed[precision]
+    def spend(self, precision: Precision, queries: int) -> bool:
+        """Pay for a further copy that so many queries want, or refuse it."""
+        total = self._spent + self._allowance.packed[precision]
         if total <= self._allowance.spare:
             self._spent = total
             return True
         if queries >= _QUERIES_WORTH_A_REBUILD:
-            raise CrampedError(int(total) + 1)
+            raise CrampedError(total)
         return False

@@ -19,6 +19,7 @@ from surefoot._search.goals import Goal
 from surefoot._search.tally import Tally
 
 _TRIES = 3
+_LEAST_ROOM, _ROOM_PER_NEIGHBOUR = 256, 3
 
 
 class Climb:
@@ -41,7 +42,7 @@ class Climb:
         self._tried = np.zeros(len(queries), bool)
         self._bounds = np.full(len(queries), goal.limit if goal.known is None else goal.known)
 
-    def todo(self) -> HostArray:
+    def remaining(self) -> HostArray:
         return self._open.nonzero()[0]
 
     def live(self) -> int:
@@ -55,21 +56,28 @@ class Climb:
         Rounding errors mostly cancel, to about 1/sqrt(dims) of the bound, so the first try counts
         on that and lists far fewer rows. The proof still uses the whole bound; the rare query
         that it refuses is scanned again against its k-th key.
+
+        Where earlier rows have given k-th keys, few rows beat them. The first try then makes room
+        for fewer, so that more queries fit in a batch.
         """
-        caution = min(1.0, 4 / math.sqrt(self._dims))
-        again = self._scan_batches(positions, precision, capacity, caution)
-        if len(again) and self.goal.k and caution < 1:
+        caution, room = min(1.0, 4 / math.sqrt(self._dims)), capacity
+        if self.goal.known is not None:
+            room = min(capacity, max(_LEAST_ROOM, _ROOM_PER_NEIGHBOUR * self.goal.k))
+        again = self._scan_batches(positions, precision, room, caution)
+        if room < capacity:
+            again = positions[self._open[positions]]
+        if len(again) and (room < capacity or (self.goal.k and caution < 1)):
             self._scan_batches(again, precision, capacity, 1.0)
         return int(np.count_nonzero(self._open[span(positions)]))
 
     def compare_rest(self) -> None:
-        if len(todo := self.todo()):
-            self.compare(todo, self.allowed, self.live())
+        if len(remaining := self.remaining()):
+            self.compare(remaining, self.allowed, self.live())
 
     def zero_queries(self) -> HostArray:
         """The open queries that are all zeros."""
-        todo = self.todo()
-        return np.asarray(todo[to_host((take(self._queries, todo) == 0).all(1))])
+        remaining = self.remaining()
+        return np.asarray(remaining[to_host((take(self._queries, remaining) == 0).all(1))])
 
     def compare(self, positions: HostArray, allowed: HostArray | None, live: int) -> None:
         """Settle queries by the formula alone, over the `live` rows that `allowed` leaves."""
@@ -81,7 +89,7 @@ class Climb:
         self, positions: HostArray, precision: Precision, capacity: int, caution: float
     ) -> HostArray:
         """Returns the queries that were neither certified nor crowded."""
-        size = self._store.batch(precision, capacity, len(positions))
+        size = self._store.batch(precision, self.goal.k, capacity, len(positions))
         doubtful = []
         while len(positions):
             batch = next(_batches(positions, size))

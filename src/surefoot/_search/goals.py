@@ -52,7 +52,7 @@ class NearestGoal:
         return store.rerank_nearest(prepared, shortlist, self.k)
 
     def direct_batch(self, rows: int) -> int:
-        return max(1, _PAIRS_PER_BATCH // (4 * self.k))
+        return self._count
 
     def compare(self, store: Store, queries: Array, allowed: HostArray | None) -> Nearest:
         return store.compare_nearest(queries, allowed, self.k)

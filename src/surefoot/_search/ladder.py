@@ -4,6 +4,7 @@ The rungs are the backend's scans, cheapest first, and last the float64 formula 
 the climb always ends.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -20,7 +21,7 @@ from surefoot._search.tally import Tally
 
 _ROWS_PER_NEIGHBOUR = 16
 # A scan that has not proved itself is tried on a few queries before a large batch is spent on it.
-_PILOT, _WORTH_A_PILOT = 32, 256
+_PILOT, _LARGE_BATCH, _LONG_SECONDS = 32, 256, 0.01
 # One that left most queries open sits out so many calls; the queries may have changed by then.
 _CALLS_SAT_OUT = 16
 
@@ -47,6 +48,8 @@ class Ladder:
         self._store = store
         self._limits = limits
         self._scans = scans
+        each = math.prod(store.rows.shape) / limits.work
+        self._worth_a_pilot = max(_LARGE_BATCH, _LONG_SECONDS / each)
         # Under these a zero query ties with every row, which no scan can sort out.
         self._zero_ties = measure in (Measure.CHORD, Measure.PRODUCT)
         self._canaries = Canaries(store, measure, limits.canaries)
@@ -60,16 +63,16 @@ class Ladder:
         count, dims = self._store.rows.shape
         climb = Climb(self._store, queries, goal, supplies.thin(allowed, goal.k, 0), self._canaries)
         scans = list(self._scans)
-        while scans and len(todo := climb.todo()):
+        while scans and len(remaining := climb.remaining()):
             scan = scans.pop(0)
             # A radius search (k is 0) gets more: its counts vary widely, and most are its answer.
             capacity = min(max(int(count * scan.crowd), scan.least), scan.most)
             capacity = max(capacity, _ROWS_PER_NEIGHBOUR * goal.k or min(4 * capacity, scan.most))
             live = climb.live()
-            if live <= capacity or len(todo) * live * dims <= self._limits.trivial_work:
+            if live <= capacity or len(remaining) * live * dims <= self._limits.trivial_work:
                 break
-            if supplies.ready(scan.precision, len(todo)):
-                stuck = self._try_scan(climb, todo, scan.precision, capacity)
+            if supplies.ready(scan.precision, len(remaining)):
+                stuck = self._try_scan(climb, remaining, scan.precision, capacity)
                 if stuck and goal.k and self._zero_ties and len(zeros := climb.zero_queries()):
                     climb.compare(zeros, supplies.lowest_ids(climb.allowed, goal.k), goal.k)
                     stuck -= len(zeros)
@@ -82,23 +85,25 @@ class Ladder:
         climb.compare_rest()
         return climb.tally
 
-    def _try_scan(self, climb: Climb, todo: HostArray, precision: Precision, capacity: int) -> int:
+    def _try_scan(
+        self, climb: Climb, remaining: HostArray, precision: Precision, capacity: int
+    ) -> int:
         """Returns how many of the queries are left open."""
         topic = (precision, climb.goal.k.bit_length())
         if calls := self._sitting_out.get(topic):
             self._sitting_out[topic] = calls - 1
-            return len(todo)
+            return len(remaining)
         crowding, stuck = self._crowding.get(topic), 0
-        if crowding is None and len(todo) > _WORTH_A_PILOT:
-            pilot = np.linspace(0, len(todo) - 1, _PILOT).astype(int)
-            stuck = climb.scan(todo[pilot], precision, capacity)
-            todo, crowding = np.delete(todo, pilot), stuck / _PILOT
+        if crowding is None and len(remaining) > self._worth_a_pilot:
+            pilot = np.linspace(0, len(remaining) - 1, _PILOT).astype(int)
+            stuck = climb.scan(remaining[pilot], precision, capacity)
+            remaining, crowding = np.delete(remaining, pilot), stuck / _PILOT
         if crowding is None or crowding <= 0.5:
-            left = climb.scan(todo, precision, capacity)
-            weight = min(1, len(todo) / _PILOT)
-            crowding = weight * left / len(todo) + (1 - weight) * (crowding or 0)
+            left = climb.scan(remaining, precision, capacity)
+            weight = min(1, len(remaining) / _PILOT)
+            crowding = weight * left / len(remaining) + (1 - weight) * (crowding or 0)
         else:
-            left = len(todo)
+            left = len(remaining)
         if crowding > 0.5:
             self._crowding.pop(topic, None)
             self._sitting_out[topic] = _CALLS_SAT_OUT

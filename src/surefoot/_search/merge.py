@@ -15,7 +15,9 @@ def merge_nearest(answers: Sequence[Nearest], k: int) -> Nearest:
     if len(answers) > 1:
         keys, ids = sort_pairs(keys, ids)
     count, width = keys.shape
-    if width >= k:
+    if width == k:
+        return Nearest(keys, ids)
+    if width > k:
         return Nearest(keys[:, :k], ids[:, :k])
     return Nearest(
         join([keys, filled((count, k - width), np.inf, "float64", keys)], axis=1),

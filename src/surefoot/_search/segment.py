@@ -130,10 +130,6 @@ class Segment:
         mask[rows[:k]] = True
         return mask
 
-    def _affords(self, precision: Precision, queries: int, share: float = 1.0) -> bool:
-        """Whether a further copy, of this share of the rows, may be built for so many queries."""
-        return self._purse is None or self._purse.spend(precision, share, queries)
-
     def ready(self, precision: Precision, queries: int) -> bool:
         """Whether this precision is packed, packing it now if enough queries have wanted it."""
         if precision not in self._packed:
@@ -142,7 +138,7 @@ class Segment:
                 if self._wanted[precision] < _QUERIES_WORTH_A_PACK:
                     return False
                 if precision not in self._packed:
-                    if not self._affords(precision, queries):
+                    if self._purse and not self._purse.spend(precision, queries):
                         return False
                     self._store.pack(self._frame, precision)
                     self._packed.add(precision)

@@ -9,7 +9,7 @@ from surefoot._backends.triton.graph import TorchLibrary
 from surefoot._backends.triton.product import TritonMultiplier
 from surefoot._backends.triton.store import TritonStore
 from surefoot._metrics import Measure
-from surefoot._protocol import Footprint, Limits, Scan
+from surefoot._protocol import PAIRS_AT_ONCE, Footprint, Limits, Scan
 
 # A listed row costs a second scan of its whole group: about as much as 4,000 rows in the float16
 # scan (100 dimensions, H100).
@@ -32,7 +32,8 @@ class TritonBackend:
         scans: tuple[Scan, ...] = (_FLOAT32,)
         if measure.by_product:
             scans = (_INT8, _FLOAT16, _FLOAT32)[dims < _INT8_FROM_DIMS :]
-        return Limits(scans, rows=1 << 30, work=1e14, canaries=16)
+        pairs = min(max(PAIRS_AT_ONCE, self.card.memory // 1024), 16 * PAIRS_AT_ONCE)
+        return Limits(scans, rows=1 << 30, work=1e14, pairs=pairs, canaries=16)
 
     def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:
         row = dims * stored_itemsize(dtype)

@@ -21,6 +21,11 @@ _WORKSPACE_SHARE, _MOST_WORKSPACE = 1 / 3, 16 << 30
 _WIDER = {"bool": "uint8", "uint16": "int32", "uint32": "int64", "uint64": "float64"}
 
 
+def cdiv(count: int, step: int) -> int:
+    """Triton's own takes a hundred times as long."""
+    return -(-count // step)
+
+
 def stored_itemsize(dtype: str) -> int:
     return int(getattr(torch, _WIDER.get(dtype, dtype)).itemsize)
 
@@ -30,7 +35,7 @@ class Card:
 
     def __init__(self, name: str) -> None:
         self.device = torch.device(name)
-        self.hopper, self.processors = False, 1
+        self.hopper, self.processors, self.memory = False, 1, 0
         self._process = os.getpid()
         self._lock = Lock()
         self._granted = 64 << 20
@@ -38,9 +43,10 @@ class Card:
         if self.device.type == "cuda":
             properties = torch.cuda.get_device_properties(self.device)
             self.hopper = properties.major == 9 and not torch.version.hip
-            self.processors = properties.multi_processor_count
+            self.processors, self.memory = properties.multi_processor_count, properties.total_memory
         elif self.device.type == "xpu":
-            self.processors = torch.xpu.get_device_properties(self.device).gpu_subslice_count
+            intel = torch.xpu.get_device_properties(self.device)
+            self.processors, self.memory = intel.gpu_subslice_count, intel.total_memory
 
     @contextlib.contextmanager
     def in_use(self, alone: bool = True) -> Iterator[None]:
@@ -98,7 +104,7 @@ class Card:
             return staged
 
     def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
+        return torch.empty(*shape, dtype=dtype, device=self.device)
 
     def workspace(self, wanted: int) -> int:
         """How many of so many bytes a call may take."""

@@ -4,19 +4,20 @@ import sys
 
 import numpy as np
 import torch
-from triton import cdiv
 
-from surefoot._arrays import HostArray, sort_pairs, to_host
+from surefoot._arrays import HostArray, join, sort_pairs, to_host
 from surefoot._backends.triton import transfer, tuning
-from surefoot._backends.triton.card import Card
+from surefoot._backends.triton.card import Card, cdiv
+from surefoot._backends.triton.launcher import EXACT, Launcher
 from surefoot._backends.triton.rerank import compare, rerank
+from surefoot._backends.triton.sort import sort_lists
 from surefoot._metrics import Measure
 from surefoot._protocol import Evidence, Nearest, Prepared, Shortlist, Within
 
-EXACT = {"enable_fp_fusion": False}
-
-# The kernel sorts by counting, which is quadratic; torch sorts the longer lists.
+# The re-rank sorts by counting, which is quadratic; longer lists are dealt into buckets first.
 _LONGEST_COUNTED = 768
+# From this share of the rows on, sorting them all is quicker than selecting first.
+_SHARE_TO_SORT = 1 / 32
 # Selecting from a block of keys takes about this much for each.
 _BYTES_PER_KEY, _MOST_KEYS = 48, 1 << 26
 _COMPARED_ROWS = 128
@@ -30,6 +31,8 @@ class Ranking:
     ) -> None:
         self.card = card
         self.rows = rows
+        self.count = len(rows)
+        self.launch = Launcher()
         self.measure = int(measure)
         self._cap = 1 << 62
         self._ids_ascend = isinstance(ids, range) or bool((ids[1:] > ids[:-1]).all())
@@ -50,16 +53,29 @@ class Ranking:
     def rerank_nearest(
         self, prepared: Prepared, shortlist: Shortlist, k: int
     ) -> tuple[Nearest, Evidence]:
+        queries = prepared.queries
+        (count, dims), capacity = queries.shape, max(k, shortlist.capacity)
+        slices = tuning.rerank_slices(count, k, self.card.processors)
+        longest = _LONGEST_COUNTED if slices == 1 else -1
         with self.card.in_use():
-            slices = self._slices(prepared, shortlist)
-            longest = _LONGEST_COUNTED if slices == 1 else -1
-            listed, nearest, evidence, counts = self._rerank(prepared, shortlist, k, longest)
-            if len(long := (counts > longest).nonzero()[0]):
-                keys, ids = self._sorted(listed, counts, long, k)
-                where = transfer.upload(long, self.card.device)
-                nearest.keys[where], nearest.ids[where] = keys[:, :k], ids[:, :k]
-                evidence.bounds[long] = to_host(keys[:, k - 1])
-            return nearest, evidence
+            listed, nearest = self._pairs(count, capacity), self._pairs(count, k)
+            evidence = self.card.empty(6 + slices, count, dtype=torch.float64)
+            self.launch(
+                rerank,
+                (count, slices),
+                *(queries, self.rows, self._ids, *shortlist[:5], prepared.terms, *listed, *nearest),
+                *(evidence, dims, queries.stride(0), self.rows.stride(0), capacity, k, longest),
+                MEASURE=self.measure,
+                **tuning.rerank_options(),
+                **EXACT,
+            )
+            host = None if k > longest else self._download(evidence)
+            if host is None or host[5].any():
+                notes = evidence[4:6]
+                sort_lists(self.launch, listed, shortlist.counts, longest + 1, nearest, notes)
+                host = self._download(evidence)
+                self._sort_the_rest(listed, nearest, host[4:6])
+        return nearest, Evidence(host[3], host[:3], host[4], host[6:].min(axis=0))
 
     def rerank_within(
         self, prepared: Prepared, shortlist: Shortlist, limit: float
@@ -75,12 +91,14 @@ class Ranking:
         with self.card.in_use():
             rows = self._by_id(allowed)
             room = self.workspace(_BYTES_PER_KEY * _MOST_KEYS) // _BYTES_PER_KEY
-            step = min(len(rows), max(k, room // 64))
-            answers = [
-                self._best(block, rows.split(step), k)
-                for block in queries.split(max(1, room // (step + k)))
-            ]
-            return Nearest(*(torch.cat(column) for column in zip(*answers, strict=True)))
+            if max(_LONGEST_COUNTED, _SHARE_TO_SORT * len(rows)) < k and len(rows) <= room:
+                blocks = queries.split(room // len(rows))
+                answers = [self._first_of_all(block, rows, k) for block in blocks]
+            else:
+                step = min(len(rows), max(k, room // 64))
+                blocks = queries.split(max(1, room // (step + k)))
+                answers = [self._best(block, rows.split(step), k) for block in blocks]
+            return Nearest(*map(join, zip(*answers, strict=True)))
 
     def compare_within(
         self, queries: torch.Tensor, allowed: HostArray | None, limit: float
@@ -95,30 +113,10 @@ class Ranking:
                 del keys, order
             return Within(*(np.concatenate(column) for column in zip(*answers, strict=True)))
 
-    def _rerank(
-        self, prepared: Prepared, shortlist: Shortlist, k: int, longest: int
-    ) -> tuple[Nearest, Nearest, Evidence, HostArray]:
-        """Every listed row, unsorted; the best k of lists up to `longest`; the lists' lengths."""
-        queries = prepared.queries
-        count, dims = queries.shape
-        capacity = max(k, shortlist.capacity)
-        listed, nearest = self._pairs(count, capacity), self._pairs(count, k)
-        slices = self._slices(prepared, shortlist)
-        evidence = self.card.empty(6 + slices, count, dtype=torch.float64)
-        rerank[(count, slices)](
-            *(queries, self.rows, self._ids, *shortlist[:5], prepared.terms, *listed, *nearest),
-            *(evidence, dims, queries.stride(0), self.rows.stride(0), capacity, k, longest),
-            MEASURE=self.measure,
-            **tuning.rerank_options(),
-            **EXACT,
-        )
-        if count * self.rows.numel() > _SLEEP_FROM_WORK:
+    def _download(self, evidence: torch.Tensor) -> HostArray:
+        if evidence.shape[1] * self.rows.numel() > _SLEEP_FROM_WORK:
             transfer.wait(self.card.device)
-        host = to_host(evidence)
-        return listed, nearest, Evidence(host[3], host[:3], host[4], host[6:].min(axis=0)), host[5]
-
-    def _slices(self, prepared: Prepared, shortlist: Shortlist) -> int:
-        return tuning.rerank_slices(len(prepared.queries), shortlist.capacity, self.card.processors)
+        return to_host(evidence)
 
     def _pairs(self, count: int, width: int) -> Nearest:
         empty = self.card.empty
@@ -126,19 +124,28 @@ class Ranking:
             empty(count, width, dtype=torch.float64), empty(count, width, dtype=torch.int64)
         )
 
-    def _sorted(
-        self, listed: Nearest, counts: HostArray, chosen: HostArray, least: int
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The chosen queries' lists, sorted and padded to one width of at least `least`."""
-        width = max(least, int(counts[chosen].max()))
-        where, lengths = transfer.upload(np.stack([chosen, counts[chosen]]), self.card.device, int)
-        unused = torch.arange(width, device=self.card.device) >= lengths[:, None]
-        keys = listed.keys[where, :width].masked_fill_(unused, np.inf)
-        ids = listed.ids[where, :width].masked_fill_(unused, -1)
-        keys, order = keys.sort(dim=1)
-        ids = ids.gather(1, order)
-        tied = (keys[:, 1:] == keys[:, :-1]) & ~unused[:, 1:]
-        return sort_pairs(keys, ids) if tied.any() else (keys, ids)
+    def _sort_the_rest(self, listed: Nearest, nearest: Nearest, notes: HostArray) -> None:
+        """Finish the lists that `sort_lists` noted as unsorted, and note their k-th keys."""
+        (bounds, lengths), k = notes, nearest.keys.shape[1]
+        if not len(chosen := lengths.nonzero()[0]):
+            return
+        width = max(k, int(lengths.max()))
+        where, counts = transfer.upload(np.stack([chosen, lengths[chosen]]), self.card.device, int)
+        unused = torch.arange(width, device=self.card.device) >= counts[:, None]
+        keys, ids = sort_pairs(
+            listed.keys[where, :width].masked_fill_(unused, np.inf),
+            listed.ids[where, :width].masked_fill_(unused, -1),
+        )
+        nearest.keys[where], nearest.ids[where] = keys[:, :k], ids[:, :k]
+        bounds[chosen] = to_host(keys[:, k - 1])
+
+    def _first_of_all(self, queries: torch.Tensor, rows: torch.Tensor, k: int) -> Nearest:
+        count = len(queries)
+        listed = Nearest(self._keys(queries, rows), self._ids[rows].expand(count, -1))
+        nearest, notes = self._pairs(count, k), self.card.empty(2, count, dtype=torch.float64)
+        sort_lists(self.launch, listed, rows.new_full((count,), len(rows)), 0, nearest, notes)
+        self._sort_the_rest(listed, nearest, to_host(notes))
+        return nearest
 
     def _by_id(self, allowed: HostArray | None) -> torch.Tensor:
         """The allowed rows in the order of their ids, so that a stable sort settles ties."""

@@ -40,7 +40,7 @@ def _place_by_rank(
 
 @triton.jit(
     do_not_specialize=["dims", "query_stride", "stride", "capacity", "k", "longest"],
-    do_not_specialize_on_alignment=["queries", "counts"],
+    do_not_specialize_on_alignment=["queries"],
 )
 def rerank(
     queries: tl.tensor,
@@ -69,7 +69,8 @@ def rerank(
     """The grid is (query, slice). Unsliced lists of up to `longest` rows get their best k sorted.
 
     `evidence` is [6 + slices][query], all that the host needs, for one download: the three terms,
-    the cutoff, the k-th key, the list's length, and each slice's least gain * key + ceiling.
+    the cutoff, the k-th key, the list's length if it is left unsorted, and each slice's least
+    gain * key + ceiling.
     """
     me, total = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     start, count = tl.load(starts + me), tl.load(counts + me).to(tl.int32)
@@ -95,7 +96,7 @@ def rerank(
     tl.store(evidence + 3 * total + me, tl.load(cutoffs + me))
     tl.store(evidence + 4 * total + me, INFINITY)
     tl.store(evidence + (6 + tl.program_id(1)) * total + me, tl.min(lowest, 0))
-    tl.store(evidence + 5 * total + me, count)
+    tl.store(evidence + 5 * total + me, tl.where(count <= longest, 0, count))
     tl.debug_barrier()  # other threads wrote the keys
     if count <= longest:
         out = (out_keys + me * k, out_ids + me * k, evidence + 4 * total + me)

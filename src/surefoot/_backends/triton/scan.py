@@ -14,6 +14,7 @@ from surefoot._backends.triton.constants import (
     MANHATTAN,
     NO_INT16,
     NO_INT32,
+    PLAY,
     PRODUCT,
     RESIDUAL,
     SPREAD,
@@ -81,6 +82,11 @@ def _minus_distance(
 
 
 @triton.jit
+def _group_maxima(values: tl.tensor, QUERIES: tl.constexpr) -> tl.tensor:
+    return tl.max(tl.max(tl.reshape(values, (QUERIES, TILE // 8, 4, 2)), 3), 1)
+
+
+@triton.jit
 def _narrow(raw: tl.tensor, shift: tl.tensor) -> tl.tensor:
     return ((raw + ((1 << shift) - 1)) >> shift).to(tl.int16)
 
@@ -91,6 +97,7 @@ def scan(
     factors: tl.tensor,
     row_codes: tl.tensor,
     tiles: tl.tensor,
+    biases: tl.tensor,
     allowed: tl.tensor,
     raws: tl.tensor,
     group_maxima: tl.tensor,
@@ -101,20 +108,23 @@ def scan(
     shift: tl.tensor,
     doubt: tl.tensor,
     MEASURE: tl.constexpr,
+    INTEGER: tl.constexpr,
     QUERIES: tl.constexpr,
     DEPTH: tl.constexpr,
     WIDE: tl.constexpr,
     TMA: tl.constexpr,
-    FLATTEN: tl.constexpr = False,
+    FLATTEN: tl.constexpr,
 ) -> None:
     """One block of queries against one run.
 
-    Writes each group's raw maximum to `group_maxima` [tile][query][4], and the run's highest
-    ceiling and floor to `run_bounds` [query][2][run]. int32 maxima are stored as int16, shifted
-    right and rounded up. `doubt` is 1 + caution. With TMA the codes are tensor descriptors.
-    For a k so large that most groups would be scanned again, `raws` [query][row] keeps every value.
+    Writes each group's maximum to `group_maxima` [tile][query][4], and the run's highest ceiling
+    and floor to `run_bounds` [query][2][run]. With `biases`, the maximum is of the rows' own
+    ceilings. Without, it is of the int32 sums, shifted right and rounded up to an int16, and the
+    tile's highest bias stands in for each row's: a looser bound, for a quarter of the instructions.
+
+    `doubt` is 1 + caution. With TMA the codes are tensor descriptors. For a k so large that most
+    groups would be scanned again, `raws` [query][row] keeps every value.
     """
-    INTEGER: tl.constexpr = group_maxima.dtype.element_ty.is_int16()
     blocks = tl.num_programs(0) // runs
     run = tl.program_id(0) // blocks  # programs that run together share a run, through the cache
     first_query = tl.program_id(0) % blocks * QUERIES
@@ -130,8 +140,9 @@ def scan(
         tile = run + i * runs
         tile_factors = tiles + tile * TILE_STRIDE
         gain, error = gain_and_error(query, tile_factors)
-        lift = error + tl.load(tile_factors + TOP)
-        drop = doubt * error + tl.load(tile_factors + SPREAD)
+        drop = doubt * error + tl.load(tile_factors + (SPREAD if biases is None else PLAY))
+        if biases is None:
+            lift = error + tl.load(tile_factors + TOP)
         raw = tl.zeros((QUERIES, TILE), tl.int32 if INTEGER else tl.float32)
         if MEASURE > PRODUCT:
             query_start = query_codes + first_query.to(tl.int64) * width
@@ -153,17 +164,22 @@ def scan(
             tl.store(raws + places, _narrow(raw, shift) if INTEGER else raw)
         if allowed is not None:
             kept = tl.load(allowed + tile * TILE + tl.arange(0, TILE)) != 0
-            raw = tl.where(kept[None, :], raw, NO_INT32 if INTEGER else -INFINITY)
 
-        best = tl.max(tl.max(tl.reshape(raw, (QUERIES, TILE // 8, 4, 2)), 3), 1)
-        ceiling = best.to(tl.float32) * gain + lift
-        if INTEGER:
-            stored = _narrow(best, shift)
+        if biases is None:
+            if allowed is not None:
+                raw = tl.where(kept[None, :], raw, NO_INT32)
+            best = _group_maxima(raw, QUERIES)
+            ceiling, stored = best.to(tl.float32) * gain + lift, _narrow(best, shift)
             if allowed is not None:
                 ceiling = tl.where(best == NO_INT32, -INFINITY, ceiling)
-                stored = tl.where(best == NO_INT32, NO_INT16, stored)
-            best = stored.to(tl.int16)
-        tl.store(group_maxima + tile.to(tl.int64) * blocks * (QUERIES * 4) + slots, best)
+                stored = tl.where(best == NO_INT32, NO_INT16, stored).to(tl.int16)
+        else:
+            bias = tl.load(biases + tile * TILE + tl.arange(0, TILE))
+            if allowed is not None:
+                bias = tl.where(kept, bias, -INFINITY)
+            ceiling = _group_maxima(raw.to(tl.float32) * gain + bias[None, :], QUERIES) + error
+            stored = ceiling
+        tl.store(group_maxima + tile.to(tl.int64) * blocks * (QUERIES * 4) + slots, stored)
         highest_ceiling = tl.maximum(highest_ceiling, ceiling)
         highest_floor = tl.maximum(highest_floor, ceiling - drop)
 

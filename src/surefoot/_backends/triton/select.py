@@ -22,8 +22,6 @@ from surefoot._backends.triton.constants import (
 )
 from surefoot._backends.triton.scan import gain_and_error, query_factors
 
-_BLOCK = tl.constexpr(512)
-
 
 @triton.jit
 def _flip(bits: tl.tensor) -> tl.tensor:
@@ -33,14 +31,14 @@ def _flip(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _raise_cutoff(
-    floors: tl.tensor, count: tl.tensor, k: tl.tensor, cutoff: tl.tensor
+    floors: tl.tensor, count: tl.tensor, k: tl.tensor, cutoff: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
     """A value that k of the floors, or only a few more, reach; `cutoff` if that is higher."""
     if (k > 0) & (count >= k):
-        at = tl.arange(0, _BLOCK)
+        at = tl.arange(0, BLOCK)
         head = tl.load(floors + at, mask=at < count, other=-INFINITY)
         highest = head
-        for first in range(_BLOCK, count, _BLOCK):
+        for first in range(BLOCK, count, BLOCK):
             more = tl.load(floors + first + at, mask=first + at < count, other=-INFINITY)
             highest = tl.maximum(highest, more)
         low = _flip(cutoff.to(tl.int32, bitcast=True)).to(tl.int64)
@@ -51,7 +49,7 @@ def _raise_cutoff(
             middle = tl.maximum((low + high) >> 1, high - reach)
             value = _flip(middle.to(tl.int32)).to(tl.float32, bitcast=True)
             reaching = (head >= value).to(tl.int32)
-            for first in range(_BLOCK, count, _BLOCK):
+            for first in range(BLOCK, count, BLOCK):
                 more = tl.load(floors + first + at, mask=first + at < count, other=-INFINITY)
                 reaching += (more >= value).to(tl.int32)
             total = tl.sum(reaching, 0)
@@ -102,16 +100,17 @@ def _tighten(
     request: tl.tuple,
     cutoff: tl.tensor,
     rename: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Raise the cutoff and drop entries below it, in place. Entries pass through `rename`."""
     k, capacity = request
     tl.debug_barrier()  # other threads wrote the list
     overflowed = count > room
     count = tl.where(overflowed, 0, count)
-    cutoff = _raise_cutoff(items + 2 * room, count, k, cutoff)
+    cutoff = _raise_cutoff(items + 2 * room, count, k, cutoff, BLOCK)
     left = 0
-    for first in range(0, count, _BLOCK):
-        at = first + tl.arange(0, _BLOCK)
+    for first in range(0, count, BLOCK):
+        at = first + tl.arange(0, BLOCK)
         entries = tl.load(_entries(items) + at, mask=at < count, other=0)
         ceilings = tl.load(items + room + at, mask=at < count, other=-INFINITY)
         kept = ceilings >= cutoff
@@ -162,26 +161,28 @@ def select(
     raws: tl.tensor,
     group_maxima: tl.tensor,
     run_bounds: tl.tensor,
-    floors: tl.tensor,
-    scratch: tl.tensor,
-    summary: tl.tensor,
-    cutoffs: tl.tensor,
-    padded: tl.tensor,
     tile_count: tl.tensor,
     runs: tl.tensor,
     width: tl.tensor,
     shift: tl.tensor,
     doubt: tl.tensor,
+    floors: tl.tensor,
+    scratch: tl.tensor,
+    starts: tl.tensor,
+    counts: tl.tensor,
+    cutoffs: tl.tensor,
+    padded: tl.tensor,
     k: tl.tensor,
     capacity: tl.tensor,
     room: tl.tensor,
     MEASURE: tl.constexpr,
     DEPTH: tl.constexpr,
     ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """Leaves stored rows and ceilings as the query's first list in `scratch` [query][2][3][room].
 
-    `summary` is [2][query]: where that list starts, and its length. `run_bounds` is overwritten.
+    Its place there goes to `starts`, and its length to `counts`. `run_bounds` is overwritten.
     """
     me = tl.program_id(0).to(tl.int64)
     query = query_factors(factors, me)
@@ -193,12 +194,12 @@ def select(
         cutoff = tl.maximum(tl.load(floors + me), cutoff)
 
     run_ceilings = run_bounds + me * 2 * runs
-    cutoff = _raise_cutoff(run_ceilings + runs, runs, k, cutoff)
+    cutoff = _raise_cutoff(run_ceilings + runs, runs, k, cutoff, BLOCK)
     run_list = _entries(run_ceilings + runs)  # the floors have served their purpose
     tl.debug_barrier()
     run_count = 0
-    for first in range(0, runs, _BLOCK):
-        at = first + tl.arange(0, _BLOCK)
+    for first in range(0, runs, BLOCK):
+        at = first + tl.arange(0, BLOCK)
         kept = tl.load(run_ceilings + at, mask=at < runs, other=-INFINITY) >= cutoff
         slots, run_count = _slots(kept, run_count)
         tl.store(run_list + slots, at, mask=kept)
@@ -208,7 +209,7 @@ def select(
     group_count = 0
     first = 0
     while (first < run_count * per_run) & (group_count <= room):
-        at = first + tl.arange(0, _BLOCK // 2)
+        at = first + tl.arange(0, BLOCK // 2)
         live = at < run_count * per_run
         tile = tl.load(run_list + at // per_run, mask=live, other=0) + at % per_run * runs
         live &= tile < tile_count
@@ -217,13 +218,15 @@ def select(
         best = tl.load(group_maxima + (tile.to(tl.int64) * padded + me) * 4 + lanes)
         tile_factors = tiles + tile * TILE_STRIDE
         gain, error = gain_and_error(query, tile_factors)
-        drop = doubt * error + tl.load(tile_factors + SPREAD)
         present = live[:, None] & (lanes >= 0)
         if best.dtype.is_int16():
             present &= best != NO_INT16
             gain *= (1 << shift).to(tl.float32)
-            drop += gain  # the maximum was rounded up by less than one unit
-        ceilings = best.to(tl.float32) * gain + (error + tl.load(tile_factors + TOP))
+            ceilings = best.to(tl.float32) * gain + (error + tl.load(tile_factors + TOP))
+            # The maximum was rounded up by less than one unit.
+            drop = doubt * error + tl.load(tile_factors + SPREAD) + gain
+        else:
+            ceilings, drop = best, doubt * error + tl.load(tile_factors + PLAY)
         ceilings = tl.where(present, ceilings, -INFINITY)
         group_count = _append(
             group_list,
@@ -234,8 +237,8 @@ def select(
             tl.ravel(ceilings - drop),
             cutoff,
         )
-        first += _BLOCK // 2
-    group_count, cutoff = _tighten(group_list, room, group_count, request, cutoff, None)
+        first += BLOCK // 2
+    group_count, cutoff = _tighten(group_list, room, group_count, request, cutoff, None, BLOCK)
 
     row_count = 0
     for first_row in range(0, group_count * (TILE // 4), ROWS):
@@ -251,8 +254,8 @@ def select(
         row_drop = doubt * row_error + tl.load(row_factors + PLAY)
         bias = tl.load(biases + position, mask=listed, other=-INFINITY)
         if raws is None:
-            starts = row_codes + position.to(tl.int64) * width
-            raw = _raw(query_codes + me * width, starts, width, MEASURE, ROWS, DEPTH)
+            codes = row_codes + position.to(tl.int64) * width
+            raw = _raw(query_codes + me * width, codes, width, MEASURE, ROWS, DEPTH)
         else:
             raw = tl.load(raws + me * tile_count * TILE + position).to(tl.float32)
             if raws.dtype.element_ty.is_int16():
@@ -262,8 +265,8 @@ def select(
         row_count = _append(
             row_list, room, row_count, position, row_ceilings, row_ceilings - row_drop, cutoff
         )
-    row_count, cutoff = _tighten(row_list, room, row_count, request, cutoff, order)
+    row_count, cutoff = _tighten(row_list, room, row_count, request, cutoff, order, BLOCK)
 
-    tl.store(summary + me, me * 6 * room)
-    tl.store(summary + tl.num_programs(0) + me, row_count)
+    tl.store(starts + me, me * 6 * room)
+    tl.store(counts + me, row_count)
     tl.store(cutoffs + me, cutoff)

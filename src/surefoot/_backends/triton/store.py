@@ -1,15 +1,16 @@
 """Rows on a GPU: allocates for the packing and scanning kernels, and launches them."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from triton import cdiv
 
 from surefoot._arrays import HostArray
 from surefoot._backends.triton import constants, pack, transfer, tuning
-from surefoot._backends.triton.card import Card
-from surefoot._backends.triton.ranking import EXACT, Ranking
+from surefoot._backends.triton.card import Card, cdiv
+from surefoot._backends.triton.launcher import EXACT
+from surefoot._backends.triton.ranking import Ranking
 from surefoot._backends.triton.scan import scan
 from surefoot._backends.triton.select import select
 from surefoot._bounds import Frame, Precision, rounding
@@ -27,6 +28,8 @@ class _PackedRows:
     biases: torch.Tensor
     tiles: torch.Tensor
     depth: int
+    exact: bool
+    """Whether the rows look like bytes, which int8 holds without loss."""
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,27 @@ class _PackedQueries:
     shape: tuning.ScanShape
 
 
+class _Scanned(NamedTuple):
+    """The arguments that `scan` and `select` share, in their order."""
+
+    allowed: torch.Tensor | None
+    raws: torch.Tensor | None
+    group_maxima: torch.Tensor
+    run_bounds: torch.Tensor
+    tile_count: int
+    runs: int
+    width: int
+    shift: int
+    doubt: float
+
+
 class TritonStore(Ranking):
     def __init__(
         self, card: Card, rows: torch.Tensor, ids: HostArray | range, measure: Measure
     ) -> None:
         super().__init__(card, rows, ids, measure)
-        self._tile_count: int = cdiv(len(rows), _TILE)
+        self._tile_count = cdiv(self.count, _TILE)
+        self._scanned_measure = max(self.measure, int(Measure.PRODUCT))  # products share a kernel
         self._packed: dict[Precision, _PackedRows] = {}
         self._filter: tuple[HostArray, torch.Tensor] | None = None
 
@@ -66,6 +84,7 @@ class TritonStore(Ranking):
                 self.card.empty(padded, dtype=torch.float32),
                 self.card.empty(self._tile_count, constants.TILE_STRIDE.value, dtype=torch.float32),
                 depth,
+                frame.grid > 0,
             )
             pack.pack_rows[(self._tile_count,)](
                 *_matrix(self.rows),
@@ -77,10 +96,11 @@ class TritonStore(Ranking):
             transfer.wait(self.card.device)  # the next search may be on another stream
             self._packed[precision] = packed
 
-    def batch(self, precision: Precision, capacity: int, queries: int) -> int:
-        kept = 4 + _TILE * tuning.keeps_every_value(len(self.rows), capacity // 16)
-        maxima = kept * self._tile_count * (2 if precision == "int8" else 4)
-        runs = tuning.run_count(self._tile_count, capacity // 16, 1, self.card.processors)
+    def batch(self, precision: Precision, k: int, capacity: int, queries: int) -> int:
+        value = 2 if precision == "int8" else 4
+        raws = _TILE * value * tuning.keeps_every_value(self.count, k)
+        maxima = (raws + 4 * (4 if self._packed[precision].exact else value)) * self._tile_count
+        runs = tuning.run_count(self._tile_count, k, 1, self.card.processors)
         each = maxima + 8 * runs + 24 * _room(capacity) + 48 * capacity + 4 * self.rows.shape[1]
         fitting = self.workspace(each * queries) // each
         if fitting < queries:  # a batch is padded to whole blocks, after its canaries have joined
@@ -88,7 +108,7 @@ class TritonStore(Ranking):
         return max(1, fitting)
 
     def prepare(self, queries: torch.Tensor, precision: Precision) -> Prepared:
-        rows, count = self._packed[precision], len(queries)
+        rows, count = self._packed[precision], queries.shape[0]
         width = rows.codes.shape[1]
         measure = Measure(self.measure)
         shape = tuning.scan_shape(precision, measure, width > rows.depth, count, self.card.hopper)
@@ -97,69 +117,79 @@ class TritonStore(Ranking):
             codes = self.card.empty(padded, width, dtype=rows.codes.dtype)
             factors = self.card.empty(padded, 4, dtype=torch.float32)
             terms = self.card.empty(3, count, dtype=torch.float64)
-            pack.pack_queries[(padded // _PACKED_QUERIES,)](
-                *_matrix(queries),
-                *(rows.frame, codes, width, factors, terms, self.measure, _PACKED_QUERIES),
+            self.launch(
+                pack.pack_queries,
+                (padded // _PACKED_QUERIES,),
+                *(*_matrix(queries), rows.frame, codes, width, factors, terms),
+                MEASURE=self.measure,
+                ROWS=_PACKED_QUERIES,
                 **EXACT,
             )
         return Prepared(queries, precision, terms, _PackedQueries(codes, factors, shape))
 
     def shortlist(self, prepared: Prepared, request: Request) -> Shortlist:
-        rows, queries = self._packed[prepared.precision], prepared.codes
-        count, (padded, width), shape = len(prepared.queries), queries.codes.shape, queries.shape
-        blocks, tiles, room = padded // shape.queries, self._tile_count, _room(request.capacity)
+        with self.card.in_use():
+            floors = self._floors(request.floors)  # an upload would wait for the scan
+            return self._select(prepared, request, floors, self._scan(prepared, request))
+
+    def _scan(self, prepared: Prepared, request: Request) -> _Scanned:
+        rows, queries, tiles = self._packed[prepared.precision], prepared.codes, self._tile_count
+        (padded, width), shape, empty = queries.codes.shape, queries.shape, self.card.empty
+        blocks, integer = padded // shape.queries, prepared.precision == "int8"
         runs = tuning.run_count(tiles, request.k, blocks, self.card.processors)
         shift = (width - 1).bit_length()  # a sum is at most 2^14 * width
-        shared = (tiles, runs, width, shift, 1 + request.caution)
-        kind = torch.int16 if prepared.precision == "int8" else torch.float32
-        dense = tuning.keeps_every_value(len(self.rows), request.k)
-        empty = self.card.empty
-        with self.card.in_use():
-            allowed = self._packed_filter(request.allowed)
-            raws = empty(padded, tiles * _TILE, dtype=kind) if dense else None
-            maxima = empty(tiles, padded, 4, dtype=kind)
-            run_bounds = empty(padded, 2, runs, dtype=torch.float32)
-            floors = self._floors(request.floors)
-            scan[(blocks * runs,)](
-                _operand(queries.codes, shape.queries, rows.depth, shape.tma),
-                queries.factors,
-                _operand(rows.codes, _TILE, rows.depth, shape.tma),
-                *(rows.tiles, allowed, raws, maxima, run_bounds, *shared),
-                MEASURE=max(self.measure, int(Measure.PRODUCT)),  # products share one kernel
-                QUERIES=shape.queries,
-                DEPTH=rows.depth,
-                WIDE=width > rows.depth,
-                TMA=shape.tma,
-                FLATTEN=shape.flatten,
-                num_warps=shape.warps,
-                num_stages=shape.stages,
-                enable_fp_fusion=True,
-            )
-            scratch = empty(count * 6 * room, dtype=torch.float32)
-            summary = empty(2, count, dtype=torch.int64)
-            cutoffs = empty(count, dtype=torch.float32)
-            select[(count,)](
-                *(queries.codes, queries.factors, rows.codes, rows.tiles, rows.biases, self._order),
-                *(
-                    allowed,
-                    raws,
-                    maxima,
-                    run_bounds,
-                    floors,
-                    scratch,
-                    summary,
-                    cutoffs,
-                    padded,
-                    *shared,
-                ),
-                *(request.k, request.capacity, room),
-                MEASURE=max(self.measure, int(Measure.PRODUCT)),
-                DEPTH=rows.depth,
-                enable_fp_fusion=True,
-                **tuning.select_options(dense),
-            )
+        biased = tuning.adds_each_bias(prepared.precision, rows.exact, padded * self.count)
+        raws = None
+        if tuning.keeps_every_value(self.count, request.k):
+            raws = empty(padded, tiles * _TILE, dtype=torch.int16 if integer else torch.float32)
+        scanned = _Scanned(
+            self._packed_filter(request.allowed),
+            raws,
+            empty(tiles, padded, 4, dtype=torch.float32 if biased else torch.int16),
+            empty(padded, 2, runs, dtype=torch.float32),
+            *(tiles, runs, width, shift, 1.0 + request.caution),
+        )
+        self.launch(
+            scan,
+            (blocks * runs,),
+            _operand(queries.codes, shape.queries, rows.depth, shape.tma),
+            queries.factors,
+            _operand(rows.codes, _TILE, rows.depth, shape.tma),
+            *(rows.tiles, rows.biases if biased else None, *scanned),
+            MEASURE=self._scanned_measure,
+            INTEGER=integer,
+            QUERIES=shape.queries,
+            DEPTH=rows.depth,
+            WIDE=width > rows.depth,
+            TMA=shape.tma,
+            FLATTEN=shape.flatten,
+            num_warps=shape.warps,
+            num_stages=shape.stages,
+            enable_fp_fusion=True,
+        )
+        return scanned
+
+    def _select(
+        self, prepared: Prepared, request: Request, floors: torch.Tensor | None, scanned: _Scanned
+    ) -> Shortlist:
+        rows, queries, empty = self._packed[prepared.precision], prepared.codes, self.card.empty
+        count, room = prepared.queries.shape[0], _room(request.capacity)
+        scratch = empty(count * 6 * room, dtype=torch.float32)
+        starts, counts = empty(count, dtype=torch.int64), empty(count, dtype=torch.int64)
+        cutoffs = empty(count, dtype=torch.float32)
+        self.launch(
+            select,
+            (count,),
+            *(queries.codes, queries.factors, rows.codes, rows.tiles, rows.biases, self._order),
+            *(*scanned, floors, scratch, starts, counts, cutoffs),
+            *(queries.codes.shape[0], request.k, request.capacity, room),
+            MEASURE=self._scanned_measure,
+            DEPTH=rows.depth,
+            enable_fp_fusion=True,
+            **tuning.select_options(scanned.raws is not None, count, self.card.processors),
+        )
         listed = scratch.view(torch.int32), scratch[room:]
-        return Shortlist(summary[0], summary[1], *listed, cutoffs, request.capacity)
+        return Shortlist(starts, counts, *listed, cutoffs, request.capacity)
 
     def _frame(self, frame: Frame, error: float) -> torch.Tensor:
         values = np.concatenate([[frame.scale, frame.grid, error], frame.centre])
@@ -185,7 +215,7 @@ def _matrix(matrix: torch.Tensor) -> tuple[torch.Tensor, int, int, int]:
 
 def _room(capacity: int) -> int:
     """A list is longer before its cutoff is raised than after."""
-    return int(cdiv(3 * capacity, 16) * 16)
+    return cdiv(3 * capacity, 16) * 16
 
 
 def _operand(codes: torch.Tensor, rows: int, depth: int, tma: bool) -> object:

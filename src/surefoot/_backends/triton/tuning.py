@@ -51,17 +51,31 @@ def keeps_every_value(rows: int, k: int) -> bool:
     return k >= 256 and 2048 * k > rows
 
 
-def select_options(every_value_kept: bool) -> dict[str, int]:
-    return {"ROWS": 512 if every_value_kept else 64, "num_warps": 4, "num_stages": 1}
+def adds_each_bias(precision: Precision, exact_codes: bool, pairs: int) -> bool:
+    """Whether the scan takes each row's own bias, and not its tile's highest.
+
+    That is nearly free for floats. In int8 it pays only where no rounding hides the difference, as
+    in photo patches, and where the scan is short beside a second try.
+    """
+    return precision != "int8" or (exact_codes and pairs < 1 << 32)
+
+
+def select_options(every_value_kept: bool, queries: int, processors: int) -> dict[str, int]:
+    """A program takes one query, so a few queries get larger programs."""
+    if every_value_kept and queries <= 2 * processors:
+        return {"ROWS": 4096, "BLOCK": 4096, "num_warps": 16, "num_stages": 1}
+    if queries <= 16:
+        return {"ROWS": 256, "BLOCK": 2048, "num_warps": 16, "num_stages": 1}
+    return {"ROWS": 512 if every_value_kept else 64, "BLOCK": 512, "num_warps": 4, "num_stages": 1}
 
 
 def rerank_options() -> dict[str, int]:
     return {"ROWS": 64, "num_warps": 4, "num_stages": 1}
 
 
-def rerank_slices(queries: int, capacity: int, processors: int) -> int:
+def rerank_slices(queries: int, k: int, processors: int) -> int:
     """Programs to a query. Long lists of a few queries are shared out, to fill the card."""
-    return 1 if capacity <= 8192 else min(64, -(-16 * processors // queries))
+    return 1 if k <= 512 else min(64, -(-16 * processors // queries))
 
 
 def run_count(tiles: int, k: int, blocks: int, processors: int) -> int:

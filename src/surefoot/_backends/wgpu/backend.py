@@ -131,7 +131,7 @@ class WgpuStore(HostStore):
         runtime = self._backend.runtime
         self._packed[precision] = DeviceRows(runtime, packed, self.order, precision, self.measure)
 
-    def batch(self, precision: Precision, capacity: int, queries: int) -> int:
+    def batch(self, precision: Precision, k: int, capacity: int, queries: int) -> int:
         most = _CAPACITY_PER_LISTED_ROW * MOST_LISTED // capacity
         most = min(most, _VALUES_PER_BATCH // self.rows.shape[1])
         whole_blocks = most - most % (BLOCKS[-1] - 1) - _CANARIES

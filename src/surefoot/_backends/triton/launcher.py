@@ -1,0 +1,41 @@
+"""Launches a kernel again without Triton's dispatch, which takes longer than a small kernel."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+EXACT = {"enable_fp_fusion": False}
+"""Launch options under which each operation is rounded on its own."""
+_MOST_REMEMBERED = 64
+
+
+class Launcher:
+    """Remembers the binary that Triton chose for each grid and list of arguments.
+
+    Two launches are alike only if all their numbers are equal, and their tensors have the same
+    types and alignments. On AMD cards the choice also follows the tensors' sizes, so a launcher
+    serves one store, where the numbers fix those. Use it under `Card.in_use`.
+    """
+
+    def __init__(self) -> None:
+        self._ready: dict[Hashable, tuple[Callable[..., None], list[Any]]] = {}
+
+    def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        """`options` has every compile-time parameter, and no other parameter, of the kernel."""
+        key = (id(kernel), grid, *map(_likeness, arguments), *options.values())
+        if ready := self._ready.get(key):
+            ready[0](*arguments, *ready[1])
+        elif binary := kernel[grid](*arguments, **options):  # the interpreter makes none
+            if len(self._ready) >= _MOST_REMEMBERED:
+                self._ready.clear()
+            constants = [options[name] for name in kernel.arg_names[len(arguments) :]]
+            self._ready[key] = binary[(*grid, 1, 1)[:3]], constants
+
+
+def _likeness(argument: Any) -> Hashable:
+    if argument is None or type(argument) in (int, float):
+        return argument  # type: ignore[no-any-return]
+    if isinstance(argument, torch.Tensor):
+        return argument.dtype, argument.data_ptr() % 16
+    return argument.base.dtype, *argument.block_shape  # a tensor descriptor
