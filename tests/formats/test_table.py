@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from surefoot._errors import BadValueError
-from surefoot.formats import _records, read
+from surefoot.formats import _blocks, _cells, _records, _table, read
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 
@@ -303,3 +303,52 @@ def test_any_text_gives_finite_rows_or_a_message(read_text, text, skip):
         assert "table.csv: " in str(error)
     else:
         assert rows.size and np.isfinite(rows).all()
+
+
+@settings(seeded, max_examples=400)
+@given(
+    st.lists(st.sampled_from(["1", "-2.5", "1.234", "1e3", "a"]), min_size=2, max_size=2),
+    st.lists(
+        st.sampled_from(
+            ["3", ".5", "0,5", "1.234", "1,234", "", "b", "nan", "1e999", "1_0", "\xa07", "8\0"]
+        ),
+        max_size=6,
+    ),
+    st.sampled_from(";\t "),
+    st.booleans(),
+)
+def test_one_pass_gives_what_two_would(read_text, early, late, delimiter, skip):
+    lines = [("x", "y"), early, early, *((early[0], cell) for cell in late)]
+    text = "".join(delimiter.join(cells) + "\n" for cells in lines)
+
+    def outcome():
+        try:
+            vectors = read_text(text, delimiter=delimiter, header=1, skip_incomplete=skip)
+        except BadValueError as error:
+            return str(error)
+        return vectors.rows.tolist(), vectors.notes
+
+    with mock.patch.object(_records, "PIECE_CHARACTERS", 1):
+        quick = outcome()
+        with (
+            mock.patch.object(_table._Table, "read_in_one_pass", return_value=None),
+            mock.patch.object(_blocks.Grid, "of", return_value=None),
+        ):
+            assert outcome() == quick
+
+
+@pytest.mark.parametrize("line", ["n,1.5,2", '"n",1.5,2', "n;1,5;2", "n 1.5 2"])
+def test_plain_numbers_are_read_once(read_text, monkeypatch, line):
+    monkeypatch.setattr(_records, "PIECE_CHARACTERS", 50)
+    monkeypatch.delattr(_table._Table, "read_in_two_passes")
+    vectors = read_text(f"{line}\n" * 100, "table.tsv", id_column=0)
+    assert vectors.rows.tolist() == [[1.5, 2]] * 100 and vectors.labels == ("n",) * 100
+
+
+@pytest.mark.parametrize("cell", ["{}.125", "{}.5", "{}"])
+def test_a_hole_or_three_decimals_do_not_slow_every_cell(read_text, monkeypatch, cell):
+    number = mock.Mock(wraps=_cells.number)
+    monkeypatch.setattr(_cells, "number", number)
+    lines = (f"{cell.format(row % 900 + 1)},{cell.format(7)}\n" for row in range(5000))
+    assert len(read_text(f"x,y\n{''.join(lines)}1,\n", skip_incomplete=True).rows) == 5000
+    assert number.call_count < 500

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from enum import Enum, auto
-from math import nan
+from itertools import filterfalse
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,11 +51,28 @@ def _grouped(mark: str, group: str) -> re.Pattern[str]:
     )
 
 
-_PLAIN = {mark: re.compile(_plain(mark)) for mark in MARKS}
+class Spelling:
+    """One way to write a number, with or without spaces around it."""
+
+    def __init__(self, pattern: str) -> None:
+        self.fits = re.compile(rf" *+{pattern} *+").fullmatch
+        self._fits_run = re.compile(rf"(?: *+{pattern} *+\0)*+").fullmatch
+
+    def fits_all(self, cells: Sequence[str]) -> bool:
+        # One match over them all, each followed by a NUL, is several times faster than one each.
+        run = "\0".join(cells) + "\0"
+        return bool(self._fits_run(run)) and run.count("\0") == len(cells)
+
+    def misfits(self, cells: Sequence[str]) -> list[str]:
+        return [] if self.fits_all(cells) else list(filterfalse(self.fits, cells))
+
+
+PLAIN = {mark: Spelling(_plain(mark)) for mark in MARKS}
+WHOLE = Spelling(r"[-+]?+[0-9]++")
+WHOLE_OR_AMBIGUOUS = Spelling(r"[-+]?+(?:[1-9][0-9]{0,2}+[.,][0-9]{3}|[0-9]++)")
+_BARE = {mark: re.compile(_plain(mark)) for mark in MARKS}
 _GROUPED = {".": _grouped(".", ","), ",": _grouped(",", ".")}
 _UNGROUP = {".": str.maketrans("", "", ", '"), ",": str.maketrans(",", ".", ". '")}
-# A whole run of cells at once, each followed by a NUL: several times faster than one by one.
-_PLAIN_RUN = {mark: re.compile(rf"(?: *+{_plain(mark)} *+\0)*+") for mark in MARKS}
 
 
 def number(cell: str, mark: str) -> float | None:
@@ -67,7 +84,7 @@ def number(cell: str, mark: str) -> float | None:
         text = f"-{text[1:-1]}"
     elif text.endswith("-"):
         text = f"-{text[:-1]}"
-    if _PLAIN[mark].fullmatch(text) or _GROUPED[mark].fullmatch(text):
+    if _BARE[mark].fullmatch(text) or _GROUPED[mark].fullmatch(text):
         return float(text.translate(_UNGROUP[mark]))
     return None
 
@@ -87,23 +104,19 @@ def classify(cell: str) -> Cell:
     return Cell.MISSING if _MISSING.fullmatch(text) else Cell.TEXT
 
 
-def plain_run(cells: Sequence[str], mark: str) -> str | None:
-    """The cells joined by NULs if every one is a plain number under `mark`, or else None."""
-    joined = "\0".join(cells)
-    plain = _PLAIN_RUN[mark].fullmatch(joined + "\0") and joined.count("\0") == len(cells) - 1
-    return joined if plain else None
-
-
 def numbers(cells: Sequence[str], mark: str) -> NDArray[np.float64]:
     """The cells' values, with NaN for each that is not a number."""
-    if plain_run(cells, mark) is not None:
+    plain = PLAIN[mark]
+    if plain.fits_all(cells):
         return plain_numbers(cells, mark)
-    values = (number(cell, mark) for cell in cells)
-    return np.array([nan if value is None else value for value in values], np.float64)
+    values = [
+        float(cell.replace(",", ".")) if plain.fits(cell) else number(cell, mark) for cell in cells
+    ]
+    return np.array(values, np.float64)  # None becomes NaN.
 
 
 def plain_numbers(cells: Sequence[str], mark: str) -> NDArray[np.float64]:
-    """The values of cells that are known to be a `plain_run`."""
+    """The values of cells that are known to be `PLAIN`."""
     if mark == ",":
         cells = "\0".join(cells).replace(",", ".").split("\0")
     return np.fromiter(map(float, cells), np.float64, len(cells))

@@ -45,6 +45,15 @@ class Collector:
                     f"{self._options.spell('skip_incomplete')}"
                 )
             rows = rows[complete]
+        self._keep(rows, labels, complete)
+
+    def add_complete(self, rows: NDArray[Any], labels: Sequence[str] | None) -> None:
+        """Add a block that is known to have nothing wrong with it."""
+        self._keep(rows, labels, np.ones(len(rows), bool))
+
+    def _keep(
+        self, rows: NDArray[Any], labels: Sequence[str] | None, complete: NDArray[np.bool_]
+    ) -> None:
         self._spool.append(rows)
         if labels is not None:
             self._labels.append(tuple(compress(labels, complete.tolist())))

@@ -1,14 +1,21 @@
-"""Finds where a delimited table begins: past any title, at its header or at its first row."""
+"""Finds a table's delimiter, and where it begins: past any title, at its header or first row."""
 
+import re
 from collections import Counter
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from surefoot.formats._cells import Cell, classify
 from surefoot.formats._columns import simplify
 from surefoot.formats._options import Options
-from surefoot.formats._records import Record, is_blank, later_rows
+from surefoot.formats._records import Record, is_blank, split
 from surefoot.formats._source import Source
+
+_T = TypeVar("_T")
+
+# In order of preference. A space stands for any run of white space.
+_DELIMITERS = ("\t", ";", ",", "|", " ")
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
 
 
 class Layout(NamedTuple):
@@ -28,6 +35,38 @@ class _Row(NamedTuple):
     def filled(self) -> int:
         """How many cells hold something, counting the blank corner above an index column."""
         return 1 + sum(map(bool, self.cells[1:]))
+
+    def at(self, positions: list[int]) -> list[str]:
+        """Its cells at those of `positions` that it has."""
+        return [self.cells[position] for position in positions if position < len(self.cells)]
+
+
+def find_delimiter(sample: list[str]) -> str:
+    """The delimiter that gives rows of one length and, after that, the most digits in numbers."""
+    hint = _EXCEL_HINT.fullmatch(sample[0]) if sample else None
+    if hint and hint[1] in _DELIMITERS:
+        return hint[1]
+    scores: dict[str, tuple[bool, int]] = {}
+    for delimiter in _DELIMITERS:
+        rows = [cells for _, cells in split(sample, delimiter) if not is_blank(cells)]
+        later = _later_rows(rows)
+        if not later or sum(len(cells) > 1 for cells in later) * 2 < len(later):
+            continue
+        kinds = [(cell, classify(cell)) for cells in later for cell in cells]
+        texts = sum(kind is Cell.TEXT for _, kind in kinds)
+        # Spaces also stand between words and between groups of digits.
+        another_gives_numbers = any(digits for _, digits in scores.values())
+        if delimiter == " " and (texts * 2 > len(kinds) or another_gives_numbers):
+            continue
+        alike = max(Counter(map(len, later)).values())
+        digits = sum(len(cell.strip()) for cell, kind in kinds if kind is not Cell.TEXT)
+        scores[delimiter] = (alike >= 0.8 * len(later), digits)
+    return max(scores, key=scores.__getitem__, default=",")
+
+
+def _later_rows(rows: list[_T]) -> list[_T]:
+    """A few of a sample's rows, from far enough down to be past a title and the header."""
+    return rows[len(rows) // 2 :][:20]
 
 
 def find_layout(source: Source, options: Options, sample: list[Record]) -> Layout:
@@ -73,7 +112,7 @@ class _Guess:
         self.source = source
         self.options = options
         self.rows = rows
-        later = later_rows(rows)
+        later = _later_rows(rows)
         self.usual_fill = Counter(row.filled for row in later).most_common(1)[0][0]
         votes: Counter[int] = Counter()
         for row in later:
@@ -104,7 +143,7 @@ class _Guess:
 
     def _count(self, row: _Row) -> tuple[int, int]:
         """How many of the numeric columns hold numbers in this row, and how many hold text."""
-        kinds = [classify(row.cells[it]) for it in self.numeric if it < len(row.cells)]
+        kinds = list(map(classify, row.at(self.numeric)))
         texts = kinds.count(Cell.TEXT)
         return len(kinds) - texts - kinds.count(Cell.MISSING), texts
 
@@ -149,7 +188,7 @@ class _Guess:
             return True
         if len(positions) < 2:
             return False
-        cells = [it.cells[at] for it in below for at in positions if at < len(it.cells)]
+        cells = [cell for other in below for cell in other.at(positions)]
         if not any(cell.lstrip("+-").isdigit() for cell in cells):
             return True
         if len(positions) == 2 or _counts_from(below[0], positions) is not None:
@@ -163,7 +202,7 @@ class _Guess:
 
 def _counts_from(row: _Row, positions: list[int]) -> int | None:
     """The first of the row's cells at `positions`, if they are consecutive whole numbers."""
-    cells = [row.cells[it] for it in positions if it < len(row.cells)]
+    cells = row.at(positions)
     if not cells or not (cells[0].isascii() and cells[0].isdigit() and len(cells[0]) < 10):
         return None
     first = int(cells[0])

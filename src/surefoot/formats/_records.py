@@ -1,25 +1,21 @@
-"""Splits delimited text into records of cells, finding its encoding and delimiter on the way."""
+"""Splits delimited text into records of cells, finding its encoding on the way."""
 
 import codecs
 import csv
 import io
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain, islice, repeat
-from typing import NamedTuple, TextIO, TypeVar
+from itertools import chain, islice
+from typing import TextIO
 
-from surefoot.formats._cells import Cell, classify
+from surefoot.formats._blocks import Grid
 from surefoot.formats._options import Options
 from surefoot.formats._source import Source
 
 # The line on which a record starts, counting from 1, and its cells.
 Record = tuple[int, list[str]]
-Row = TypeVar("Row")
 
-# In order of preference. A space stands for any run of white space.
-_DELIMITERS = ("\t", ";", ",", "|", " ")
 # UTF-32's mark begins with UTF-16's, so it goes first.
 _MARKED = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -34,14 +30,6 @@ _LONGEST_LINE = 1 << 23
 PIECE_CHARACTERS = 1 << 18
 _SAMPLE_LINES = 200
 _SAMPLE_CHARACTERS = 1 << 17
-_EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
-
-
-class Grid(NamedTuple):
-    """Rows of one length, each with the line on which it starts."""
-
-    lines: Sequence[int]
-    columns: Sequence[Sequence[str]]
 
 
 class DelimitedText:
@@ -98,10 +86,9 @@ class DelimitedText:
         with self._opened() as text:
             rest, line = self._lines_of(text), 1
             while piece := text.read(PIECE_CHARACTERS) + next(rest, ""):
-                columns = _columns(piece, delimiter, width) if line >= first_line else None
-                if columns:
-                    yield Grid(range(line, line + len(columns[0])), columns)
-                    line += len(columns[0])
+                if line >= first_line and (grid := Grid.of(piece, line, delimiter, width)):
+                    yield grid
+                    line += len(grid.lines)
                 else:
                     records, line = self._records(piece, rest, delimiter, line)
                     yield [record for record in records if record[0] >= first_line]
@@ -162,21 +149,6 @@ class DelimitedText:
         return "utf-8"
 
 
-def _columns(piece: str, delimiter: str, width: int) -> list[list[str]] | None:
-    """The columns of whole lines that have no quotes, no blank row and `width` cells each.
-
-    Splitting all at once is several times faster than the csv module (benchmarks/read_scaling.py).
-    """
-    text = piece.replace("\r\n", "\n").removesuffix("\n")
-    if delimiter == " " or '"' in text or "\r" in text:
-        return None
-    if set(map(str.count, text.split("\n"), repeat(delimiter))) != {width - 1}:
-        return None
-    cells = text.replace("\n", delimiter).split(delimiter)
-    columns = [cells[position::width] for position in range(width)]
-    return columns if any(all(map(str.strip, column)) for column in columns) else None
-
-
 def split(lines: Iterable[str], delimiter: str) -> Iterator[Record]:
     """The records of a few lines, whatever their quotes are like."""
     if delimiter == " ":
@@ -199,30 +171,3 @@ def _split_on_spaces(line: str) -> list[str]:
 
 def is_blank(cells: list[str]) -> bool:
     return not "".join(cells).strip()
-
-
-def find_delimiter(sample: list[str]) -> str:
-    """The delimiter that gives rows of one length and, after that, the most digits in numbers."""
-    hint = _EXCEL_HINT.fullmatch(sample[0]) if sample else None
-    if hint and hint[1] in _DELIMITERS:
-        return hint[1]
-    scores: dict[str, tuple[bool, int]] = {}
-    for delimiter in _DELIMITERS:
-        rows = [cells for _, cells in split(sample, delimiter) if not is_blank(cells)]
-        later = later_rows(rows)
-        if not later or sum(len(cells) > 1 for cells in later) * 2 < len(later):
-            continue
-        kinds = [(cell, classify(cell)) for cells in later for cell in cells]
-        texts = sum(kind is Cell.TEXT for _, kind in kinds)
-        # Spaces also stand between words and between groups of digits.
-        if delimiter == " " and (texts * 2 > len(kinds) or any(it[1] for it in scores.values())):
-            continue
-        alike = max(Counter(map(len, later)).values())
-        digits = sum(len(cell.strip()) for cell, kind in kinds if kind is not Cell.TEXT)
-        scores[delimiter] = (alike >= 0.8 * len(later), digits)
-    return max(scores, key=scores.__getitem__, default=",")
-
-
-def later_rows(rows: list[Row]) -> list[Row]:
-    """A few of a sample's rows, from far enough down to be past a title and the header."""
-    return rows[len(rows) // 2 :][:20]

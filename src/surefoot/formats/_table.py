@@ -1,102 +1,52 @@
 """CSV, TSV and other delimited text, as people really save it.
 
-The file is read twice. The first pass learns what each column holds and which decimal mark is in
-use, so that no decision rests on the first rows alone. The second pass converts.
+No decision rests on the first rows alone. In general the file is read twice: once to learn what
+each column holds and which decimal mark is in use, and once to convert. A table of plain numbers
+is read once, on the decisions that its first block gives, as long as the rest bears them out.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import filterfalse, islice
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
+from surefoot._errors import BadValueError
 from surefoot._progress import advance
 from surefoot.formats import _cells
+from surefoot.formats._blocks import Block, Grid, SplitRows
 from surefoot.formats._cells import Cell
+from surefoot.formats._census import Census, Example
 from surefoot.formats._collect import Collector
-from surefoot.formats._columns import Columns, Kind
-from surefoot.formats._layout import find_layout
+from surefoot.formats._columns import Choice, Columns, Kind
+from surefoot.formats._layout import find_delimiter, find_layout
 from surefoot.formats._options import Options
-from surefoot.formats._records import DelimitedText, Grid, Record, find_delimiter, is_blank, split
+from surefoot.formats._records import DelimitedText, Record, is_blank, split
 from surefoot.formats._source import Source
 from surefoot.formats._vectors import Vectors
 
-# A column counts as text only below this share of numbers. It is low so that doubt ends in a
-# message and not in a column left out.
-_LEAST_SHARE_OF_NUMBERS = 0.1
-_MARK_OF = {Cell.POINT: ".", Cell.COMMA: ","}
-
-
-class _Block(NamedTuple):
-    lines: Sequence[int]
-    columns: Sequence[Sequence[str]]
-    short: dict[int, str]  # What is wrong with each row that had too few cells.
-
-
-class _Example(NamedTuple):
-    line: int
-    position: int
-    cell: str
-
-
-@dataclass
-class _Census:
-    """What one column holds."""
-
-    counts: Counter[Cell] = field(default_factory=Counter)
-    examples: dict[Cell, _Example] = field(default_factory=dict)
-    # The decimal marks under which every cell so far is a plain number.
-    plain: set[str] = field(default_factory=lambda: set(_cells.MARKS))
-
-    def add(self, block: _Block, position: int) -> None:
-        cells = block.columns[position]
-        for kind, mark in _MARK_OF.items():
-            joined = _cells.plain_run(cells, mark)
-            if joined is None:
-                self.plain.discard(mark)
-                continue
-            self.counts[Cell.NUMBER] += len(cells)
-            if mark in joined:
-                self.plain &= {mark}
-                # Plain numbers have nothing more to tell once one of them has settled the mark.
-                for line, cell in zip(block.lines, cells, strict=True):
-                    if kind in self.examples:
-                        break
-                    self.examples.setdefault(_cells.classify(cell), _Example(line, position, cell))
-            return
-        others = Counter(filterfalse(_cells.is_word, cells))
-        self.counts[Cell.TEXT] += len(cells) - others.total()
-        # The first word serves as an example of text, and has been counted.
-        words = dict.fromkeys(islice(filter(_cells.is_word, cells), 1), 0)
-        for cell, count in {**words, **others}.items():
-            kind = _cells.classify(cell)
-            self.counts[kind] += count
-            if kind not in self.examples:
-                self.examples[kind] = _Example(block.lines[cells.index(cell)], position, cell)
-
-    @property
-    def kind(self) -> Kind:
-        present = self.counts.total() - self.counts[Cell.MISSING]
-        if not present:
-            return Kind.EMPTY
-        if self.counts[Cell.LIST] * 2 >= present:
-            return Kind.LIST
-        numbers = present - self.counts[Cell.TEXT] - self.counts[Cell.LIST]
-        if numbers * 2 >= present:
-            return Kind.NUMBER
-        return Kind.MIXED if numbers >= _LEAST_SHARE_OF_NUMBERS * present else Kind.TEXT
-
 
 def read_table(source: Source, options: Options) -> Vectors:
-    return _Table(source, options).read()
+    table = _Table(source, options)
+    return table.read_in_one_pass() or table.read_in_two_passes()
 
 
 def _counts_rows(column: NDArray[np.float64]) -> bool:
     start = column[:1000]
     return len(start) > 2 and start[0] in (0, 1) and bool(np.all(np.diff(start) == 1))
+
+
+def _count(block: Block, censuses: list[Census]) -> None:
+    columns = block.cells([census.position for census in censuses])
+    for census, cells in zip(censuses, columns, strict=True):
+        census.add(block.lines, cells)
+
+
+def _labels(block: Block, choice: Choice) -> list[str] | None:
+    if choice.id_position is None:
+        return None
+    return list(map(str.strip, block.cells([choice.id_position])[0]))
 
 
 class _Table:
@@ -108,28 +58,51 @@ class _Table:
         self.delimiter = options.delimiter or find_delimiter(sample)
         self.layout = find_layout(source, options, list(split(sample, self.delimiter)))
         self.columns = Columns(source, options, self.layout.names, self.layout.width)
-        self.notes = [*self.text.notes, *self.layout.notes]
-        self.census: dict[int, _Census] = {}
-        self.list_lengths: dict[int, int] = {}
+        self.census: dict[int, Census] = {}
         self.empty_rows = 0
 
-    def read(self) -> Vectors:
-        choice = self.columns.choose(self._survey)
-        for census in map(self.census.__getitem__, choice.positions):
-            if choice.by_kind and census.kind is Kind.MIXED:
-                text = census.examples.get(Cell.TEXT) or census.examples[Cell.LIST]
-                raise self.source.error(
-                    f"{self._show(text)}, and that column has some numbers but more text. Say "
-                    f"what it is with {self.options.spell('columns')} or "
-                    f"{self.options.spell('id_column')}"
-                )
-        mark = self.options.decimal or self._decimal_mark(choice.positions)
+    def read_in_one_pass(self) -> Vectors | None:
+        """What `read_in_two_passes` would give, or None at the first sign that it might not be."""
+        blocks = self._blocks()
+        try:
+            first = next(blocks)
+            choice = self._choose([first])
+            mark, notes = self._decimal_mark(choice.positions)
+        except BadValueError:
+            return None
+        # Between semicolons, a later 1.234 would be ambiguous unless the mark is settled by now.
+        if self.delimiter == ";" and mark == "." and not self._first(Cell.POINT, choice.positions):
+            return None
+        left_out = [Census(position) for position in self.census.keys() - choice.positions]
         collector = Collector(self.source, self.options)
-        for block in self._blocks(second_pass=True):
-            self._convert(collector, block, choice.positions, choice.id_position, mark)
+        for block in chain([first], blocks):
+            rows = block.plain_numbers(choice.positions, mark)
+            if rows is None:
+                return None
+            collector.add_complete(rows, _labels(block, choice))
+            _count(block, left_out)
+        if any(census.kind is not self.census[census.position].kind for census in left_out):
+            return None
+        return self._finish(collector, choice, notes)
+
+    def read_in_two_passes(self) -> Vectors:
+        choice = self._choose(self._blocks(passes=2))
+        mark, notes = self._decimal_mark(choice.positions)
+        collector = Collector(self.source, self.options)
+        lists = any(self.census[position].kind is Kind.LIST for position in choice.positions)
+        for block in self._blocks(passes=2, done=1):
+            rows = None if lists else block.plain_numbers(choice.positions, mark)
+            if rows is None:
+                self._convert(collector, block, choice, mark)
+            else:
+                collector.add_complete(rows, _labels(block, choice))
+        return self._finish(collector, choice, notes)
+
+    def _finish(self, collector: Collector, choice: Choice, mark_notes: list[str]) -> Vectors:
+        notes = [*choice.notes, *self.text.notes, *self.layout.notes, *mark_notes]
         if self.empty_rows:
-            self.notes.append(f"rows of nothing but delimiters, not counted: {self.empty_rows:,}")
-        vectors = collector.finish(choice.names, [*choice.notes, *self.notes])
+            notes.append(f"rows of nothing but delimiters, not counted: {self.empty_rows:,}")
+        vectors = collector.finish(choice.names, notes)
         if choice.by_kind and len(choice.positions) > 1 and _counts_rows(vectors.rows[:, 0]):
             doubt = (
                 f"{self.columns.describe(choice.positions[0])} counts the rows, yet is part of the "
@@ -138,21 +111,22 @@ class _Table:
             return replace(vectors, notes=(*vectors.notes, doubt))
         return vectors
 
-    def _blocks(self, second_pass: bool) -> Iterator[_Block]:
+    def _blocks(self, passes: int = 1, done: int = 0) -> Iterator[Block]:
+        """Every row, at least one to a block. For progress, `done` of `passes` came before."""
         layout, size = self.layout, self.source.size
         first_line = layout.line + (layout.names is not None)
         self.empty_rows = 0
         found = False
         for piece in self.text.pieces(self.delimiter, layout.width, first_line):
-            block = _Block(*piece, {}) if isinstance(piece, Grid) else self._tidy(piece)
+            block = piece if isinstance(piece, Grid) else self._tidy(piece)
             if block.lines:
                 found = True
                 yield block
-            advance(second_pass * size + self.source.file.tell(), 2 * size)
+            advance(done * size + self.source.file.tell(), passes * size)
         if not found:
             raise self.source.error(f"there are no rows below the header on line {layout.line}")
 
-    def _tidy(self, records: list[Record]) -> _Block:
+    def _tidy(self, records: list[Record]) -> SplitRows:
         width = self.layout.width
         lines: list[int] = []
         rows: list[list[str]] = []
@@ -166,7 +140,7 @@ class _Table:
                 short[len(rows)] = problem
             lines.append(line)
             rows.append(cells)
-        return _Block(lines, list(zip(*rows, strict=True)), short)
+        return SplitRows(lines, list(zip(*rows, strict=True)), short)
 
     def _fit(self, line: int, cells: list[str]) -> str | None:
         """Give `cells` the table's width, and say what is wrong if the row is to be skipped."""
@@ -189,66 +163,85 @@ class _Table:
         cells[:] = cells[: layout.width] + [""] * (layout.width - len(cells))
         return problem
 
-    def _survey(self, positions: Sequence[int]) -> list[Kind]:
-        self.census = {position: _Census() for position in positions}
-        for block in self._blocks(second_pass=False):
-            for position, census in self.census.items():
-                census.add(block, position)
-        return [census.kind for census in self.census.values()]
+    def _choose(self, blocks: Iterable[Block]) -> Choice:
+        """Choose columns by what these blocks hold, which is left in `self.census`."""
 
-    def _show(self, example: _Example) -> str:
-        where = f"line {example.line:,}, {self.columns.describe(example.position)}"
-        return f"{where} holds {example.cell.strip()[:40]!r}"
+        def survey(positions: Sequence[int]) -> list[Kind]:
+            censuses = list(map(Census, positions))
+            for block in blocks:
+                _count(block, censuses)
+            self.census = dict(zip(positions, censuses, strict=True))
+            return [census.kind for census in censuses]
 
-    def _decimal_mark(self, positions: list[int]) -> str:
-        def first(kind: Cell) -> _Example | None:
-            examples = (self.census[position].examples.get(kind) for position in positions)
-            return min(filter(None, examples), default=None)
+        choice = self.columns.choose(survey)
+        for position in choice.positions:
+            census = self.census[position]
+            if choice.by_kind and census.kind is Kind.MIXED:
+                text = census.examples.get(Cell.TEXT) or census.examples[Cell.LIST]
+                raise self.source.error(
+                    f"{self._show(text)}, and that column has some numbers but more text. Say "
+                    f"what it is with {self.options.spell('columns')} or "
+                    f"{self.options.spell('id_column')}"
+                )
+        return choice
 
-        show = self._show
-        point, comma, ambiguous = first(Cell.POINT), first(Cell.COMMA), first(Cell.AMBIGUOUS)
-        remedy = f"Name the decimal mark, '.' or ',', with {self.options.spell('decimal')}"
+    def _first(self, kind: Cell, positions: list[int]) -> Example | None:
+        examples = (self.census[position].examples.get(kind) for position in positions)
+        return min(filter(None, examples), default=None)
+
+    def _where(self, line: int, position: int) -> str:
+        return f"line {line:,}, {self.columns.describe(position)}"
+
+    def _show(self, example: Example) -> str:
+        return f"{self._where(example.line, example.position)} holds {example.cell.strip()[:40]!r}"
+
+    def _decimal_mark(self, positions: list[int]) -> tuple[str, list[str]]:
+        """The mark of these columns, and notes on what was assumed."""
+        if self.options.decimal:
+            return self.options.decimal, []
+        point, comma, ambiguous = (
+            self._first(kind, positions) for kind in (Cell.POINT, Cell.COMMA, Cell.AMBIGUOUS)
+        )
+        option = self.options.spell("decimal")
+        remedy = f"Name the decimal mark, '.' or ',', with {option}"
         if point and comma:
             raise self.source.error(
-                f"decimal marks differ: {show(point)}, but {show(comma)}. Correct one. {remedy}"
+                f"decimal marks differ: {self._show(point)}, but {self._show(comma)}. "
+                f"Correct one. {remedy}"
             )
         if comma:
-            self.notes.append("numbers have a decimal comma")
-            return ","
+            return ",", ["numbers have a decimal comma"]
         if point or not ambiguous:
-            return "."
+            return ".", []
         # Every separator is followed by three digits. Commas between cells speak for a decimal
         # point, but semicolons are used under either mark.
         if self.delimiter == ";" or ("," in ambiguous.cell and self.delimiter != ","):
             readings = [_cells.number(ambiguous.cell, mark) for mark in _cells.MARKS]
             raise self.source.error(
-                f"{show(ambiguous)}, which may mean {readings[0]:g} or {readings[1]:g}, and no "
-                f"other cell settles it. {remedy}"
+                f"{self._show(ambiguous)}, which may mean {readings[0]:g} or {readings[1]:g}, and "
+                f"no other cell settles it. {remedy}"
             )
         if "," in ambiguous.cell:
-            self.notes.append(
-                f"{show(ambiguous)}: commas in numbers were taken to separate thousands; "
-                f"{self.options.spell('decimal')} can say otherwise"
-            )
-        return "."
+            return ".", [
+                f"{self._show(ambiguous)}: commas in numbers were taken to separate thousands; "
+                f"{option} can say otherwise"
+            ]
+        return ".", []
 
-    def _convert(
-        self,
-        collector: Collector,
-        block: _Block,
-        positions: list[int],
-        id_position: int | None,
-        mark: str,
-    ) -> None:
-        parts = [self._values(block, position, mark) for position in positions]
+    def _convert(self, collector: Collector, block: Block, choice: Choice, mark: str) -> None:
+        """Add a block that holds more than plain numbers."""
+        columns = block.cells(choice.positions)
+        parts = [
+            self._values(block.lines, position, cells, mark)
+            for position, cells in zip(choice.positions, columns, strict=True)
+        ]
 
         def problem(row: int) -> str:
             if row in block.short:
                 return block.short[row]
-            good = [bool(np.isfinite(part[row]).all()) for part in parts]
-            position = positions[good.index(False)]
-            cell = block.columns[position][row].strip()
-            where = f"line {block.lines[row]:,}, {self.columns.describe(position)}"
+            at = next(at for at, part in enumerate(parts) if not np.isfinite(part[row]).all())
+            position, cell = choice.positions[at], columns[at][row].strip()
+            where = self._where(block.lines[row], position)
             if not cell:
                 return f"{where} is empty"
             wanted = "list of numbers" if self.census[position].kind is Kind.LIST else "number"
@@ -259,33 +252,25 @@ class _Table:
 
         complete = np.ones(len(block.lines), bool)
         complete[list(block.short)] = False
-        labels = None if id_position is None else list(map(str.strip, block.columns[id_position]))
         rows = np.hstack(parts or [np.empty((len(block.lines), 0))])
-        collector.add(rows, labels, problem, complete)
+        collector.add(rows, _labels(block, choice), problem, complete)
 
-    def _values(self, block: _Block, position: int, mark: str) -> NDArray[np.float64]:
+    def _values(
+        self, lines: Sequence[int], position: int, cells: Sequence[str], mark: str
+    ) -> NDArray[np.float64]:
+        """One column as a matrix, which is wide if each cell holds a whole vector."""
         census = self.census[position]
-        if mark in census.plain:
-            return _cells.plain_numbers(block.columns[position], mark)[:, None]
-        if census.kind is Kind.LIST:
-            return self._lists(block, position)
-        return _cells.numbers(block.columns[position], mark)[:, None]
-
-    def _lists(self, block: _Block, position: int) -> NDArray[np.float64]:
-        """A column with a whole vector in each cell."""
-        if position not in self.list_lengths:
-            first = self.census[position].examples[Cell.LIST]
-            self.list_lengths[position] = len(_cells.list_items(first.cell))
-        length = self.list_lengths[position]
-        values = np.full((len(block.lines), length), np.nan)
-        for row, cell in enumerate(block.columns[position]):
-            items = _cells.list_items(cell)
-            if items and len(items) != length:
+        if census.kind is not Kind.LIST:
+            return _cells.numbers(cells, mark)[:, None]
+        length = len(_cells.list_items(census.examples[Cell.LIST].cell))
+        values = np.full((len(cells), length), np.nan)
+        for row, items in enumerate(map(_cells.list_items, cells)):
+            if not items:
+                continue
+            if len(items) != length:
                 raise self.source.error(
-                    f"rows of unequal length: line {block.lines[row]:,}, "
-                    f"{self.columns.describe(position)} has {len(items):,} values, but earlier "
-                    f"rows have {length:,}"
+                    f"rows of unequal length: {self._where(lines[row], position)} has "
+                    f"{len(items):,} values, but earlier rows have {length:,}"
                 )
-            if items:
-                values[row] = _cells.numbers(items, ".")
+            values[row] = _cells.numbers(items, ".")
         return values
