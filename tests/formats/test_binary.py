@@ -19,7 +19,8 @@ from support.vector_files import ENCODERS, npy_header
 
 from surefoot._errors import BadValueError
 from surefoot.formats import _spool, read
-from surefoot.formats._faiss import read_flat_index
+from surefoot.formats._faiss import parse_flat_index
+from surefoot.formats._source import open_source
 
 quick = settings(derandomize=True, deadline=None, max_examples=30, database=None)
 ROWS = np.arange(12, dtype=np.float32).reshape(4, 3) + 0.5
@@ -257,7 +258,8 @@ def test_what_faiss_writes(tmp_path, wrapper, count, code, metric):
     else:
         index.add(rows)
     faiss.write_index(index, str(tmp_path / "index"))
-    found = read_flat_index(tmp_path / "index")
+    with open_source(tmp_path / "index") as source:
+        found = parse_flat_index(source)
     assert (found.metric, found.wrapper) == (metric, wrapper)
     assert_array_equal(found.rows, rows, strict=True)
     assert_array_equal(found.ids, ids if wrapper else None)

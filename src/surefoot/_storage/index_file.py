@@ -110,7 +110,8 @@ def parse_index(buffer: bytes | mmap.mmap, name: str) -> SavedIndex:
 
 def _parse(data: HostArray) -> SavedIndex:
     header = _header(data)
-    metric, code = (field.rstrip(b"\0").decode("latin-1") for field in header[3:5])
+    metric = header.metric.rstrip(b"\0").decode("latin-1")
+    code = header.dtype.rstrip(b"\0").decode("latin-1")
     if metric not in METRICS or code not in _DTYPES or header.flags & ~_HAS_LABELS:
         raise BadValueError(
             f"this surefoot does not know the file's metric {metric!r}, its element type {code!r} "

@@ -107,7 +107,8 @@ class _Table:
         parts = [self._part(batch, position, first) for position in self.choice.positions]
 
         def problem(row: int) -> str:
-            position = self.choice.positions[[bool(good[row]) for _, good in parts].index(False)]
+            at = next(at for at, (_, good) in enumerate(parts) if not good[row])
+            position = self.choice.positions[at]
             return (
                 f"row {first + row:,} (counting from 0), {self.columns.describe(position)} holds "
                 "a missing value, NaN or infinity"
@@ -135,7 +136,8 @@ class _Table:
         if filled.any():
             self.lengths.setdefault(position, int(lengths[filled][0]))
         length = self.lengths.get(position, 0)
-        for row in np.flatnonzero(filled & (lengths != length))[:1]:
+        if len(wrong := np.flatnonzero(filled & (lengths != length))):
+            row = wrong[0]
             raise self.source.error(
                 f"rows of unequal length: row {first + row:,} (counting from 0), "
                 f"{self.columns.describe(position)} has {lengths[row]:,} values, but earlier "

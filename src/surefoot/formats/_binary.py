@@ -27,8 +27,8 @@ def read_vecs(source: Source, options: Options) -> Vectors:
     step = block_rows(width)
     for start in range(0, count, step):
         lengths = np.array(table[start : start + step, :lead]).view("<i4").ravel()
-        for row in np.flatnonzero(lengths != width)[:1]:
-            raise _unequal(source, start + row, lengths[row], width)
+        if len(wrong := np.flatnonzero(lengths != width)):
+            raise _unequal(source, start + wrong[0], lengths[wrong[0]], width)
     if left_over:
         length = source.unpack("<i", count * stride)[0] if left_over >= 4 else width
         if length != width:

@@ -59,9 +59,6 @@ class Columns:
         self.names = names
         self.width = width
 
-    def title(self, position: int) -> str:
-        return self.names[position] if self.names and self.names[position] else str(position)
-
     def describe(self, position: int) -> str:
         named = self.names and self.names[position]
         return f"column {named!r}" if named else f"column {position} (counting from 0)"
@@ -96,17 +93,18 @@ class Columns:
             return None
         if len(found) != 1:
             raise self.source.error(f"{self.options.spell('id_column')} takes a single column")
-        if data is not None and not self._named(wanted):
-            # The data's id position means nothing in queries that are laid out differently.
-            if positions is None:
-                needed = len(data.columns) if data.columns else data.rows.shape[1]
-                alike = self.options.columns is None and self.width > needed
-            else:
-                alike = found[0] not in positions
-            return found[0] if alike else None
-        return found[0]
+        if data is None or self._named(wanted):
+            return found[0]
+        # The data's id position means nothing in queries that are laid out differently.
+        if positions is None:
+            needed = len(data.columns) if data.columns else data.rows.shape[1]
+            alike = self.options.columns is None and self.width > needed
+        else:
+            alike = found[0] not in positions
+        return found[0] if alike else None
 
     def _requested(self) -> list[int] | None:
+        """The columns that the options or the data name, or None if their kinds must decide."""
         wanted, data = self.options.columns, self.options.inherits("columns")
         if data is not None and data.columns and all(data.columns) and self.names:
             lone_list = len(data.columns) == 1 and data.rows.shape[1] > 1
@@ -225,8 +223,9 @@ class Columns:
 
     def _list(self, positions: Sequence[int]) -> str:
         def title(position: int) -> str:
-            unnamed = self.names and not self.names[position]
-            return f"unnamed column {position}" if unnamed else self.title(position)
+            if not self.names:
+                return str(position)
+            return self.names[position] or f"unnamed column {position}"
 
         if len(positions) <= 32:
             return ", ".join(map(title, positions))

@@ -4,14 +4,15 @@ A file is a four-letter kind, a common header, and then the rows. An id map has 
 then a whole inner index, then the ids.
 """
 
-import os
 import struct
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from surefoot.formats._source import Source, open_source
+from surefoot.formats._options import Options
+from surefoot.formats._source import Source
+from surefoot.formats._vectors import Vectors
 
 Wrapper = Literal["IndexIDMap", "IndexIDMap2"]
 
@@ -31,13 +32,13 @@ class FlatIndex(NamedTuple):
     wrapper: Wrapper | None
 
 
-def read_flat_index(path: str | os.PathLike[str]) -> FlatIndex:
-    """Read the flat index at `path`. Any other kind of FAISS index is a `BadValueError`."""
-    with open_source(path) as source:
-        return parse_flat_index(source)
+def read_faiss(source: Source, options: Options) -> Vectors:
+    index = parse_flat_index(source)
+    return Vectors(index.rows, index.ids, metric=index.metric)
 
 
 def parse_flat_index(source: Source) -> FlatIndex:
+    """Any other kind of FAISS index is a `BadValueError`."""
     wrapper = _WRAPPERS.get(source.bytes_at(0, 4))
     offset = _header(source, 0)[3] if wrapper else 0
     kind = source.bytes_at(offset, 4)

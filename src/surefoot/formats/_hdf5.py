@@ -7,6 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from surefoot._errors import BadValueError
+from surefoot._metrics import METRICS
 from surefoot._progress import advance
 from surefoot.formats._optional import require
 from surefoot.formats._options import Options
@@ -19,8 +20,7 @@ MARK = b"\x89HDF\r\n\x1a\n"
 # ann-benchmarks' names for surefoot's metrics, where they differ.
 METRIC_NAMES = {"cosine": "angular", "inner_product": "dot"}
 _METRICS = {
-    **{name: name for name in ("euclidean", "sqeuclidean", "manhattan", "chebyshev", "haversine")},
-    **{name: name for name in METRIC_NAMES},
+    **{name: name for name in METRICS},
     **{theirs: ours for ours, theirs in METRIC_NAMES.items()},
     "ip": "inner_product",
 }

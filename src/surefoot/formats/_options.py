@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from surefoot._errors import BadValueError
+from surefoot.formats._cells import MARKS
 from surefoot.formats._source import Source
 from surefoot.formats._vectors import Vectors
 
@@ -39,6 +41,23 @@ class Options:
     # Whether the vectors are a latitude and a longitude.
     coordinates: bool = False
     command_line: bool = False
+
+    def check(self) -> None:
+        """Raise if an option has a value that could suit no file."""
+        if self.decimal not in (None, *MARKS):
+            raise BadValueError(f"{self.spell('decimal')} is '.' or ',', not {self.decimal!r}")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise BadValueError(
+                f"{self.spell('delimiter')} is one character other than a quote or a line end, "
+                f"not {self.delimiter!r}"
+            )
+        if self.header is not None and self.header < 0:
+            raise BadValueError(f"{self.spell('header')} is a line number from 1, or 0 for none")
+        if self.encoding is not None:
+            try:
+                "".encode(self.encoding)
+            except LookupError:
+                raise BadValueError(f"there is no text encoding {self.encoding!r}") from None
 
     def inherits(self, option: str) -> Vectors | None:
         """The data from which these queries take `option`, if they do."""

@@ -1,0 +1,82 @@
+"""Tells a file's format from its first bytes and its suffix."""
+
+from collections.abc import Callable
+
+from surefoot import _storage
+from surefoot.formats import _binary, _faiss, _words
+from surefoot.formats._arrow import read_arrow
+from surefoot.formats._faiss import read_faiss
+from surefoot.formats._hdf5 import MARK as HDF5_MARK
+from surefoot.formats._hdf5 import read_hdf5
+from surefoot.formats._numpy import read_npy, read_npz
+from surefoot.formats._options import Options
+from surefoot.formats._saved_index import read_saved_index
+from surefoot.formats._source import Source
+from surefoot.formats._table import read_table
+from surefoot.formats._vectors import Vectors
+
+Reader = Callable[[Source, Options], Vectors]
+
+_BY_CONTENT: tuple[tuple[tuple[bytes, ...], Reader], ...] = (
+    ((b"\x93NUMPY",), read_npy),
+    ((b"PK\3\4", b"PK\5\6"), read_npz),
+    ((HDF5_MARK,), read_hdf5),
+    ((b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff"), read_arrow),
+    (_faiss.KINDS, read_faiss),
+    ((_storage.MAGIC[:4],), read_saved_index),
+)
+# For files whose first bytes are not as they should be, so that the right reader says so.
+_BY_SUFFIX: dict[str, Reader] = {
+    ".npy": read_npy,
+    ".npz": read_npz,
+    **dict.fromkeys((".h5", ".hdf5"), read_hdf5),
+    **dict.fromkeys((".parquet", ".arrow", ".feather"), read_arrow),
+    **dict.fromkeys((".faiss", ".index"), read_faiss),
+    **dict.fromkeys(_words.SUFFIXES, _words.read_words),
+    **dict.fromkeys((".csv", ".tsv"), read_table),
+}
+_REFUSED = {
+    (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5"): (
+        "this is a Python pickle, which is never loaded because loading can run code. Save the "
+        "array with numpy.save instead"
+    ),
+    (b"\xba\x16\x4f\x2f",): "this is a whole fastText model; use the .vec file that goes with it",
+    (b"\xd0\xcf\x11\xe0",): "this is an Excel workbook; save it as CSV",
+    (b"version https://git-lfs",): "this is a Git LFS pointer; fetch the file with `git lfs pull`",
+    (b"<!DOCTYPE", b"<!doctype", b"<html"): "this is a web page, perhaps from a failed download",
+    (b'{"', b"[{", b"[[", b"{\n", b"[\n"): "this is JSON; save it as CSV, Parquet or .npy",
+}
+
+
+def reader_for(source: Source) -> Reader:
+    head = source.bytes_at(0, 32)
+    # These begin with a count, which may look like anything, so only a long mark overrules them.
+    if source.suffix in (*_binary.VECS, *_binary.BIN) and not head.startswith(b"version https"):
+        return _binary.read_vecs if source.suffix in _binary.VECS else _binary.read_bin
+    for marks, reader in _BY_CONTENT:
+        if head.startswith(marks):
+            return reader
+    for marks, problem in _REFUSED.items():
+        if head.startswith(marks):
+            raise source.error(problem)
+    if source.suffix in _BY_SUFFIX:
+        return _BY_SUFFIX[source.suffix]
+    if source.suffix == ".bin" and not _words.has_header(source):
+        raise source.error(
+            "a .bin file is taken to be word2vec's, but this one is cut short or has no such "
+            "header. Matrices for DiskANN need their suffix: .fbin, .u8bin, .i8bin or .ibin"
+        )
+    words = source.suffix == ".bin" or _words.looks_like_words(source)
+    return _words.read_words if words else read_table
+
+
+def is_table(source: Source) -> bool:
+    return reader_for(source) in (read_table, read_arrow)
+
+
+def is_index(source: Source) -> bool:
+    return reader_for(source) in (read_faiss, read_saved_index)
+
+
+def has_named_arrays(source: Source) -> bool:
+    return reader_for(source) in (read_npz, read_hdf5)

@@ -1,0 +1,14 @@
+"""The files of `surefoot.Index.save`."""
+
+import numpy as np
+
+from surefoot._storage import read_index
+from surefoot.formats._options import Options
+from surefoot.formats._source import Source
+from surefoot.formats._vectors import Vectors
+
+
+def read_saved_index(source: Source, options: Options) -> Vectors:
+    index = read_index(source.name, source.file)
+    counting = np.array_equal(index.ids, np.arange(len(index.ids)))
+    return Vectors(index.rows, None if counting else index.ids, index.labels, metric=index.metric)
