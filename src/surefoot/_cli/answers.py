@@ -7,14 +7,16 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from surefoot._cli.inputs import count, ids_of, opened, positions_of, say, text_column
+from surefoot._cli.inputs import ids_of, opened, positions_of, text_column
+from surefoot._cli.messages import count, say
 from surefoot._cli.writers import inert
 from surefoot._errors import BadValueError
 from surefoot.formats import Vectors
 from surefoot.formats._columns import NoSuchColumnError
+from surefoot.formats._detect import is_table
 from surefoot.formats._hdf5 import has_array
 from surefoot.formats._options import Options
-from surefoot.formats._read import is_table, read_source
+from surefoot.formats._read import read_source
 from surefoot.formats._source import Source
 
 # Stands where a tool gave no answer, or one that names no row of the data.
@@ -68,15 +70,16 @@ def _from_pairs(
     query_names = text_column(source, options, "query").labels or ()
     try:
         neighbour_names = text_column(source, options, "neighbor").labels or ()
-    except NoSuchColumnError as error:
+    except NoSuchColumnError as error:  # With a column of queries, this is no matrix either.
         raise BadValueError(str(error)) from None
     ranks = np.zeros(len(query_names))
     with suppress(NoSuchColumnError):
         ranks = read_source(source, replace(options, columns=["rank"])).rows[:, 0]
     query = _positions_by_name(source, queries, query_names)
-    for pair in np.flatnonzero(query == NO_ROW)[:1]:
+    if NO_ROW in query:
+        name = query_names[np.argmax(query == NO_ROW)]
         raise source.error(
-            f"no query is named {query_names[pair]!r}. Give the --id-column or --labels that the "
+            f"no query is named {name!r}. Give the --id-column or --labels that the "
             "answers were made with"
         )
     neighbour = _positions_by_name(source, data, neighbour_names)
@@ -97,6 +100,7 @@ def _positions_by_name(source: Source, vectors: Vectors, names: Sequence[str]) -
         lookup[key] = repeated if key in lookup else position
     # Other tools do not guard against formulas.
     found = np.array([lookup.get(it, lookup.get(inert(it), NO_ROW)) for it in names], np.int64)
-    for pair in np.flatnonzero(found == repeated)[:1]:
-        raise source.error(f"several rows are named {names[pair]!r}, so the answer is ambiguous")
+    if repeated in found:
+        name = names[int(np.argmax(found == repeated))]
+        raise source.error(f"several rows are named {name!r}, so the answer is ambiguous")
     return found

@@ -9,6 +9,7 @@ import numpy as np
 
 import surefoot as sf
 from surefoot._arrays import HostArray
+from surefoot._cli.messages import count
 from surefoot._cli.progress import progress_bar
 from surefoot._errors import BadValueError
 from surefoot._product.audit import BadTile
@@ -44,9 +45,9 @@ def run(args: argparse.Namespace) -> int:
     elif not tiles:
         print(f"{args.c} is right")
     else:
-        print(f"{args.c} is wrong in {len(tiles):,} tile{'s' * (len(tiles) > 1)}:")
+        print(f"{args.c} is wrong in {count(len(tiles), 'tile')}:")
         for tile in tiles[:_TILES_SHOWN]:
-            batch = f"matrix {list(tile.batch)}, " * bool(tile.batch)
+            batch = f"matrix {list(tile.batch)}, " if tile.batch else ""
             rows, columns = (f"{span.start}:{span.stop}" for span in (tile.rows, tile.columns))
             print(f"  {batch}rows {rows}, columns {columns}")
         if len(tiles) > _TILES_SHOWN:

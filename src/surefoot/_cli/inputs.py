@@ -1,9 +1,8 @@
-"""The arguments that `knn` and `verify` share, and the reading of the files that they name."""
+"""Reads the files that `knn` and `verify` search."""
 
 import argparse
 import functools
 import os
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,98 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 import surefoot as sf
+from surefoot._cli.messages import count, say
 from surefoot._cli.progress import progress_bar
 from surefoot._errors import BadValueError
-from surefoot._index.results import SearchReport
-from surefoot._metrics import METRICS
 from surefoot.formats import Vectors
+from surefoot.formats._detect import is_index, is_table
 from surefoot.formats._options import Options
-from surefoot.formats._read import is_index, is_table, read_source
+from surefoot.formats._read import read_source
 from surefoot.formats._records import DelimitedText
 from surefoot.formats._source import Source, open_source
 
 # The mean radius of the WGS 84 ellipsoid.
-EARTH_RADIUS_KM = 6371.0088
-
-_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--metric",
-        choices=METRICS,
-        metavar="METRIC",
-        help=f"{', '.join(METRICS)}. The default is the one that DATA names, or else euclidean",
-    )
-    parser.add_argument(
-        "--degrees",
-        action="store_true",
-        help="rows are latitude and longitude in degrees, and distances are great-circle km",
-    )
-    parser.add_argument(
-        "--device",
-        default="auto",
-        help="auto, cpu, gpu, all, or names from `surefoot devices` with commas",
-    )
-    group = parser.add_argument_group("columns, by name or by position from 0")
-    group.add_argument(
-        "--columns",
-        type=_column_list,
-        metavar="A,B",
-        help="the columns that make the vector, such as x,y or 2-9. The default is a column of "
-        "lists, or else every column of numbers that is not an id",
-    )
-    group.add_argument("--id-column", metavar="C", help="the column whose text names each row")
-    group.add_argument(
-        "--query-columns",
-        type=_column_list,
-        metavar="A,B",
-        help="the same for QUERIES, where its columns are not named like those of DATA",
-    )
-    group.add_argument("--query-id-column", metavar="C", help="the same for QUERIES")
-    group.add_argument(
-        "--labels",
-        metavar="FILE",
-        help="name DATA's rows from another file: its lines, or with --id-column that column",
-    )
-    group.add_argument(
-        "--skip-incomplete",
-        action="store_true",
-        help="leave out rows with an empty, non-numeric or infinite value, instead of stopping",
-    )
-    group = parser.add_argument_group("text files, where detection needs help")
-    group.add_argument(
-        "--header", type=int, metavar="LINE", help="the header's line from 1, or 0 for no header"
-    )
-    group.add_argument(
-        "--delimiter",
-        type=lambda text: _DELIMITER_NAMES.get(text, text),
-        metavar="CHAR",
-        help="a character, tab or space",
-    )
-    group.add_argument("--decimal", metavar="CHAR", help="the decimal mark: . or ,")
-    group.add_argument("--encoding", metavar="NAME", help="such as cp1251 or shift_jis")
-
-
-def _column_list(text: str) -> list[str]:
-    items = [item.strip() for item in text.split(",") if item.strip()]
-    if not items:
-        raise argparse.ArgumentTypeError("needs at least one column")
-    return items
-
-
-def positive_integer(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"needs a whole number from 1 up, not {text!r}")
-    return int(text)
-
-
-def say(message: str) -> None:
-    print(message, file=sys.stderr)
-
-
-def count(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+_EARTH_RADIUS_KM = 6371.0088
 
 
 @dataclass(frozen=True)
@@ -129,7 +48,8 @@ class Inputs:
                 raise BadValueError(f"--scheduler needs Dask: {error}") from None
             make = functools.partial(Index, client=scheduler)
         try:
-            return make(self.data.rows, self.metric, device, self.data.ids, memory_limit, False)
+            rows, ids = self.data.rows, self.data.ids
+            return make(rows, self.metric, device, ids, memory_limit=memory_limit, copy=False)
         except BadValueError as error:
             raise BadValueError(f"{self.data_name}: {error}") from error
 
@@ -201,7 +121,7 @@ def load(args: argparse.Namespace) -> Inputs:
     if metric == "haversine":
         data = _in_radians(args.data, data, args.degrees)
         queries = queries and _in_radians(args.queries, queries, args.degrees)
-    return Inputs(args.data, data, queries, metric, EARTH_RADIUS_KM if args.degrees else 1.0)
+    return Inputs(args.data, data, queries, metric, _EARTH_RADIUS_KM if args.degrees else 1.0)
 
 
 def _only_for_queries(data: Source, options: Options) -> list[str]:
@@ -276,14 +196,15 @@ def _in_radians(argument: str, vectors: Vectors, degrees: bool) -> Vectors:
     rows = np.asarray(vectors.rows, np.float64)
     # float32's nearest to a right angle in radians lies a little above it.
     limits = (90, 360) if degrees else (np.pi / 2 + 1e-6, 2 * np.pi + 1e-6)
-    for row, column in np.argwhere(np.abs(rows) > limits)[:1]:
+    if len(outside := np.argwhere(np.abs(rows) > limits)):
+        row, column = outside[0]
         remedy = (
             "Latitude comes first; --columns sets the order"
             if degrees
             else "The haversine metric takes radians; add --degrees for degrees"
         )
         raise BadValueError(
-            f"{argument}: row {row if vectors.ids is None else vectors.ids[row]:,} (counting from "
+            f"{argument}: row {ids_of(vectors)[row]:,} (counting from "
             f"0) has a {('latitude', 'longitude')[column]} of {rows[row, column]:g}. {remedy}"
         )
     return replace(vectors, rows=np.radians(rows) if degrees else rows)
@@ -300,10 +221,3 @@ def positions_of(vectors: Vectors, ids: NDArray[np.int64]) -> NDArray[np.int64]:
 
 def ids_of(vectors: Vectors) -> NDArray[np.int64]:
     return np.arange(len(vectors.rows), dtype=np.int64) if vectors.ids is None else vectors.ids
-
-
-def say_where_it_ran(report: SearchReport, queries: int, metric: str) -> None:
-    say(
-        f"searched {count(queries, 'query', 'queries')} ({metric}) in {report.seconds:.3g} s "
-        f"on device {report.device}: {report.reason}"
-    )

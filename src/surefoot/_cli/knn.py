@@ -15,7 +15,9 @@ import numpy as np
 
 import surefoot as sf
 from surefoot._cli import inputs, writers
-from surefoot._cli.inputs import Inputs, count, say
+from surefoot._cli.arguments import add_input_arguments, positive_integer
+from surefoot._cli.inputs import Inputs
+from surefoot._cli.messages import count, say, say_where_it_ran
 from surefoot._cli.progress import progress_bar
 from surefoot._cli.writers import Neighbours
 from surefoot._errors import BadValueError
@@ -50,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the vectors to find neighbours for; without it, each row of DATA, itself left out",
     )
     extent = parser.add_mutually_exclusive_group()
-    extent.add_argument("-k", type=inputs.positive_integer, help="how many neighbours to find")
+    extent.add_argument("-k", type=positive_integer, help="how many neighbours to find")
     extent.add_argument(
         "--radius",
         type=float,
@@ -77,14 +79,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ADDRESS",
         help="search on the workers of this Dask scheduler, such as tcp://head:8786",
     )
-    inputs.add_arguments(parser)
+    add_input_arguments(parser)
 
 
 def _size(text: str) -> int:
     match = re.fullmatch(r"(\d+\.?\d*(?:e\d\d?)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
     if match is None or not float(match[1]):
         raise argparse.ArgumentTypeError(f"needs a size such as 500MB or 2GiB, not {text!r}")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix) + 1 if prefix else 0
+    return int(float(number) * (1024 if binary else 1000) ** power)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -162,7 +166,8 @@ def _check_writable(path: str) -> None:
 
 def _check_extent(args: argparse.Namespace, given: Inputs) -> None:
     rows = len(given.data.rows)
-    if args.k is not None and args.k > rows - (given.queries is None):
+    most = rows if given.queries else rows - 1
+    if args.k is not None and args.k > most:
         besides = "" if given.queries else ", and a row is not its own neighbour"
         raise BadValueError(f"-k is {args.k:,}, but {args.data} has {count(rows, 'row')}{besides}")
     if args.radius is not None and args.radius < 0 and given.metric != "inner_product":
@@ -181,7 +186,7 @@ def _search(index: sf.Index, given: Inputs, k: int | None, radius: float | None)
             within = index.radius(queries, _unscaled(radius, given.scale))
             report, (offsets, distances, ids) = within.report, within
             found = Neighbours(given, distances * given.scale, ids, offsets)
-    inputs.say_where_it_ran(report, len(found.queries.rows), given.metric)
+    say_where_it_ran(report, len(found.queries.rows), given.metric)
     return found
 
 

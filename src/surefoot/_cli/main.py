@@ -1,6 +1,6 @@
 """Chooses a command, runs it, and turns its failures into a message and an exit code.
 
-A command is a module of this package with `add_arguments(parser)` and `run(args) -> int`. It is
+A command is the module of its name, with `add_arguments(parser)` and `run(args) -> int`. It is
 imported only once it is chosen, so that `surefoot --help` pays for none of them.
 """
 
@@ -14,16 +14,16 @@ from typing import Any
 
 from surefoot._errors import BadTypeError, BadValueError, SurefootError
 
-# Name: (module, one line of help).
+# Each command, and its line of help.
 COMMANDS = {
-    "demo": ("demo", "search real vectors on the best device, and check the answers"),
-    "knn": ("knn", "find the exact nearest neighbours of the vectors in a file"),
-    "verify": ("verify", "measure the recall of another tool's answers"),
-    "check-product": ("check_product", "find the wrong tiles of a matrix product"),
-    "devices": ("devices", "list the devices that surefoot can use"),
-    "doctor": ("doctor", "find out why a device is missing, wrong, slow or busy while idle"),
-    "run": ("run", "start a program so that an idle AMD card stays idle"),
-    "bench": ("bench", "time surefoot beside the peers that are installed"),
+    "demo": "search real vectors on the best device, and check the answers",
+    "knn": "find the exact nearest neighbours of the vectors in a file",
+    "verify": "measure the recall of another tool's answers",
+    "check-product": "find the wrong tiles of a matrix product",
+    "devices": "list the devices that surefoot can use",
+    "doctor": "find out why a device is missing, wrong, slow or busy while idle",
+    "run": "start a program so that an idle AMD card stays idle",
+    "bench": "time surefoot beside the peers that are installed",
 }
 
 # 0 is success, and 1 is a check that ran and failed; commands return those themselves.
@@ -71,7 +71,7 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action=_PrintVersion, nargs=0, help="print the version")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, (module_name, summary) in COMMANDS.items():
+    for name, summary in COMMANDS.items():
         command = commands.add_parser(
             name,
             help=summary,
@@ -79,7 +79,7 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         if name == chosen:
-            module = importlib.import_module(f"surefoot._cli.{module_name}")
+            module = importlib.import_module(f"surefoot._cli.{name.replace('-', '_')}")
             module.add_arguments(command)
             command.set_defaults(_run=module.run)
             return command

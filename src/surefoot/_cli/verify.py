@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 import surefoot as sf
 from surefoot._cli import inputs
 from surefoot._cli.answers import NO_ROW, read_answers
-from surefoot._cli.inputs import Inputs, count, ids_of, positions_of
+from surefoot._cli.arguments import add_input_arguments, positive_integer
+from surefoot._cli.inputs import Inputs, ids_of, positions_of
+from surefoot._cli.messages import count, say_where_it_ran
 from surefoot._cli.progress import progress_bar
 from surefoot._errors import BadValueError
 from surefoot.formats import Vectors
@@ -35,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("queries", metavar="QUERIES", help="the vectors that were searched for")
     parser.add_argument("answers", metavar="ANSWERS", help="the neighbours that the tool found")
     parser.add_argument(
-        "-k", type=inputs.positive_integer, help="judge the first K answers only; by default all"
+        "-k", type=positive_integer, help="judge the first K answers only; by default all"
     )
     parser.add_argument(
         "--min-recall",
@@ -52,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also count distances within this share of the k-th as ties, such as 1e-6 for a "
         "tool that works in float32",
     )
-    inputs.add_arguments(parser)
+    add_input_arguments(parser)
 
 
 def _fraction(text: str) -> float:
@@ -99,7 +101,7 @@ def _count_right(
     # One more than k shows whether any row beyond the k-th ties with it.
     with given.index(device) as index, progress_bar("searching"):
         exact = index.search(queries.rows, min(k + 1, len(rows)))
-    inputs.say_where_it_ran(exact.report, len(answers), given.metric)
+    say_where_it_ran(exact.report, len(answers), given.metric)
     distances, ids = exact
     sign = -1 if given.metric == "inner_product" else 1
     limits = sign * distances[:, k - 1] + tolerance * np.abs(distances[:, k - 1])

@@ -11,7 +11,8 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from surefoot._cli.inputs import Inputs, ids_of, positions_of, say
+from surefoot._cli.inputs import Inputs, ids_of, positions_of
+from surefoot._cli.messages import say
 from surefoot._errors import BadValueError
 from surefoot._progress import advance
 from surefoot.formats import Vectors
@@ -19,8 +20,7 @@ from surefoot.formats._hdf5 import METRIC_NAMES
 from surefoot.formats._optional import require
 from surefoot.formats._spool import block_rows
 
-COLUMNS = ("query", "rank", "neighbor", "distance")
-
+_COLUMNS = ("query", "rank", "neighbor", "distance")
 _BLOCK_PAIRS = 1 << 16
 # What a spreadsheet would run, also behind apostrophes, so that adding one can be undone.
 _FORMULA = re.compile(r"'*(?:\s*[-+=@\uff0d\uff0b\uff1d\uff20]|[\t\r])")
@@ -50,7 +50,7 @@ class Neighbours:
         return self.ids if self.data.ids is None else positions_of(self.data, self.ids)
 
     def pairs(self) -> Iterator[tuple[NDArray[Any], ...]]:
-        """Blocks of the four `COLUMNS`, naming rows by their text where they have any."""
+        """Blocks of the four `_COLUMNS`, naming rows by their text where they have any."""
         offsets = self.offsets
         if offsets is None:
             offsets = np.arange(len(self.ids) + 1) * self.ids.shape[1]
@@ -79,7 +79,7 @@ def _csv_cell(text: str) -> str:
 
 
 def write_csv(file: IO[bytes], found: Neighbours) -> None:
-    file.write(f"{','.join(COLUMNS)}\n".encode())
+    file.write(f"{','.join(_COLUMNS)}\n".encode())
     for block in found.pairs():
         # A Python float prints in the fewest digits that read back exactly.
         cells = (map(_csv_cell if it.dtype == object else repr, it.tolist()) for it in block)
@@ -91,7 +91,7 @@ def _write_parquet(file: IO[bytes], found: Neighbours) -> None:
     query, neighbor = (
         pa.int64() if it.labels is None else pa.string() for it in (found.queries, found.data)
     )
-    schema = pa.schema(zip(COLUMNS, (query, pa.int64(), neighbor, pa.float64()), strict=True))
+    schema = pa.schema(zip(_COLUMNS, (query, pa.int64(), neighbor, pa.float64()), strict=True))
     with parquet.ParquetWriter(file, schema) as writer:
         for block in found.pairs():
             writer.write_table(pa.table(list(block), schema=schema))
