@@ -31,6 +31,7 @@ IO_FLAG_MMAP = 0x646F0008
 _FLAT_KINDS = {METRIC_L2: b"IxF2", METRIC_INNER_PRODUCT: b"IxFI"}
 _FLAT_CLASSES = {METRIC_L2: IndexFlatL2, METRIC_INNER_PRODUCT: IndexFlatIP}
 _METRIC_CODES = {name: code for code, name in METRIC_NAMES.items()}
+# What FAISS writes in two fields of the header that it never reads.
 _UNUSED = 1 << 20
 
 

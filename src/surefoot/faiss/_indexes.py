@@ -3,7 +3,7 @@
 # ruff: noqa: E741 (FAISS names an argument I)
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -100,7 +100,7 @@ class Index(ABC):
         rows = self._flat._rows
         offsets, exact, positions = rows.within(queries, float(limit), self._allowed(params))
         distances = rounded(exact)
-        kept = np.flatnonzero(distances != limit)
+        kept = np.flatnonzero(distances != limit)  # FAISS leaves out the boundary.
         owners = np.repeat(np.arange(len(queries)), np.diff(offsets))[kept]
         order = kept[np.argsort(owners * self.ntotal + positions[kept])]
         lims = np.searchsorted(kept, offsets).astype(np.uint64)
@@ -174,10 +174,10 @@ class Index(ABC):
     def _selected(self, selector: IDSelector) -> HostArray:
         return selected(selector, self._ids_at(np.arange(self.ntotal)))
 
-    def _check_mergeable(self, other: Any, kind: type) -> None:
+    def _check_mergeable(self, other: object, kind: type["Index"]) -> None:
         if other is self or not isinstance(other, kind):
             raise FaissError(f"only another {kind.__name__} can be merged into this index")
-        if (other.d, other.metric_type) != (self.d, self.metric_type):  # type: ignore[attr-defined]
+        if (other.d, other.metric_type) != (self.d, self.metric_type):
             raise FaissError("indexes that are merged must have the same dimensions and metric")
 
     def __copy__(self) -> "Index":
@@ -237,7 +237,7 @@ class IndexFlat(Index):
     def _remove(self, mask: HostArray) -> None:
         self._rows.remove(mask)
 
-    def _take(self, blocks: Iterator[HostArray]) -> None:
+    def _take(self, blocks: Iterable[HostArray]) -> None:
         """No index writes to its rows, so two can share them."""
         for block in list(blocks):
             self._rows.add(block)
@@ -373,5 +373,5 @@ class IndexIDMap2(IndexIDMap):
     """An IndexIDMap that can also reconstruct a row from its id: the latest, if the id repeats."""
 
     def _positions_of(self, ids: HostArray) -> HostArray:
-        self._ids()
+        self._ids()  # Raises if the inner index was changed behind the map.
         return self.id_map._last_positions(ids)

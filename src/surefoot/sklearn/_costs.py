@@ -86,9 +86,15 @@ def why_sklearn_is_faster(search: Search, on_gpu: bool) -> str | None:
     rows, dims = estimator._fit_X.shape
     if search.count < _FEWEST_QUERIES or search.count * rows < _FEWEST_PAIRS:
         return SMALL
-    dtype = search.rows.dtype
     job = _Job(
-        rows, dims, search.count, dtype, not search.k, search.metric, on_gpu, sklearn_threads()
+        rows=rows,
+        dims=dims,
+        queries=search.count,
+        dtype=search.rows.dtype,
+        by_radius=not search.k,
+        metric=search.metric,
+        on_gpu=on_gpu,
+        their_threads=sklearn_threads(),
     )
     ours = _MARGIN * job.engine(search.k, 0)
     try:
@@ -127,9 +133,8 @@ def _near_rows(search: Search, budget: float) -> float:
     if search.k:
         near = (distances <= distances.min(axis=1, keepdims=True) + blur).sum(axis=1) - 1
     else:
-        near = (distances <= _on_sample_scale(float(search.radius), search.metric) + blur).sum(
-            axis=1
-        )
+        radius = _on_sample_scale(float(search.radius), search.metric)
+        near = (distances <= radius + blur).sum(axis=1)
     return float(near.mean() * count / len(sample))
 
 
@@ -152,7 +157,7 @@ def _some_queries(search: Search, size: int) -> HostArray:
     source = search.rows if search.X is None else search.X
     queries = np.asarray(_safe_indexing(source, _spread(search.count, size, seed=1)), np.float64)
     if queries.shape[1:] != search.rows.shape[1:] or not np.isfinite(queries).all():
-        raise ValueError
+        raise ValueError("the queries have the wrong shape, or are not finite")
     return queries
 
 

@@ -72,16 +72,14 @@ class _Searcher:
 def _why_not(estimator: Any, obstacle: str | None) -> str | None:
     """Why scikit-learn does the search. A named device allows no such reason."""
     device = named_device(estimator.device)
-    if device is None:
-        return (
-            obstacle or (_wants_tree(estimator) and f"algorithm is {estimator.algorithm}") or None
-        )
-    if obstacle:
+    if obstacle and device is not None:
         raise BadValueError(
             f"{device} cannot do this search, as {obstacle}; "
             "device='auto' leaves it to scikit-learn"
         )
-    return None
+    if obstacle:
+        return obstacle
+    return f"algorithm is {estimator.algorithm}" if _wants_tree(estimator) else None
 
 
 def _wants_tree(estimator: Any) -> bool:

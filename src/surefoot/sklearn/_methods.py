@@ -54,8 +54,8 @@ def radius_neighbors(
     return_distance: bool = True,
     sort_results: bool = False,
 ) -> Any:
-    wrong = sort_results and not return_distance
-    result = None if wrong else _answer(router, Search.within(estimator, X, radius))
+    invalid = sort_results and not return_distance  # scikit-learn raises its own error.
+    result = None if invalid else _answer(router, Search.within(estimator, X, radius))
     if result is None:
         return _hand_back(original, estimator, X, radius, return_distance, sort_results)
     offsets, distances, ids = result
