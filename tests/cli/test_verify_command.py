@@ -112,3 +112,20 @@ def test_mistakes(surefoot, answers, options, message):
     Path("answers.npy").write_bytes(ENCODERS["a.npy"][1](np.array(answers)))
     outcome = surefoot("verify a.npz a.npz answers.npy", options)
     assert outcome.code == 2 and message in outcome.err
+
+
+@pytest.mark.parametrize("k", [1, 2, 3])
+@pytest.mark.parametrize("header", [True, False])
+@pytest.mark.parametrize("queries", [[[0], [9]], [[9], [0]]])
+def test_ids_are_told_from_the_header_that_pandas_writes(surefoot, k, header, queries):
+    np.savez("a.npz", train=[[0], [5], [9]], test=queries)
+    nearest = {0: [0, 1, 2], 9: [2, 1, 0]}
+    frame = pytest.importorskip("pandas").DataFrame([nearest[x][:k] for (x,) in queries])
+    frame.to_csv("answers.csv", index=False, header=header)
+    assert recall(surefoot("verify a.npz a.npz answers.csv")) == 1
+
+
+def test_a_hole_in_the_answers_gets_a_remedy_that_works(surefoot):
+    np.savez("a.npz", train=[[0], [5], [9]], test=[[9], [0]])
+    Path("answers.csv").write_text("2,1\n0,\n")
+    assert "is empty. Write -1" in surefoot("verify a.npz a.npz answers.csv").err

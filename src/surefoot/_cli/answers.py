@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +14,9 @@ from surefoot._cli.writers import inert
 from surefoot._errors import BadValueError
 from surefoot.formats import Vectors
 from surefoot.formats._columns import NoSuchColumnError
-from surefoot.formats._detect import is_table
+from surefoot.formats._detect import is_table, is_text_table
 from surefoot.formats._hdf5 import has_array
+from surefoot.formats._layout import AmbiguousHeaderError
 from surefoot.formats._options import Options
 from surefoot.formats._read import read_source
 from surefoot.formats._source import Source
@@ -40,7 +42,7 @@ def read_answers(argument: str, data: Vectors, queries: Vectors) -> NDArray[np.i
 def _from_matrix(
     source: Source, options: Options, data: Vectors, queries: Vectors
 ) -> tuple[NDArray[np.int64], int]:
-    values = read_source(source, options).rows
+    values = _read_matrix(source, options, queries)
     whole = values.dtype.kind in "iu" or (
         values.dtype.kind == "f" and np.all((np.abs(values) <= 2**53) & (values == values.round()))
     )
@@ -61,6 +63,19 @@ def _from_matrix(
     by_position = has_array(source, "train_ids")
     positions = positions_of(replace(data, ids=None) if by_position else data, ids)
     return positions, int(np.sum((positions == NO_ROW) & (ids >= 0)))
+
+
+def _read_matrix(source: Source, options: Options, queries: Vectors) -> NDArray[Any]:
+    """Ids look just like pandas' header of 0, 1, 2, so the number of queries tells them apart."""
+    try:
+        values = read_source(source, options).rows
+    except AmbiguousHeaderError:
+        values = read_source(source, replace(options, header=0)).rows
+    expected = (len(queries.rows), len(queries.rows) + len(queries.skipped))
+    one_too_many = len(values) not in expected and len(values) - 1 in expected
+    if one_too_many and is_text_table(source) and (values[0] == range(values.shape[1])).all():
+        return values[1:]
+    return values
 
 
 def _from_pairs(

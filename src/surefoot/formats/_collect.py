@@ -39,13 +39,17 @@ class Collector:
         if not complete.all():
             self._first_problem = self._first_problem or problem(int(complete.argmin()))
             if not self._options.skip_incomplete:
-                raise self._source.error(
-                    f"{self._first_problem}. Correct it, choose other columns with "
-                    f"{self._options.spell('columns')}, or leave such rows out with "
-                    f"{self._options.spell('skip_incomplete')}"
-                )
+                raise self._source.error(f"{self._first_problem}. {self._remedy()}")
             rows = rows[complete]
         self._keep(rows, labels, complete)
+
+    def _remedy(self) -> str:
+        if self._options.role == "answers":  # No option applies to these.
+            return "Write -1 where there is no answer"
+        return (
+            f"Correct it, choose other columns with {self._options.spell('columns')}, or leave "
+            f"such rows out with {self._options.spell('skip_incomplete')}"
+        )
 
     def add_complete(self, rows: NDArray[Any], labels: Sequence[str] | None) -> None:
         """Add a block that is known to have nothing wrong with it."""

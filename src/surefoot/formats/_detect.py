@@ -74,6 +74,10 @@ def is_table(source: Source) -> bool:
     return reader_for(source) in (read_table, read_arrow)
 
 
+def is_text_table(source: Source) -> bool:
+    return reader_for(source) is read_table
+
+
 def is_index(source: Source) -> bool:
     return reader_for(source) in (read_faiss, read_saved_index)
 

@@ -5,6 +5,7 @@ from collections import Counter
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
+from surefoot._errors import BadValueError
 from surefoot.formats._cells import Cell, classify
 from surefoot.formats._columns import simplify
 from surefoot.formats._options import Options
@@ -16,6 +17,10 @@ _T = TypeVar("_T")
 # In order of preference. A space stands for any run of white space.
 _DELIMITERS = ("\t", ";", ",", "|", " ")
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
+
+
+class AmbiguousHeaderError(BadValueError):
+    """The first line may as well be a row."""
 
 
 class Layout(NamedTuple):
@@ -194,9 +199,9 @@ class _Guess:
         if len(positions) == 2 or _counts_from(below[0], positions) is not None:
             return False
         option = self.options.spell("header")
-        raise self.source.error(
-            f"line {row.line} counts {first}, {first + 1}, {first + 2}, so it may be a header or "
-            f"a row. Set {option} to {row.line} for a header, or to 0 for none"
+        raise AmbiguousHeaderError(
+            f"{self.source.name}: line {row.line} counts {first}, {first + 1}, {first + 2}, so it "
+            f"may be a header or a row. Set {option} to {row.line} for a header, or to 0 for none"
         )
 
 
