@@ -216,6 +216,13 @@ def test_skipped_rows_do_not_renumber_the_others(surefoot):
     assert named.rows[0] == ["a", "1", "c", "5.0"]
 
 
+@pytest.mark.parametrize(("text", "last"), [("a\nb\nc\n\n \n", "c"), ("a\nb\n\n\n", "")])
+def test_blank_lines_after_the_labels(surefoot, text, last):
+    Path("names.txt").write_text(text)
+    rows = surefoot("knn points.csv -k 1 --labels names.txt").rows
+    assert [row[0] for row in rows] == ["a", "b", last]
+
+
 @pytest.mark.parametrize("options", ["", "--columns latitude,longitude", "--columns 2,3"])
 def test_degrees_give_kilometres(surefoot, options):
     query, _, neighbour, km = surefoot(
@@ -273,6 +280,7 @@ def test_a_saved_index_keeps_its_metric_ids_and_names(surefoot):
         ("points.csv -k 1 --id-column nmae", "The columns are name, x, y"),
         ("data.npy -k 1 --id-column name", "--labels"),
         ("data.npy -k 1 --labels points.csv", "has 4 labels, but data.npy has 40 rows"),
+        ("data.npy -k 1 --labels queries.npy", "--labels takes lines of text, or a table"),
         ("data.npy -k 1 --query-columns 0", "need a QUERIES file"),
         ("data.npy -k 1 --degrees", "need two columns"),
         ("cities.csv -k 1 --degrees --metric cosine", "rules out --metric cosine"),

@@ -16,7 +16,7 @@ from surefoot._cli.messages import count, say
 from surefoot._cli.progress import progress_bar
 from surefoot._errors import BadValueError
 from surefoot.formats import Vectors
-from surefoot.formats._detect import is_index, is_table
+from surefoot.formats._detect import is_index, is_table, names_its_format
 from surefoot.formats._options import Options
 from surefoot.formats._read import read_source
 from surefoot.formats._records import DelimitedText
@@ -157,24 +157,34 @@ def _queries(
 
 
 def _labels(args: argparse.Namespace, options: Options, data: Vectors) -> tuple[str, ...]:
+    rows = len(data.rows) + len(data.skipped)
     with opened(args.labels, options) as (source, options):
         if args.id_column is None:
-            text = DelimitedText(source, options)
-            labels, notes = [line.strip() for line in text.lines()], text.notes
+            labels, notes = _lines_as_labels(source, options, rows)
         elif is_table(source):
             table = text_column(source, options, args.id_column)
             labels, notes = list(table.labels or ()), list(table.notes)
         else:
             raise source.error("--id-column needs a table, but this file is a matrix of numbers")
     _announce(args.labels, count(len(labels), "label"), notes)
-    if len(labels) != len(data.rows) + len(data.skipped):
+    if len(labels) != rows:
         hint = "" if args.id_column else ". If it is a table, choose a column with --id-column"
         raise BadValueError(
             f"{args.labels} has {count(len(labels), 'label')}, but {args.data} has "
-            f"{count(len(data.rows) + len(data.skipped), 'row')}{hint}"
+            f"{count(rows, 'row')}{hint}"
         )
     skipped = set(data.skipped.tolist())
     return tuple(label for row, label in enumerate(labels) if row not in skipped)
+
+
+def _lines_as_labels(source: Source, options: Options, rows: int) -> tuple[list[str], list[str]]:
+    """The labels, and notes on how they were read."""
+    if names_its_format(source):
+        raise source.error("--labels takes lines of text, or a table and its --id-column")
+    text = DelimitedText(source, options)
+    labels = [line.strip() for line in text.lines()]
+    # Editors leave blank lines at the end, but a row's own label may be blank too.
+    return (labels if any(labels[rows:]) else labels[:rows]), text.notes
 
 
 def text_column(source: Source, options: Options, column: str) -> Vectors:

@@ -17,6 +17,7 @@ from surefoot.formats._vectors import Vectors
 
 Reader = Callable[[Source, Options], Vectors]
 
+_HEAD_BYTES = 32
 _BY_CONTENT: tuple[tuple[tuple[bytes, ...], Reader], ...] = (
     ((b"\x93NUMPY",), read_npy),
     ((b"PK\3\4", b"PK\5\6"), read_npz),
@@ -49,7 +50,7 @@ _REFUSED = {
 
 
 def reader_for(source: Source) -> Reader:
-    head = source.bytes_at(0, 32)
+    head = source.bytes_at(0, _HEAD_BYTES)
     # These begin with a count, which may look like anything, so only a long mark overrules them.
     if source.suffix in (*_binary.VECS, *_binary.BIN) and not head.startswith(b"version https"):
         return _binary.read_vecs if source.suffix in _binary.VECS else _binary.read_bin
@@ -84,3 +85,9 @@ def is_index(source: Source) -> bool:
 
 def has_named_arrays(source: Source) -> bool:
     return reader_for(source) in (read_npz, read_hdf5)
+
+
+def names_its_format(source: Source) -> bool:
+    """Whether the file begins with the mark of a binary format."""
+    head = source.bytes_at(0, _HEAD_BYTES)
+    return any(head.startswith(marks) for marks, _ in _BY_CONTENT)
