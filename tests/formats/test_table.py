@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from surefoot._errors import BadValueError
+from surefoot._errors import BadTypeError, BadValueError
 from surefoot.formats import _blocks, _cells, _records, _table, read
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
@@ -201,6 +201,22 @@ def test_a_faulty_cell_is_named(read_text, cell, row, header):
 def test_refusals(read_text, text, options, message):
     with pytest.raises(BadValueError, match=message):
         read_text(text, **options)
+
+
+@pytest.mark.parametrize("option", ["header", "delimiter", "decimal", "encoding", "array"])
+def test_an_option_of_the_wrong_type_is_named(read_text, option):
+    with pytest.raises(BadTypeError, match=f"`{option}` must be"):
+        read_text(CLEAN, **{option: ["infer"]})
+
+
+def test_an_open_file_is_not_a_path():
+    with pytest.raises(BadTypeError, match="must be a file's name, not StringIO"):
+        read(io.StringIO(CLEAN))
+
+
+@pytest.mark.parametrize("columns", ["y", 1, np.int64(1), np.array([1]), iter(["y"])])
+def test_one_column_or_any_iterable(read_text, columns):
+    assert read_text(CLEAN, columns=columns).columns == ("y",)
 
 
 def test_an_index_that_no_name_gives_away_is_pointed_out(read_text):

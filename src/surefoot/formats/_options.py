@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Literal
 
-from surefoot._errors import BadValueError
+from surefoot._errors import BadTypeError, BadValueError
 from surefoot.formats._cells import MARKS
 from surefoot.formats._source import Source
 from surefoot.formats._vectors import Vectors
@@ -44,6 +45,11 @@ class Options:
 
     def check(self) -> None:
         """Raise if an option has a value that could suit no file."""
+        for option in ("array", "encoding", "delimiter", "decimal"):
+            if not isinstance(value := getattr(self, option), str | None):
+                raise BadTypeError(f"{self.spell(option)} must be a string, not {value!r}")
+        if not isinstance(self.header, Real | None):
+            raise BadTypeError(f"{self.spell('header')} must be a line number, not {self.header!r}")
         if self.decimal not in (None, *MARKS):
             raise BadValueError(f"{self.spell('decimal')} is '.' or ',', not {self.decimal!r}")
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):

@@ -1,7 +1,7 @@
 """Calls a file's reader, and applies the options that all formats share."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -53,12 +53,8 @@ def read(
         ImportError: The format needs h5py or pyarrow.
         OSError: The file cannot be opened.
     """
-    if isinstance(columns, str | int):
-        columns = [columns]
-    if columns is not None and not len(columns):
-        raise BadValueError("`columns` is empty")
     options = Options(
-        columns=None if columns is None else list(columns),
+        columns=None if columns is None else _column_list(columns),
         id_column=id_column,
         skip_incomplete=skip_incomplete,
         array=array,
@@ -69,6 +65,14 @@ def read(
     )
     with open_source(path) as source:
         return read_source(source, options)
+
+
+def _column_list(columns: Sequence[str | int]) -> list[str | int]:
+    if isinstance(columns, str) or not isinstance(columns, Iterable):
+        return [columns]
+    if not (listed := list(columns)):
+        raise BadValueError("`columns` is empty")
+    return listed
 
 
 def read_source(source: Source, options: Options) -> Vectors:

@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from surefoot._errors import BadValueError
+from surefoot._storage.atomic import path_name
 
 _UNPACKERS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
@@ -73,7 +74,7 @@ class Source:
 @contextmanager
 def open_source(path: str | os.PathLike[str]) -> Iterator[Source]:
     """Open `path`. A pipe or a compressed file is first copied to a nameless temporary file."""
-    name = os.fspath(path)
+    name = path_name(path)
     pure = PurePath(name.lower())
     unpacker = _UNPACKERS.get(pure.suffix)
     suffix = PurePath(pure.stem).suffix if unpacker else pure.suffix
