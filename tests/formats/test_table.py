@@ -1,6 +1,7 @@
 """Tables as people save them give the clean table's numbers, or a message naming the cause."""
 
 import csv
+import gzip
 import io
 from unittest import mock
 
@@ -40,6 +41,9 @@ SAME = {
     "bars": CLEAN.replace(",", "|"),
     "aligned with spaces": CLEAN.replace(",", "   "),
     "numpy.savetxt": "# " + CLEAN.replace(",", " "),
+    "quotes between spaces": '"a b" "x" "y"\n"p q" 1234.5 "-2.25"\n"" 3 40000\nr 0.5 6\n',
+    "byte-order mark before Windows-1252": b"\xef\xbb\xbf"
+    + "x,y,name\n1234.5,-2.25,Zoë\n3,40000,b\n0.5,6,c\n".encode("cp1252"),
     "byte-order mark": "\ufeff" + CLEAN,
     "UTF-16": NAMED.encode("utf-16"),
     "UTF-16 without a mark": NAMED.encode("utf-16-be"),
@@ -178,6 +182,9 @@ def test_a_faulty_cell_is_named(read_text, cell, row, header):
         ('x,a\n1,"b\n2,"c\n3,d\n', {}, "line 2 opens a quote"),
         ('x,a\n1,b\n2,"c', {}, "line 3 opens a quote"),
         ("x;y\n1.5;2\n3;4,5\n", {}, "line 2, column 'x' holds '1.5', but line 3, column 'y'"),
+        ('v\n"(1,2)"\n"(3,4)"\n', {}, "line 2, column 'v' .* may be a pair or a negative"),
+        ('"x" "y" "z"\n"1" 1.5 2 3\n"2" 4 5 6\n', {}, "may lack a name for the first column"),
+        (gzip.compress(CLEAN.encode(), mtime=0), {}, "compressed; unpack it first"),
         ("x,y\n", {}, "no rows below the header"),
         ("\n\n", {}, "blank lines"),
         ("a,b\nc,d\n", {}, "no column of numbers"),
@@ -234,7 +241,10 @@ def test_columns_come_in_the_order_asked_for(read_text):
     assert read_text(text, columns=["D", "0-1", 2]).rows.tolist() == [[5, 1, 2, 3]]
 
 
-@pytest.mark.parametrize("cell", ['"[{}, {}]"', "[{} {}]", '"{{{},{}}}"', '"[ {}\n {}]"'])
+@pytest.mark.parametrize(
+    "cell",
+    ['"[{}, {}]"', '"[np.float32({}), np.float64({})]"', "[{} {}]", '"{{{},{}}}"', '"[ {}\n {}]"'],
+)
 def test_a_vector_in_one_cell(read_text, cell):
     text = "n,embedding\n" + "".join(f"5,{cell.format(*row)}\n" for row in ROWS)
     assert_array_equal(read_text(text).rows, ROWS)

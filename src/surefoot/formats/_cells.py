@@ -30,7 +30,9 @@ _MISSING = re.compile(
 # A quick test for most of the cells that `classify` calls text.
 is_word = re.compile(rf"(?=[^\W\d])(?!(?:{_MISSING.pattern})\s*\Z)", re.IGNORECASE).match
 _QUANTITY = re.compile(r"-?[$€£¥₹] ?-?[\d.,]+|-?[\d., \xa0\u202f]+[$€£¥₹%]")
-_LIST = re.compile(r"(?s)[\[{]\s*(?:[-+.\d]|nan).*[\]}]")
+_LIST = re.compile(r"(?s)[\[{]\s*(?:[-+.\d]|nan|np\.).*[\]}]")
+# How NumPy 2 prints its scalars inside a Python list.
+_NUMPY_SCALAR = re.compile(r"np\.(?:float|u?int)\d+\(([^()]*)\)")
 # The typographic minus, full-width forms, and the spaces and apostrophes that group digits.
 _TO_ASCII = {
     **{code: code - 0xFEE0 for code in range(0xFF0B, 0xFF1A)},
@@ -127,4 +129,5 @@ def list_items(cell: str) -> list[str]:
     text = cell.strip()
     if not _LIST.fullmatch(text):
         return []
-    return text[1:-1].split(",") if "," in text else text[1:-1].split()
+    items = _NUMPY_SCALAR.sub(r"\1", text[1:-1])
+    return items.split(",") if "," in items else items.split()

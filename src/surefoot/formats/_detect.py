@@ -42,6 +42,9 @@ _REFUSED = {
         "array with numpy.save instead"
     ),
     (b"\xba\x16\x4f\x2f",): "this is a whole fastText model; use the .vec file that goes with it",
+    (b"\x1f\x8b\x08", b"BZh91AY", b"\xfd7zXZ\0", b"\x28\xb5\x2f\xfd"): (
+        "this is compressed; unpack it first. Only names that end in .gz, .bz2 or .xz are unpacked"
+    ),
     (b"\xd0\xcf\x11\xe0",): "this is an Excel workbook; save it as CSV",
     (b"version https://git-lfs",): "this is a Git LFS pointer; fetch the file with `git lfs pull`",
     (b"<!DOCTYPE", b"<!doctype", b"<html"): "this is a web page, perhaps from a failed download",

@@ -30,6 +30,7 @@ _LONGEST_LINE = 1 << 23
 PIECE_CHARACTERS = 1 << 18
 _SAMPLE_LINES = 200
 _SAMPLE_CHARACTERS = 1 << 17
+_SPACED_CELL = re.compile(r'"((?:[^"]|"")*+)"(?!\S)|(\S+)')
 
 
 class DelimitedText:
@@ -45,11 +46,13 @@ class DelimitedText:
 
     @contextmanager
     def _opened(self) -> Iterator[TextIO]:
-        self.source.file.seek(0)
+        # UTF-8's mark is no text even where later bytes turn out to be in another encoding.
+        start = len(codecs.BOM_UTF8) if self.source.bytes_at(0, 3) == codecs.BOM_UTF8 else 0
+        self.source.file.seek(start)
         text = io.TextIOWrapper(self.source.file, self.encoding, newline="")
         try:
             if text.read(1) != "\ufeff":
-                text.seek(0)
+                text.seek(start)
             yield text
         except UnicodeError as error:
             raise self.source.error(
@@ -131,8 +134,8 @@ class DelimitedText:
         if len(re.findall(rb"[\0-\x08\x0e-\x19]", head)) > max(2, len(head) // 25):
             raise self.source.error(
                 "this is not text, nor a binary format that surefoot knows. Formats that do not "
-                "name themselves need their suffix: .fvecs, .bvecs, .ivecs, .fbin, .u8bin, "
-                ".i8bin or .ibin"
+                "name themselves need their suffix: .fvecs, .bvecs, .ivecs, .fbin, .f16bin, "
+                ".u8bin, .i8bin or .ibin"
             )
         decoder = codecs.getincrementaldecoder("utf-8")()
         self.source.file.seek(0)
@@ -166,7 +169,10 @@ def split(lines: Iterable[str], delimiter: str) -> Iterator[Record]:
 
 def _split_on_spaces(line: str) -> list[str]:
     # numpy.savetxt writes its header after "# ".
-    return line.removeprefix("# ").split()
+    line = line.removeprefix("# ")
+    if '"' not in line:
+        return line.split()
+    return [bare or quoted.replace('""', '"') for quoted, bare in _SPACED_CELL.findall(line)]
 
 
 def is_blank(cells: list[str]) -> bool:

@@ -154,14 +154,19 @@ class _Table:
                 f"{layout.width if too_long else layout.least_width:,}"
             )
             if too_long or not self.options.skip_incomplete:
-                cause = (
-                    f"A cell may hold an unquoted {self.delimiter!r}"
-                    if too_long
-                    else f"It reads {self.delimiter.join(cells)[:40]!r}; the file may be cut short"
-                )
+                cause = self._cause_of_length(line, cells)
                 raise self.source.error(f"rows of unequal length: {problem}. {cause}")
         cells[:] = cells[: layout.width] + [""] * (layout.width - len(cells))
         return problem
+
+    def _cause_of_length(self, line: int, cells: list[str]) -> str:
+        layout = self.layout
+        if len(cells) < layout.width:
+            return f"It reads {self.delimiter.join(cells)[:40]!r}; the file may be cut short"
+        cause = f"A cell may hold an unquoted {self.delimiter!r}"
+        if layout.names and (line, len(cells)) == (layout.line + 1, layout.width + 1):
+            cause += ", or the header may lack a name for the first column, as R writes it"
+        return cause
 
     def _choose(self, blocks: Iterable[Block]) -> Choice:
         """Choose columns by what these blocks hold, which is left in `self.census`."""
@@ -208,6 +213,11 @@ class _Table:
             raise self.source.error(
                 f"decimal marks differ: {self._show(point)}, but {self._show(comma)}. "
                 f"Correct one. {remedy}"
+            )
+        if comma and self.delimiter == "," and comma.cell.strip().startswith("("):
+            raise self.source.error(
+                f"{self._show(comma)}, which may be a pair or a negative number. Write a vector in "
+                f"square brackets, or say that the comma is a decimal mark with {option}"
             )
         if comma:
             return ",", ["numbers have a decimal comma"]
