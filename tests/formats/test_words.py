@@ -43,6 +43,17 @@ def test_words_in_another_encoding(tmp_path):
     assert read_bytes(tmp_path, "a.vec", content, encoding="cp1251").labels == ("мир", "люди")
 
 
+@pytest.mark.parametrize("name", ["a.vec", "a.txt"])
+@pytest.mark.parametrize("header", ["", "2 2\n"])
+@pytest.mark.parametrize(
+    ("encoding", "ending"), [("utf-16", "\r\n"), ("utf-32", "\n"), ("utf-8", "\r")]
+)
+def test_wide_encodings_and_other_line_ends(tmp_path, name, header, encoding, ending):
+    content = f"{header}мир 1 2\nö 3 4\n".replace("\n", ending).encode(encoding)
+    vectors = read_bytes(tmp_path, name, content)
+    assert vectors.labels == ("мир", "ö") and vectors.rows.tolist() == [[1, 2], [3, 4]]
+
+
 def test_skipping_keeps_words_with_their_rows(tmp_path):
     vectors = read_bytes(tmp_path, "a.vec", b"a 1 2\nb nan 4\nc 5 6\n", skip_incomplete=True)
     assert vectors.labels == ("a", "c") and vectors.rows.tolist() == [[1, 2], [5, 6]]

@@ -125,9 +125,8 @@ class DelimitedText:
 
     def _find_encoding(self) -> str:
         head = self.source.bytes_at(0, 4096)
-        for mark, encoding in _MARKED:
-            if head.startswith(mark):
-                return encoding
+        if encoding := marked_encoding(head):
+            return encoding
         even, odd = head[::2].count(0), head[1::2].count(0)
         if max(even, odd) * 4 > len(head) and min(even, odd) * 50 < len(head):
             return "utf-16-be" if even > odd else "utf-16-le"
@@ -150,6 +149,11 @@ class DelimitedText:
             )
             return "cp1252"
         return "utf-8"
+
+
+def marked_encoding(head: bytes) -> str | None:
+    """UTF-16 or UTF-32, if these first bytes of a file are the byte-order mark of one."""
+    return next((encoding for mark, encoding in _MARKED if head.startswith(mark)), None)
 
 
 def split(lines: Iterable[str], delimiter: str) -> Iterator[Record]:

@@ -2,13 +2,16 @@
 
 import codecs
 import re
+import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 
 from surefoot._progress import advance
 from surefoot.formats._options import Options
+from surefoot.formats._records import DelimitedText, marked_encoding
 from surefoot.formats._source import Source
 from surefoot.formats._spool import Spool, block_rows
 from surefoot.formats._vectors import Vectors
@@ -22,14 +25,15 @@ _LONGEST_WORD = 1 << 12
 
 
 def has_header(source: Source) -> bool:
-    return _HEADER.match(source.bytes_at(0, 64)) is not None
+    return _HEADER.match(_sample(source)) is not None
 
 
 def looks_like_words(source: Source) -> bool:
     """Whether a text file of no telling suffix has a word and then numbers on each line."""
-    lines = source.bytes_at(0, _SAMPLE_BYTES).split(b"\n", 20)[:20]
+    sample = _sample(source)
+    lines = sample.split(b"\n", 20)[:20]
     rows = [tokens for line in lines if (tokens := line.split())]
-    header = _HEADER.match(source.bytes_at(0, 64))
+    header = _HEADER.match(sample)
     if header and len(rows) > 1:
         return int(header[2]) > 1 and len(rows[1]) == int(header[2]) + 1
     return (
@@ -42,8 +46,27 @@ def looks_like_words(source: Source) -> bool:
     )
 
 
+def _sample(source: Source) -> bytes:
+    """The first bytes, made to have one-byte spaces and to end their lines in LF."""
+    sample = source.bytes_at(0, _SAMPLE_BYTES)
+    if encoding := marked_encoding(sample):
+        sample = sample.decode(encoding, "ignore").encode()
+    return sample if b"\n" in sample else sample.replace(b"\r", b"\n")
+
+
 def read_words(source: Source, options: Options) -> Vectors:
-    header = _HEADER.match(source.bytes_at(0, 64))
+    if _sample(source) == source.bytes_at(0, _SAMPLE_BYTES):
+        return _read_bytes(source, options)
+    # UTF-16, which Windows PowerShell writes, or lines that end in CR.
+    text = DelimitedText(source, options)
+    with tempfile.TemporaryFile() as copy:
+        copy.writelines(line.rstrip("\r\n").encode() + b"\n" for line in text.lines())
+        vectors = _read_bytes(Source(source.name, "", copy), replace(options, encoding=None))
+    return replace(vectors, notes=tuple(text.notes))
+
+
+def _read_bytes(source: Source, options: Options) -> Vectors:
+    header = _HEADER.match(_sample(source))
     if header is None:
         return _read_text(source, options, None, None)
     count, width = int(header[1]), int(header[2])
