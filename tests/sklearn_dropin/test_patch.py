@@ -323,7 +323,12 @@ def test_running_a_module(tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["missing.py"], "no file missing.py"), (["--device", "cuda:99", __file__], "cuda:99")],
+    [
+        (["missing.py"], "no file missing.py"),
+        (["--", "missing.py"], "no file missing.py"),
+        (["-m", "missing.job"], "no module missing.job"),
+        (["--device", "cuda:99", __file__], "cuda:99"),
+    ],
 )
 def test_bad_command_lines(arguments, message):
     run = run_module(*arguments)

@@ -1,6 +1,7 @@
 """`python -m surefoot.sklearn script.py`: run a program under the patch."""
 
 import argparse
+import importlib.util
 import os
 import runpy
 import sys
@@ -26,10 +27,15 @@ def main() -> None:
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
     args = parser.parse_args()
     command = (args.module or []) + args.script
+    if command[:1] == ["--"]:
+        del command[0]
     if not command:
         parser.error("name a script, or a module with -m")
     if not args.module and not os.path.exists(command[0]):
         parser.error(f"there is no file {command[0]}")
+    # Only the outermost package, since finding a module within one would run it.
+    if args.module and not importlib.util.find_spec(command[0].partition(".")[0]):
+        parser.error(f"there is no module {command[0]}")
     try:
         patch(args.device, force=args.force)
     except SurefootError as error:

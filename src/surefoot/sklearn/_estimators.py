@@ -57,6 +57,15 @@ class _Searcher:
     def declines(self, search: Search) -> bool:
         estimator = search.estimator
         reason = _why_not(estimator, search.unsupported() or search.tree_disagrees())
+        if (
+            np.size(search.radius) > 1
+            and estimator._tree is None
+            and not unsupported_fit(estimator)
+        ):
+            raise BadValueError(
+                "a radius for each query needs one of scikit-learn's trees; fit with "
+                "algorithm='ball_tree' or 'kd_tree'"
+            )
         if reason:
             log.info("%s: left to scikit-learn, as %s", search, reason)
             self.report = SearchReport("scikit-learn", reason, "float64", math.nan, 0, 0)
