@@ -164,3 +164,8 @@ def test_all_gpus_share_the_rows(monkeypatch):
 @pytest.mark.gpu
 def test_a_gpu_program():
     check_a_gpu_program(sf.devices()[0].name)
+
+
+def test_only_its_own_indexes_move_between_devices():
+    with pytest.raises(RuntimeError, match=r"builtins\.object is not supported"):
+        faiss.index_gpu_to_cpu(object())

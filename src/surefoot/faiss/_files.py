@@ -21,7 +21,7 @@ from surefoot.faiss._indexes import (
     IndexIDMap,
     IndexIDMap2,
 )
-from surefoot.faiss._missing import not_flat
+from surefoot.faiss._missing import full_name, not_flat
 from surefoot.formats._faiss import parse_flat_index
 from surefoot.formats._source import Source
 
@@ -97,7 +97,7 @@ def _write(index: Index, file: IO[bytes]) -> None:
         for block in index._rows.blocks():
             file.write(np.ascontiguousarray(block, "<f4").data)
     else:
-        raise not_flat(f"{type(index).__module__}.{type(index).__name__}")
+        raise not_flat(full_name(index))
 
 
 def _header(kind: bytes, index: Index) -> bytes:

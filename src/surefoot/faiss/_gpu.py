@@ -6,6 +6,7 @@ from typing import Any
 from surefoot._devices.discovery import gpus
 from surefoot.faiss._conventions import FaissError
 from surefoot.faiss._indexes import Index, IndexFlatIP, IndexFlatL2
+from surefoot.faiss._missing import full_name, not_flat
 
 
 class StandardGpuResources:
@@ -41,18 +42,24 @@ def get_num_gpus() -> int:
 
 def index_cpu_to_gpu(resources: Any, device: int, index: Index, options: Any = None) -> Index:
     """A copy on the GPU with this place among those of `surefoot.devices()`."""
-    return index._clone(_gpu(device))
+    return _copy_to(_gpu(device), index)
 
 
 def index_cpu_to_all_gpus(index: Index, co: Any = None, ngpu: int = -1) -> Index:
     """A copy that is shared out among every GPU, or the first `ngpu`."""
     count = get_num_gpus() if ngpu == -1 else ngpu
-    return index._clone(",".join(_gpu(number) for number in range(max(1, count))))
+    return _copy_to(",".join(_gpu(number) for number in range(max(1, count))), index)
 
 
 def index_gpu_to_cpu(index: Index) -> Index:
     """A copy on the CPU."""
-    return index._clone("cpu")
+    return _copy_to("cpu", index)
+
+
+def _copy_to(device: str, index: Index) -> Index:
+    if not isinstance(index, Index):
+        raise not_flat(full_name(index))
+    return index._clone(device)
 
 
 def _gpu(number: int) -> str:

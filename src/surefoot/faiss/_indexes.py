@@ -25,7 +25,7 @@ from surefoot.faiss._conventions import (
     padded,
     rounded,
 )
-from surefoot.faiss._missing import not_flat
+from surefoot.faiss._missing import full_name, not_flat
 from surefoot.faiss._rows import Rows
 from surefoot.faiss._selectors import IDSelector, IDSelectorBatch, SearchParameters, selected
 
@@ -310,7 +310,7 @@ class IndexIDMap(Index):
 
     def __init__(self, index: IndexFlat) -> None:
         if not isinstance(index, IndexFlat):
-            raise not_flat(f"an id map around {type(index).__module__}.{type(index).__name__}")
+            raise not_flat(f"an id map around {full_name(index)}")
         if index.ntotal:
             raise FaissError("the index must be empty on input")
         self.index = index

@@ -14,6 +14,11 @@ def not_flat(what: str) -> FaissError:
     )
 
 
+def full_name(value: object) -> str:
+    """Its class with the module, which tells FAISS's own classes from their namesakes here."""
+    return f"{type(value).__module__}.{type(value).__name__}"
+
+
 @functools.cache
 def attribute(name: str) -> type:
     """Other index types can be named, as in annotations and `isinstance`, but not built."""

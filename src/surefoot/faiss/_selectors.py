@@ -10,6 +10,7 @@ import numpy as np
 from surefoot._arrays import HostArray
 from surefoot._errors import BadTypeError
 from surefoot.faiss._conventions import ShapeError, as_keys
+from surefoot.faiss._missing import full_name
 
 
 class IDSelector(ABC):
@@ -27,8 +28,7 @@ class SearchParameters:
 
 def selected(selector: Any, ids: HostArray) -> HostArray:
     if not isinstance(selector, IDSelector):
-        kind = f"{type(selector).__module__}.{type(selector).__name__}"
-        raise BadTypeError(f"the selector must be one of surefoot.faiss, not {kind}")
+        raise BadTypeError(f"the selector must be one of surefoot.faiss, not {full_name(selector)}")
     return selector._mask(ids)
 
 
