@@ -219,7 +219,7 @@ def test_skipped_rows_do_not_renumber_the_others(surefoot):
 @pytest.mark.parametrize(("text", "last"), [("a\nb\nc\n\n \n", "c"), ("a\nb\n\n\n", "")])
 def test_blank_lines_after_the_labels(surefoot, text, last):
     Path("names.txt").write_text(text)
-    rows = surefoot("knn points.csv -k 1 --labels names.txt").rows
+    rows = surefoot("knn points.csv -k 1 --columns x,y --labels names.txt").rows
     assert [row[0] for row in rows] == ["a", "b", last]
 
 

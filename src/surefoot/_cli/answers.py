@@ -30,7 +30,7 @@ def read_answers(argument: str, data: Vectors, queries: Vectors) -> NDArray[np.i
     with opened(argument, Options(role="answers")) as (source, options):
         found = None
         if is_table(source):
-            with suppress(NoSuchColumnError):
+            with suppress(NoSuchColumnError, AmbiguousHeaderError):
                 found = _from_pairs(source, options, data, queries)
         positions, unknown = found or _from_matrix(source, options, data, queries)
     say(f"{argument}: up to {count(positions.shape[1], 'answer')} for each query")
