@@ -1,6 +1,7 @@
 """Tables as people save them give the clean table's numbers, or a message naming the cause."""
 
 import csv
+import gzip
 import io
 from unittest import mock
 
@@ -10,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from surefoot._errors import BadValueError
-from surefoot.formats import _records, read
+from surefoot._errors import BadTypeError, BadValueError
+from surefoot.formats import _blocks, _cells, _records, _table, read
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 
@@ -40,6 +41,9 @@ SAME = {
     "bars": CLEAN.replace(",", "|"),
     "aligned with spaces": CLEAN.replace(",", "   "),
     "numpy.savetxt": "# " + CLEAN.replace(",", " "),
+    "quotes between spaces": '"a b" "x" "y"\n"p q" 1234.5 "-2.25"\n"" 3 40000\nr 0.5 6\n',
+    "byte-order mark before Windows-1252": b"\xef\xbb\xbf"
+    + "x,y,name\n1234.5,-2.25,Zoë\n3,40000,b\n0.5,6,c\n".encode("cp1252"),
     "byte-order mark": "\ufeff" + CLEAN,
     "UTF-16": NAMED.encode("utf-16"),
     "UTF-16 without a mark": NAMED.encode("utf-16-be"),
@@ -178,6 +182,9 @@ def test_a_faulty_cell_is_named(read_text, cell, row, header):
         ('x,a\n1,"b\n2,"c\n3,d\n', {}, "line 2 opens a quote"),
         ('x,a\n1,b\n2,"c', {}, "line 3 opens a quote"),
         ("x;y\n1.5;2\n3;4,5\n", {}, "line 2, column 'x' holds '1.5', but line 3, column 'y'"),
+        ('v\n"(1,2)"\n"(3,4)"\n', {}, "line 2, column 'v' .* may be a pair or a negative"),
+        ('"x" "y" "z"\n"1" 1.5 2 3\n"2" 4 5 6\n', {}, "may lack a name for the first column"),
+        (gzip.compress(CLEAN.encode(), mtime=0), {}, "compressed; unpack it first"),
         ("x,y\n", {}, "no rows below the header"),
         ("\n\n", {}, "blank lines"),
         ("a,b\nc,d\n", {}, "no column of numbers"),
@@ -203,6 +210,22 @@ def test_refusals(read_text, text, options, message):
         read_text(text, **options)
 
 
+@pytest.mark.parametrize("option", ["header", "delimiter", "decimal", "encoding", "array"])
+def test_an_option_of_the_wrong_type_is_named(read_text, option):
+    with pytest.raises(BadTypeError, match=f"`{option}` must be"):
+        read_text(CLEAN, **{option: ["infer"]})
+
+
+def test_an_open_file_is_not_a_path():
+    with pytest.raises(BadTypeError, match="must be a file's name, not StringIO"):
+        read(io.StringIO(CLEAN))
+
+
+@pytest.mark.parametrize("columns", ["y", 1, np.int64(1), np.array([1]), iter(["y"])])
+def test_one_column_or_any_iterable(read_text, columns):
+    assert read_text(CLEAN, columns=columns).columns == ("y",)
+
+
 def test_an_index_that_no_name_gives_away_is_pointed_out(read_text):
     assert "counts the rows" in read_text("0,1.5\n1,2.5\n2,0.5\n").notes[-1]
     assert "counts the rows" not in read_text("0,1.5\n1,2.5\n3,0.5\n").notes[-1]
@@ -218,7 +241,10 @@ def test_columns_come_in_the_order_asked_for(read_text):
     assert read_text(text, columns=["D", "0-1", 2]).rows.tolist() == [[5, 1, 2, 3]]
 
 
-@pytest.mark.parametrize("cell", ['"[{}, {}]"', "[{} {}]", '"{{{},{}}}"', '"[ {}\n {}]"'])
+@pytest.mark.parametrize(
+    "cell",
+    ['"[{}, {}]"', '"[np.float32({}), np.float64({})]"', "[{} {}]", '"{{{},{}}}"', '"[ {}\n {}]"'],
+)
 def test_a_vector_in_one_cell(read_text, cell):
     text = "n,embedding\n" + "".join(f"5,{cell.format(*row)}\n" for row in ROWS)
     assert_array_equal(read_text(text).rows, ROWS)
@@ -303,3 +329,52 @@ def test_any_text_gives_finite_rows_or_a_message(read_text, text, skip):
         assert "table.csv: " in str(error)
     else:
         assert rows.size and np.isfinite(rows).all()
+
+
+@settings(seeded, max_examples=400)
+@given(
+    st.lists(st.sampled_from(["1", "-2.5", "1.234", "1e3", "a"]), min_size=2, max_size=2),
+    st.lists(
+        st.sampled_from(
+            ["3", ".5", "0,5", "1.234", "1,234", "", "b", "nan", "1e999", "1_0", "\xa07", "8\0"]
+        ),
+        max_size=6,
+    ),
+    st.sampled_from(";\t "),
+    st.booleans(),
+)
+def test_one_pass_gives_what_two_would(read_text, early, late, delimiter, skip):
+    lines = [("x", "y"), early, early, *((early[0], cell) for cell in late)]
+    text = "".join(delimiter.join(cells) + "\n" for cells in lines)
+
+    def outcome():
+        try:
+            vectors = read_text(text, delimiter=delimiter, header=1, skip_incomplete=skip)
+        except BadValueError as error:
+            return str(error)
+        return vectors.rows.tolist(), vectors.notes
+
+    with mock.patch.object(_records, "PIECE_CHARACTERS", 1):
+        quick = outcome()
+        with (
+            mock.patch.object(_table._Table, "read_in_one_pass", return_value=None),
+            mock.patch.object(_blocks.Grid, "of", return_value=None),
+        ):
+            assert outcome() == quick
+
+
+@pytest.mark.parametrize("line", ["n,1.5,2", '"n",1.5,2', "n;1,5;2", "n 1.5 2"])
+def test_plain_numbers_are_read_once(read_text, monkeypatch, line):
+    monkeypatch.setattr(_records, "PIECE_CHARACTERS", 50)
+    monkeypatch.delattr(_table._Table, "read_in_two_passes")
+    vectors = read_text(f"{line}\n" * 100, "table.tsv", id_column=0)
+    assert vectors.rows.tolist() == [[1.5, 2]] * 100 and vectors.labels == ("n",) * 100
+
+
+@pytest.mark.parametrize("cell", ["{}.125", "{}.5", "{}"])
+def test_a_hole_or_three_decimals_do_not_slow_every_cell(read_text, monkeypatch, cell):
+    number = mock.Mock(wraps=_cells.number)
+    monkeypatch.setattr(_cells, "number", number)
+    lines = (f"{cell.format(row % 900 + 1)},{cell.format(7)}\n" for row in range(5000))
+    assert len(read_text(f"x,y\n{''.join(lines)}1,\n", skip_incomplete=True).rows) == 5000
+    assert number.call_count < 500

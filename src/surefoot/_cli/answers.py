@@ -3,18 +3,22 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from surefoot._cli.inputs import count, ids_of, opened, positions_of, say, text_column
+from surefoot._cli.inputs import ids_of, opened, positions_of, text_column
+from surefoot._cli.messages import count, say
 from surefoot._cli.writers import inert
 from surefoot._errors import BadValueError
 from surefoot.formats import Vectors
 from surefoot.formats._columns import NoSuchColumnError
+from surefoot.formats._detect import is_table, is_text_table
 from surefoot.formats._hdf5 import has_array
+from surefoot.formats._layout import AmbiguousHeaderError
 from surefoot.formats._options import Options
-from surefoot.formats._read import is_table, read_source
+from surefoot.formats._read import read_source
 from surefoot.formats._source import Source
 
 # Stands where a tool gave no answer, or one that names no row of the data.
@@ -26,7 +30,7 @@ def read_answers(argument: str, data: Vectors, queries: Vectors) -> NDArray[np.i
     with opened(argument, Options(role="answers")) as (source, options):
         found = None
         if is_table(source):
-            with suppress(NoSuchColumnError):
+            with suppress(NoSuchColumnError, AmbiguousHeaderError):
                 found = _from_pairs(source, options, data, queries)
         positions, unknown = found or _from_matrix(source, options, data, queries)
     say(f"{argument}: up to {count(positions.shape[1], 'answer')} for each query")
@@ -38,7 +42,7 @@ def read_answers(argument: str, data: Vectors, queries: Vectors) -> NDArray[np.i
 def _from_matrix(
     source: Source, options: Options, data: Vectors, queries: Vectors
 ) -> tuple[NDArray[np.int64], int]:
-    values = read_source(source, options).rows
+    values = _read_matrix(source, options, queries)
     whole = values.dtype.kind in "iu" or (
         values.dtype.kind == "f" and np.all((np.abs(values) <= 2**53) & (values == values.round()))
     )
@@ -61,6 +65,19 @@ def _from_matrix(
     return positions, int(np.sum((positions == NO_ROW) & (ids >= 0)))
 
 
+def _read_matrix(source: Source, options: Options, queries: Vectors) -> NDArray[Any]:
+    """Ids look just like pandas' header of 0, 1, 2, so the number of queries tells them apart."""
+    try:
+        values = read_source(source, options).rows
+    except AmbiguousHeaderError:
+        values = read_source(source, replace(options, header=0)).rows
+    expected = (len(queries.rows), len(queries.rows) + len(queries.skipped))
+    one_too_many = len(values) not in expected and len(values) - 1 in expected
+    if one_too_many and is_text_table(source) and (values[0] == range(values.shape[1])).all():
+        return values[1:]
+    return values
+
+
 def _from_pairs(
     source: Source, options: Options, data: Vectors, queries: Vectors
 ) -> tuple[NDArray[np.int64], int]:
@@ -68,15 +85,16 @@ def _from_pairs(
     query_names = text_column(source, options, "query").labels or ()
     try:
         neighbour_names = text_column(source, options, "neighbor").labels or ()
-    except NoSuchColumnError as error:
+    except NoSuchColumnError as error:  # With a column of queries, this is no matrix either.
         raise BadValueError(str(error)) from None
     ranks = np.zeros(len(query_names))
     with suppress(NoSuchColumnError):
         ranks = read_source(source, replace(options, columns=["rank"])).rows[:, 0]
     query = _positions_by_name(source, queries, query_names)
-    for pair in np.flatnonzero(query == NO_ROW)[:1]:
+    if NO_ROW in query:
+        name = query_names[np.argmax(query == NO_ROW)]
         raise source.error(
-            f"no query is named {query_names[pair]!r}. Give the --id-column or --labels that the "
+            f"no query is named {name!r}. Give the --id-column or --labels that the "
             "answers were made with"
         )
     neighbour = _positions_by_name(source, data, neighbour_names)
@@ -97,6 +115,7 @@ def _positions_by_name(source: Source, vectors: Vectors, names: Sequence[str]) -
         lookup[key] = repeated if key in lookup else position
     # Other tools do not guard against formulas.
     found = np.array([lookup.get(it, lookup.get(inert(it), NO_ROW)) for it in names], np.int64)
-    for pair in np.flatnonzero(found == repeated)[:1]:
-        raise source.error(f"several rows are named {names[pair]!r}, so the answer is ambiguous")
+    if repeated in found:
+        name = names[int(np.argmax(found == repeated))]
+        raise source.error(f"several rows are named {name!r}, so the answer is ambiguous")
     return found

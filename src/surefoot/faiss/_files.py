@@ -21,7 +21,7 @@ from surefoot.faiss._indexes import (
     IndexIDMap,
     IndexIDMap2,
 )
-from surefoot.faiss._missing import not_flat
+from surefoot.faiss._missing import full_name, not_flat
 from surefoot.formats._faiss import parse_flat_index
 from surefoot.formats._source import Source
 
@@ -31,6 +31,7 @@ IO_FLAG_MMAP = 0x646F0008
 _FLAT_KINDS = {METRIC_L2: b"IxF2", METRIC_INNER_PRODUCT: b"IxFI"}
 _FLAT_CLASSES = {METRIC_L2: IndexFlatL2, METRIC_INNER_PRODUCT: IndexFlatIP}
 _METRIC_CODES = {name: code for code, name in METRIC_NAMES.items()}
+# What FAISS writes in two fields of the header that it never reads.
 _UNUSED = 1 << 20
 
 
@@ -96,7 +97,7 @@ def _write(index: Index, file: IO[bytes]) -> None:
         for block in index._rows.blocks():
             file.write(np.ascontiguousarray(block, "<f4").data)
     else:
-        raise not_flat(f"{type(index).__module__}.{type(index).__name__}")
+        raise not_flat(full_name(index))
 
 
 def _header(kind: bytes, index: Index) -> bytes:

@@ -57,6 +57,15 @@ class _Searcher:
     def declines(self, search: Search) -> bool:
         estimator = search.estimator
         reason = _why_not(estimator, search.unsupported() or search.tree_disagrees())
+        if (
+            np.size(search.radius) > 1
+            and estimator._tree is None
+            and not unsupported_fit(estimator)
+        ):
+            raise BadValueError(
+                "a radius for each query needs one of scikit-learn's trees; fit with "
+                "algorithm='ball_tree' or 'kd_tree'"
+            )
         if reason:
             log.info("%s: left to scikit-learn, as %s", search, reason)
             self.report = SearchReport("scikit-learn", reason, "float64", math.nan, 0, 0)
@@ -72,16 +81,14 @@ class _Searcher:
 def _why_not(estimator: Any, obstacle: str | None) -> str | None:
     """Why scikit-learn does the search. A named device allows no such reason."""
     device = named_device(estimator.device)
-    if device is None:
-        return (
-            obstacle or (_wants_tree(estimator) and f"algorithm is {estimator.algorithm}") or None
-        )
-    if obstacle:
+    if obstacle and device is not None:
         raise BadValueError(
             f"{device} cannot do this search, as {obstacle}; "
             "device='auto' leaves it to scikit-learn"
         )
-    return None
+    if obstacle:
+        return obstacle
+    return f"algorithm is {estimator.algorithm}" if _wants_tree(estimator) else None
 
 
 def _wants_tree(estimator: Any) -> bool:
