@@ -10,7 +10,7 @@ import surefoot as sf
 from surefoot._backends.wgpu.graph import runner, scalars
 from surefoot._devices import discovery, selection
 from surefoot._errors import DeviceFaultError
-from surefoot._graph.session import Session
+from surefoot._graph.resident import ResidentStep
 from surefoot._loop import loop as loop_module
 
 ONES = np.ones(3, "f")
@@ -46,9 +46,9 @@ def test_nests_inputs_and_going_on(device):
 
 
 def test_going_on_does_not_send_the_state(monkeypatch):
-    loop, sent, advance = sf.Loop(count, loop_device("lavapipe")), [], Session.advance
+    loop, sent, advance = sf.Loop(count, loop_device("lavapipe")), [], ResidentStep.advance
     loop.run(ONES, 5)
-    monkeypatch.setattr(Session, "advance", lambda s, *a: sent.append(a[0]) or advance(s, *a))
+    monkeypatch.setattr(ResidentStep, "advance", lambda s, *a: sent.append(a[0]) or advance(s, *a))
     assert loop.run(None, 5)[0][0] == 11
     assert sent and all(state is None for state in sent)
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from surefoot._graph import tracer
 from surefoot._graph.builder import Builder, Value
 from surefoot._ir import DTYPES, Spec
 from surefoot._loop import nests
+
+OnLeaves = Callable[..., Sequence[Any]]
+"""A step as a function from leaves to leaves."""
 
 
 class Captured:
@@ -37,6 +40,16 @@ class Captured:
         return False
 
 
+class Argument(NamedTuple):
+    """One leaf of what a step is traced with."""
+
+    value: Value
+    example: Any
+    """A host array, or a Python number."""
+    tracked: bool
+    """Whether it is a tensor that requires a gradient."""
+
+
 class Frontend:
     """NumPy's. The other frameworks override it."""
 
@@ -58,15 +71,11 @@ class Frontend:
         return array
 
     def trace(
-        self,
-        function: Callable[..., Sequence[Any]],
-        builder: Builder,
-        values: list[Value],
-        examples: list[Any],
-        tracked: list[bool],
+        self, function: OnLeaves, builder: Builder, arguments: Sequence[Argument]
     ) -> tuple[list[Value], Captured]:
-        """Record a function from leaves to leaves. Examples are host arrays or numbers."""
-        weak = [type(example) in (int, float) for example in examples]
+        """Record the function in the builder, and return its results."""
+        values = [argument.value for argument in arguments]
+        weak = [type(argument.example) in (int, float) for argument in arguments]
         return tracer.trace(function, builder, values, weak), Captured()
 
 
@@ -115,6 +124,11 @@ class Flat:
     def examples(self) -> list[Any]:
         return [a.item() if n else a for a, n in zip(self.arrays, self.numbers, strict=True)]
 
+    def arguments(self, builder: Builder, source: str) -> list[Argument]:
+        """Each array as a new "state" or "input" of a graph."""
+        values = [builder.source(source, spec) for spec in self.specs]
+        return list(map(Argument, values, self.examples, self.tracked))
+
     def holding(self, arrays: Sequence[HostArray]) -> "Flat":
         return replace(self, arrays=list(arrays))
 
@@ -143,3 +157,13 @@ class Flat:
                     f"{len(self.arrays[0]):,}"
                 )
         return len(self.arrays[0]) if self.arrays else None
+
+
+def starting_state(frontend: Frontend, given: Any, last: Flat | None) -> Flat:
+    """A copy of the state that a run is given, or for None the last run's."""
+    if given is not None:
+        state = Flat.of(frontend, given, "state")
+        return state.holding([np.array(array, order="C") for array in state.arrays])
+    if last is None:
+        raise BadValueError("there is no state to go on from: give one to the first run")
+    return last

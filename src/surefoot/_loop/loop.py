@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,12 +20,14 @@ from surefoot._errors import (
     ResultTooLargeError,
 )
 from surefoot._graph.interpreter import host_seconds
-from surefoot._graph.session import NoFloat64Error
+from surefoot._graph.resident import NoFloat64Error
 from surefoot._inputs import as_integer
 from surefoot._locks import Lock
-from surefoot._loop.frontend import Flat, Frontend
-from surefoot._loop.program import Placed, Program, trace
-from surefoot._loop.watch import LoopReport, non_finite_error, progress_bar, turned_non_finite
+from surefoot._loop.frontend import Flat, Frontend, starting_state
+from surefoot._loop.non_finite import non_finite_error, turned_non_finite
+from surefoot._loop.placed import PlacedProgram
+from surefoot._loop.program import Program, check_callable, trace
+from surefoot._loop.progress_bar import progress_bar
 from surefoot._pace import SUBMISSION_SECONDS
 from surefoot._settings import threads
 
@@ -39,6 +41,18 @@ _SECONDS_PER_STATE_BYTE = 20 / 1.6e9
 # `selection` counts work in a search's multiply-adds, of which a core does this many a second.
 _WORK_PER_SECOND = 5e10
 _KEPT_PROGRAMS = 4
+
+
+@dataclass(frozen=True)
+class LoopReport:
+    """Where and how the last run took place."""
+
+    device: str
+    reason: str
+    method: str
+    steps: int
+    """Those that it completed."""
+    seconds: float
 
 
 class Loop:
@@ -61,8 +75,7 @@ class Loop:
         check_finite: bool = True,
         progress: bool = True,
     ) -> None:
-        if not callable(step):
-            raise BadTypeError(f"step must be a function, not {step!r}")
+        check_callable(step, "step")
         if device == "all" or not isinstance(device, str | Device):
             raise BadTypeError(
                 f"a loop runs on one device, such as 'auto' or 'wgpu:0', not on {device!r}; "
@@ -71,7 +84,7 @@ class Loop:
         self._step, self._wanted = step, device
         self._check_finite, self._progress = check_finite, progress
         self._lock = Lock()
-        self._programs: list[Placed] = []
+        self._programs: list[PlacedProgram] = []
         self._placement: Placement | None = None
         self._host_seconds = 0.0
         self._state: Flat | None = None
@@ -88,21 +101,10 @@ class Loop:
         """
         with self._lock:
             started, frontend = time.perf_counter(), self._frontend
-            if state is not None:
-                given = Flat.of(frontend, state, "state")
-                given = given.holding([np.array(array, order="C") for array in given.arrays])
-            elif self._state is not None:
-                given = self._state
-            else:
-                raise BadValueError("there is no state to go on from: give one to the first run")
+            given = starting_state(frontend, state, self._state)
             xs = Flat.of(frontend, inputs, "inputs")
             steps = _step_count(steps, xs)
-            x = (
-                xs.at(0)
-                if steps
-                else xs.holding([np.zeros(a.shape[1:], a.dtype) for a in xs.arrays])
-            )
-            placed = self._prepare(given, x, steps)
+            placed = self._prepare(given, _first_row(xs, steps), steps)
             program = placed.program
             run = _Run(placed, given.arrays + self._read_captured(program), steps, xs.arrays)
             try:
@@ -121,24 +123,22 @@ class Loop:
                 raise non_finite_error(names, run.suspects, final, outputs)
             return final, program.output_nest(run.outputs)
 
-    def _prepare(self, state: Flat, x: Flat, steps: int) -> Placed:
+    def _prepare(self, state: Flat, x: Flat, steps: int) -> PlacedProgram:
         known = next((each for each in self._programs if each.program.suits(state, x)), None)
         program = known.program if known else trace(self._frontend, self._step, state, x)
         if self._placement is None or self._placement.provisional:
             self._host_seconds += steps * host_seconds(program.graph)
             work = self._host_seconds * _WORK_PER_SECOND * threads()
             self._placement = selection.place(self._wanted, np.empty((0, 0)), work)
-        return (
-            known
-            if known and known.device.info == self._placement.device.info
-            else self._place(program)
-        )
+        if known and known.device.info == self._placement.device.info:
+            return known
+        return self._place(program)
 
-    def _place(self, program: Program) -> Placed:
+    def _place(self, program: Program) -> PlacedProgram:
         while True:
             assert self._placement is not None
             try:
-                placed = Placed(program, self._placement.device)
+                placed = PlacedProgram(program, self._placement.device)
                 break
             except NoFloat64Error:
                 if not self._placement.movable:
@@ -181,7 +181,7 @@ class _Run:
     """One call's progress. `state` is always the sound state after `done` steps."""
 
     def __init__(
-        self, placed: Placed, state: list[HostArray], steps: int, inputs: Sequence[HostArray]
+        self, placed: PlacedProgram, state: list[HostArray], steps: int, inputs: Sequence[HostArray]
     ) -> None:
         self.placed, self.state, self.steps, self.done = placed, state, steps, 0
         self.spoiled: list[int] = []
@@ -241,6 +241,13 @@ class _Run:
         self.spoiled, self.suspects = first
 
 
+def _first_row(inputs: Flat, steps: int) -> Flat:
+    """A run of no steps is still traced, for the shapes of its outputs."""
+    if steps:
+        return inputs.at(0)
+    return inputs.holding([np.zeros(array.shape[1:], array.dtype) for array in inputs.arrays])
+
+
 def _step_count(steps: int | None, inputs: Flat) -> int:
     length = inputs.length()
     if steps is None:
@@ -263,8 +270,7 @@ def run_once(
     device: str,
     **options: bool,
 ) -> Any:
-    if not callable(step):
-        raise BadTypeError(f"step must be a function, not {step!r}")
+    check_callable(step, "step")
     if state is None:
         raise BadValueError("state is None; give a nest of arrays, or () if there are none")
     return kind(lambda now, _: (step(now), None), device, **options).run(state, steps)[0]

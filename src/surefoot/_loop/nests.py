@@ -18,10 +18,9 @@ class Structure:
     def __str__(self) -> str:
         if isinstance(self.kind, str):
             return "array" if self.kind == "leaf" else type(self.original).__name__
-        named = not issubclass(self.kind, list | tuple)
-        parts = (
-            f"{key}: " * named + str(c) for key, c in zip(self.keys, self.children, strict=True)
-        )
+        parts = [str(child) for child in self.children]
+        if not issubclass(self.kind, list | tuple):
+            parts = [f"{key}: {part}" for key, part in zip(self.keys, parts, strict=True)]
         return f"{self.kind.__name__}({', '.join(parts)})"
 
 

@@ -6,7 +6,7 @@ of the state, which devices that round differently cannot pull apart and a lost 
 
 import time
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
@@ -25,10 +25,12 @@ from surefoot._errors import (
     OutOfMemoryError,
 )
 from surefoot._locks import Lock
-from surefoot._loop.frontend import Flat, Frontend
-from surefoot._loop.program import Placed, Program, trace
+from surefoot._loop.frontend import Flat, Frontend, starting_state
+from surefoot._loop.non_finite import non_finite_error, turned_non_finite
+from surefoot._loop.placed import PlacedProgram
+from surefoot._loop.program import Program, check_callable, trace
+from surefoot._loop.progress_bar import progress_bar
 from surefoot._loop.shares import Shares
-from surefoot._loop.watch import non_finite_error, progress_bar, turned_non_finite
 from surefoot._settings import check_environment
 
 _FAILURES = (DeviceLostError, DeviceFaultError, OutOfMemoryError)
@@ -54,20 +56,28 @@ class _Part(NamedTuple):
     outputs: list[HostArray]
 
 
+class _Gradient(NamedTuple):
+    """A gradient's program on one device, which is sent only the arrays `used` of the state."""
+
+    program: Program
+    used: list[int]
+    placed: PlacedProgram
+
+
 class _Member:
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.programs: list[tuple[Program, list[int], Placed]] = []
+        self.gradients: list[_Gradient] = []
 
     def compute(
         self, program: Program, state: list[HostArray], batch: Flat
     ) -> tuple[_Part, float | None]:
         """Also returns the seconds that it took, unless they include compiling or checking."""
-        found = next((each for each in self.programs if each[0] is program), None)
+        found = next((each for each in self.gradients if each.program is program), None)
         if found is None:
             narrowed, used = _without_idle_state(program)
-            found = program, used, Placed(narrowed, self.device)
-            self.programs = [found, *self.programs][:_KEPT_PROGRAMS]
+            found = _Gradient(program, used, PlacedProgram(narrowed, self.device))
+            self.gradients = [found, *self.gradients][:_KEPT_PROGRAMS]
         _, used, placed = found
         checked, started = placed.unchecked, time.perf_counter()
         after, outputs = placed.advance(
@@ -101,17 +111,16 @@ class DataParallel:
         check_finite: bool = True,
         progress: bool = True,
     ) -> None:
-        for name, function in (("gradient", gradient), ("update", update)):
-            if not callable(function):
-                raise BadTypeError(f"{name} must be a function, not {function!r}")
+        check_callable(gradient, "gradient")
+        check_callable(update, "update")
         self._gradient, self._update = gradient, update
         self._check_finite, self._progress = check_finite, progress
-        self._members: dict[Hashable, _Member] = {d.info.name: _Member(d) for d in _open(device)}
+        self._members: dict[str, _Member] = {d.info.name: _Member(d) for d in _open(device)}
         self._shares = Shares(list(self._members))
         self._lost: dict[str, str] = {}
         self._taken: dict[str, int] = {}
         self._gradients: list[Program] = []
-        self._updater: Placed | None = None
+        self._updater: PlacedProgram | None = None
         self._state: Flat | None = None
         self._lock = Lock()
         self.report: ParallelReport | None = None
@@ -126,11 +135,7 @@ class DataParallel:
         """
         with self._lock:
             started, frontend = time.perf_counter(), self._frontend
-            if state is not None:
-                given = Flat.of(frontend, state, "state")
-                self._state = given.holding([np.array(array) for array in given.arrays])
-            elif self._state is None:
-                raise BadValueError("there is no state to go on from: give one to the first run")
+            self._state = starting_state(frontend, state, self._state)
             each_batch, count = _each_batch(frontend, batches)
             ys: list[Flat] = []
             try:
@@ -184,22 +189,26 @@ class DataParallel:
             share, start = batch.at(slice(start, start + rows)), start + rows
             program = self._traced_gradient(state, share)
             jobs.append((name, share, program, state.arrays + program.captured.read()))
-        futures = [pool.submit(self._members[name].compute, p, s, x) for name, x, p, s in jobs]
+        # Nothing starts until all are traced, or tracing would count as a device's time.
+        futures = [
+            (name, share, pool.submit(self._members[name].compute, program, arrays, share))
+            for name, share, program, arrays in jobs
+        ]
         parts, undone = [], []
-        for (name, share, _, _), future in zip(jobs, futures, strict=True):
+        for name, share, future in futures:
             try:
                 part, seconds = future.result()
             except _FAILURES as error:
                 del self._members[name]
                 self._shares.drop(name)
-                self._lost[str(name)] = str(error)
+                self._lost[name] = str(error)
                 if self._members:
                     message = f"{name} has failed, and its share moves to the others: {error}"
                     warnings.warn(message, RuntimeWarning, stacklevel=4)
                 undone.append(share)
                 continue
             parts.append(part)
-            self._taken[str(name)] = self._taken.get(str(name), 0) + part.rows
+            self._taken[name] = self._taken.get(name, 0) + part.rows
             if seconds is not None:
                 self._shares.observe(name, part.rows, seconds)
         for share in undone:
@@ -222,7 +231,7 @@ class DataParallel:
     def _apply(self, state: Flat, grads: Flat) -> list[str]:
         if self._updater is None or not self._updater.program.suits(state, grads):
             traced = trace(self._frontend, lambda *both: (self._update(*both), None), state, grads)
-            self._updater = Placed(traced, host.cpu())
+            self._updater = PlacedProgram(traced, host.cpu())
         program, count = self._updater.program, len(state.arrays)
         before = state.arrays + program.captured.read()
         after, _ = self._updater.advance(before, 1, [array[None] for array in grads.arrays])
@@ -277,9 +286,8 @@ def _without_idle_state(program: Program) -> tuple[Program, list[int]]:
     used = [i for i, place in enumerate(graph.state) if place in read]
     state, after = (tuple(places[i] for i in used) for places in (graph.state, graph.next_state))
     names = [program.state_names[i] for i in used]
-    return replace(
-        program, graph=replace(graph, state=state, next_state=after), state_names=names
-    ), used
+    graph = replace(graph, state=state, next_state=after)
+    return replace(program, graph=graph, state_names=names), used
 
 
 def _shapes(arrays: Sequence[HostArray]) -> list[tuple[int, ...]]:

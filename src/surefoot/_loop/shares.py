@@ -1,7 +1,7 @@
 """Splits a batch among devices by their speed."""
 
 import statistics
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,15 +16,15 @@ class Shares:
     repeating the correction still leads to the split at which all devices finish together.
     """
 
-    def __init__(self, members: Sequence[Hashable]) -> None:
+    def __init__(self, members: Sequence[str]) -> None:
         self._weights = dict.fromkeys(members, 1.0)
-        self._rates: dict[Hashable, list[float]] = {member: [] for member in members}
+        self._rates: dict[str, list[float]] = {member: [] for member in members}
         self._look = _FIRST_LOOK
 
-    def drop(self, member: Hashable) -> None:
+    def drop(self, member: str) -> None:
         del self._weights[member], self._rates[member]
 
-    def split(self, rows: int) -> dict[Hashable, int]:
+    def split(self, rows: int) -> dict[str, int]:
         """Everyone has a row if there are enough, so that their speed stays known."""
         members = sorted(self._weights, key=self._weights.__getitem__, reverse=True)[:rows]
         weights = np.array([self._weights[member] for member in members])
@@ -39,7 +39,7 @@ class Shares:
         shares = dict(zip(members, counts.tolist(), strict=True))
         return {member: shares[member] for member in self._weights if member in shares}
 
-    def observe(self, member: Hashable, rows: int, seconds: float) -> None:
+    def observe(self, member: str, rows: int, seconds: float) -> None:
         self._rates[member] = [*self._rates[member][-_LONGEST_LOOK:], rows / max(seconds, 1e-9)]
 
     def reconsider(self, rows: int) -> None:

@@ -1,6 +1,6 @@
 """JAX's pytrees and arrays, and tracing through a jaxpr."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,7 +8,7 @@ import numpy as np
 
 from surefoot._arrays import HostArray
 from surefoot._graph.builder import Builder, Value
-from surefoot._loop.frontend import Captured, Frontend
+from surefoot._loop.frontend import Argument, Captured, Frontend, OnLeaves
 from surefoot.jax._primitives import import_jaxpr, is_unsigned
 
 
@@ -30,14 +30,9 @@ class JaxFrontend(Frontend):
         return jax.device_put(array)
 
     def trace(
-        self,
-        function: Callable[..., Sequence[Any]],
-        builder: Builder,
-        values: list[Value],
-        examples: list[Any],
-        tracked: list[bool],
+        self, function: OnLeaves, builder: Builder, arguments: Sequence[Argument]
     ) -> tuple[list[Value], Captured]:
-        closed = jax.make_jaxpr(function)(*examples)
+        closed = jax.make_jaxpr(function)(*(argument.example for argument in arguments))
         if any(map(is_unsigned, closed.jaxpr.outvars)):
             builder.unsupported("a result of uint32 (cast it to int32)")
-        return import_jaxpr(builder, closed, values), Captured()
+        return import_jaxpr(builder, closed, [argument.value for argument in arguments]), Captured()

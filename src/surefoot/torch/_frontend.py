@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from surefoot._arrays import HostArray
 from surefoot._graph.builder import Builder, Value
 from surefoot._loop import nests
-from surefoot._loop.frontend import Captured, Frontend
+from surefoot._loop.frontend import Argument, Captured, Frontend, OnLeaves
 from surefoot.torch._capture import CapturedTensors, Rehearsal
 from surefoot.torch._operators import decompositions, import_graph, spec_of
 
@@ -34,16 +34,10 @@ class TorchFrontend(Frontend):
         return torch.from_numpy(array)
 
     def trace(
-        self,
-        function: Callable[..., Sequence[Any]],
-        builder: Builder,
-        values: list[Value],
-        examples: list[Any],
-        tracked: list[bool],
+        self, function: OnLeaves, builder: Builder, arguments: Sequence[Argument]
     ) -> tuple[list[Value], Captured]:
-        def arguments() -> list[torch.Tensor]:
-            pairs = zip(examples, values, strict=True)
-            return [torch.from_numpy(np.array(x, value.dtype)) for x, value in pairs]
+        def examples() -> list[torch.Tensor]:
+            return [torch.from_numpy(np.array(a.example, a.value.dtype)) for a in arguments]
 
         rehearsal = Rehearsal(builder)
 
@@ -53,9 +47,8 @@ class TorchFrontend(Frontend):
 
         try:
             with torch.enable_grad(), torch.random.fork_rng([]):  # type: ignore[no-untyped-call, unused-ignore]
-                module = make_fx(rehearsed)(
-                    list(map(torch.Tensor.requires_grad_, arguments(), tracked))
-                )
+                pairs = zip(examples(), arguments, strict=True)
+                module = make_fx(rehearsed)([x.requires_grad_(a.tracked) for x, a in pairs])
         except Exception:
             builder.refuse_unsupported()  # which is then the likely cause
             raise
@@ -64,10 +57,10 @@ class TorchFrontend(Frontend):
         tensors, run = _with_captured_as_arguments(module, rehearsal)
         with torch.no_grad(), torch.random.fork_rng([]):
             pure = make_fx(torch.func.functionalize(run), decomposition_table=decompositions())(
-                arguments(), [tensor.detach().clone() for tensor in tensors]
+                examples(), [tensor.detach().clone() for tensor in tensors]
             )
         before = [builder.source("state", spec_of(tensor)) for tensor in tensors]
-        results = import_graph(builder, pure, [*values, *before])
+        results = import_graph(builder, pure, [argument.value for argument in arguments] + before)
         count = len(results) - len(tensors)
         return results[:count], CapturedTensors(tensors, before, results[count:], rehearsal)
 

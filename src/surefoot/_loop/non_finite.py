@@ -1,8 +1,6 @@
-"""What a run tells its caller: a progress bar, a report, and a state that has turned non-finite."""
+"""Notices a state that has gained a NaN or an infinity, and says where."""
 
-import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,17 +8,7 @@ import numpy as np
 from surefoot._arrays import HostArray
 from surefoot._errors import SurefootError
 
-
-@dataclass(frozen=True)
-class LoopReport:
-    """Where and how the last run took place."""
-
-    device: str
-    reason: str
-    method: str
-    steps: int
-    """Those that it completed."""
-    seconds: float
+_NAMES_LISTED = 4
 
 
 class NonFiniteError(SurefootError, FloatingPointError):
@@ -38,7 +26,9 @@ def non_finite_error(
     names: Sequence[str], steps: range, state: Any, outputs: Any
 ) -> NonFiniteError:
     when = f"step {steps[0]:,}" if len(steps) == 1 else f"steps {steps[0]:,} to {steps[-1]:,}"
-    listed = ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
+    listed = ", ".join(names[:_NAMES_LISTED])
+    if len(names) > _NAMES_LISTED:
+        listed += f" and {len(names) - _NAMES_LISTED} more"
     error = NonFiniteError(
         f"{listed} turned non-finite in {when}, counting from 0. The error's .state is the last "
         "finite one. An index out of range also gives NaN; check_finite=False goes on regardless"
@@ -57,19 +47,3 @@ def turned_non_finite(
         if not np.isfinite(after[i]).all()
         and (np.isfinite(before[i]) > np.isfinite(after[i])).any()
     ]
-
-
-def progress_bar(total: int | None, shown: bool) -> Any:
-    """It appears after a second. A log file keeps every redraw, so it gets few."""
-    from tqdm import tqdm
-
-    live = sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
-    return tqdm(
-        total=total,
-        unit=" steps",
-        delay=1.0 if live else 10.0,
-        mininterval=0.1 if live else 10.0,
-        miniters=1,
-        leave=not live,
-        disable=not shown or sys.stderr is None,
-    )

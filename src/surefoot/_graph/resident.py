@@ -23,7 +23,7 @@ class Outcome(NamedTuple):
     method: str
 
 
-class Session:
+class ResidentStep:
     """The caller keeps a copy of the state, so an idle worker may end without losing anything."""
 
     def __init__(self, backend: Any, graph: Graph) -> None:

@@ -1,0 +1,87 @@
+"""A program on a device, where its first results are checked."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from surefoot._arrays import HostArray
+from surefoot._devices.device import Device
+from surefoot._errors import DeviceFaultError
+from surefoot._graph.check import find_mismatch
+from surefoot._graph.resident import NoFloat64Error, Outcome, ResidentStep
+from surefoot._loop.program import Program
+from surefoot._pace import Pace
+
+# An optimiser's first step starts from zeros, which can hide a wrong kernel.
+_CHECKED_STEPS = 3
+
+
+class PlacedProgram:
+    """A program on a device. It sends a state only if the device does not hold it already."""
+
+    def __init__(self, program: Program, device: Device) -> None:
+        self.program, self.device = program, device
+        self.pace = Pace()
+        self.timed = False
+        """Whether `pace` rests on a piece that was long enough to time."""
+        self.method = ""
+        self.unchecked = 0 if device.info.backend in ("cpu", "reference") else _CHECKED_STEPS
+        """How many more steps must be taken one at a time, to be compared with the CPU's."""
+        self._changing = program.graph.changing
+        self._held: Sequence[HostArray] | None = None
+        try:
+            self._resident = device.host(ResidentStep, program.graph)
+        except NoFloat64Error:
+            raise NoFloat64Error(_about_float64(program, device.info.name)) from None
+
+    def advance(
+        self, state: Sequence[HostArray], steps: int, inputs: Sequence[HostArray]
+    ) -> tuple[list[HostArray], list[HostArray]]:
+        """The next state and the stacked outputs. No array of a state is ever written to."""
+        held, self._held = self._held, None
+        outcome: Outcome | None = None
+        if held is not None and all(a is b for a, b in zip(held, state, strict=True)):
+            outcome = self._resident.advance(None, steps, inputs)
+        outcome = outcome or self._resident.advance(state, steps, inputs)
+        assert outcome is not None
+        after = list(state)
+        for i, array in zip(self._changing, outcome.changed, strict=True):
+            after[i] = array
+        if self.unchecked and steps == 1:
+            self._check(state, [x[0] for x in inputs], after + [y[0] for y in outcome.outputs])
+            self.unchecked -= 1
+        self._held, self.method = after, outcome.method
+        return after, outcome.outputs
+
+    def _check(
+        self, state: Sequence[HostArray], inputs: Sequence[HostArray], found: Sequence[HostArray]
+    ) -> None:
+        program, info = self.program, self.device.info
+        if wrong := find_mismatch(program.graph, state, inputs, found):
+            name = [*program.state_names, *program.output_names][wrong.array]
+            where = f" at {list(wrong.element)}" if wrong.element else ""
+            message = (
+                f"{info.name} ({info.model}) computes the step wrongly: it gives {wrong.found} for "
+                f"{name}{where}, where the CPU gives {wrong.expected}"
+            )
+            if info.backend == "wgpu" and any(n.dtype == "int64" for n in program.graph.nodes):
+                message += ". If an int64 passes 2^31, that is the cause: wgpu has only 32 bits"
+            raise DeviceFaultError(message)
+
+
+def _about_float64(program: Program, device: str) -> str:
+    graph = program.graph
+    named = zip(program.state_names + program.input_names, graph.state + graph.inputs, strict=True)
+    culprits = [name for name, place in named if graph.nodes[place].dtype == "float64"]
+    culprits += [
+        f"an array of shape {array.shape} that the step refers to"
+        for array in graph.constants.values()
+        if array.dtype == np.float64 and array.size > 1
+    ]
+    what = (
+        ", ".join(culprits) or "its results (a mean or a quotient of integers is float64 in NumPy)"
+    )
+    return (
+        f"{device} has no float64, which the step uses for {what}. Cast with "
+        f"{program.frontend.how_to_cast}, or run it with device='cpu'"
+    )
