@@ -16,8 +16,12 @@ from surefoot._ir import DTYPES, FLOATS, PREDICATES, ROUNDINGS, VIEWS, Graph, No
 # A constant may grow to this many values by folding. Beyond it, computing beats loading.
 _FOLDED_SIZE = 1 << 12
 _MOST_NODES = 100_000
-_ON_BOOLEANS = {"add": "bitwise_or", "maximum": "bitwise_or"}
-_ON_BOOLEANS |= {"multiply": "bitwise_and", "minimum": "bitwise_and"}
+_ON_BOOLEANS = {
+    "add": "bitwise_or",
+    "maximum": "bitwise_or",
+    "multiply": "bitwise_and",
+    "minimum": "bitwise_and",
+}
 
 
 class UnsupportedError(SurefootError, TypeError):
@@ -41,7 +45,7 @@ class Value:
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        return self.node.size
 
     @property
     def operands(self) -> list["Value"]:
@@ -126,6 +130,10 @@ class Value:
         if self.node.op == "transpose":
             return self.operands[0].transpose(self.node.parameters[axis] for axis in order)
         return self._view("transpose", shape, order)
+
+    def untranspose(self, order: Sequence[int]) -> "Value":
+        """Undoes `transpose(order)`."""
+        return self.transpose(order.index(axis) for axis in range(self.ndim))
 
     def slice(self, axis: int, positions: range) -> "Value":
         """Along one axis. The positions are within it, and may descend."""
@@ -287,7 +295,8 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 def apply(op: str, *arguments: Any) -> Value:
     """An elementwise operation. For "where", the condition comes first."""
     builder = next(a.builder for a in arguments if isinstance(a, Value))
-    dtypes = {a.dtype for a in arguments[op == "where" :] if isinstance(a, Value)}
+    alike = arguments[1:] if op == "where" else arguments
+    dtypes = {a.dtype for a in alike if isinstance(a, Value)}
     if len(dtypes) != 1:
         raise BadTypeError(f"{op} needs operands of one dtype, not {sorted(dtypes)}")
     (dtype,) = dtypes

@@ -16,6 +16,8 @@ from surefoot._graph.interpreter import Interpreter, Operation, operation
 from surefoot._graph.numpy_library import NUMPY
 from surefoot._ir import FLOATS, FUNCTIONS, Graph, Node
 
+# The roundings added to each operation, the multiple of their effect that is allowed, and the
+# pairs of runs with them.
 _NOISE, _MARGIN, _PAIRS = 32, 8, 4
 _SUMS = frozenset(("sum", "matmul", "scatter_add"))
 _INEXACT = FUNCTIONS | _SUMS | {"add", "subtract", "multiply", "divide", "fmod", "prod"}

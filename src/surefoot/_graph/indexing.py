@@ -139,7 +139,7 @@ class Selection:
 
     def _restored(self, rows: Value) -> Value:
         turned = rows.reshape(self._x.shape[axis] for axis in self._order)
-        return turned.transpose(np.argsort(self._order).tolist())
+        return turned.untranspose(self._order)
 
 
 def _take(rows: Value, positions: Value) -> Value:
@@ -158,7 +158,7 @@ class Along:
         self._selection = Selection(x, {axis: positions.transpose(self._order)}, "poison", others)
 
     def take(self) -> Value:
-        return self._selection.take().transpose(np.argsort(self._order).tolist())
+        return self._selection.take().untranspose(self._order)
 
     def add(self, values: Value) -> Value:
         return self._selection.add(values.transpose(self._order))
@@ -189,4 +189,4 @@ class Fancy:
 
     def _turned(self, values: Value) -> Value:
         shape = (self._selection.shape[axis] for axis in self._order)
-        return values.broadcast(shape).transpose(np.argsort(self._order).tolist())
+        return values.broadcast(shape).untranspose(self._order)

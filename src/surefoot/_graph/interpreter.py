@@ -40,18 +40,17 @@ def operation(node: Node, xp: Any) -> Operation:
             return xp.fmod(a, b) if op == "fmod" else (a - xp.fmod(a, b)) // b
 
         return divide
+    if op == "sigmoid" and not hasattr(xp, op):
+        return lambda x: xp.reciprocal(xp.exp(-x) + xp.ones_like(x))
     special: dict[str, Operation] = {
         "reshape": lambda x: xp.reshape(x, shape),
         "broadcast": lambda x: xp.broadcast_to(x, shape),
         "transpose": lambda x: xp.permute_dims(x, parameters),
         "concat": lambda *parts: xp.concat(parts, axis=parameters[0]),
         "cast": lambda x: xp.astype(x, dtype),
-        "sigmoid": lambda x: xp.reciprocal(xp.exp(-x) + xp.ones_like(x)),
         "take": xp.take_rows,
         "scatter_add": xp.add_rows,
     }
-    if op == "sigmoid" and hasattr(xp, op):
-        del special[op]
     return special.get(op) or getattr(xp, op)
 
 

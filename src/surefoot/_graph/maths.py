@@ -38,6 +38,10 @@ def truncate(x: Value) -> Value:
     return where(x < 0, apply("ceil", x), apply("floor", x))
 
 
+def round_to(x: Value, decimals: int) -> Value:
+    return apply("round", x * 10.0**decimals) / 10.0**decimals
+
+
 def clip(x: Value, low: Any, high: Any) -> Value:
     x = x if low is None else apply("maximum", x, low)
     return x if high is None else apply("minimum", x, high)
@@ -122,17 +126,17 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
 }
 """By the array API's names. Operands are values of one dtype."""
 
-
-def axis_of(axis: int, ndim: int) -> int:
-    if not -ndim <= axis < ndim:
-        raise BadValueError(f"there is no axis {axis} in an array of {ndim} dimensions")
-    return int(axis) % ndim
-
-
-def axes_of(axes: int | Sequence[int] | None, ndim: int) -> list[int]:
-    if axes is None:
-        return list(range(ndim))
-    return [axis_of(axis, ndim) for axis in np.atleast_1d(axes).tolist()]
+ABBREVIATIONS = {
+    "neg": "negative",
+    "mul": "multiply",
+    "eq": "equal",
+    "ne": "not_equal",
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+}
+"""What both JAX and torch call some of them."""
 
 
 def iota(like: Value, shape: Sequence[int], axis: int, dtype: str = "int32") -> Value:
@@ -165,17 +169,6 @@ def accumulate(op: str, x: Value, axis: int) -> Value:
         combined = apply(REDUCTIONS[op], x.slice(axis, earlier), x.slice(axis, later))
         x = concat([x.slice(axis, range(distance)), combined], axis)
         distance *= 2
-    return x
-
-
-def roll(x: Value, shifts: Any, axes: Any) -> Value:
-    """With no axes, as if the array were flat."""
-    if axes is None:
-        return roll(x.reshape([x.size]), shifts, 0).reshape(x.shape)
-    for shift, axis in zip(*np.broadcast_arrays(shifts, axes_of(axes, x.ndim)), strict=True):
-        axis, length = int(axis), x.shape[axis]
-        cut = -int(shift) % max(1, length)
-        x = concat([x.slice(axis, range(cut, length)), x.slice(axis, range(cut))], axis)
     return x
 
 

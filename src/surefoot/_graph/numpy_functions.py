@@ -1,19 +1,23 @@
-"""NumPy's functions and subscripts as graph operations. Each function takes the `Tracing` first."""
+"""NumPy's functions as graph operations. Each takes the `Tracing`, and then NumPy's arguments."""
+
+from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from surefoot._errors import BadValueError
-from surefoot._graph import maths
+from surefoot._graph import maths, shapes
 from surefoot._graph.builder import UnsupportedError, Value, apply, concat, where
-from surefoot._graph.indexing import Along, Fancy, from_end, overwrite, pad
-from surefoot._graph.maths import ELEMENTWISE, axes_of, axis_of
+from surefoot._graph.indexing import Along, Fancy, from_end, pad
+from surefoot._graph.maths import ELEMENTWISE
+from surefoot._graph.shapes import axes_of, axis_of
 from surefoot._ir import FLOATS
+
+if TYPE_CHECKING:
+    from surefoot._graph.tracer import Tracing
 
 _RENAMED = {
     "absolute": "abs",
@@ -34,129 +38,45 @@ UFUNCS: dict[str, Callable[..., Value]] = {
 }
 
 
-class Subscript:
-    """`x[key]`, for arrays of one shape. `convert` turns an array of positions into a value."""
-
-    def __init__(self, convert: Callable[[Any], Value], x: Value, key: Any) -> None:
-        items = [_item(convert, item) for item in (key if isinstance(key, tuple) else (key,))]
-        spare = x.ndim - sum(item is not None and item is not ... for item in items)
-        if spare < 0:
-            raise BadValueError(f"too many indices for an array of shape {x.shape}")
-        fancy = any(isinstance(item, Value) for item in items)
-        picks = [n for n, item in enumerate(items) if isinstance(item, Value | int)]
-        self._adjacent = not picks or picks[-1] - picks[0] < len(picks)
-        at = next((n for n, item in enumerate(items) if item is ...), len(items))
-        items[at : at + 1] = [slice(None)] * spare
-
-        self._ranges: list[range] = []
-        self._shape: list[int] = []
-        """Once the ranges are cut out, and before any positions are taken."""
-        self._positions: dict[int, Value] = {}
-        for item in items:
-            if item is None:
-                self._shape.append(1)
-                continue
-            whole = range(x.shape[len(self._ranges)])
-            if isinstance(item, slice):
-                self._ranges.append(whole[item])
-                self._shape.append(len(whole[item]))
-            elif fancy:
-                self._ranges.append(whole)
-                self._positions[len(self._shape)] = (
-                    item if isinstance(item, Value) else convert(item)
-                )
-                self._shape.append(len(whole))
-            elif -len(whole) <= item < len(whole):
-                self._ranges.append(range(whole[item], whole[item] + 1))
-            else:
-                raise BadValueError(f"index {item} is out of range for an axis of {len(whole)}")
-        self.is_view = not fancy and bool(self._shape)
-
-    def get(self, x: Value) -> Value:
-        part = self._cut(x)
-        return Fancy(part, self._positions, self._adjacent).take() if self._positions else part
-
-    def set(self, x: Value, values: Value) -> Value:
-        if self._positions:
-            values = Fancy(self._cut(x), self._positions, self._adjacent).put(values)
-        return self._paste(x, values.broadcast(self._shape).reshape(map(len, self._ranges)), 0)
-
-    def add(self, x: Value, values: Value) -> Value:
-        if not self._positions:
-            return self.set(x, self.get(x) + values)
-        added = Fancy(self._cut(x), self._positions, self._adjacent).add(values)
-        return self._paste(x, added.reshape(map(len, self._ranges)), 0)
-
-    def _cut(self, x: Value) -> Value:
-        for axis, positions in enumerate(self._ranges):
-            x = x.slice(axis, positions)
-        return x.reshape(self._shape)
-
-    def _paste(self, x: Value, part: Value, axis: int) -> Value:
-        if axis == x.ndim:
-            return part
-        positions = self._ranges[axis]
-        part = self._paste(x.slice(axis, positions), part, axis + 1)
-        if positions.step < 0:
-            positions, part = positions[::-1], part.flip([axis])
-        return overwrite(x, axis, positions, part)
-
-
-def _item(convert: Callable[[Any], Value], item: Any) -> Any:
-    if item is None or item is ...:
-        return item
-    if isinstance(item, slice):
-        ends = (item.start, item.stop, item.step)
-        if not all(end is None or isinstance(end, int | np.integer) for end in ends):
-            raise UnsupportedError(
-                "a slice's ends must be fixed; index with start + np.arange(length) instead"
-            )
-        return item
-    if isinstance(item, int | np.integer) and not isinstance(item, bool):
-        return operator.index(item)
-    value = convert(item)
-    if value.dtype == "bool":
-        if value.known is None or value.ndim != 1:
-            raise UnsupportedError("a mask as an index gives no fixed shape; use np.where")
-        return convert(np.flatnonzero(value.known))
-    if value.dtype in FLOATS:
-        raise BadValueError(
-            f"an array that is used as an index must hold integers, not {value.dtype}"
-        )
-    return value
-
-
-def _summand(t: Any, a: Any, dtype: Any) -> Value:
-    x: Value = t.value(a, dtype)
+def _summand(t: Tracing, a: Any, dtype: Any) -> Value:
+    x = t.value(a, dtype)
     return x if dtype is not None or x.dtype in FLOATS else x.cast("int64")
 
 
-def _real(t: Any, a: Any, dtype: Any = None) -> Value:
-    x: Value = t.value(a, dtype)
+def _real(t: Tracing, a: Any, dtype: Any = None) -> Value:
+    x = t.value(a, dtype)
     return x if x.dtype in FLOATS else x.cast("float64")
 
 
 def _total(
-    op: str, t: Any, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
+    op: str, t: Tracing, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
 ) -> Value:
     x = _summand(t, a, dtype)
     return x.reduce(op, axes_of(axis, x.ndim), keepdims)
 
 
 def _extreme(
-    op: str, dtype: Any, t: Any, a: Any, axis: Any = None, *, keepdims: bool = False
+    op: str, dtype: Any, t: Tracing, a: Any, axis: Any = None, *, keepdims: bool = False
 ) -> Value:
-    x: Value = t.value(a, dtype)
+    x = t.value(a, dtype)
     return x.reduce(op, axes_of(axis, x.ndim), keepdims)
 
 
-def _mean(t: Any, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
+def _mean(
+    t: Tracing, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
+) -> Value:
     x = _real(t, a, dtype)
     return maths.mean(x, axes_of(axis, x.ndim), keepdims)
 
 
 def _var(
-    t: Any, a: Any, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False
+    t: Tracing,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: int = 0,
+    keepdims: bool = False,
 ) -> Value:
     x = _real(t, a, dtype)
     return maths.variance(x, axes_of(axis, x.ndim), ddof, keepdims)
@@ -166,16 +86,16 @@ def _flattened(x: Value, axis: int | None) -> tuple[Value, int]:
     return (x.reshape([x.size]), 0) if axis is None else (x, axis_of(axis, x.ndim))
 
 
-def _position(op: str, t: Any, a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
+def _position(op: str, t: Tracing, a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
     found = maths.position_of(op, *_flattened(t.value(a), axis), keepdims).cast("int64")
     return found.reshape([1] * a.ndim) if keepdims and axis is None else found
 
 
-def _running(op: str, t: Any, a: Any, axis: Any = None, dtype: Any = None) -> Value:
+def _running(op: str, t: Tracing, a: Any, axis: Any = None, dtype: Any = None) -> Value:
     return maths.accumulate(op, *_flattened(_summand(t, a, dtype), axis))
 
 
-def _norm(t: Any, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Value:
+def _norm(t: Tracing, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Value:
     value = _real(t, x)
     axes = axes_of(axis, value.ndim)
     if ord in (None, "fro") or (ord == 2 and len(axes) == 1):
@@ -185,104 +105,108 @@ def _norm(t: Any, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = Fa
     return apply("abs", value).reduce("sum" if ord == 1 else "max", axes, keepdims)
 
 
-def _reshaped(name: str, t: Any, a: Any, *arguments: Any, **named: Any) -> Value:
+def _reshaped(name: str, t: Tracing, a: Any, *arguments: Any, **named: Any) -> Value:
     """NumPy works out the shape, on an array that takes no memory."""
     if named.get("order", "C") != "C" or any(isinstance(each, str) for each in arguments):
         raise UnsupportedError("an order other than C")
-    x: Value = t.value(a)
+    x = t.value(a)
     return x.reshape(getattr(np, name)(np.broadcast_to(0, x.shape), *arguments, **named).shape)
 
 
-def _permuted(name: str, t: Any, a: Any, *arguments: Any, **named: Any) -> Value:
-    x: Value = t.value(a)
+def _permuted(name: str, t: Tracing, a: Any, *arguments: Any, **named: Any) -> Value:
+    """NumPy works out the order, on an empty array whose axes are as long as their numbers."""
+    x = t.value(a)
     return x.transpose(getattr(np, name)(np.empty(range(x.ndim)), *arguments, **named).shape)
 
 
-def _concatenate(t: Any, arrays: Sequence[Any], axis: Any = 0) -> Value:
+def _concatenate(t: Tracing, arrays: Sequence[Any], axis: Any = 0) -> Value:
     parts = [_flattened(part, axis) for part in t.promoted(*arrays)]
     return concat([part for part, _ in parts], parts[0][1])
 
 
-def _stack(t: Any, arrays: Sequence[Any], axis: int = 0) -> Value:
+def _stack(t: Tracing, arrays: Sequence[Any], axis: int = 0) -> Value:
     parts = t.promoted(*arrays)
-    axis = axis_of(axis, parts[0].ndim + 1)
-    return concat([p.reshape((*p.shape[:axis], 1, *p.shape[axis:])) for p in parts], axis)
+    return shapes.stack(parts, axis_of(axis, parts[0].ndim + 1))
 
 
-def _hstack(t: Any, tup: Sequence[Any]) -> Value:
+def _hstack(t: Tracing, tup: Sequence[Any]) -> Value:
     parts = [part.reshape(part.shape or [1]) for part in t.promoted(*tup)]
     return concat(parts, int(parts[0].ndim > 1))
 
 
-def _vstack(t: Any, tup: Sequence[Any]) -> Value:
+def _vstack(t: Tracing, tup: Sequence[Any]) -> Value:
     return concat([p.reshape((1, 1, *p.shape)[min(2, p.ndim) :]) for p in t.promoted(*tup)], 0)
 
 
-def _split(t: Any, ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+def _split(t: Tracing, ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
     axis = axis_of(axis, ary.ndim)
     pieces = np.split(np.arange(ary.shape[axis]), indices_or_sections)
     ends = [(piece[0], piece[-1] + 1) if len(piece) else (0, 0) for piece in pieces]
     return [ary[(*[slice(None)] * axis, slice(*pair))] for pair in ends]
 
 
+def _gather(x: Value, axis: int, positions: Value) -> Value:
+    return Fancy(x, {axis: positions}, adjacent=True).take()
+
+
 def _pad(
-    t: Any, array: Any, pad_width: Any, mode: str = "constant", constant_values: Any = 0
+    t: Tracing, array: Any, pad_width: Any, mode: str = "constant", constant_values: Any = 0
 ) -> Value:
-    x: Value = t.value(array)
+    x = t.value(array)
     for axis, (before, after) in enumerate(np.broadcast_to(pad_width, (x.ndim, 2)).tolist()):
         if mode == "constant" and np.ndim(constant_values) == 0:
             x = pad(x, axis, before, after, t.value(constant_values, x.dtype))
         elif mode in ("edge", "wrap", "reflect", "symmetric"):
             positions = np.pad(np.arange(x.shape[axis]), (before, after), mode)  # type: ignore[call-overload]
-            x = _take(t, t.wrap(x), positions, axis)
+            x = _gather(x, axis, t.value(positions))
         else:
             raise UnsupportedError(f"mode={mode!r}")
     return x
 
 
-def _take(t: Any, a: Any, indices: Any, axis: Any = None) -> Value:
+def _take(t: Tracing, a: Any, indices: Any, axis: Any = None) -> Value:
     x, axis = _flattened(t.value(a), axis)
-    return Fancy(x, {axis: t.value(indices)}, adjacent=True).take()
+    return _gather(x, axis, t.value(indices))
 
 
-def _take_along_axis(t: Any, arr: Any, indices: Any, axis: Any = -1) -> Value:
+def _take_along_axis(t: Tracing, arr: Any, indices: Any, axis: Any = -1) -> Value:
     x, axis = _flattened(t.value(arr), axis)
     positions = from_end(t.value(indices), x.shape[axis])
     shape = [n if i == axis or n > 1 else positions.shape[i] for i, n in enumerate(x.shape)]
     return Along(x.broadcast(shape), axis, positions).take()
 
 
-def _repeat(t: Any, a: Any, repeats: Any, axis: Any = None) -> Value:
+def _repeat(t: Tracing, a: Any, repeats: Any, axis: Any = None) -> Value:
     x, axis = _flattened(t.value(a), axis)
-    return _take(t, t.wrap(x), np.repeat(np.arange(x.shape[axis]), repeats), axis)
+    return _gather(x, axis, t.value(np.repeat(np.arange(x.shape[axis]), repeats)))
 
 
-def _dot(t: Any, a: Any, b: Any) -> Value:
+def _dot(t: Tracing, a: Any, b: Any) -> Value:
     x, y = t.promoted(a, b)
     if not x.ndim or not y.ndim:
         return apply("multiply", x, y)
     return maths.contract(x, y, ([x.ndim - 1], [max(0, y.ndim - 2)]))
 
 
-def _outer(t: Any, a: Any, b: Any) -> Value:
+def _outer(t: Tracing, a: Any, b: Any) -> Value:
     x, y = t.promoted(a, b)
     return apply("multiply", x.reshape((x.size, 1)), y.reshape((1, y.size)))
 
 
-def _tensordot(t: Any, a: Any, b: Any, axes: Any = 2) -> Value:
+def _tensordot(t: Tracing, a: Any, b: Any, axes: Any = 2) -> Value:
     x, y = t.promoted(a, b)
     left, right = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
     return maths.contract(x, y, (axes_of(left, x.ndim), axes_of(right, y.ndim)))
 
 
-def _einsum(t: Any, subscripts: str, *operands: Any, optimize: Any = False) -> Value:
+def _einsum(t: Tracing, subscripts: str, *operands: Any, optimize: Any = False) -> Value:
     given, arrow, result = subscripts.replace(" ", "").partition("->")
     words = given.split(",")
     if "." in given or any(len(set(word)) < len(word) for word in words):
         raise UnsupportedError("an ellipsis or a diagonal")
     if not arrow:
         result = "".join(sorted(c for c in given if c != "," and given.count(c) == 1))
-    values: list[Value] = t.promoted(*operands)
+    values = t.promoted(*operands)
     x, letters = values[0], words[0]
     for n, (y, word) in enumerate(zip(values[1:], words[1:], strict=True), start=2):
         later = result + "".join(words[n:])
@@ -295,20 +219,22 @@ def _einsum(t: Any, subscripts: str, *operands: Any, optimize: Any = False) -> V
     return x.transpose(map([c for c in letters if c in result].index, result))
 
 
-def _full_like(t: Any, a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Value:
-    fill: Value = t.value(fill_value, dtype or a.dtype)
+def _full_like(
+    t: Tracing, a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None
+) -> Value:
+    fill = t.value(fill_value, dtype or a.dtype)
     return fill.broadcast(a.shape if shape is None else np.atleast_1d(shape).tolist())
 
 
 def _clip(
-    t: Any, a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+    t: Tracing, a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
 ) -> Any:
     low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
     a = a if low is None else np.maximum(a, low)
     return a if high is None else np.minimum(a, high)
 
 
-def _where(t: Any, condition: Any, x: Any, y: Any) -> Value:
+def _where(t: Tracing, condition: Any, x: Any, y: Any) -> Value:
     if type(x) is float and type(y) is float:
         x, y = t.value(x, t.real), t.value(y, t.real)
     else:
@@ -316,14 +242,14 @@ def _where(t: Any, condition: Any, x: Any, y: Any) -> Value:
     return where(t.value(condition, bool), x, y)
 
 
-def _round(t: Any, a: Any, decimals: int = 0) -> Value:
-    x: Value = t.value(a)
+def _round(t: Tracing, a: Any, decimals: int = 0) -> Value:
+    x = t.value(a)
     if decimals and x.dtype not in FLOATS:
         raise UnsupportedError("decimals of integers")
-    return apply("round", x * 10.0**decimals) / 10.0**decimals
+    return maths.round_to(x, decimals)
 
 
-def _diff(t: Any, a: Any, n: int = 1, axis: int = -1) -> Any:
+def _diff(t: Tracing, a: Any, n: int = 1, axis: int = -1) -> Any:
     before = [slice(None)] * axis_of(axis, a.ndim)
     for _ in range(n):
         later, earlier = a[(*before, slice(1, None))], a[(*before, slice(-1))]
@@ -333,7 +259,7 @@ def _diff(t: Any, a: Any, n: int = 1, axis: int = -1) -> Any:
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{op: partial(_total, op) for op in ("sum", "prod")},
-    **{name: partial(_extreme, name[-3:], None) for name in ("max", "min", "amax", "amin")},
+    **{name: partial(_extreme, op, None) for op in ("max", "min") for name in (op, f"a{op}")},
     **{f"arg{op}": partial(_position, op) for op in ("max", "min")},
     **{f"cum{op}": partial(_running, op) for op in ("sum", "prod")},
     **{name: partial(_reshaped, name) for name in ("reshape", "ravel", "squeeze", "expand_dims")},
@@ -351,7 +277,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "hstack": _hstack,
     "vstack": _vstack,
     "split": _split,
-    "roll": lambda t, a, shift, axis=None: maths.roll(t.value(a), shift, axis),
+    "roll": lambda t, a, shift, axis=None: shapes.roll(t.value(a), shift, axis),
     "pad": _pad,
     "repeat": _repeat,
     "diff": _diff,

@@ -1,6 +1,5 @@
 """Stands in for NumPy arrays while a step runs once, and writes down what is done to them."""
 
-import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,15 +9,19 @@ import numpy as np
 from surefoot._errors import BadValueError
 from surefoot._graph.builder import Builder, UnsupportedError, Value
 from surefoot._graph.indexing import Selection
-from surefoot._graph.numpy_functions import FUNCTIONS, UFUNCS, Subscript
+from surefoot._graph.numpy_functions import FUNCTIONS, UFUNCS
+from surefoot._graph.subscript import Subscript
 from surefoot._ir import REDUCTIONS, Shape, Spec
 
 _REDUCED_BY = {ufunc: op for op, ufunc in REDUCTIONS.items()}
 _VIEWS = frozenset(
     ("reshape", "ravel", "transpose", "swapaxes", "moveaxis", "squeeze", "expand_dims", "flip")
 )
-_METHODS = ("sum", "prod", "max", "min", "mean", "var", "std", "any", "all", "argmax", "argmin")
-_MORE_METHODS = ("cumsum", "cumprod", "clip", "round", "dot", "take", "repeat", "trace", "copy")
+# The methods that are NumPy's functions of the same names.
+_METHODS = _VIEWS | {
+    *("sum", "prod", "max", "min", "mean", "var", "std", "any", "all", "argmax", "argmin"),
+    *("cumsum", "cumprod", "clip", "round", "dot", "take", "repeat", "trace", "copy"),
+}
 _UNKNOWN = (
     "a step is traced once, before its arrays have values, so it cannot {}. Choose between values "
     "with np.where; to index a fixed array by a traced one, put the fixed one in the state"
@@ -35,7 +38,7 @@ class Tracing:
 
     def value(self, x: Any, dtype: Any = None) -> Value:
         name = None if dtype is None else np.dtype(dtype).name
-        if isinstance(x, list | tuple) and any(_tracers_in(x)):
+        if isinstance(x, list | tuple) and _holds_tracer(x):
             x = np.stack([item if isinstance(item, Tracer) else self.wrap(item) for item in x])
         if isinstance(x, Tracer):
             if x._tracing is not self:
@@ -128,11 +131,11 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return self._own.ndim
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        return self._own.size
 
     @property
     def T(self) -> Any:
@@ -157,7 +160,7 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(name)
-        if name in _VIEWS or name in _METHODS or name in _MORE_METHODS:
+        if name in _METHODS:
             return lambda *arguments, **named: getattr(np, name)(self, *arguments, **named)
         if name in ("item", "tolist"):
             raise UnsupportedError(_UNKNOWN.format(f"call .{name}()"))
@@ -204,7 +207,7 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **named: Any) -> Any:
         tracing, name = self._tracing, ufunc.__name__
-        label = f"numpy.{name}" + f".{method}" * (method != "__call__")
+        label = f"numpy.{name}" if method == "__call__" else f"numpy.{name}.{method}"
         (out, *_) = named.pop("out", (None,))
         target = operands[0] if method == "at" else out
         if target is not None and not isinstance(target, Tracer):
@@ -222,7 +225,7 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
                 subscript = Subscript(tracing.value, x._value, operands[1])
                 return x._assign(subscript.add(x._value, added if name == "add" else -added))
             else:
-                label += f" with {', '.join(named)}" * bool(named)
+                label += f" with {', '.join(named)}" if named else ""
                 result = tracing.refuse(label, getattr(ufunc, method), *operands, **named)
         except UnsupportedError as error:
             result = tracing.refuse(
@@ -255,11 +258,8 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
         return tracing.wrap(result) if isinstance(result, Value) else result
 
 
-def _tracers_in(x: Any) -> Iterator[bool]:
-    for item in x:
-        yield isinstance(item, Tracer) or (
-            isinstance(item, list | tuple) and any(_tracers_in(item))
-        )
+def _holds_tracer(x: Any) -> bool:
+    return any(map(_holds_tracer, x)) if isinstance(x, list | tuple) else isinstance(x, Tracer)
 
 
 def trace(

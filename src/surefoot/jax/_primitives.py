@@ -1,36 +1,32 @@
 """JAX's primitives as graph operations.
 
-Primitives are found by name, and some have several, as names drift between versions of JAX.
+Primitives are found by name, and some have several, as names drift between versions of JAX. A rule
+takes the primitive's parameters `p`, the spec of its first result, and its operands. What it
+returns is then cast and broadcast to the specs of the results.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from surefoot._graph import maths
+from surefoot._graph import maths, shapes
 from surefoot._graph.builder import Builder, UnsupportedError, Value, apply, concat, where
 from surefoot._graph.indexing import Outside, Selection, overwrite, pad
 from surefoot._graph.maths import ELEMENTWISE, iota
 from surefoot._ir import Shape, Spec
 
+_Parameters = dict[str, Any]
+
 _RENAMED = {
-    "neg": "negative",
+    **maths.ABBREVIATIONS,
     "add_any": "add",
     "sub": "subtract",
-    "mul": "multiply",
     "div": "divide",
     "rem": "fmod",
     "max": "maximum",
     "min": "minimum",
-    "eq": "equal",
-    "ne": "not_equal",
-    "lt": "less",
-    "le": "less_equal",
-    "gt": "greater",
-    "ge": "greater_equal",
     "and": "bitwise_and",
     "or": "bitwise_or",
     "xor": "bitwise_xor",
@@ -66,7 +62,7 @@ def import_jaxpr(builder: Builder, closed: Any, arguments: Sequence[Value]) -> l
             results = _import(builder, name, equation.params, operands, specs)
         except UnsupportedError as error:
             label = f"{name} ({error})" if str(error) else name
-            builder.unsupported(label)
+            builder.unsupported(label)  # it may have no results
             results = [builder.unsupported(label, spec) for spec in specs]
         results = [results] if isinstance(results, Value) else results
         for variable, result, spec in zip(equation.outvars, results, specs, strict=True):
@@ -94,7 +90,7 @@ def _constant(builder: Builder, array: Any, variable: Any) -> Value:
 
 
 def _import(
-    builder: Builder, name: str, p: dict[str, Any], x: list[Value], specs: list[Spec]
+    builder: Builder, name: str, p: _Parameters, x: list[Value], specs: list[Spec]
 ) -> Value | list[Value]:
     if name in _CALLS:
         inner = next(p[key] for key in ("jaxpr", "call_jaxpr", "fun_jaxpr") if key in p)
@@ -114,27 +110,27 @@ def _import(
     raise UnsupportedError
 
 
-def _scan(builder: Builder, p: dict[str, Any], x: list[Value], specs: list[Spec]) -> list[Value]:
+def _scan(builder: Builder, p: _Parameters, x: list[Value], specs: list[Spec]) -> list[Value]:
     """Written out, step by step."""
     body, length = p["jaxpr"], p["length"]
     if "num_consts" in p:
         fixed, carried = p["num_consts"], p["num_carry"]
-    else:  # what is scanned over has one more axis than the body takes
+    else:
         fixed, carried = (len(part) for part in p["ft_in"].unpack()[:2])
     constants, carry, rows = x[:fixed], x[fixed : fixed + carried], x[fixed + carried :]
     order = range(length)[:: -1 if p["reverse"] else 1]
     stacks: dict[int, list[Value]] = {}
     for i in order:
-        row = [each.slice(0, range(i, i + 1)).reshape(each.shape[1:]) for each in rows]
+        row = [shapes.pick(each, 0, i) for each in rows]
         results = import_jaxpr(builder, body, [*constants, *carry, *row])
-        carry, stacks[i] = results[:carried], [y.reshape((1, *y.shape)) for y in results[carried:]]
+        carry, stacks[i] = results[:carried], results[carried:]
     if not length:
         return [*carry, *(builder.full(spec.shape, 0, spec.dtype) for spec in specs[carried:])]
     columns = zip(*(stacks[i] for i in range(length)), strict=True)
-    return [*carry, *(concat(column, 0) for column in columns)]
+    return [*carry, *(shapes.stack(column, 0) for column in columns)]
 
 
-def _cond(p: dict[str, Any], _: Spec, which: Value, *x: Value) -> list[Value]:
+def _cond(p: _Parameters, _: Spec, which: Value, *x: Value) -> list[Value]:
     """Every branch is computed."""
     branches = [import_jaxpr(which.builder, branch, x) for branch in p["branches"]]
     return [_select(which, cases) for cases in zip(*branches, strict=True)]
@@ -149,75 +145,50 @@ def _select(which: Value, cases: Sequence[Value]) -> Value:
     return result
 
 
-def _broadcast_in_dim(p: dict[str, Any], spec: Spec, x: Value) -> Value:
-    lengths = dict(zip(p["broadcast_dimensions"], x.shape, strict=True))
-    return x.reshape(lengths.get(axis, 1) for axis in range(len(spec.shape)))
-
-
-def _reshape(p: dict[str, Any], spec: Spec, x: Value) -> Value:
+def _reshape(p: _Parameters, spec: Spec, x: Value) -> Value:
     return x.transpose(p.get("dimensions") or range(x.ndim)).reshape(spec.shape)
 
 
-def _slice(p: dict[str, Any], _: Spec, x: Value) -> Value:
+def _slice(p: _Parameters, _: Spec, x: Value) -> Value:
     ends = zip(p["start_indices"], p["limit_indices"], p["strides"] or [1] * x.ndim, strict=True)
     for axis, bounds in enumerate(ends):
         x = x.slice(axis, range(*bounds))
     return x
 
 
-def _split(p: dict[str, Any], _: Spec, x: Value) -> list[Value]:
-    ends = itertools.accumulate(map(int, p["sizes"]), initial=0)
-    return [x.slice(p["axis"], range(*pair)) for pair in itertools.pairwise(ends)]
-
-
-def _stack(p: dict[str, Any], spec: Spec, *x: Value) -> Value:
-    axis = p["axis"]
-    return concat([v.reshape((*v.shape[:axis], 1, *v.shape[axis:])) for v in x], axis)
-
-
-def _unstack(p: dict[str, Any], spec: Spec, x: Value) -> list[Value]:
-    axis = p["axis"]
-    return [x.slice(axis, range(i, i + 1)).reshape(spec.shape) for i in range(x.shape[axis])]
-
-
-def _tile(p: dict[str, Any], spec: Spec, x: Value) -> Value:
-    spaced = x.reshape(n for length in x.shape for n in (1, length))
-    pairs = zip(p["reps"], x.shape, strict=True)
-    return spaced.broadcast(n for pair in pairs for n in pair).reshape(spec.shape)
-
-
-def _pad(p: dict[str, Any], _: Spec, x: Value, fill: Value) -> Value:
+def _pad(p: _Parameters, _: Spec, x: Value, fill: Value) -> Value:
     for axis, (before, after, between) in enumerate(p["padding_config"]):
         x = pad(x, axis, int(before), int(after), fill, int(between))
     return x
 
 
-def _window(x: Value, axis: int, start: Value, length: int) -> Value:
-    """The positions of a window that is moved to lie within the axis."""
-    first = maths.clip(start.cast("int32"), 0, x.shape[axis] - length)
-    return first + x.builder.constant(np.arange(length), "int32")
+def _window_start(x: Value, axis: int, start: Value, length: int) -> Value:
+    """XLA moves a window so that it lies within the axis."""
+    return maths.clip(start.cast("int32"), 0, x.shape[axis] - length)
 
 
-def _dynamic_slice(_: dict[str, Any], spec: Spec, x: Value, *starts: Value) -> Value:
+def _take_clipped(x: Value, axis: int, positions: Value) -> Value:
+    taken = Selection(x, {axis: positions}, "clip").take()
+    return taken.transpose((*range(1, axis + 1), 0, *range(axis + 1, x.ndim)))
+
+
+def _dynamic_slice(_: _Parameters, spec: Spec, x: Value, *starts: Value) -> Value:
     for axis, (start, length) in enumerate(zip(starts, spec.shape, strict=True)):
         if length < x.shape[axis]:
-            taken = Selection(x, {axis: _window(x, axis, start, length)}, "clip").take()
-            x = taken.transpose((*range(1, axis + 1), 0, *range(axis + 1, x.ndim)))
+            positions = _window_start(x, axis, start, length) + iota(x, [length], 0)
+            x = _take_clipped(x, axis, positions)
     return x
 
 
 def _dynamic_update_slice(
-    p: dict[str, Any], spec: Spec, x: Value, part: Value, *starts: Value
+    p: _Parameters, spec: Spec, x: Value, part: Value, *starts: Value
 ) -> Value:
     inside = x.builder.constant(True)
     for axis, (start, length) in enumerate(zip(starts, part.shape, strict=True)):
         if 0 < length < x.shape[axis]:
-            first = maths.clip(start.cast("int32"), 0, x.shape[axis] - length)
-            offsets = x.builder.constant(np.arange(x.shape[axis]), "int32") - first
-            fits = (offsets >= 0) & (offsets < length)
-            inside = inside & fits.reshape((fits.size, *[1] * (x.ndim - axis - 1)))
-            taken = Selection(part, {axis: offsets}, "clip").take()
-            part = taken.transpose((*range(1, axis + 1), 0, *range(axis + 1, x.ndim)))
+            offsets = iota(x, [x.shape[axis]], 0) - _window_start(x, axis, start, length)
+            inside = inside & shapes.place_axes((offsets >= 0) & (offsets < length), [axis], x.ndim)
+            part = _take_clipped(part, axis, offsets)
     return where(inside, part, x) if part.size else x
 
 
@@ -265,13 +236,13 @@ class _Windows:
         """For each axis of the selection, its place in `shape`."""
 
 
-def _gather(p: dict[str, Any], spec: Spec, x: Value, starts: Value) -> Value:
+def _gather(p: _Parameters, spec: Spec, x: Value, starts: Value) -> Value:
     fills = p["mode"].name == "FILL_OR_DROP"
     windows = _Windows(x, starts, p["dimension_numbers"], p["slice_sizes"], spec.shape, fills)
-    return windows.selection.take(p["fill_value"]).transpose(np.argsort(windows.order).tolist())
+    return windows.selection.take(p["fill_value"]).untranspose(windows.order)
 
 
-def _scatter(op: str, p: dict[str, Any], _: Spec, x: Value, starts: Value, values: Value) -> Value:
+def _scatter(op: str, p: _Parameters, _: Spec, x: Value, starts: Value, values: Value) -> Value:
     numbers = p["dimension_numbers"]
     single = (*numbers.inserted_window_dims, *getattr(numbers, "operand_batching_dims", ()))
     lengths = (values.shape[axis] for axis in numbers.update_window_dims)
@@ -288,23 +259,23 @@ def _scatter(op: str, p: dict[str, Any], _: Spec, x: Value, starts: Value, value
     return windows.selection.add(values if op == "add" else -values)
 
 
-def _round(p: dict[str, Any], _: Spec, x: Value) -> Value:
+def _round(p: _Parameters, _: Spec, x: Value) -> Value:
     if p["rounding_method"].name == "TO_NEAREST_EVEN":
         return apply("round", x)
     whole = maths.truncate(x)
     return where(apply("abs", x - whole) >= 0.5, whole + maths.sign(x), whole)
 
 
-def _running(op: str, p: dict[str, Any], _: Spec, x: Value) -> Value:
+def _running(op: str, p: _Parameters, _: Spec, x: Value) -> Value:
     turned = [p["axis"]] if p["reverse"] else []
     return maths.accumulate(op, x.flip(turned), p["axis"]).flip(turned)
 
 
-def _dot_general(p: dict[str, Any], spec: Spec, a: Value, b: Value) -> Value:
+def _dot_general(p: _Parameters, spec: Spec, a: Value, b: Value) -> Value:
     return maths.contract(a.cast(spec.dtype), b.cast(spec.dtype), *p["dimension_numbers"])
 
 
-def _reduce(op: str, p: dict[str, Any], _: Spec, x: Value) -> Value:
+def _reduce(op: str, p: _Parameters, _: Spec, x: Value) -> Value:
     if op in ("or", "and") and x.dtype != "bool":
         raise UnsupportedError("of integers")
     return x.reduce(_REDUCTIONS[op], p["axes"])
@@ -330,17 +301,19 @@ _RULES: dict[str, Callable[..., Value | list[Value]]] = {
     "one_minus_square": lambda p, spec, x: (1 - x) * (x + 1),
     "cond": _cond,
     "while": _while,
-    "broadcast_in_dim": _broadcast_in_dim,
+    "broadcast_in_dim": lambda p, spec, x: shapes.place_axes(
+        x, p["broadcast_dimensions"], len(spec.shape)
+    ),
     "reshape": _reshape,
     "squeeze": lambda p, spec, x: x.reshape(spec.shape),
     "expand_dims": lambda p, spec, x: x.reshape(spec.shape),
     "transpose": lambda p, spec, x: x.transpose(p["permutation"]),
     "rev": lambda p, spec, x: x.flip(p["dimensions"]),
     "slice": _slice,
-    "split": _split,
-    "stack": _stack,
-    "unstack": _unstack,
-    "tile": _tile,
+    "split": lambda p, spec, x: shapes.split(x, p["axis"], p["sizes"]),
+    "stack": lambda p, spec, *x: shapes.stack(x, p["axis"]),
+    "unstack": lambda p, spec, x: [shapes.pick(x, p["axis"], i) for i in range(x.shape[p["axis"]])],
+    "tile": lambda p, spec, x: shapes.tile(x, p["reps"]),
     "concatenate": lambda p, spec, *x: concat(x, p["dimension"]),
     "pad": _pad,
     "dynamic_slice": _dynamic_slice,

@@ -3,7 +3,7 @@
 import contextlib
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,13 +16,20 @@ from torch.utils._pytree import tree_flatten
 from surefoot._arrays import HostArray
 from surefoot._graph.builder import Builder, UnsupportedError, Value
 from surefoot._loop.frontend import Captured
-from surefoot.torch._adam import Adam
 
 _READING = "reading a tensor's value in Python (.item(), .numpy(), or an if; use torch.where)"
 
 
 def _tensors_in(nest: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_flatten(nest)[0] if isinstance(leaf, torch.Tensor)]
+
+
+class _Original(NamedTuple):
+    """A captured tensor as the step found it."""
+
+    alias: torch.Tensor
+    values: torch.Tensor
+    grad: torch.Tensor | None
 
 
 class Rehearsal:
@@ -35,8 +42,8 @@ class Rehearsal:
         self.zeroed: set[int] = set()
         """The tensors whose .grad the step looks at before any backward pass, as zero_grad does."""
         self._own: dict[int, torch.Tensor] = {}
-        self._captured: dict[int, tuple[torch.Tensor, Any, Any, Any]] = {}
-        """Each tensor, with an alias of its memory, a copy of its values, and its gradient."""
+        self._captured: dict[int, torch.Tensor] = {}
+        self._originals: dict[int, _Original] = {}
 
     def has_captured(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._captured
@@ -63,10 +70,13 @@ class Rehearsal:
                 with _disable_current_modes(), torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call, unused-ignore]
                     alias = tensor.detach()
                     grad = tensor.grad if tensor.is_leaf else None
-                    self._captured[id(tensor)] = tensor, alias, alias.clone(), grad
+                    self._originals[id(tensor)] = _Original(alias, alias.clone(), grad)
+                self._captured[id(tensor)] = tensor
 
     def undo(self) -> None:
-        for tensor, alias, values, grad in reversed(self._captured.values()):
+        while self._originals:
+            key, (alias, values, grad) = self._originals.popitem()
+            tensor = self._captured[key]
             if tensor.data_ptr() != alias.data_ptr():
                 self.builder.unsupported("assigning to a tensor's .data (change it in place)")
                 tensor.data = alias
@@ -91,7 +101,6 @@ class Rehearsal:
                     "beforehand, and change it in place)"
                 )
         self._own.clear()
-        self._captured = {key: (kept[0], None, None, None) for key, kept in self._captured.items()}
 
     def _carries_gradient(self, tensor: torch.Tensor, before: torch.Tensor | None) -> bool:
         """Whether a second step would find .grad otherwise than the traced one did."""
@@ -110,7 +119,7 @@ class Rehearsal:
         return [
             [(m.training, identities([*m.parameters(False), *m.buffers(False)])) for m in modules],
             [identities([o.param_groups, list(o.state.values())]) for o in optimizers],
-            [(tensor.shape, tensor.dtype) for tensor, *_ in self._captured.values()],
+            [(tensor.shape, tensor.dtype) for tensor in self._captured.values()],
         ]
 
     def name_of(self, tensor: torch.Tensor) -> str:
@@ -120,8 +129,9 @@ class Rehearsal:
                     return f"{type(module).__name__}.{name}"
         for optimizer in self.optimizers.values():
             for parameter, state in optimizer.state.items():
-                for key in (key for key, own in state.items() if own is tensor):
-                    return f"{key} of {self.name_of(parameter)}"
+                for key, own in state.items():
+                    if own is tensor:
+                        return f"{key} of {self.name_of(parameter)}"
         return f"a tensor of shape {tuple(tensor.shape)} that the step refers to"
 
     def _note_module(self, module: torch.nn.Module, _: Any) -> None:
@@ -136,9 +146,7 @@ class Rehearsal:
             if isinstance(optimizer, torch.optim.SGD):
                 if fresh and group["momentum"]:
                     _start_momentum(optimizer, fresh, group["dampening"])
-            elif type(optimizer).__module__.startswith("torch.") and not isinstance(
-                optimizer, Adam
-            ):
+            elif type(optimizer).__module__.startswith("torch."):
                 raise UnsupportedError(
                     f"torch.optim.{type(optimizer).__name__} cannot be traced, as it keeps its "
                     "count in Python; use surefoot.torch.Adam or torch.optim.SGD"

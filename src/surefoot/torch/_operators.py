@@ -1,7 +1,10 @@
-"""torch's core operators as graph operations. torch's own decompositions supply the others."""
+"""torch's core operators as graph operations. torch's own decompositions supply the others.
+
+A rule takes a `_Result` and then the operator's own arguments, under torch's names. What it returns
+is cast and broadcast to that result.
+"""
 
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,23 +13,14 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
-from surefoot._graph import maths
+from surefoot._graph import maths, shapes
 from surefoot._graph.builder import Builder, UnsupportedError, Value, apply, concat, where
 from surefoot._graph.indexing import Along, Fancy, Selection, overwrite, pad
-from surefoot._graph.maths import ELEMENTWISE, axes_of, axis_of
+from surefoot._graph.maths import ELEMENTWISE
+from surefoot._graph.shapes import axes_of, axis_of
 from surefoot._ir import FLOATS, Spec
 
-_RENAMED = {
-    "neg": "negative",
-    "mul": "multiply",
-    "eq": "equal",
-    "ne": "not_equal",
-    "lt": "less",
-    "le": "less_equal",
-    "gt": "greater",
-    "ge": "greater_equal",
-    "bitwise_not": "bitwise_invert",
-}
+_RENAMED = {**maths.ABBREVIATIONS, "bitwise_not": "bitwise_invert"}
 # Core operators, which torch leaves whole unless it is asked.
 _ALSO_DECOMPOSED = (
     *("_softmax", "_log_softmax", "addmm", "addmv", "gelu", "leaky_relu", "hardtanh", "elu"),
@@ -68,7 +62,8 @@ def import_graph(
 
 def _rule(op: Any) -> Callable[..., Any] | None:
     name = getattr(getattr(op, "overloadpacket", op), "__name__", "")
-    name = name if name in _RULES else name.removesuffix("_copy") if name != "index_copy" else name
+    if name not in _RULES and name != "index_copy":
+        name = name.removesuffix("_copy")  # here a view is the same as its copy
     if name in _RULES:
         return _RULES[name]
     standard = _RENAMED.get(name, name)
@@ -92,7 +87,8 @@ def _import(builder: Builder, node: torch.fx.Node, args: Any, kwargs: Any) -> An
         ]
     except TypeError as error:  # also an overload that the rule's signature does not cover
         label = str(getattr(node.target, "overloadpacket", node.target))
-        results = [builder.unsupported(label + f" ({error})" * bool(str(error)), s) for s in specs]
+        label = f"{label} ({error})" if str(error) else label
+        results = [builder.unsupported(label, spec) for spec in specs]
     return results if several else results[0]
 
 
@@ -211,23 +207,9 @@ def _select_scatter(r: _Result, x: Value, src: Value, dim: int, index: int) -> V
     return _slice_scatter(r, x, src.reshape(shape), dim, index, index + 1 or None)
 
 
-def _split(r: _Result, x: Value, sizes: Sequence[int], dim: int = 0) -> list[Value]:
-    ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [_slice(r, x, dim, *pair) for pair in ends]
-
-
 def _cat(r: _Result, parts: Sequence[Value], dim: int = 0) -> Value:
-    return concat(
-        [r.of(p) for p in parts if p.size] or [r.of(parts[0])], axis_of(dim, len(r.shape))
-    )
-
-
-def _repeat(r: _Result, x: Value, repeats: Sequence[int]) -> Value:
-    shape = (*[1] * (len(repeats) - x.ndim), *x.shape)
-    spaced = x.reshape(n for length in shape for n in (1, length))
-    return spaced.broadcast(n for pair in zip(repeats, shape, strict=True) for n in pair).reshape(
-        r.shape
-    )
+    filled = [part for part in parts if part.size] or parts[:1]  # an empty one may have any shape
+    return concat([r.of(part) for part in filled], axis_of(dim, len(r.shape)))
 
 
 def _pad(r: _Result, x: Value, amounts: Sequence[int], value: float = 0) -> Value:
@@ -298,11 +280,6 @@ def _index_select(r: _Result, x: Value, dim: int, index: Value) -> Value:
     return _fancy(x, [*[None] * axis_of(dim, x.ndim), index]).take().reshape(r.shape)
 
 
-def _broadcast_in_dim(r: _Result, x: Value, shape: Sequence[int], axes: Sequence[int]) -> Value:
-    lengths = dict(zip(axes, x.shape, strict=True))
-    return x.reshape(lengths.get(axis, 1) for axis in range(len(shape)))
-
-
 def _write(_: _Result, x: Value, src: Value, *__: Any) -> Value:
     """The trace ends by copying into its arguments, but returns the same values too."""
     return src
@@ -321,7 +298,7 @@ def _filled(number: Any, r: _Result, *_: Any, **__: Any) -> Value:
 
 
 def _round(r: _Result, x: Value, decimals: int = 0) -> Value:
-    return apply("round", x * 10.0**decimals) / 10.0**decimals if x.dtype in FLOATS else x
+    return maths.round_to(x, decimals) if x.dtype in FLOATS else x
 
 
 _SAME = ("alias", "detach", "clone", "_to_copy", "lift_fresh", "expand", "convert_element_type")
@@ -355,16 +332,16 @@ _RULES: dict[str, Callable[..., Any]] = {
     "var": _variance,
     "permute": lambda r, x, order: x.transpose(axes_of(order, x.ndim)),
     "flip": lambda r, x, axes: x.flip(axes_of(axes, x.ndim)),
-    "broadcast_in_dim": _broadcast_in_dim,
-    "roll": lambda r, x, shifts, dims=(): maths.roll(x, shifts, dims or None),
+    "broadcast_in_dim": lambda r, x, shape, axes: shapes.place_axes(x, axes, len(shape)),
+    "roll": lambda r, x, shifts, dims=(): shapes.roll(x, shifts, dims or None),
     "slice": _slice,
     "select": _select,
     "slice_scatter": _slice_scatter,
     "select_scatter": _select_scatter,
-    "split_with_sizes": _split,
+    "split_with_sizes": lambda r, x, sizes, dim=0: shapes.split(x, axis_of(dim, x.ndim), sizes),
     "diagonal": _diagonal,
     "cat": _cat,
-    "repeat": _repeat,
+    "repeat": lambda r, x, repeats: shapes.tile(x, repeats),
     "constant_pad_nd": _pad,
     "gather": _gather,
     "scatter": _scatter,
