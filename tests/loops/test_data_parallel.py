@@ -77,6 +77,37 @@ def test_shares_follow_speed():
     assert shares.split(100) == {"fast": 75, "slow": 25}
 
 
+def test_no_share_of_a_larger_batch_is_a_single_row():
+    shares = Shares(["fast", "slow", "slower"])
+    for _ in range(8):
+        for name, seconds in {"fast": 1, "slow": 500, "slower": 900}.items():
+            shares.observe(name, 1, seconds)
+    shares.reconsider(16)
+    assert shares.split(16) == {"fast": 12, "slow": 2, "slower": 2}
+    assert [shares.split(rows) for rows in (1, 3)] == [{"fast": 1}, {"fast": 3}]
+
+
+@pytest.mark.parametrize("rows", [4, 5])
+def test_a_result_for_each_row_is_refused(rows):
+    trainer = sf.DataParallel(lambda w, x: (x.mean(0), x[:, 0]), update, [host("a"), host("b")])
+    with pytest.raises(sf.SurefootError, match="must be means"):
+        trainer.run(np.zeros(3, "f"), np.ones((2, rows, 3), "f"))
+
+
+def test_a_mean_may_be_as_long_as_a_share():
+    trainer = sf.DataParallel(lambda w, x: (x.mean(0), None), update, [host("a"), host("b")])
+    w, _ = trainer.run(np.zeros(3, "f"), np.ones((1, 6, 3), "f"))
+    np.testing.assert_allclose(w, -0.3)
+
+
+@pytest.mark.parametrize("wanted", ["cpu, reference", "auto"])
+def test_devices_are_named_as_elsewhere(wanted):
+    with sf.configure(device="cpu,reference"):
+        trainer = sf.DataParallel(gradient, update, wanted)
+    trainer.run(np.zeros(3, "f"), BATCHES[:1])
+    assert set(trainer.report.shares) == {"cpu", "reference"}
+
+
 @pytest.fixture(scope="module")
 def two_adapters(tmp_path_factory):
     """Two copies of lavapipe's driver file are two adapters, each in a worker of its own."""

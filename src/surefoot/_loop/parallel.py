@@ -4,6 +4,7 @@ Devices compute gradients, and the host averages them and applies the update. So
 of the state, which devices that round differently cannot pull apart and a lost one cannot take.
 """
 
+import math
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
@@ -14,7 +15,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from surefoot._arrays import HostArray
-from surefoot._devices import discovery, host
+from surefoot._devices import discovery, host, selection
 from surefoot._devices.device import Device
 from surefoot._errors import (
     BadTypeError,
@@ -96,8 +97,8 @@ class DataParallel:
     gradient(state, batch) -> (grads, y): both must be means over the batch's rows, as they are
         averaged by share. Integers in y are counts, and are added up.
     update(state, grads) -> state: it runs on the CPU.
-    device: a list of names, or "all" for every real GPU. If one fails, its share moves to the
-        others with a warning.
+    device: a list of names, "all" for every real GPU, or "auto". If one fails, its share moves to
+        the others with a warning.
     """
 
     _frontend: ClassVar[Frontend] = Frontend()
@@ -166,11 +167,7 @@ class DataParallel:
         parts = self._compute(pool, state, batch)
         self._shares.reconsider(rows)
         program = parts[0].program
-        if any(_shapes(part.outputs) != _shapes(parts[0].outputs) for part in parts):
-            raise BadValueError(
-                "the gradient function's results must be means over the batch, but their shapes "
-                "depend on its size"
-            )
+        self._check_means(state, batch, parts)
         weights = [part.rows / rows for part in parts]
         outputs = [_merge(each, weights) for each in zip(*(p.outputs for p in parts), strict=True)]
         grads, y = self._frontend.unflatten(program.output_structure, outputs)
@@ -179,6 +176,19 @@ class DataParallel:
             columns = zip(*(part.captured for part in parts), strict=True)
             program.captured.write([_merge(each, weights, counts=False) for each in columns])
         return Flat.of(self._frontend, y, "y"), spoiled
+
+    def _check_means(self, state: Flat, batch: Flat, parts: list[_Part]) -> None:
+        """Results with a row for each example would be averaged across unrelated examples."""
+        programs = [part.program for part in parts]
+        rows = {part.rows for part in parts}
+        # Equal shares cannot tell such an axis from one that only happens to be as long.
+        if len(parts) > 1 and len(rows) == 1 and any(rows & set(y.shape) for y in parts[0].outputs):
+            programs.append(self._traced_gradient(state, batch))
+        if len({tuple(each.graph.specs(each.graph.outputs)) for each in programs}) > 1:
+            raise BadValueError(
+                "the gradient function's results must be means over the batch, but their shapes "
+                "depend on its size"
+            )
 
     def _compute(self, pool: ThreadPoolExecutor, state: Flat, batch: Flat) -> list[_Part]:
         if not self._members:
@@ -251,6 +261,11 @@ class DataParallel:
 
 def _open(wanted: Any) -> list[Device]:
     check_environment()
+    if isinstance(wanted, str) and wanted == "auto":
+        placement = selection.place(wanted, np.empty((0, 0)), math.inf)
+        return list(placement.roster.devices()) if placement.roster else [placement.device]
+    if isinstance(wanted, str) and "," in wanted:
+        wanted = [name.strip() for name in wanted.split(",")]
     if isinstance(wanted, str) and wanted == "all":
         wanted = [gpu.name for gpu in discovery.gpus()]
         if not wanted:
@@ -288,10 +303,6 @@ def _without_idle_state(program: Program) -> tuple[Program, list[int]]:
     names = [program.state_names[i] for i in used]
     graph = replace(graph, state=state, next_state=after)
     return replace(program, graph=graph, state_names=names), used
-
-
-def _shapes(arrays: Sequence[HostArray]) -> list[tuple[int, ...]]:
-    return [array.shape for array in arrays]
 
 
 def _merge(arrays: Sequence[HostArray], weights: Sequence[float], counts: bool = True) -> HostArray:

@@ -9,6 +9,8 @@ import numpy as np
 # twice as many each time, and shares change only for a gain that repays it.
 _FIRST_LOOK, _LONGEST_LOOK = 8, 512
 _WORTHWHILE = 0.85
+# A batch norm refuses a single row, and a variance over one is NaN.
+_LEAST_ROWS = 2
 
 
 class Shares:
@@ -25,15 +27,17 @@ class Shares:
         del self._weights[member], self._rates[member]
 
     def split(self, rows: int) -> dict[str, int]:
-        """Everyone has a row if there are enough, so that their speed stays known."""
-        members = sorted(self._weights, key=self._weights.__getitem__, reverse=True)[:rows]
+        """Everyone has some if there are enough, so that their speed stays known."""
+        least = min(_LEAST_ROWS, rows)
+        members = sorted(self._weights, key=self._weights.__getitem__, reverse=True)
+        members = members[: rows // least]
         weights = np.array([self._weights[member] for member in members])
         ideal = weights / weights.sum() * rows
-        counts = np.maximum(1, ideal.astype(int))
+        counts = np.maximum(least, ideal.astype(int))
         while excess := counts.sum() - rows:
             gaps = counts - ideal
             if excess > 0:
-                counts[np.argmax(np.where(counts > 1, gaps, -np.inf))] -= 1
+                counts[np.argmax(np.where(counts > least, gaps, -np.inf))] -= 1
             else:
                 counts[np.argmin(gaps)] += 1
         shares = dict(zip(members, counts.tolist(), strict=True))
