@@ -96,6 +96,7 @@ OPERATIONS = {
     "cond": lambda x, i: lax.cond(i[0] > 1, jnp.sin, jnp.exp, x),
     "activations": lambda x, i: jax.nn.gelu(x, False) + jax.nn.softplus(x) + jax.nn.softmax(x),
     "joins": lambda x, i: jnp.tile(jnp.concatenate(jnp.split(x, 2, 1)[::-1]), (2, 1)),
+    "diagonal": lambda x, i: jnp.diag(x) + jnp.arcsinh(x[:, 0]),
     "roll": lambda x, i: jnp.roll(x.T, 2, 0) % 0.7 + jnp.clip(x.T, -0.5, 0.5),
 }
 
@@ -122,3 +123,8 @@ def test_every_unsupported_primitive_is_named():
         sj.loop(step, jnp.zeros(4), 3, "cpu")
     for name in ("sort", "conv_general_dilated", "random_bits", "while"):
         assert name in str(caught.value)
+
+
+def test_a_random_key_in_the_state_is_explained():
+    with pytest.raises(sf.SurefootError, match="random key; pass the noise as inputs"):
+        sj.loop(lambda key: jax.random.split(key)[0], jax.random.key(0), 3, "cpu")

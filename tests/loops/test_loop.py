@@ -155,6 +155,23 @@ def test_float64_says_how_to_cast():
     assert sf.loop(lambda w: w / 3, np.ones(1), 1, "cpu")[0] == 1 / 3
 
 
+def test_a_step_that_draws_random_numbers_is_refused():
+    random = np.random.default_rng(0)
+    with pytest.raises(sf.SurefootError, match=r"different each time.*as inputs"):
+        sf.loop(lambda x: x + random.random(3, "f"), ONES, 5, "cpu")
+
+
+def test_a_step_that_keeps_a_value_outside_the_state_is_refused():
+    kept = {"speed": ONES}
+
+    def step(x):
+        kept["speed"] = 0.9 * kept["speed"] + x
+        return x - kept["speed"]
+
+    with pytest.raises(sf.SurefootError, match="earlier call left behind"):
+        sf.loop(step, ONES, 5, "cpu")
+
+
 def test_every_unsupported_function_is_named():
     with pytest.raises(sf.SurefootError, match=r"numpy\.sort.*numpy\.cbrt.*numpy\.linalg\.inv"):
         sf.loop(lambda x: np.linalg.inv(np.cbrt(np.sort(x))), np.eye(3), 2, "cpu")
@@ -174,6 +191,7 @@ def test_every_unsupported_function_is_named():
         (lambda s, _: ([s], None), (ONES, 1), "but returns list"),
         (lambda s, _: (s[:2], None), (ONES, 1), r"float32\[3\], but the step returns float32\[2\]"),
         (lambda s, _: (s if s[0] else -s, None), (ONES, 1), "np.where"),
+        (lambda s, _: (sum(range(s)), None), (3, 1), "into a Python number"),
         (lambda s, _: (s[[0, 1, 5]], None), (ONES, 1), "out of range"),
     ],
 )

@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import pytest
 import torch
@@ -97,6 +98,47 @@ def test_embeddings_norms_and_running_statistics():
     trains_as_torch_does(model, (sgd, sgd), functional.mse_loss, batches, loop_device("cpu"))
 
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.norm = nn.LSTM(4, 6, batch_first=True), nn.GroupNorm(2, 6)
+
+    def forward(self, tokens):
+        return self.norm(self.lstm(functional.one_hot(tokens, 4).float())[0][:, -1])
+
+
+def clipping_sgd(parameters):
+    parameters = list(parameters)
+
+    def clip(*_):
+        nn.utils.clip_grad_norm_(parameters, 0.1)
+        nn.utils.clip_grad_value_(parameters, 0.02)
+
+    optimizer = torch.optim.SGD(parameters, 0.1, momentum=0.9, foreach=True)
+    optimizer.register_step_pre_hook(clip)
+    return optimizer
+
+
+def test_an_lstm_with_clipped_gradients():
+    batches = torch.randint(0, 4, (10, 8, 3)), torch.randn(10, 8, 6)
+    optimizers = clipping_sgd, clipping_sgd
+    trains_as_torch_does(Recurrent(), optimizers, functional.mse_loss, batches, loop_device("cpu"))
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [torch.diag, lambda x: functional.pad(x.T, (1, 2), "circular"), lambda x: x.repeat(2, 1, 2)],
+)
+def test_an_operation_and_its_gradient(operation):
+    def step(x, _):
+        y = operation(x)
+        return x, (y, torch.autograd.grad(y.sin().sum(), x)[0])
+
+    x = torch.randn(4, 5, requires_grad=True)
+    for found, expected in zip(st.Loop(step, "cpu").run(x, 1)[1], step(x, None)[1], strict=True):
+        close(found[0], expected)
+
+
 def test_writing_in_place_and_indexing():
     def step(state):
         x, i = state["x"].clone(), state["i"]
@@ -171,3 +213,57 @@ def test_gradients_may_not_accumulate(zeroes):
         with pytest.raises(sf.SurefootError, match="zero it before backward"):
             st.loop(step, (), 3, "cpu")
     assert w.tolist() == [0.125 if zeroes else 1.0] * 2
+
+
+def test_the_states_gradients_may_not_accumulate():
+    def step(w):
+        (w**2).sum().backward()
+        w.data -= 0.25 * w.grad
+        return w
+
+    with pytest.raises(sf.SurefootError, match="zero it before backward"):
+        st.loop(step, torch.ones(2, requires_grad=True), 3, "cpu")
+
+
+def test_an_optimisers_parameter_in_the_state_is_refused():
+    parameter = nn.Parameter(torch.ones(2))
+    optimizer = torch.optim.SGD([parameter], 0.1)
+
+    def step(w):
+        optimizer.zero_grad()
+        (w**2).sum().backward()
+        optimizer.step()
+        return w
+
+    with pytest.raises(sf.SurefootError, match="an optimiser's parameter in the state"):
+        st.loop(step, parameter, 3, "cpu")
+
+
+@pytest.mark.parametrize("every", [1, 100])
+def test_a_scheduler_may_step_only_between_runs(every):
+    model = nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, every)
+    train = training_step(model, optimizer, functional.mse_loss)
+
+    def step(state, batch):
+        result = train(state, batch)
+        scheduler.step()
+        return result
+
+    batches = torch.randn(2, 5, 3), torch.ones(2, 5, 1)
+    with pytest.raises(sf.SurefootError, match="a scheduler's step"):
+        st.Loop(step, "cpu").run((), inputs=batches)
+    assert (scheduler.last_epoch, optimizer.param_groups[0]["lr"]) == (0, 0.1)
+    st.Loop(train, "cpu").run((), inputs=batches)
+
+
+def test_a_step_that_fetches_its_own_batch_is_refused():
+    batches = iter(torch.arange(9.0))
+    with pytest.raises(sf.SurefootError, match="different each time"):
+        st.loop(lambda total: total + next(batches), torch.zeros(()), 3, "cpu")
+
+
+def test_a_step_may_fill_a_cache():
+    ramp = functools.cache(lambda: torch.arange(3.0) * 2)
+    assert st.loop(lambda x: x + ramp(), torch.zeros(3), 2, "cpu").tolist() == [0, 4, 8]

@@ -6,9 +6,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from surefoot._arrays import HostArray
 from surefoot._errors import BadValueError
 from surefoot._graph.builder import Value, apply, broadcast_shapes, concat, where
 from surefoot._graph.maths import clip, iota
+from surefoot._graph.shapes import place_axes
 from surefoot._ir import FLOATS
 
 Outside = Literal["clip", "drop", "poison"]
@@ -45,6 +47,13 @@ def overwrite(x: Value, axis: int, positions: range, values: Value) -> Value:
     chosen = x.builder.constant(np.isin(np.arange(length), positions))
     chosen = chosen.reshape((length, *[1] * (x.ndim - axis - 1)))
     return where(chosen, pad(values, axis, first, length - end, zero, positions.step - 1), x)
+
+
+def fill_where(x: Value, mask: Value, value: Value) -> Value:
+    """x after `x[mask] = value`, for a value of one element."""
+    if mask.shape != x.shape[: mask.ndim]:
+        raise BadValueError(f"a mask of shape {mask.shape} does not fit an array of {x.shape}")
+    return where(place_axes(mask, range(mask.ndim), x.ndim), value.reshape(()), x)
 
 
 def from_end(positions: Value, length: int) -> Value:
@@ -140,6 +149,19 @@ class Selection:
     def _restored(self, rows: Value) -> Value:
         turned = rows.reshape(self._x.shape[axis] for axis in self._order)
         return turned.untranspose(self._order)
+
+
+def take_flat(x: Value, positions: HostArray) -> Value:
+    """The elements at fixed positions in the flattened array."""
+    if np.array_equal(positions.ravel(), np.arange(x.size)):
+        return x.reshape(positions.shape)
+    return Selection(x.reshape([x.size]), {0: x.builder.constant(positions)}, "clip").take()
+
+
+def put_flat(x: Value, positions: HostArray, values: Value) -> Value:
+    """x, with the elements at fixed positions in the flattened array replaced."""
+    selection = Selection(x.reshape([x.size]), {0: x.builder.constant(positions)}, "clip")
+    return selection.put(values).reshape(x.shape)
 
 
 def _take(rows: Value, positions: Value) -> Value:

@@ -20,6 +20,8 @@ from surefoot._graph.builder import (
 from surefoot._ir import FLOATS, REDUCTIONS
 
 _MULTIPLIED_POWERS = 16
+# Where erfc's tail starts, and where it has fallen below the smallest float64.
+_ERFC_TAIL, _ERFC_ZERO = 2, 28
 
 
 def isnan(x: Value) -> Value:
@@ -87,6 +89,36 @@ def _logaddexp(a: Value, b: Value) -> Value:
     return apply("maximum", a, b) + apply("log1p", apply("exp", -gap))
 
 
+def _hypot(a: Value, b: Value) -> Value:
+    """Without squaring the operands, which overflows or underflows long before the result does."""
+    a, b = apply("abs", a), apply("abs", b)
+    larger = apply("maximum", a, b)
+    ratio = where(apply("equal", a, b), 1, apply("minimum", a, b) / larger)
+    return larger * apply("sqrt", ratio * ratio + 1)
+
+
+def _erfc(x: Value) -> Value:
+    """1 - erf(x) cancels to nothing in the tail, where Laplace's continued fraction takes over."""
+    tail = clip(x, _ERFC_TAIL, _ERFC_ZERO)
+    twice_square = tail * tail * 2
+    terms = 24 if x.dtype == "float64" else 5  # enough for its precision at the start of the tail
+    fraction = twice_square + (4 * terms + 1)
+    for n in range(terms, 0, -1):
+        fraction = twice_square + (4 * n - 3) - (2 * n - 1) * 2 * n / fraction
+    small = apply("exp", twice_square * -0.5) * tail * (2 / math.sqrt(math.pi)) / fraction
+    return where(x > _ERFC_TAIL, small, 1 - apply("erf", x))
+
+
+def _asinh(x: Value) -> Value:
+    size = apply("abs", x)
+    excess = size * (size / (_hypot(size, x.builder.constant(1, x.dtype)) + 1))
+    return sign(x) * apply("log1p", where(isfinite(x), size + excess, size))
+
+
+def _acosh(x: Value) -> Value:
+    return apply("log1p", x - 1 + apply("sqrt", x - 1) * apply("sqrt", x + 1))
+
+
 def _cosine_of_arcsine(x: Value) -> Value:
     return apply("sqrt", (1 - x) * (x + 1))
 
@@ -111,18 +143,21 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / apply("sqrt", x),
-    "hypot": lambda a, b: apply("sqrt", a * a + b * b),
+    "hypot": _hypot,
     "exp2": lambda x: apply("pow", 2, x),
     "log2": lambda x: apply("log", x) / math.log(2),
     "log10": lambda x: apply("log", x) / math.log(10),
     "logaddexp": _logaddexp,
-    "erfc": lambda x: 1 - apply("erf", x),
+    "erfc": _erfc,
     "tan": lambda x: apply("sin", x) / apply("cos", x),
     "atan": lambda x: apply("atan2", x, 1),
     "asin": lambda x: apply("atan2", x, _cosine_of_arcsine(x)),
     "acos": lambda x: apply("atan2", _cosine_of_arcsine(x), x),
     "sinh": lambda x: (apply("expm1", x) - apply("expm1", -x)) * 0.5,
     "cosh": lambda x: (apply("exp", x) + apply("exp", -x)) * 0.5,
+    "asinh": _asinh,
+    "acosh": _acosh,
+    "atanh": lambda x: (apply("log1p", x) - apply("log1p", -x)) * 0.5,
 }
 """By the array API's names. Operands are values of one dtype."""
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from surefoot._graph import maths, shapes
 from surefoot._graph.builder import UnsupportedError, Value, apply, concat, where
-from surefoot._graph.indexing import Along, Fancy, from_end, pad
+from surefoot._graph.indexing import Along, Fancy, from_end, pad, take_flat
 from surefoot._graph.maths import ELEMENTWISE
 from surefoot._graph.shapes import axes_of, axis_of
 from surefoot._ir import FLOATS
@@ -29,6 +29,9 @@ _RENAMED = {
     "arctan2": "atan2",
     "arcsin": "asin",
     "arccos": "acos",
+    "arcsinh": "asinh",
+    "arccosh": "acosh",
+    "arctanh": "atanh",
     "expit": "sigmoid",
 }
 UFUNCS: dict[str, Callable[..., Value]] = {
@@ -119,6 +122,17 @@ def _permuted(name: str, t: Tracing, a: Any, *arguments: Any, **named: Any) -> V
     return x.transpose(getattr(np, name)(np.empty(range(x.ndim)), *arguments, **named).shape)
 
 
+def _rearranged(name: str, t: Tracing, a: Any, *arguments: Any, **named: Any) -> Value:
+    """For a function that only moves elements and adds zeros. NumPy moves their numbers."""
+    x = t.value(a)
+    numbers = getattr(np, name)(np.arange(1, x.size + 1).reshape(x.shape), *arguments, **named)
+    return where(t.value(numbers > 0), take_flat(x, numbers - 1), 0)
+
+
+def _trace(t: Tracing, a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+    return np.diagonal(a, offset, axis1, axis2).sum(-1)
+
+
 def _concatenate(t: Tracing, arrays: Sequence[Any], axis: Any = 0) -> Value:
     parts = [_flattened(part, axis) for part in t.promoted(*arrays)]
     return concat([part for part, _ in parts], parts[0][1])
@@ -136,6 +150,10 @@ def _hstack(t: Tracing, tup: Sequence[Any]) -> Value:
 
 def _vstack(t: Tracing, tup: Sequence[Any]) -> Value:
     return concat([p.reshape((1, 1, *p.shape)[min(2, p.ndim) :]) for p in t.promoted(*tup)], 0)
+
+
+def _column_stack(t: Tracing, tup: Sequence[Any]) -> Value:
+    return concat([p if p.ndim > 1 else p.reshape((p.size, 1)) for p in t.promoted(*tup)], 1)
 
 
 def _split(t: Tracing, ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
@@ -193,6 +211,17 @@ def _outer(t: Tracing, a: Any, b: Any) -> Value:
     return apply("multiply", x.reshape((x.size, 1)), y.reshape((1, y.size)))
 
 
+def _inner(t: Tracing, a: Any, b: Any) -> Value:
+    return _tensordot(t, a, b, (-1, -1)) if np.ndim(a) and np.ndim(b) else _dot(t, a, b)
+
+
+def _cross(t: Tracing, a: Any, b: Any) -> Value:
+    x, y = t.promoted(a, b)
+    if x.shape[-1:] != (3,) or y.shape[-1:] != (3,):
+        raise UnsupportedError("vectors of other than 3 elements")
+    return shapes.roll(x * shapes.roll(y, -1, -1) - shapes.roll(x, -1, -1) * y, -1, -1)
+
+
 def _tensordot(t: Tracing, a: Any, b: Any, axes: Any = 2) -> Value:
     x, y = t.promoted(a, b)
     left, right = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
@@ -242,6 +271,19 @@ def _where(t: Tracing, condition: Any, x: Any, y: Any) -> Value:
     return where(t.value(condition, bool), x, y)
 
 
+def _nan_to_num(
+    t: Tracing, x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Value:
+    value = t.value(x)
+    if value.dtype not in FLOATS:
+        return value
+    largest = np.finfo(value.dtype).max
+    above = t.value(largest if posinf is None else posinf, value.dtype)
+    below = t.value(-largest if neginf is None else neginf, value.dtype)
+    other = where(maths.isnan(value), t.value(nan, value.dtype), where(value > 0, above, below))
+    return where(maths.isfinite(value), value, other)
+
+
 def _round(t: Tracing, a: Any, decimals: int = 0) -> Value:
     x = t.value(a)
     if decimals and x.dtype not in FLOATS:
@@ -264,6 +306,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f"cum{op}": partial(_running, op) for op in ("sum", "prod")},
     **{name: partial(_reshaped, name) for name in ("reshape", "ravel", "squeeze", "expand_dims")},
     **{name: partial(_permuted, name) for name in ("transpose", "swapaxes", "moveaxis")},
+    **{name: partial(_rearranged, name) for name in ("diag", "diagonal", "tril", "triu")},
+    "count_nonzero": lambda t, a, *rest, **named: np.sum(a != 0, *rest, **named),
+    "trace": _trace,
     "any": partial(_extreme, "max", bool),
     "all": partial(_extreme, "min", bool),
     "mean": _mean,
@@ -276,6 +321,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "stack": _stack,
     "hstack": _hstack,
     "vstack": _vstack,
+    "column_stack": _column_stack,
+    "append": lambda t, arr, values, axis=None: _concatenate(t, (arr, values), axis),
+    "tile": lambda t, a, reps: shapes.tile(t.value(a), np.atleast_1d(reps).tolist()),
     "split": _split,
     "roll": lambda t, a, shift, axis=None: shapes.roll(t.value(a), shift, axis),
     "pad": _pad,
@@ -284,11 +332,14 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "take": _take,
     "take_along_axis": _take_along_axis,
     "dot": _dot,
+    "inner": _inner,
     "outer": _outer,
+    "cross": _cross,
     "tensordot": _tensordot,
     "einsum": _einsum,
     "where": _where,
     "clip": _clip,
+    "nan_to_num": _nan_to_num,
     "round": _round,
     "copy": lambda t, a: t.value(a),
     "astype": lambda t, x, dtype: t.value(x, dtype),
@@ -298,5 +349,5 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "ones_like": lambda t, a, *arguments, **named: _full_like(t, a, 1, *arguments, **named),
     "shape": lambda t, a: a.shape,
     "ndim": lambda t, a: a.ndim,
-    "size": lambda t, a: a.size,
+    "size": lambda t, a, axis=None: a.size if axis is None else a.shape[axis],
 }

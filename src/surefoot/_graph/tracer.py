@@ -1,14 +1,15 @@
-"""Stands in for NumPy arrays while a step runs once, and writes down what is done to them."""
+"""Stands in for NumPy arrays while a step runs, and writes down what is done to them."""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from surefoot._arrays import HostArray
 from surefoot._errors import BadValueError
 from surefoot._graph.builder import Builder, UnsupportedError, Value
-from surefoot._graph.indexing import Selection
+from surefoot._graph.indexing import fill_where, put_flat
 from surefoot._graph.numpy_functions import FUNCTIONS, UFUNCS
 from surefoot._graph.subscript import Subscript
 from surefoot._ir import REDUCTIONS, Shape, Spec
@@ -20,10 +21,11 @@ _VIEWS = frozenset(
 # The methods that are NumPy's functions of the same names.
 _METHODS = _VIEWS | {
     *("sum", "prod", "max", "min", "mean", "var", "std", "any", "all", "argmax", "argmin"),
-    *("cumsum", "cumprod", "clip", "round", "dot", "take", "repeat", "trace", "copy"),
+    *("cumsum", "cumprod", "clip", "round", "dot", "take", "repeat", "copy", "trace"),
+    *("diagonal",),
 }
 _UNKNOWN = (
-    "a step is traced once, before its arrays have values, so it cannot {}. Choose between values "
+    "a step is traced before its arrays have values, so it cannot {}. Choose between values "
     "with np.where; to index a fixed array by a traced one, put the fixed one in the state"
 )
 
@@ -42,7 +44,10 @@ class Tracing:
             x = np.stack([item if isinstance(item, Tracer) else self.wrap(item) for item in x])
         if isinstance(x, Tracer):
             if x._tracing is not self:
-                raise BadValueError("the step uses a traced array that is left from another call")
+                raise BadValueError(
+                    "the step uses a traced array that an earlier call left behind; keep what "
+                    "passes from one step to the next in the state"
+                )
             return x._value.cast(name or x._value.dtype)
         if np.asarray(x).dtype.kind not in "biuf":
             raise UnsupportedError(f"arithmetic on {np.asarray(x).dtype}")
@@ -96,29 +101,41 @@ class Tracing:
         return x.dtype if hasattr(x, "dtype") else np.dtype(self.value(x).dtype)
 
 
+class _View(NamedTuple):
+    base: "Tracer"
+    of: Callable[[Value], Value]
+    layout: HostArray
+    """An array with the strides that NumPy would give it. Its values mean nothing."""
+
+
 class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
     """`weak` marks a Python number. Views share their memory, as NumPy's do."""
 
     def __init__(self, tracing: Tracing, value: Value, weak: bool = False) -> None:
         self._tracing, self._own, self._weak = tracing, value, weak
-        self._view: tuple[Tracer, Callable[[Value], Value]] | None = None
+        self._view: _View | None = None
 
     @property
     def _value(self) -> Value:
-        return self._own if self._view is None else self._view[1](self._view[0]._value)
+        return self._own if self._view is None else self._view.of(self._view.base._value)
 
     def _assign(self, value: Value) -> None:
         value = value.cast(self._own.dtype).broadcast(self.shape)
         if self._view is not None:
-            base, view = self._view
+            base, view, _ = self._view
             places = view(value.builder.constant(np.arange(base.size).reshape(base.shape)))
-            written = Selection(base._value.reshape([base.size]), {0: places}, "clip").put(value)
-            base._assign(written.reshape(base.shape))
+            assert places.known is not None
+            base._assign(put_flat(base._value, places.known, value))
         self._own = value
 
-    def _viewed(self, view: Callable[[Value], Value]) -> "Tracer":
+    def _viewed(
+        self, view: Callable[[Value], Value], in_numpy: Callable[[HostArray], HostArray]
+    ) -> "Tracer":
+        """A copy instead where NumPy makes one, as it does to flatten a transposed array."""
         result = Tracer(self._tracing, view(self._value))
-        result._view = self, view
+        own = np.empty(self.shape, bool) if self._view is None else self._view.layout
+        if np.may_share_memory(layout := in_numpy(own), own):
+            result._view = _View(self, view, layout)
         return result
 
     @property
@@ -148,8 +165,8 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
     def astype(self, dtype: Any, copy: bool = True) -> "Tracer":
         return self._tracing.wrap(self._tracing.value(self, dtype))
 
-    def reshape(self, *shape: Any) -> Any:
-        return np.reshape(self, shape[0] if len(shape) == 1 else shape)
+    def reshape(self, *shape: Any, **named: Any) -> Any:
+        return np.reshape(self, shape[0] if len(shape) == 1 else shape, **named)
 
     def transpose(self, *axes: Any) -> Any:
         return np.transpose(self, (axes[0] if len(axes) == 1 else axes) or None)
@@ -187,7 +204,7 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
     def __float__(self) -> float:
         raise UnsupportedError(_UNKNOWN.format("turn one into a Python number"))
 
-    def __int__(self) -> int:
+    def __index__(self) -> int:
         raise UnsupportedError(_UNKNOWN.format("turn one into a Python number"))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
@@ -198,12 +215,15 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
     def __getitem__(self, key: Any) -> "Tracer":
         subscript = Subscript(self._tracing.value, self._value, key)
         if subscript.is_view:
-            return self._viewed(subscript.get)
+            return self._viewed(subscript.get, lambda array: array[key])
         return self._tracing.wrap(subscript.get(self._value))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        subscript = Subscript(self._tracing.value, self._value, key)
-        self._assign(subscript.set(self._value, self._tracing.value(value, self.dtype)))
+        x, values = self._value, self._tracing.value(value, self.dtype)
+        if isinstance(key, Tracer | np.ndarray) and key.dtype == bool and values.size == 1:
+            self._assign(fill_where(x, self._tracing.value(key), values))
+        else:
+            self._assign(Subscript(self._tracing.value, x, key).set(x, values))
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **named: Any) -> Any:
         tracing, name = self._tracing, ufunc.__name__
@@ -218,6 +238,9 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
         try:
             if method == "__call__" and name in UFUNCS and set(named) <= {"dtype"}:
                 result = tracing.call(ufunc, operands, **named)
+            elif method == "outer" and name in UFUNCS and not named:
+                a, b = map(tracing.wrap, operands)
+                result = tracing.call(ufunc, [a.reshape(a.shape + (1,) * b.ndim), b])
             elif method == "reduce" and name in _REDUCED_BY:
                 result = getattr(np, _REDUCED_BY[name])(*operands, **{"axis": 0, **named})
             elif method == "at" and name in ("add", "subtract"):
@@ -247,7 +270,8 @@ class Tracer(np.lib.mixins.NDArrayOperatorsMixin):
         try:
             if name in _VIEWS:
                 return self._viewed(
-                    lambda x: FUNCTIONS[name](tracing, tracing.wrap(x), *arguments[1:], **named)
+                    lambda x: FUNCTIONS[name](tracing, tracing.wrap(x), *arguments[1:], **named),
+                    lambda array: function(array, *arguments[1:], **named),
                 )
             result = FUNCTIONS[name](tracing, *arguments, **named)
         except TypeError as error:
@@ -275,5 +299,7 @@ def trace(
         # NumPy wraps what a conversion raises.
         if isinstance(error.__cause__, UnsupportedError):
             raise error.__cause__ from None
+        if isinstance(error, TypeError) and "Tracer" in str(error):
+            error.add_note("This loop traces NumPy. See surefoot.jax and surefoot.torch for those.")
         raise
     return [tracing.value(x, real if type(x) is float else None) for x in results]

@@ -102,6 +102,8 @@ class Flat:
                     raise BadTypeError(f"{label}{path} must be an array or a number, not {leaf!r}")
                 leaf = np.asarray(leaf)
             dtype = str(getattr(leaf, "dtype", "bool")).removeprefix("torch.")
+            if dtype.startswith("key<"):
+                raise BadTypeError(f"{label}{path} is a random key; pass the noise as inputs")
             if dtype not in DTYPES:
                 raise BadTypeError(
                     f"{label}{path} has the dtype {dtype}; cast it to one of {', '.join(DTYPES)}"

@@ -59,7 +59,7 @@ class Loop:
     """Runs `step(state, x) -> (state, y)` many times on one device, as `jax.lax.scan` does.
 
     The state, x and y are nests of arrays: tuples, lists, dicts or dataclasses, or None. The step
-    is traced once for each set of shapes. Arrays that it refers to are copied at that time.
+    is traced for each new set of shapes. Arrays that it refers to are copied at that time.
 
     check_finite: whether a state that gains a NaN or an infinity is an error.
     progress: whether a run that takes long shows a bar on standard error.

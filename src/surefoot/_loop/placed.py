@@ -78,9 +78,7 @@ def _about_float64(program: Program, device: str) -> str:
         for array in graph.constants.values()
         if array.dtype == np.float64 and array.size > 1
     ]
-    what = (
-        ", ".join(culprits) or "its results (a mean or a quotient of integers is float64 in NumPy)"
-    )
+    what = ", ".join(culprits) or "its results (from a cast, or NumPy's quotient of integers)"
     return (
         f"{device} has no float64, which the step uses for {what}. Cast with "
         f"{program.frontend.how_to_cast}, or run it with device='cpu'"

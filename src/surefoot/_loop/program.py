@@ -1,5 +1,6 @@
 """Traces a step into a graph, and keeps what is needed to name and nest its results."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from surefoot._arrays import HostArray
 from surefoot._errors import BadTypeError
-from surefoot._graph.builder import Builder
+from surefoot._graph.builder import Builder, UnsupportedError
 from surefoot._ir import Graph
 from surefoot._loop.frontend import Captured, Flat, Frontend
 
@@ -40,6 +41,33 @@ def check_callable(function: Any, name: str) -> None:
 
 
 def trace(frontend: Frontend, step: Callable[[Any, Any], Any], state: Flat, x: Flat) -> Program:
+    """One trace stands for every step, so the next call must repeat it.
+
+    The first call alone may differ, as it does when it fills a cache.
+    """
+    last = _digest(_trace_once(frontend, step, state, x))
+    for _ in range(2):
+        program = _trace_once(frontend, step, state, x)
+        before, last = last, _digest(program)
+        if last == before:
+            return program
+    raise UnsupportedError(
+        "the step does something different each time that it is called with the same arguments, "
+        "and a loop would repeat just one of those calls. Pass random numbers, batches and "
+        "schedules as inputs, and keep whatever else changes in the state"
+    )
+
+
+def _digest(program: Program) -> tuple[Any, ...]:
+    """A constant's node holds a hash of its values already."""
+    graph = program.graph
+    captured = [hashlib.blake2b(array.tobytes()).digest() for array in program.captured.read()]
+    return graph.nodes, graph.next_state, graph.outputs, captured
+
+
+def _trace_once(
+    frontend: Frontend, step: Callable[[Any, Any], Any], state: Flat, x: Flat
+) -> Program:
     count = len(state.arrays)
     seen: dict[str, Any] = {}
 

@@ -99,6 +99,8 @@ def _import(
         return _scan(builder, p, x, specs)
     if name == "iota":
         return iota(builder.constant(0), specs[0].shape, p["dimension"], specs[0].dtype)
+    if name == "platform_index":
+        return builder.constant(_branch_for_cpu(p["platforms"]), specs[0].dtype)
     if name in ("empty", "empty2"):
         return builder.constant(0, specs[0].dtype)
     if any(value.dtype.startswith("key") for value in x):
@@ -130,8 +132,16 @@ def _scan(builder: Builder, p: _Parameters, x: list[Value], specs: list[Spec]) -
     return [*carry, *(shapes.stack(column, 0) for column in columns)]
 
 
+def _branch_for_cpu(platforms: Sequence[Sequence[str] | None]) -> int:
+    """The default is listed as None, or in older versions follows those that are listed."""
+    suitable = (n for n, names in enumerate(platforms) if names is None or "cpu" in names)
+    return next(suitable, len(platforms))
+
+
 def _cond(p: _Parameters, _: Spec, which: Value, *x: Value) -> list[Value]:
-    """Every branch is computed."""
+    """Every branch is computed, unless the choice is fixed."""
+    if which.known is not None:
+        return import_jaxpr(which.builder, p["branches"][int(which.known)], x)
     branches = [import_jaxpr(which.builder, branch, x) for branch in p["branches"]]
     return [_select(which, cases) for cases in zip(*branches, strict=True)]
 

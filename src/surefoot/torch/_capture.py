@@ -1,6 +1,7 @@
 """Follows what a step does to tensors, modules and optimisers that it was not handed."""
 
 import contextlib
+import gc
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten
@@ -32,6 +37,32 @@ class _Original(NamedTuple):
     grad: torch.Tensor | None
 
 
+class _Schedule:
+    """An optimiser's learning rates and their schedulers, as its step found them."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._groups = [(group, group.get("lr")) for group in optimizer.param_groups]
+        # A scheduler leaves this mark, but the optimiser does not refer to it and it has no hook.
+        scheduled = any("initial_lr" in group for group in optimizer.param_groups)
+        self._schedulers = [
+            (each, dict(vars(each)))
+            for each in (gc.get_objects() if scheduled else ())
+            if issubclass(type(each), LRScheduler) and getattr(each, "optimizer", None) is optimizer
+        ]
+
+    def undo(self) -> bool:
+        """Returns whether a scheduler had moved on."""
+        if all(
+            vars(each).get("last_epoch") == old.get("last_epoch") for each, old in self._schedulers
+        ):
+            return False
+        for scheduler, attributes in self._schedulers:
+            vars(scheduler).update(attributes)
+        for group, rate in self._groups:
+            group["lr"] = rate
+        return True
+
+
 class Rehearsal:
     """Tracing really runs the step. This notes what it captures, and puts that back afterwards."""
 
@@ -42,6 +73,8 @@ class Rehearsal:
         self.zeroed: set[int] = set()
         """The tensors whose .grad the step looks at before any backward pass, as zero_grad does."""
         self._own: dict[int, torch.Tensor] = {}
+        self._arguments: Sequence[torch.Tensor] = ()
+        self._schedules: list[_Schedule] = []
         self._captured: dict[int, torch.Tensor] = {}
         self._originals: dict[int, _Original] = {}
 
@@ -50,12 +83,15 @@ class Rehearsal:
 
     @contextlib.contextmanager
     def watching(self, arguments: Sequence[torch.Tensor]) -> Iterator[None]:
+        self._arguments = arguments
         self.made(arguments)
         with (
             register_module_forward_pre_hook(self._note_module),
             register_optimizer_step_pre_hook(self._note_optimizer),
+            register_optimizer_step_post_hook(self._check_optimizer),
             _Functions(self),
             _Operators(self),
+            _without_mkldnn(),
         ):
             yield
 
@@ -73,7 +109,8 @@ class Rehearsal:
                     self._originals[id(tensor)] = _Original(alias, alias.clone(), grad)
                 self._captured[id(tensor)] = tensor
 
-    def undo(self) -> None:
+    def undo(self, results: Sequence[torch.Tensor]) -> None:
+        """It also notes what the step did that a loop could not repeat."""
         while self._originals:
             key, (alias, values, grad) = self._originals.popitem()
             tensor = self._captured[key]
@@ -83,11 +120,14 @@ class Rehearsal:
             if not torch.equal(alias, values):
                 alias.copy_(values)
             if tensor.is_leaf:
-                if self._carries_gradient(tensor, grad):
-                    self.builder.unsupported(
-                        "a .grad that lasts from one step to the next (zero it before backward)"
-                    )
+                self._refuse_carried_gradient(tensor, grad)
                 tensor.grad = grad
+        for result in results:  # the next step is given these, with their gradients
+            if any(result is argument for argument in self._arguments) and result.is_leaf:
+                self._refuse_carried_gradient(result, None)
+        for schedule in reversed(self._schedules):
+            if schedule.undo():
+                self.builder.unsupported("a scheduler's step (take it between runs)")
         for module in self.modules.values():
             if any(id(tensor) in self._own for tensor in module.buffers(recurse=False)):
                 name = type(module).__name__
@@ -100,13 +140,19 @@ class Rehearsal:
                     f"{type(optimizer).__name__} making its state during a step (make it "
                     "beforehand, and change it in place)"
                 )
-        self._own.clear()
+        self._own, self._arguments, self._schedules = {}, (), []
 
-    def _carries_gradient(self, tensor: torch.Tensor, before: torch.Tensor | None) -> bool:
-        """Whether a second step would find .grad otherwise than the traced one did."""
+    def _refuse_carried_gradient(self, tensor: torch.Tensor, before: torch.Tensor | None) -> None:
+        """A second step must find .grad as the traced one did."""
+        grad = tensor.grad
         if before is not None:
-            return tensor.grad is not before and id(before) in self._captured
-        return id(tensor) not in self.zeroed and tensor.grad is not None and bool(tensor.grad.any())
+            carried = grad is not before and id(before) in self._captured
+        else:
+            carried = id(tensor) not in self.zeroed and grad is not None and bool(grad.any())
+        if carried:
+            self.builder.unsupported(
+                "a .grad that lasts from one step to the next (zero it before backward)"
+            )
 
     def fingerprint(self) -> list[Any]:
         """All that a trace takes as fixed, as far as it can be seen."""
@@ -139,6 +185,7 @@ class Rehearsal:
 
     def _note_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self.optimizers[id(optimizer)] = optimizer
+        self._schedules.append(_Schedule(optimizer))
         for group in optimizer.param_groups:
             fresh = [
                 p for p in group["params"] if p.grad is not None and not optimizer.state.get(p)
@@ -151,6 +198,27 @@ class Rehearsal:
                     f"torch.optim.{type(optimizer).__name__} cannot be traced, as it keeps its "
                     "count in Python; use surefoot.torch.Adam or torch.optim.SGD"
                 )
+
+    def _check_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        """Gradients went to the copies that the step was handed, so it would train nothing."""
+        with torch._C.DisableTorchFunction():
+            idle = all(p.grad is None for group in optimizer.param_groups for p in group["params"])
+            if idle and any(x.is_leaf and x.grad is not None for x in self._arguments):
+                self.builder.unsupported(
+                    "an optimiser's parameter in the state, which holds copies (refer to it "
+                    "directly, or put its module in the state)"
+                )
+
+
+@contextlib.contextmanager
+def _without_mkldnn() -> Iterator[None]:
+    """With it, an LSTM is one operator that has no decomposition."""
+    mkldnn: Any = torch.backends.mkldnn
+    enabled, mkldnn.enabled = mkldnn.enabled, False
+    try:
+        yield
+    finally:
+        mkldnn.enabled = enabled
 
 
 def _start_momentum(
@@ -195,10 +263,19 @@ class _Functions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__):
             self._rehearsal.builder.unsupported(_READING)
+        if func is torch.nn.functional.one_hot:
+            return _one_hot(*args, **(kwargs or {}))
         self._went_backward |= func in (torch.Tensor.backward, torch.autograd.backward)
         if getattr(func, "__self__", None) is torch.Tensor.grad and not self._went_backward:
             self._rehearsal.zeroed.add(id(args[0]))
         return func(*args, **(kwargs or {}))
+
+
+def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """torch's own reads the labels in Python, to check their range."""
+    if num_classes < 0:
+        raise UnsupportedError("one_hot has no fixed shape without num_classes")
+    return (tensor.unsqueeze(-1) == torch.arange(num_classes, device=tensor.device)).long()
 
 
 class CapturedTensors(Captured):

@@ -1,6 +1,6 @@
 """torch's tensors, and tracing through make_fx.
 
-The step is traced twice. The first trace runs it as it is, autograd and all. The second runs that
+A trace has two passes. The first runs the step as it is, autograd and all. The second runs that
 graph, with the tensors that it captured as arguments, and removes all writing in place.
 """
 
@@ -40,10 +40,12 @@ class TorchFrontend(Frontend):
             return [torch.from_numpy(np.array(a.example, a.value.dtype)) for a in arguments]
 
         rehearsal = Rehearsal(builder)
+        returned: list[torch.Tensor] = []
 
         def rehearsed(leaves: list[torch.Tensor]) -> list[torch.Tensor]:
             with rehearsal.watching(leaves):
-                return [torch.as_tensor(result) for result in function(*leaves)]
+                returned.extend(map(torch.as_tensor, function(*leaves)))
+            return list(returned)
 
         try:
             with torch.enable_grad(), torch.random.fork_rng([]):  # type: ignore[no-untyped-call, unused-ignore]
@@ -53,7 +55,7 @@ class TorchFrontend(Frontend):
             builder.refuse_unsupported()  # which is then the likely cause
             raise
         finally:
-            rehearsal.undo()
+            rehearsal.undo(returned)
         tensors, run = _with_captured_as_arguments(module, rehearsal)
         with torch.no_grad(), torch.random.fork_rng([]):
             pure = make_fx(torch.func.functionalize(run), decomposition_table=decompositions())(
@@ -86,8 +88,26 @@ def _with_captured_as_arguments(
             def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
                 if getattr(target, "namespace", None) == "profiler":  # optimisers mark their steps
                     return None
+                if getattr(target, "__name__", "").startswith("_foreach_"):
+                    return _one_at_a_time(target, args, kwargs)
                 return super().call_function(target, args, kwargs)
 
         return [*Interpreter(module).run(leaves), *captured]
 
     return tensors, run
+
+
+def _one_at_a_time(foreach: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """An operator on lists of tensors, such as gradient clipping uses, as one call for each."""
+    name = foreach.overloadpacket.__name__.removeprefix("_foreach_")
+    count = next(len(each) for each in args if isinstance(each, list))
+    columns = [each if isinstance(each, list) else [each] * count for each in args]
+    results = []
+    for operands in zip(*columns, strict=True):
+        if name == "norm":
+            results.append(torch.linalg.vector_norm(*operands, **kwargs))
+        elif name.startswith("addc") and len(operands) == 4:  # its factor must go by name
+            results.append(getattr(torch.ops.aten, name)(*operands[:3], value=operands[3]))
+        else:
+            results.append(getattr(torch.ops.aten, name)(*operands, **kwargs))
+    return results

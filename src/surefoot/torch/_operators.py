@@ -10,12 +10,23 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
+from surefoot._arrays import HostArray
 from surefoot._graph import maths, shapes
 from surefoot._graph.builder import Builder, UnsupportedError, Value, apply, concat, where
-from surefoot._graph.indexing import Along, Fancy, Selection, overwrite, pad
+from surefoot._graph.indexing import (
+    Along,
+    Fancy,
+    Selection,
+    fill_where,
+    overwrite,
+    pad,
+    put_flat,
+    take_flat,
+)
 from surefoot._graph.maths import ELEMENTWISE
 from surefoot._graph.shapes import axes_of, axis_of
 from surefoot._ir import FLOATS, Spec
@@ -80,7 +91,7 @@ def _import(builder: Builder, node: torch.fx.Node, args: Any, kwargs: Any) -> An
         rule = _rule(node.target)
         if rule is None:
             raise UnsupportedError
-        made = rule(_Result(builder, *(specs[0] or ((), "bool"))), *args, **kwargs)
+        made = rule(_Result(builder, node, specs[0] or Spec((), "bool")), *args, **kwargs)
         results = [
             value.cast(spec.dtype).broadcast(spec.shape) if spec else value
             for value, spec in zip(made if several else [made], specs, strict=True)
@@ -95,8 +106,14 @@ def _import(builder: Builder, node: torch.fx.Node, args: Any, kwargs: Any) -> An
 class _Result:
     """What torch says that an operator gives."""
 
-    def __init__(self, builder: Builder, shape: tuple[int, ...], dtype: str) -> None:
-        self.builder, self.shape, self.dtype = builder, shape, dtype
+    def __init__(self, builder: Builder, node: torch.fx.Node, spec: Spec) -> None:
+        self.builder, self._node = builder, node
+        self.shape, self.dtype = spec
+
+    @property
+    def first_operand(self) -> Any:
+        """As a tensor with a layout but no values."""
+        return self._node.all_input_nodes[0].meta["val"]
 
     def of(self, x: Any, dtype: str | None = None) -> Value:
         """A value or a Python number, by default in the result's dtype."""
@@ -228,6 +245,33 @@ def _diagonal(_: _Result, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 
     return x.reshape((*x.shape[:-2], rows * columns)).slice(x.ndim - 2, positions)
 
 
+def _diagonal_scatter(r: _Result, x: Value, src: Value, *place: int) -> Value:
+    return put_flat(x, torch.arange(x.size).view(x.shape).diagonal(*place).numpy(), r.of(src))
+
+
+def _strided_positions(
+    r: _Result, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
+) -> HostArray:
+    """Strides count in the memory of the first operand, whose elements may lie in any order."""
+    x = r.first_operand
+    start = x.storage_offset() if storage_offset is None else storage_offset
+    layouts = (x.shape, x.stride(), x.storage_offset()), (size, stride, start)
+    extent = max(
+        first + sum(max(0, n - 1) * step for n, step in zip(shape, steps, strict=True)) + 1
+        for shape, steps, first in layouts
+    )
+    own, wanted = (torch.arange(extent).as_strided(*layout).numpy() for layout in layouts)
+    elements = np.full(extent, -1)
+    elements[own] = np.arange(own.size).reshape(own.shape)
+    if (elements[wanted] < 0).any():
+        raise UnsupportedError("beyond its operand")
+    return np.asarray(elements[wanted])
+
+
+def _validation(*_: Any) -> Value:
+    raise UnsupportedError("give torch.distributions validate_args=False")
+
+
 def _arange(r: _Result, *bounds: Any, **_: Any) -> Value:
     return r.of(torch.arange(*bounds, dtype=getattr(torch, r.dtype)).numpy())
 
@@ -269,9 +313,9 @@ def _index_put(
 ) -> Value:
     mask = indices[0]
     if len(indices) == 1 and mask.dtype == "bool" and values.size == 1:
-        mask = mask.reshape((*mask.shape, *[1] * (x.ndim - mask.ndim)))
-        value = r.of(values).reshape(())
-        return where(mask, x + value if accumulate else value, x)
+        if accumulate:
+            return x + fill_where(r.of(0).broadcast(x.shape), mask, r.of(values))
+        return fill_where(x, mask, r.of(values))
     fancy = _fancy(x, indices)
     return fancy.add(r.of(values)) if accumulate else fancy.put(r.of(values))
 
@@ -340,6 +384,12 @@ _RULES: dict[str, Callable[..., Any]] = {
     "select_scatter": _select_scatter,
     "split_with_sizes": lambda r, x, sizes, dim=0: shapes.split(x, axis_of(dim, x.ndim), sizes),
     "diagonal": _diagonal,
+    "diagonal_scatter": _diagonal_scatter,
+    "as_strided": lambda r, x, *layout: take_flat(x, _strided_positions(r, *layout)),
+    "as_strided_scatter": lambda r, x, src, *layout: put_flat(
+        x, _strided_positions(r, *layout), src
+    ),
+    "_is_all_true": _validation,
     "cat": _cat,
     "repeat": lambda r, x, repeats: shapes.tile(x, repeats),
     "constant_pad_nd": _pad,
