@@ -2,7 +2,7 @@
 
 examination   the order of the checks
 contain       runs one in a subprocess, under a deadline
-install, packages, inventory, arithmetic, frameworks, steps, idle, speed
+install, packages, drivers, inventory, arithmetic, frameworks, steps, idle, speed
               the checks
 displays, telemetry
               read the system; neither writes to it

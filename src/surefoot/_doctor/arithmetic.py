@@ -109,9 +109,8 @@ def precision(device: Device) -> Result:
         "The driver or the BLAS narrows float32. Unset whatever tells it to, such as "
         "NVIDIA_TF32_OVERRIDE or ONEDNN_DEFAULT_FPMATH_MODE, or use another device."
     )
-    return Result(
-        "precision", Status.FAIL, describe_bits(min(strict, usual)), [], [remedy], figures
-    )
+    summary = describe_bits(min(strict, usual))
+    return Result("precision", Status.FAIL, summary, remedies=[remedy], figures=figures)
 
 
 def bits_kept(multiply: Multiply, side: int) -> int:

@@ -113,7 +113,7 @@ class Examination:
     def _device(self, info: DeviceInfo) -> Iterator[Result]:
         with contain.helper("telemetry") as worker:
             watch = idle.Watch(info, worker)
-            unwatched = _attempt("idle", watch.begin)[0]
+            at_start = _attempt("idle", watch.begin)[0]
             with watch.first_opening():
                 opening, device = _open(info)
             yield opening
@@ -121,8 +121,9 @@ class Examination:
                 yield from _not_run(["idle", *self._checks()], "does not open")
                 return
             try:
-                failed, hung = _attempt("idle", partial(watch.rest_while_open, device))
-                yield from unwatched + failed
+                while_open, hung = _attempt("idle", partial(watch.rest_while_open, device))
+                idle_failures = at_start + while_open
+                yield from idle_failures
                 for check, run in self._checks().items():
                     if hung:
                         yield from _not_run([check], "hung")
@@ -131,7 +132,7 @@ class Examination:
                         yield from results
             finally:
                 device.worker.end()
-            if not unwatched and not failed:
+            if not idle_failures:
                 yield from _attempt("idle", watch.finish)[0]
 
     def _checks(self) -> dict[str, Callable[[IsolatedDevice], list[Result]]]:
@@ -195,9 +196,8 @@ def _open(info: DeviceInfo) -> tuple[Result, IsolatedDevice | None]:
         return contain.failure("opens", error), None
     seconds = time.monotonic() - started
     figures = {"seconds": seconds, "driver": driver}
-    return Result(
-        "opens", Status.PASS, f"in {seconds:.1f} s, through {driver}", [], [], figures
-    ), device
+    summary = f"in {seconds:.1f} s, through {driver}"
+    return Result("opens", Status.PASS, summary, figures=figures), device
 
 
 def _driver(device: Device) -> str:
@@ -208,11 +208,10 @@ def _driver(device: Device) -> str:
     if device.info.backend == "triton":
         import torch
 
-        versions = {"ROCm": "hip", "CUDA": "cuda", "oneAPI": "xpu"}
-        found = (
-            f" and {k} {v}" for k in versions if (v := getattr(torch.version, versions[k], ""))
-        )
-        return "Triton" + next(found, "")
+        for name, attribute in (("ROCm", "hip"), ("CUDA", "cuda"), ("oneAPI", "xpu")):
+            if version := getattr(torch.version, attribute, None):
+                return f"Triton and {name} {version}"
+        return "Triton"
     return "the native core" if device.info.backend == "cpu" else "NumPy"
 
 

@@ -76,7 +76,8 @@ def _torch(cpu_only: bool) -> Iterator[tuple[str, Multiply, Multiply]]:
             runtime: Any = getattr(torch, kind, None)
             if runtime and runtime.is_available():
                 places += [f"{kind}:{number}" for number in range(runtime.device_count())]
-        places += ["mps"] * torch.backends.mps.is_available()
+        if torch.backends.mps.is_available():
+            places.append("mps")
     for place in places or ["cpu"]:
 
         def multiply(a: HostArray, b: HostArray, place: str = place) -> HostArray:

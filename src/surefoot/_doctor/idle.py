@@ -208,8 +208,12 @@ def _identify(traces: list[Trace], card: Card, phases: list[Phase]) -> Trace | N
 
 def level(trace: Trace, phase: Phase) -> Level:
     window = [r for r in trace.readings if phase.end - WINDOW_SECONDS <= r.time <= phase.end]
-    columns = ([r[i] for r in window if r[i] is not None] for i in (1, 2, 3))
-    return Level(*(statistics.median(cast(Any, known)) if known else None for known in columns))
+
+    def median(quantity: str) -> float | None:
+        known = [value for r in window if (value := getattr(r, quantity)) is not None]
+        return float(statistics.median(known)) if known else None
+
+    return Level(median("load"), median("watts"), median("memory"))
 
 
 def _risen(before: float | None, after: float | None) -> bool:
@@ -247,11 +251,12 @@ def _judge_load(
     details = [_by_phase(loads, "%")] if loads else []
     busy = {name: load for name, load in loads.items() if load >= _BUSY}
     if BEFORE in busy:
-        remedy = (
-            "Another program is using the card. If that one should be idle, restart it with "
-            "`surefoot run -- COMMAND`." if info.vendor == "AMD" else
-            "End the other programs on the card, and run the doctor again."
-        )  # fmt: skip
+        remedy = "End the other programs on the card, and run the doctor again."
+        if info.vendor == "AMD":
+            remedy = (
+                "Another program is using the card. If that one should be idle, restart it with "
+                "`surefoot run -- COMMAND`."
+            )
         return result(Status.WARN, "the card is busy before surefoot opens it", [remedy])
     if busy and BEFORE in loads:
         first = next(iter(busy))

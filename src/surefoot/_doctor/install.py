@@ -83,7 +83,7 @@ def _scikit_learn() -> Result:
     if owner != "sklearn":
         summary = f"{owner} patches it as Python starts, so its searches may not reach surefoot"
         remedy = "Remove that patch from sitecustomize or the .pth file that applies it."
-        return Result("scikit-learn", Status.WARN, summary, [], [remedy], figures)
+        return Result("scikit-learn", Status.WARN, summary, remedies=[remedy], figures=figures)
     try:
         with patch("reference"):
             pass
@@ -121,7 +121,7 @@ def _backend(check: str, found: Findings, missed: bool, remedies: list[str]) -> 
         return Result(check, Status.PASS, f"drives {', '.join(names)}", figures=figures)
     if "failed to start" in found.problem:
         remedy = "Mend any mismatch above, or install the driver and the package again."
-        return Result(check, Status.FAIL, found.problem, [], [remedy], figures)
+        return Result(check, Status.FAIL, found.problem, remedies=[remedy], figures=figures)
     if missed:
-        return Result(check, Status.WARN, found.problem, [], remedies, figures)
+        return Result(check, Status.WARN, found.problem, remedies=remedies, figures=figures)
     return Result(check, Status.NOT_APPLICABLE, found.problem, figures=figures)

@@ -9,13 +9,13 @@ from surefoot._doctor.results import Result, Status
 from surefoot._protocol import DeviceInfo
 
 
-def reachable() -> list[DeviceInfo]:
+def _reachable() -> list[DeviceInfo]:
     """As `devices`, and then each card's second name."""
     return list(dict.fromkeys([*discovery.devices(), *wgpu_gpus.find().usable]))
 
 
 def listing() -> Result:
-    devices, listed = reachable(), discovery.devices()
+    devices, listed = _reachable(), discovery.devices()
     details = []
     for device in devices:
         memory = f", {device.memory / 2**30:.1f} GiB" if device.memory else ""
@@ -24,7 +24,9 @@ def listing() -> Result:
         details.append(f"{line} ({note})" if note else line)
     gpus = sum(device.kind not in ("cpu", "software") for device in listed)
     summary = f"{gpus or 'no'} GPU{'s' * (gpus > 1)} and the CPU"
-    return Result("devices", Status.PASS, summary, details, [], {"list": [*map(asdict, devices)]})
+    return Result(
+        "devices", Status.PASS, summary, details, figures={"list": [*map(asdict, devices)]}
+    )
 
 
 def automatic() -> Result:
@@ -59,7 +61,7 @@ def resolve(name: str) -> list[DeviceInfo]:
         return [device for device in discovery.devices() if device.kind != "software"]
     if name == "reference":
         return [host.reference().info]
-    return [device for device in reachable() if device.name in (name, f"{name}:0")]
+    return [device for device in _reachable() if device.name in (name, f"{name}:0")]
 
 
 def missing(names: Sequence[str]) -> list[Result]:

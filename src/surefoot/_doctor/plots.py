@@ -1,11 +1,10 @@
 """Plots over time, as inline SVG."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from html import escape
 from itertools import accumulate, groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from surefoot._doctor.results import duration
 
@@ -72,7 +71,8 @@ def latency(figures: dict[str, Any]) -> str:
     rules = [(seconds, label, "frame") for seconds, label in frames.items()]
     rules.append((figures["batched"], "a step in a batch", "batch"))
     for number, (seconds, label, style) in enumerate(rules):
-        height, x = math.log10(seconds), _LEFT + 6 + 150 * number * (style == "frame")
+        height = math.log10(seconds)
+        x = _LEFT + 6 + (150 * number if style == "frame" else 0)  # frames may lie close together
         canvas.marks += [
             canvas.rule(height, style),
             _text(x, canvas.y(height) - 7, label, "start", f"label {style}-label"),
@@ -80,20 +80,27 @@ def latency(figures: dict[str, Any]) -> str:
     return canvas.figure()
 
 
+class _Quantity(NamedTuple):
+    title: str
+    key: str
+    """In a phase."""
+    column: int
+    """In a reading, which starts with its time."""
+    unit: str
+    least_top: float
+
+
+_QUANTITIES = (_Quantity("Power", "watts", 2, " W", 1.0), _Quantity("Load", "load", 1, "%", 100.0))
+
+
 def idle(figures: dict[str, Any]) -> str:
     """Power and load, where each could be read."""
-    plots = (("Power", 2, "watts", " W", 1.0), ("Load", 1, "load", "%", 100.0))
-    return "".join(
-        _trace(title, [(each[0], each[column]) for each in figures["readings"]], figures, *rest)
-        for title, column, *rest in plots
-    )
+    return "".join(_trace(figures, quantity) for quantity in _QUANTITIES)
 
 
-def _trace(
-    title: str, points: Sequence[tuple[float, Any]], figures: dict[str, Any], *style: Any
-) -> str:
-    key, unit, least_top = style
-    points = [point for point in points if point[0] >= 0]
+def _trace(figures: dict[str, Any], quantity: _Quantity) -> str:
+    title, key, column, unit, least_top = quantity
+    points = [(reading[0], reading[column]) for reading in figures["readings"] if reading[0] >= 0]
     values = [value for _, value in points if value is not None]
     if not values:
         return ""

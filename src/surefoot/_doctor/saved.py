@@ -78,8 +78,8 @@ def compare(saved: Saved, name: str, model: str, steps: Result, facts: Mapping[s
         return Result("comparison", Status.PASS, summary, differences, figures=figures)
     way = f"{rounded(ratio)} times longer" if ratio > 1 else f"{rounded(1 / ratio)} times shorter"
     details = differences or ["nothing that the doctor records has changed; is the machine busy?"]
-    undo = "Undo each change in turn, and compare again."
-    remedies = [*[undo] * bool(differences), USE_A_LOOP] if ratio > 1 else []
+    undo = ["Undo each change in turn, and compare again."] if differences else []
+    remedies = [*undo, USE_A_LOOP] if ratio > 1 else []
     return Result(
         "comparison", Status.WARN, f"latency is {way}: {movement}", details, remedies, figures
     )

@@ -83,7 +83,7 @@ def judge(timings: Timings, displays: Displays, on_gpu: bool) -> Result:
         f"80% of {len(timings.waits)} waits take {duration(low)} to {duration(high)}; "
         f"the longest {duration(worst)}"
     ]
-    shares = {hertz: share_at_frames(timings.waits, hertz) for hertz in suspects}
+    shares = {hertz: _share_at_frames(timings.waits, hertz) for hertz in suspects}
     hertz = max(shares, key=shares.__getitem__, default=0.0)
     # Steps that take that long in a batch too are slow by themselves.
     if not shares.get(hertz) or timings.batched > 0.5 / hertz:
@@ -98,7 +98,7 @@ def judge(timings: Timings, displays: Displays, on_gpu: bool) -> Result:
     return Result("small steps", Status.WARN, finding, [summary, *details], remedies, figures)
 
 
-def share_at_frames(waits: Sequence[float], hertz: float) -> float:
+def _share_at_frames(waits: Sequence[float], hertz: float) -> float:
     """The share of the waits that cluster at whole frames, or 0 if they do not."""
     frames = np.asarray(waits) * hertz
     nearest = np.clip(np.round(frames), 1, _MOST_FRAMES)
