@@ -1,3 +1,4 @@
+import copy
 import os
 import signal
 import time
@@ -100,6 +101,16 @@ def test_the_resident_index_has_every_method(client, data, random, tmp_path, laz
         answers.assert_identical(mine, theirs)
     assert list(told[0].report.shares.values()) == [0.5, 0.5]
     assert ("replicated" in told[0].report.reason) == replicate
+
+
+def test_a_copy_stays_on_the_cluster(client, data):
+    with surefoot.dask.Index(data, client=client, replicate=False) as index:
+        twin = copy.deepcopy(index)
+    with twin:
+        result = twin.search(data[:3], 2)
+    answers.assert_identical(result, answers.nearest(data, data[:3], 2))
+    assert client.scheduler.address in result.report.reason
+    assert "replicated" not in result.report.reason
 
 
 def test_rows_stay_on_the_workers_until_the_index_is_closed(client, random):

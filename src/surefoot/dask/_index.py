@@ -1,7 +1,7 @@
 """An index whose rows stay on a cluster's workers."""
 
 import contextlib
-from typing import Any
+from typing import Any, Self
 
 import distributed
 import numpy as np
@@ -34,7 +34,8 @@ class Index(index.Index):
         better. By default it does if the rows take at most 512 MiB and fit with ease.
     """
 
-    _client: Any = None
+    # An index that is loaded or unpickled skips `__init__`.
+    _wanted_client: Any = None
     _replicate: bool | None = None
 
     def __init__(
@@ -51,7 +52,7 @@ class Index(index.Index):
     ) -> None:
         if replicate is not None and not isinstance(replicate, bool):
             raise BadTypeError(f"replicate must be True, False or None, not {replicate!r}")
-        self._client, self._replicate = client, replicate
+        self._wanted_client, self._replicate = client, replicate
         self._start(as_rows(data, "data"), metric, device, ids, copy, index.lasting(memory_limit))
 
     def _start(
@@ -60,7 +61,7 @@ class Index(index.Index):
         self._metric, self._dims = metric_named(metric), data.shape[1]
         self._device, self._labels, self._home = device, None, np.empty(0)
         with contextlib.ExitStack() as owned:
-            self._client = client = connect(self._client, owned) or _start_one(owned)
+            self._client = client = connect(self._wanted_client, owned) or _start_one(owned)
             if self._metric.on_sphere:
                 data = self._angles(data, "data")
             cluster = Cluster(client, Recipe(metric, device, needs), self._replicate)
@@ -81,6 +82,13 @@ class Index(index.Index):
         """Free the workers' memory, and close the client if this index opened it."""
         super().close()
         self._owned.close()
+
+    def __copy__(self) -> Self:
+        """On the same cluster, which a pickle does not name."""
+        twin = type(self).__new__(type(self))
+        twin._wanted_client, twin._replicate = self._wanted_client, self._replicate
+        twin.__setstate__(self.__getstate__())
+        return twin
 
     def __repr__(self) -> str:
         if self._table is None:

@@ -92,7 +92,7 @@ def _check_sizes(data: Any, queries: Any, k: int, itself: bool) -> None:
     if k < 1:
         raise BadValueError(f"k must be at least 1, not {k}")
     if k > len(data) - itself:
-        besides = ", and a row is not its own neighbour" * itself
+        besides = ", and a row is not its own neighbour" if itself else ""
         raise BadValueError(f"k is {k}, but data has only {len(data)} rows{besides}")
 
 
