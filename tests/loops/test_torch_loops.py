@@ -188,6 +188,15 @@ def test_stock_adam_points_to_ours():
         st.Loop(step, "cpu").run((), inputs=(torch.randn(2, 5, 3), torch.ones(2, 5, 1)))
 
 
+def test_fused_sgd_is_explained():
+    model = nn.Linear(3, 1)
+    optimizer = sgd(model.parameters())
+    optimizer.param_groups[0]["fused"] = True
+    step = training_step(model, optimizer, functional.mse_loss)
+    with pytest.raises(sf.SurefootError, match="fused=True"):
+        st.Loop(step, "cpu").run((), inputs=(torch.randn(2, 5, 3), torch.ones(2, 5, 1)))
+
+
 def test_a_state_that_requires_a_gradient_still_does():
     def step(w):
         return w - 0.25 * torch.autograd.grad((w**2).sum(), w)[0]

@@ -191,6 +191,8 @@ class Rehearsal:
                 p for p in group["params"] if p.grad is not None and not optimizer.state.get(p)
             ]
             if isinstance(optimizer, torch.optim.SGD):
+                if group.get("fused"):
+                    raise UnsupportedError("SGD cannot be traced with fused=True; leave that out")
                 if fresh and group["momentum"]:
                     _start_momentum(optimizer, fresh, group["dampening"])
             elif type(optimizer).__module__.startswith("torch."):
