@@ -20,6 +20,8 @@ from surefoot._graph.builder import (
 from surefoot._ir import FLOATS, REDUCTIONS
 
 _MULTIPLIED_POWERS = 16
+# Where erfc's tail starts, and where it has fallen below the smallest float64.
+_ERFC_TAIL, _ERFC_ZERO = 2, 28
 
 
 def isnan(x: Value) -> Value:
@@ -36,6 +38,10 @@ def sign(x: Value) -> Value:
 
 def truncate(x: Value) -> Value:
     return where(x < 0, apply("ceil", x), apply("floor", x))
+
+
+def round_to(x: Value, decimals: int) -> Value:
+    return apply("round", x * 10.0**decimals) / 10.0**decimals
 
 
 def clip(x: Value, low: Any, high: Any) -> Value:
@@ -83,6 +89,36 @@ def _logaddexp(a: Value, b: Value) -> Value:
     return apply("maximum", a, b) + apply("log1p", apply("exp", -gap))
 
 
+def _hypot(a: Value, b: Value) -> Value:
+    """Without squaring the operands, which overflows or underflows long before the result does."""
+    a, b = apply("abs", a), apply("abs", b)
+    larger = apply("maximum", a, b)
+    ratio = where(apply("equal", a, b), 1, apply("minimum", a, b) / larger)
+    return larger * apply("sqrt", ratio * ratio + 1)
+
+
+def _erfc(x: Value) -> Value:
+    """1 - erf(x) cancels to nothing in the tail, where Laplace's continued fraction takes over."""
+    tail = clip(x, _ERFC_TAIL, _ERFC_ZERO)
+    twice_square = tail * tail * 2
+    terms = 24 if x.dtype == "float64" else 5  # enough for its precision at the start of the tail
+    fraction = twice_square + (4 * terms + 1)
+    for n in range(terms, 0, -1):
+        fraction = twice_square + (4 * n - 3) - (2 * n - 1) * 2 * n / fraction
+    small = apply("exp", twice_square * -0.5) * tail * (2 / math.sqrt(math.pi)) / fraction
+    return where(x > _ERFC_TAIL, small, 1 - apply("erf", x))
+
+
+def _asinh(x: Value) -> Value:
+    size = apply("abs", x)
+    excess = size * (size / (_hypot(size, x.builder.constant(1, x.dtype)) + 1))
+    return sign(x) * apply("log1p", where(isfinite(x), size + excess, size))
+
+
+def _acosh(x: Value) -> Value:
+    return apply("log1p", x - 1 + apply("sqrt", x - 1) * apply("sqrt", x + 1))
+
+
 def _cosine_of_arcsine(x: Value) -> Value:
     return apply("sqrt", (1 - x) * (x + 1))
 
@@ -107,32 +143,35 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / apply("sqrt", x),
-    "hypot": lambda a, b: apply("sqrt", a * a + b * b),
+    "hypot": _hypot,
     "exp2": lambda x: apply("pow", 2, x),
     "log2": lambda x: apply("log", x) / math.log(2),
     "log10": lambda x: apply("log", x) / math.log(10),
     "logaddexp": _logaddexp,
-    "erfc": lambda x: 1 - apply("erf", x),
+    "erfc": _erfc,
     "tan": lambda x: apply("sin", x) / apply("cos", x),
     "atan": lambda x: apply("atan2", x, 1),
     "asin": lambda x: apply("atan2", x, _cosine_of_arcsine(x)),
     "acos": lambda x: apply("atan2", _cosine_of_arcsine(x), x),
     "sinh": lambda x: (apply("expm1", x) - apply("expm1", -x)) * 0.5,
     "cosh": lambda x: (apply("exp", x) + apply("exp", -x)) * 0.5,
+    "asinh": _asinh,
+    "acosh": _acosh,
+    "atanh": lambda x: (apply("log1p", x) - apply("log1p", -x)) * 0.5,
 }
 """By the array API's names. Operands are values of one dtype."""
 
-
-def axis_of(axis: int, ndim: int) -> int:
-    if not -ndim <= axis < ndim:
-        raise BadValueError(f"there is no axis {axis} in an array of {ndim} dimensions")
-    return int(axis) % ndim
-
-
-def axes_of(axes: int | Sequence[int] | None, ndim: int) -> list[int]:
-    if axes is None:
-        return list(range(ndim))
-    return [axis_of(axis, ndim) for axis in np.atleast_1d(axes).tolist()]
+ABBREVIATIONS = {
+    "neg": "negative",
+    "mul": "multiply",
+    "eq": "equal",
+    "ne": "not_equal",
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+}
+"""What both JAX and torch call some of them."""
 
 
 def iota(like: Value, shape: Sequence[int], axis: int, dtype: str = "int32") -> Value:
@@ -165,17 +204,6 @@ def accumulate(op: str, x: Value, axis: int) -> Value:
         combined = apply(REDUCTIONS[op], x.slice(axis, earlier), x.slice(axis, later))
         x = concat([x.slice(axis, range(distance)), combined], axis)
         distance *= 2
-    return x
-
-
-def roll(x: Value, shifts: Any, axes: Any) -> Value:
-    """With no axes, as if the array were flat."""
-    if axes is None:
-        return roll(x.reshape([x.size]), shifts, 0).reshape(x.shape)
-    for shift, axis in zip(*np.broadcast_arrays(shifts, axes_of(axes, x.ndim)), strict=True):
-        axis, length = int(axis), x.shape[axis]
-        cut = -int(shift) % max(1, length)
-        x = concat([x.slice(axis, range(cut, length)), x.slice(axis, range(cut))], axis)
     return x
 
 

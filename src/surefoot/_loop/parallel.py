@@ -4,9 +4,10 @@ Devices compute gradients, and the host averages them and applies the update. So
 of the state, which devices that round differently cannot pull apart and a lost one cannot take.
 """
 
+import math
 import time
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
@@ -14,7 +15,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from surefoot._arrays import HostArray
-from surefoot._devices import discovery, host
+from surefoot._devices import discovery, host, selection
 from surefoot._devices.device import Device
 from surefoot._errors import (
     BadTypeError,
@@ -25,10 +26,12 @@ from surefoot._errors import (
     OutOfMemoryError,
 )
 from surefoot._locks import Lock
-from surefoot._loop.frontend import Flat, Frontend
-from surefoot._loop.program import Placed, Program, trace
+from surefoot._loop.frontend import Flat, Frontend, starting_state
+from surefoot._loop.non_finite import non_finite_error, turned_non_finite
+from surefoot._loop.placed import PlacedProgram
+from surefoot._loop.program import Program, check_callable, trace
+from surefoot._loop.progress_bar import progress_bar
 from surefoot._loop.shares import Shares
-from surefoot._loop.watch import non_finite_error, progress_bar, turned_non_finite
 from surefoot._settings import check_environment
 
 _FAILURES = (DeviceLostError, DeviceFaultError, OutOfMemoryError)
@@ -54,20 +57,28 @@ class _Part(NamedTuple):
     outputs: list[HostArray]
 
 
+class _Gradient(NamedTuple):
+    """A gradient's program on one device, which is sent only the arrays `used` of the state."""
+
+    program: Program
+    used: list[int]
+    placed: PlacedProgram
+
+
 class _Member:
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.programs: list[tuple[Program, list[int], Placed]] = []
+        self.gradients: list[_Gradient] = []
 
     def compute(
         self, program: Program, state: list[HostArray], batch: Flat
     ) -> tuple[_Part, float | None]:
         """Also returns the seconds that it took, unless they include compiling or checking."""
-        found = next((each for each in self.programs if each[0] is program), None)
+        found = next((each for each in self.gradients if each.program is program), None)
         if found is None:
             narrowed, used = _without_idle_state(program)
-            found = program, used, Placed(narrowed, self.device)
-            self.programs = [found, *self.programs][:_KEPT_PROGRAMS]
+            found = _Gradient(program, used, PlacedProgram(narrowed, self.device))
+            self.gradients = [found, *self.gradients][:_KEPT_PROGRAMS]
         _, used, placed = found
         checked, started = placed.unchecked, time.perf_counter()
         after, outputs = placed.advance(
@@ -86,8 +97,8 @@ class DataParallel:
     gradient(state, batch) -> (grads, y): both must be means over the batch's rows, as they are
         averaged by share. Integers in y are counts, and are added up.
     update(state, grads) -> state: it runs on the CPU.
-    device: a list of names, or "all" for every real GPU. If one fails, its share moves to the
-        others with a warning.
+    device: a list of names, "all" for every real GPU, or "auto". If one fails, its share moves to
+        the others with a warning.
     """
 
     _frontend: ClassVar[Frontend] = Frontend()
@@ -101,17 +112,16 @@ class DataParallel:
         check_finite: bool = True,
         progress: bool = True,
     ) -> None:
-        for name, function in (("gradient", gradient), ("update", update)):
-            if not callable(function):
-                raise BadTypeError(f"{name} must be a function, not {function!r}")
+        check_callable(gradient, "gradient")
+        check_callable(update, "update")
         self._gradient, self._update = gradient, update
         self._check_finite, self._progress = check_finite, progress
-        self._members: dict[Hashable, _Member] = {d.info.name: _Member(d) for d in _open(device)}
+        self._members: dict[str, _Member] = {d.info.name: _Member(d) for d in _open(device)}
         self._shares = Shares(list(self._members))
         self._lost: dict[str, str] = {}
         self._taken: dict[str, int] = {}
         self._gradients: list[Program] = []
-        self._updater: Placed | None = None
+        self._updater: PlacedProgram | None = None
         self._state: Flat | None = None
         self._lock = Lock()
         self.report: ParallelReport | None = None
@@ -126,11 +136,7 @@ class DataParallel:
         """
         with self._lock:
             started, frontend = time.perf_counter(), self._frontend
-            if state is not None:
-                given = Flat.of(frontend, state, "state")
-                self._state = given.holding([np.array(array) for array in given.arrays])
-            elif self._state is None:
-                raise BadValueError("there is no state to go on from: give one to the first run")
+            self._state = starting_state(frontend, state, self._state)
             each_batch, count = _each_batch(frontend, batches)
             ys: list[Flat] = []
             try:
@@ -161,11 +167,7 @@ class DataParallel:
         parts = self._compute(pool, state, batch)
         self._shares.reconsider(rows)
         program = parts[0].program
-        if any(_shapes(part.outputs) != _shapes(parts[0].outputs) for part in parts):
-            raise BadValueError(
-                "the gradient function's results must be means over the batch, but their shapes "
-                "depend on its size"
-            )
+        self._check_means(state, batch, parts)
         weights = [part.rows / rows for part in parts]
         outputs = [_merge(each, weights) for each in zip(*(p.outputs for p in parts), strict=True)]
         grads, y = self._frontend.unflatten(program.output_structure, outputs)
@@ -174,6 +176,19 @@ class DataParallel:
             columns = zip(*(part.captured for part in parts), strict=True)
             program.captured.write([_merge(each, weights, counts=False) for each in columns])
         return Flat.of(self._frontend, y, "y"), spoiled
+
+    def _check_means(self, state: Flat, batch: Flat, parts: list[_Part]) -> None:
+        """Results with a row for each example would be averaged across unrelated examples."""
+        programs = [part.program for part in parts]
+        rows = {part.rows for part in parts}
+        # Equal shares cannot tell such an axis from one that only happens to be as long.
+        if len(parts) > 1 and len(rows) == 1 and any(rows & set(y.shape) for y in parts[0].outputs):
+            programs.append(self._traced_gradient(state, batch))
+        if len({tuple(each.graph.specs(each.graph.outputs)) for each in programs}) > 1:
+            raise BadValueError(
+                "the gradient function's results must be means over the batch, but their shapes "
+                "depend on its size"
+            )
 
     def _compute(self, pool: ThreadPoolExecutor, state: Flat, batch: Flat) -> list[_Part]:
         if not self._members:
@@ -184,22 +199,26 @@ class DataParallel:
             share, start = batch.at(slice(start, start + rows)), start + rows
             program = self._traced_gradient(state, share)
             jobs.append((name, share, program, state.arrays + program.captured.read()))
-        futures = [pool.submit(self._members[name].compute, p, s, x) for name, x, p, s in jobs]
+        # Nothing starts until all are traced, or tracing would count as a device's time.
+        futures = [
+            (name, share, pool.submit(self._members[name].compute, program, arrays, share))
+            for name, share, program, arrays in jobs
+        ]
         parts, undone = [], []
-        for (name, share, _, _), future in zip(jobs, futures, strict=True):
+        for name, share, future in futures:
             try:
                 part, seconds = future.result()
             except _FAILURES as error:
                 del self._members[name]
                 self._shares.drop(name)
-                self._lost[str(name)] = str(error)
+                self._lost[name] = str(error)
                 if self._members:
                     message = f"{name} has failed, and its share moves to the others: {error}"
                     warnings.warn(message, RuntimeWarning, stacklevel=4)
                 undone.append(share)
                 continue
             parts.append(part)
-            self._taken[str(name)] = self._taken.get(str(name), 0) + part.rows
+            self._taken[name] = self._taken.get(name, 0) + part.rows
             if seconds is not None:
                 self._shares.observe(name, part.rows, seconds)
         for share in undone:
@@ -222,7 +241,7 @@ class DataParallel:
     def _apply(self, state: Flat, grads: Flat) -> list[str]:
         if self._updater is None or not self._updater.program.suits(state, grads):
             traced = trace(self._frontend, lambda *both: (self._update(*both), None), state, grads)
-            self._updater = Placed(traced, host.cpu())
+            self._updater = PlacedProgram(traced, host.cpu())
         program, count = self._updater.program, len(state.arrays)
         before = state.arrays + program.captured.read()
         after, _ = self._updater.advance(before, 1, [array[None] for array in grads.arrays])
@@ -242,6 +261,11 @@ class DataParallel:
 
 def _open(wanted: Any) -> list[Device]:
     check_environment()
+    if isinstance(wanted, str) and wanted == "auto":
+        placement = selection.place(wanted, np.empty((0, 0)), math.inf)
+        return list(placement.roster.devices()) if placement.roster else [placement.device]
+    if isinstance(wanted, str) and "," in wanted:
+        wanted = [name.strip() for name in wanted.split(",")]
     if isinstance(wanted, str) and wanted == "all":
         wanted = [gpu.name for gpu in discovery.gpus()]
         if not wanted:
@@ -277,13 +301,8 @@ def _without_idle_state(program: Program) -> tuple[Program, list[int]]:
     used = [i for i, place in enumerate(graph.state) if place in read]
     state, after = (tuple(places[i] for i in used) for places in (graph.state, graph.next_state))
     names = [program.state_names[i] for i in used]
-    return replace(
-        program, graph=replace(graph, state=state, next_state=after), state_names=names
-    ), used
-
-
-def _shapes(arrays: Sequence[HostArray]) -> list[tuple[int, ...]]:
-    return [array.shape for array in arrays]
+    graph = replace(graph, state=state, next_state=after)
+    return replace(program, graph=graph, state_names=names), used
 
 
 def _merge(arrays: Sequence[HostArray], weights: Sequence[float], counts: bool = True) -> HostArray:

@@ -1,6 +1,6 @@
 """torch's tensors, and tracing through make_fx.
 
-The step is traced twice. The first trace runs it as it is, autograd and all. The second runs that
+A trace has two passes. The first runs the step as it is, autograd and all. The second runs that
 graph, with the tensors that it captured as arguments, and removes all writing in place.
 """
 
@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from surefoot._arrays import HostArray
 from surefoot._graph.builder import Builder, Value
 from surefoot._loop import nests
-from surefoot._loop.frontend import Captured, Frontend
+from surefoot._loop.frontend import Argument, Captured, Frontend, OnLeaves
 from surefoot.torch._capture import CapturedTensors, Rehearsal
 from surefoot.torch._operators import decompositions, import_graph, spec_of
 
@@ -34,40 +34,35 @@ class TorchFrontend(Frontend):
         return torch.from_numpy(array)
 
     def trace(
-        self,
-        function: Callable[..., Sequence[Any]],
-        builder: Builder,
-        values: list[Value],
-        examples: list[Any],
-        tracked: list[bool],
+        self, function: OnLeaves, builder: Builder, arguments: Sequence[Argument]
     ) -> tuple[list[Value], Captured]:
-        def arguments() -> list[torch.Tensor]:
-            pairs = zip(examples, values, strict=True)
-            return [torch.from_numpy(np.array(x, value.dtype)) for x, value in pairs]
+        def examples() -> list[torch.Tensor]:
+            return [torch.from_numpy(np.array(a.example, a.value.dtype)) for a in arguments]
 
         rehearsal = Rehearsal(builder)
+        returned: list[torch.Tensor] = []
 
         def rehearsed(leaves: list[torch.Tensor]) -> list[torch.Tensor]:
             with rehearsal.watching(leaves):
-                return [torch.as_tensor(result) for result in function(*leaves)]
+                returned.extend(map(torch.as_tensor, function(*leaves)))
+            return list(returned)
 
         try:
             with torch.enable_grad(), torch.random.fork_rng([]):  # type: ignore[no-untyped-call, unused-ignore]
-                module = make_fx(rehearsed)(
-                    list(map(torch.Tensor.requires_grad_, arguments(), tracked))
-                )
+                pairs = zip(examples(), arguments, strict=True)
+                module = make_fx(rehearsed)([x.requires_grad_(a.tracked) for x, a in pairs])
         except Exception:
             builder.refuse_unsupported()  # which is then the likely cause
             raise
         finally:
-            rehearsal.undo()
+            rehearsal.undo(returned)
         tensors, run = _with_captured_as_arguments(module, rehearsal)
         with torch.no_grad(), torch.random.fork_rng([]):
             pure = make_fx(torch.func.functionalize(run), decomposition_table=decompositions())(
-                arguments(), [tensor.detach().clone() for tensor in tensors]
+                examples(), [tensor.detach().clone() for tensor in tensors]
             )
         before = [builder.source("state", spec_of(tensor)) for tensor in tensors]
-        results = import_graph(builder, pure, [*values, *before])
+        results = import_graph(builder, pure, [argument.value for argument in arguments] + before)
         count = len(results) - len(tensors)
         return results[:count], CapturedTensors(tensors, before, results[count:], rehearsal)
 
@@ -93,8 +88,26 @@ def _with_captured_as_arguments(
             def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
                 if getattr(target, "namespace", None) == "profiler":  # optimisers mark their steps
                     return None
+                if getattr(target, "__name__", "").startswith("_foreach_"):
+                    return _one_at_a_time(target, args, kwargs)
                 return super().call_function(target, args, kwargs)
 
         return [*Interpreter(module).run(leaves), *captured]
 
     return tensors, run
+
+
+def _one_at_a_time(foreach: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """An operator on lists of tensors, such as gradient clipping uses, as one call for each."""
+    name = foreach.overloadpacket.__name__.removeprefix("_foreach_")
+    count = next(len(each) for each in args if isinstance(each, list))
+    columns = [each if isinstance(each, list) else [each] * count for each in args]
+    results = []
+    for operands in zip(*columns, strict=True):
+        if name == "norm":
+            results.append(torch.linalg.vector_norm(*operands, **kwargs))
+        elif name.startswith("addc") and len(operands) == 4:  # its factor must go by name
+            results.append(getattr(torch.ops.aten, name)(*operands[:3], value=operands[3]))
+        else:
+            results.append(getattr(torch.ops.aten, name)(*operands, **kwargs))
+    return results

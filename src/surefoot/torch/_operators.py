@@ -1,32 +1,37 @@
-"""torch's core operators as graph operations. torch's own decompositions supply the others."""
+"""torch's core operators as graph operations. torch's own decompositions supply the others.
+
+A rule takes a `_Result` and then the operator's own arguments, under torch's names. What it returns
+is cast and broadcast to that result.
+"""
 
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
-from surefoot._graph import maths
+from surefoot._arrays import HostArray
+from surefoot._graph import maths, shapes
 from surefoot._graph.builder import Builder, UnsupportedError, Value, apply, concat, where
-from surefoot._graph.indexing import Along, Fancy, Selection, overwrite, pad
-from surefoot._graph.maths import ELEMENTWISE, axes_of, axis_of
+from surefoot._graph.indexing import (
+    Along,
+    Fancy,
+    Selection,
+    fill_where,
+    overwrite,
+    pad,
+    put_flat,
+    take_flat,
+)
+from surefoot._graph.maths import ELEMENTWISE
+from surefoot._graph.shapes import axes_of, axis_of
 from surefoot._ir import FLOATS, Spec
 
-_RENAMED = {
-    "neg": "negative",
-    "mul": "multiply",
-    "eq": "equal",
-    "ne": "not_equal",
-    "lt": "less",
-    "le": "less_equal",
-    "gt": "greater",
-    "ge": "greater_equal",
-    "bitwise_not": "bitwise_invert",
-}
+_RENAMED = {**maths.ABBREVIATIONS, "bitwise_not": "bitwise_invert"}
 # Core operators, which torch leaves whole unless it is asked.
 _ALSO_DECOMPOSED = (
     *("_softmax", "_log_softmax", "addmm", "addmv", "gelu", "leaky_relu", "hardtanh", "elu"),
@@ -68,7 +73,8 @@ def import_graph(
 
 def _rule(op: Any) -> Callable[..., Any] | None:
     name = getattr(getattr(op, "overloadpacket", op), "__name__", "")
-    name = name if name in _RULES else name.removesuffix("_copy") if name != "index_copy" else name
+    if name not in _RULES and name != "index_copy":
+        name = name.removesuffix("_copy")  # here a view is the same as its copy
     if name in _RULES:
         return _RULES[name]
     standard = _RENAMED.get(name, name)
@@ -85,22 +91,29 @@ def _import(builder: Builder, node: torch.fx.Node, args: Any, kwargs: Any) -> An
         rule = _rule(node.target)
         if rule is None:
             raise UnsupportedError
-        made = rule(_Result(builder, *(specs[0] or ((), "bool"))), *args, **kwargs)
+        made = rule(_Result(builder, node, specs[0] or Spec((), "bool")), *args, **kwargs)
         results = [
             value.cast(spec.dtype).broadcast(spec.shape) if spec else value
             for value, spec in zip(made if several else [made], specs, strict=True)
         ]
     except TypeError as error:  # also an overload that the rule's signature does not cover
         label = str(getattr(node.target, "overloadpacket", node.target))
-        results = [builder.unsupported(label + f" ({error})" * bool(str(error)), s) for s in specs]
+        label = f"{label} ({error})" if str(error) else label
+        results = [builder.unsupported(label, spec) for spec in specs]
     return results if several else results[0]
 
 
 class _Result:
     """What torch says that an operator gives."""
 
-    def __init__(self, builder: Builder, shape: tuple[int, ...], dtype: str) -> None:
-        self.builder, self.shape, self.dtype = builder, shape, dtype
+    def __init__(self, builder: Builder, node: torch.fx.Node, spec: Spec) -> None:
+        self.builder, self._node = builder, node
+        self.shape, self.dtype = spec
+
+    @property
+    def first_operand(self) -> Any:
+        """As a tensor with a layout but no values."""
+        return self._node.all_input_nodes[0].meta["val"]
 
     def of(self, x: Any, dtype: str | None = None) -> Value:
         """A value or a Python number, by default in the result's dtype."""
@@ -211,23 +224,9 @@ def _select_scatter(r: _Result, x: Value, src: Value, dim: int, index: int) -> V
     return _slice_scatter(r, x, src.reshape(shape), dim, index, index + 1 or None)
 
 
-def _split(r: _Result, x: Value, sizes: Sequence[int], dim: int = 0) -> list[Value]:
-    ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [_slice(r, x, dim, *pair) for pair in ends]
-
-
 def _cat(r: _Result, parts: Sequence[Value], dim: int = 0) -> Value:
-    return concat(
-        [r.of(p) for p in parts if p.size] or [r.of(parts[0])], axis_of(dim, len(r.shape))
-    )
-
-
-def _repeat(r: _Result, x: Value, repeats: Sequence[int]) -> Value:
-    shape = (*[1] * (len(repeats) - x.ndim), *x.shape)
-    spaced = x.reshape(n for length in shape for n in (1, length))
-    return spaced.broadcast(n for pair in zip(repeats, shape, strict=True) for n in pair).reshape(
-        r.shape
-    )
+    filled = [part for part in parts if part.size] or parts[:1]  # an empty one may have any shape
+    return concat([r.of(part) for part in filled], axis_of(dim, len(r.shape)))
 
 
 def _pad(r: _Result, x: Value, amounts: Sequence[int], value: float = 0) -> Value:
@@ -244,6 +243,33 @@ def _diagonal(_: _Result, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 
     start = offset if offset > 0 else -offset * columns
     positions = range(start, start + count * (columns + 1), columns + 1)
     return x.reshape((*x.shape[:-2], rows * columns)).slice(x.ndim - 2, positions)
+
+
+def _diagonal_scatter(r: _Result, x: Value, src: Value, *place: int) -> Value:
+    return put_flat(x, torch.arange(x.size).view(x.shape).diagonal(*place).numpy(), r.of(src))
+
+
+def _strided_positions(
+    r: _Result, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
+) -> HostArray:
+    """Strides count in the memory of the first operand, whose elements may lie in any order."""
+    x = r.first_operand
+    start = x.storage_offset() if storage_offset is None else storage_offset
+    layouts = (x.shape, x.stride(), x.storage_offset()), (size, stride, start)
+    extent = max(
+        first + sum(max(0, n - 1) * step for n, step in zip(shape, steps, strict=True)) + 1
+        for shape, steps, first in layouts
+    )
+    own, wanted = (torch.arange(extent).as_strided(*layout).numpy() for layout in layouts)
+    elements = np.full(extent, -1)
+    elements[own] = np.arange(own.size).reshape(own.shape)
+    if (elements[wanted] < 0).any():
+        raise UnsupportedError("beyond its operand")
+    return np.asarray(elements[wanted])
+
+
+def _validation(*_: Any) -> Value:
+    raise UnsupportedError("give torch.distributions validate_args=False")
 
 
 def _arange(r: _Result, *bounds: Any, **_: Any) -> Value:
@@ -287,20 +313,15 @@ def _index_put(
 ) -> Value:
     mask = indices[0]
     if len(indices) == 1 and mask.dtype == "bool" and values.size == 1:
-        mask = mask.reshape((*mask.shape, *[1] * (x.ndim - mask.ndim)))
-        value = r.of(values).reshape(())
-        return where(mask, x + value if accumulate else value, x)
+        if accumulate:
+            return x + fill_where(r.of(0).broadcast(x.shape), mask, r.of(values))
+        return fill_where(x, mask, r.of(values))
     fancy = _fancy(x, indices)
     return fancy.add(r.of(values)) if accumulate else fancy.put(r.of(values))
 
 
 def _index_select(r: _Result, x: Value, dim: int, index: Value) -> Value:
     return _fancy(x, [*[None] * axis_of(dim, x.ndim), index]).take().reshape(r.shape)
-
-
-def _broadcast_in_dim(r: _Result, x: Value, shape: Sequence[int], axes: Sequence[int]) -> Value:
-    lengths = dict(zip(axes, x.shape, strict=True))
-    return x.reshape(lengths.get(axis, 1) for axis in range(len(shape)))
 
 
 def _write(_: _Result, x: Value, src: Value, *__: Any) -> Value:
@@ -321,7 +342,7 @@ def _filled(number: Any, r: _Result, *_: Any, **__: Any) -> Value:
 
 
 def _round(r: _Result, x: Value, decimals: int = 0) -> Value:
-    return apply("round", x * 10.0**decimals) / 10.0**decimals if x.dtype in FLOATS else x
+    return maths.round_to(x, decimals) if x.dtype in FLOATS else x
 
 
 _SAME = ("alias", "detach", "clone", "_to_copy", "lift_fresh", "expand", "convert_element_type")
@@ -355,16 +376,22 @@ _RULES: dict[str, Callable[..., Any]] = {
     "var": _variance,
     "permute": lambda r, x, order: x.transpose(axes_of(order, x.ndim)),
     "flip": lambda r, x, axes: x.flip(axes_of(axes, x.ndim)),
-    "broadcast_in_dim": _broadcast_in_dim,
-    "roll": lambda r, x, shifts, dims=(): maths.roll(x, shifts, dims or None),
+    "broadcast_in_dim": lambda r, x, shape, axes: shapes.place_axes(x, axes, len(shape)),
+    "roll": lambda r, x, shifts, dims=(): shapes.roll(x, shifts, dims or None),
     "slice": _slice,
     "select": _select,
     "slice_scatter": _slice_scatter,
     "select_scatter": _select_scatter,
-    "split_with_sizes": _split,
+    "split_with_sizes": lambda r, x, sizes, dim=0: shapes.split(x, axis_of(dim, x.ndim), sizes),
     "diagonal": _diagonal,
+    "diagonal_scatter": _diagonal_scatter,
+    "as_strided": lambda r, x, *layout: take_flat(x, _strided_positions(r, *layout)),
+    "as_strided_scatter": lambda r, x, src, *layout: put_flat(
+        x, _strided_positions(r, *layout), src
+    ),
+    "_is_all_true": _validation,
     "cat": _cat,
-    "repeat": _repeat,
+    "repeat": lambda r, x, repeats: shapes.tile(x, repeats),
     "constant_pad_nd": _pad,
     "gather": _gather,
     "scatter": _scatter,
