@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstring>
 #include <stdexcept>
+#include <type_traits>
 
 #include "dispatch.h"
 #include "rerank.h"
@@ -114,7 +115,9 @@ nb::object to_numpy(std::vector<T>& values, std::initializer_list<size_t> shape)
   auto* owned = new std::vector<T>(std::move(values));
   nb::capsule owner(owned, [](void* p) noexcept { delete static_cast<std::vector<T>*>(p); });
   owned->reserve(1);  // NumPy wants an address even for no elements
-  return nb::ndarray<nb::numpy, T>(owned->data(), shape, owner).cast();
+  nb::object array = nb::ndarray<nb::numpy, T>(owned->data(), shape, owner).cast();
+  // It arrives as numpy.longlong, whose scalars are no instances of numpy.int64 on Linux.
+  return std::is_same_v<T, int64_t> ? array.attr("view")("int64") : array;
 }
 
 template <class T>

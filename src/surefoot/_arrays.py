@@ -55,7 +55,7 @@ def span(positions: HostArray) -> slice | HostArray:
 
 def take(array: Array, positions: HostArray) -> Array:
     """Rows at ascending, distinct positions; a view when they are consecutive."""
-    if len(positions) == len(array):
+    if len(positions) == array.shape[0]:
         return array
     where = span(positions)
     return array[where if isinstance(where, slice) else beside(where, array)]

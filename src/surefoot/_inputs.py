@@ -116,12 +116,14 @@ def check_values(matrix: Array, name: str, first_row: int = 0) -> None:
     xp = namespace(matrix)
     if not (matrix.dtype.kind == "f" if on_host(matrix) else matrix.is_floating_point()):
         return
-    dims = matrix.shape[1]
-    smallest, largest = peak_range(dims)
+    (count, dims), wide = matrix.shape, holds_float64(matrix)
     step = max(1, _VALUES_PER_CHECK // dims)
-    for start in range(0, len(matrix), step):
-        block = matrix[start : start + step]
-        if holds_float64(block):
+    for start in range(0, count, step):
+        block = matrix if count <= step else matrix[start : start + step]
+        if not wide and _all_finite(block):
+            continue
+        smallest, largest = peak_range(dims)
+        if wide:
             # Squared lengths clear nearly every row, several times quicker than peaks would.
             with np.errstate(over="ignore", invalid="ignore"):
                 squares = to_host(xp.einsum("ij,ij->i", block, block))
@@ -129,7 +131,7 @@ def check_values(matrix: Array, name: str, first_row: int = 0) -> None:
                 ~((squares < largest**2 / 2) & (squares > 2 * dims * smallest**2))
             )
         else:
-            rows = np.arange(0 if _all_finite(block) else len(block))
+            rows = np.arange(len(block))
         if not len(rows):
             continue
         peaks = to_host(xp.amax(abs(take(block, rows)), 1)).astype(np.float64)

@@ -100,3 +100,11 @@ def test_eight_threads_share_an_index(rig):
 
     with ThreadPoolExecutor(8) as pool:
         assert len(list(pool.map(search, range(8)))) == 8
+
+
+def test_ids_are_numpys_own_int64(rig):
+    rows = np.random.default_rng(0).random((rig.rows, 20))
+    for index in (rig.index(rows), rig.index(rows[:5])):
+        offsets, _, ids = index.radius(rows[:1], 1)
+        for array in (index.search(rows[:1], 2).ids, offsets, ids):
+            assert isinstance(array.flat[0], np.int64)

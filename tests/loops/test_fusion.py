@@ -118,6 +118,19 @@ def test_long_sums_and_the_tiled_product(adapter):
 
 
 @pytest.mark.parametrize("adapter", ADAPTERS)
+def test_a_constant_matrix_times_a_vector_in_every_layout(adapter):
+    tall = np.random.default_rng(0).integers(-2, 3, (150, 9)).astype("f")
+    wide, v = tall.T.copy(), np.arange(9, dtype="f")
+
+    def step(v, _):
+        return -v, (tall @ v, wide.T @ v, v @ wide, v @ tall.T, (tall @ v) @ tall)
+
+    _, found = sf.Loop(step, loop_device(adapter)).run(v, 3)
+    for ours, expected in zip(found, step(v, None)[1], strict=True):
+        np.testing.assert_array_equal(ours[2], expected)
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
 def test_functions_are_good_to_a_few_roundings(adapter):
     functions = [np.exp, np.expm1, np.log, np.log1p, np.sin, np.cos, np.tanh, np.arctan, np.sqrt]
     functions += [special.erf, special.expit, lambda x: np.fmod(x, 0.75)]

@@ -99,7 +99,7 @@ def after_failure(placement: Placement, error: Exception) -> Placement | None:
     if not placement.movable or lost.name in placement.failed:
         return None
     failed = placement.failed | {lost.name}
-    reason = f"{lost.name} failed: {error}"
+    reason = f"{lost.name} failed: {str(error).removeprefix(f'{lost.name} failed: ')}"
     if placement.failed:
         reason = f"{placement.reason}; then {reason}"
     if lost.name == "cpu":  # nothing comes after it, but a new worker is worth one try

@@ -9,6 +9,8 @@ from surefoot._ir import REDUCTIONS, Graph
 
 # A longer reduction is made in two rounds, so that many workgroups share it.
 _LONGEST, _PIECE = 8192, 2048
+# A second copy of a constant pays from so many rows, and is made up to so many values.
+_FEWEST_ROWS, _MOST_COPIED = 128, 1 << 22
 
 
 def lower(graph: Graph, suits_product: Callable[..., bool]) -> Graph:
@@ -22,7 +24,7 @@ def lower(graph: Graph, suits_product: Callable[..., bool]) -> Graph:
         elif node.op in ("state", "input"):
             value = builder.source(node.op, node.spec)
         elif node.op == "matmul" and not suits_product(*operands[0].shape, node.shape[2]):
-            value = _shortened(product_by_sums(*operands))
+            value = _shortened(product_by_sums(*_laid_out(*operands)))
         elif node.op == "scatter_add":
             value = _scatter_by_sums(*operands)
         else:
@@ -30,6 +32,22 @@ def lower(graph: Graph, suits_product: Callable[..., bool]) -> Graph:
         values.append(value)
     parts = (graph.state, graph.inputs, graph.next_state, graph.outputs)
     return builder.finish(*([values[place] for place in part] for part in parts))
+
+
+def _laid_out(a: Value, b: Value) -> tuple[Value, Value]:
+    """Lays out a constant that multiplies a vector, so that adjacent threads read adjacent words.
+
+    Otherwise several threads must share each row, and meet at barriers to add up their sums.
+    """
+    if b.shape[2] == 1 and _worth_a_copy(a, a.shape[1]):
+        a = a.builder.constant(a.transpose((0, 2, 1)).known).transpose((0, 2, 1))
+    elif a.shape[1] == 1 and _worth_a_copy(b, b.shape[2]):
+        b = b.builder.constant(b.known)
+    return a, b
+
+
+def _worth_a_copy(matrix: Value, rows: int) -> bool:
+    return matrix.known is not None and rows >= _FEWEST_ROWS and matrix.size <= _MOST_COPIED
 
 
 def _scatter_by_sums(rows: Value, positions: Value, additions: Value) -> Value:

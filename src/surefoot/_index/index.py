@@ -114,7 +114,7 @@ class Index:
                 raise BadValueError(f"k is {k}, but each of the {rows} rows has {rows - 1} others")
             if k > rows:
                 raise BadValueError(f"k is {k}, but the index has only {rows} rows")
-            _check_room(rows if queries is None else len(queries), k)
+            _check_room(rows if queries is None else queries.shape[0], k)
             return querying.nearest(k)
 
         return SearchResult(*self._query(queries, allow, run, started))

@@ -38,7 +38,7 @@ class Querying:
         self._dims = dims
         self._queries = queries
         self._home = home
-        self._count = snapshot.count if queries is None else len(queries)
+        self._count = snapshot.count if queries is None else queries.shape[0]
         self._targets = []
         for part, alive in snapshot.parts:
             mask = alive if allow is None else part.allowed(allow, alive)
@@ -54,7 +54,7 @@ class Querying:
             if own_ids is not None:
                 answer = without_self(answer, own_ids)
             found = beside(self._distances(answer.keys), self._home), beside(answer.ids, self._home)
-            if len(queries) == self._count:
+            if queries.shape[0] == self._count:
                 _progress.advance(self._count, self._count)
                 return found
             if distances is None or ids is None:

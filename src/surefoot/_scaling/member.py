@@ -176,6 +176,8 @@ class Member:
             return len(piece), True
 
         piece = gap[: _even(len(gap), budget.window_rows())]
+        if budget.footprint.staged and not uploads.pending:
+            uploads.begin(piece)  # an allocator shares no memory between queues
         rows, rest = uploads.take(piece), gap[len(piece) :]
         if rest and budget.footprint.staged:
             uploads.begin(rest[: _even(len(rest), budget.window_rows())])

@@ -15,8 +15,8 @@ from surefoot._protocol import Nearest, Store, Within
 
 # Canaries would be most of the work in a smaller batch.
 _FEWEST_QUERIES = 32
-# Rows are drawn for many batches at once, as each draw waits for the device twice.
-_MOST_DRAWS, _DRAWN_VALUES = 64, 1 << 16
+# Rows are drawn for ever more batches at once, as each draw waits for the device twice.
+_FIRST_DRAWS, _MOST_DRAWS, _DRAWN_VALUES = 4, 64, 1 << 16
 _NONE = np.empty(0)
 
 
@@ -28,13 +28,14 @@ class Canaries:
         self._measure = measure
         self._count = count
         self._lock = Lock()
+        self._draws = _FIRST_DRAWS
         self._drawn: list[tuple[HostArray, Array, HostArray]] = []
 
     def join(
         self, queries: Array, allowed: HostArray | None, limit: float
     ) -> tuple[Array, HostArray]:
         """The queries with canaries after them, and the key that each canary must reach."""
-        if not self._count or len(queries) < _FEWEST_QUERIES:
+        if not self._count or queries.shape[0] < _FEWEST_QUERIES:
             return queries, _NONE
         with self._lock:
             self._drawn = self._drawn or self._draw()
@@ -44,7 +45,8 @@ class Canaries:
 
     def _draw(self) -> list[tuple[HostArray, Array, HostArray]]:
         stored, count = self._store.rows, self._count
-        draws = min(_MOST_DRAWS, max(1, _DRAWN_VALUES // (count * stored.shape[1])))
+        draws = min(self._draws, max(1, _DRAWN_VALUES // (count * stored.shape[1])))
+        self._draws = min(4 * draws, _MOST_DRAWS)
         positions = np.random.default_rng().integers(len(stored), size=draws * count)
         rows = stored[beside(positions, stored)]
         widened = widen(to_host(rows), self._measure)

@@ -37,18 +37,17 @@ class Climb:
         self._queries = queries
         self.allowed = allowed
         self._canaries = canaries
-        self._dims: int = queries.shape[1]
-        self._open = np.ones(len(queries), bool)
-        self._tried = np.zeros(len(queries), bool)
-        self._bounds = np.full(len(queries), goal.limit if goal.known is None else goal.known)
+        count, self._dims = queries.shape
+        self._open = np.ones(count, bool)
+        self._tried = np.zeros(count, bool)
+        self._bounds = np.full(count, goal.limit if goal.known is None else goal.known)
 
     def remaining(self) -> HostArray:
         return self._open.nonzero()[0]
 
     def live(self) -> int:
-        return (
-            len(self._store.rows) if self.allowed is None else int(np.count_nonzero(self.allowed))
-        )
+        allowed = self.allowed
+        return int(self._store.rows.shape[0] if allowed is None else np.count_nonzero(allowed))
 
     def scan(self, positions: HostArray, precision: Precision, capacity: int) -> int:
         """Settle what this precision can, and return how many queries are left open.
@@ -89,7 +88,9 @@ class Climb:
         self, positions: HostArray, precision: Precision, capacity: int, caution: float
     ) -> HostArray:
         """Returns the queries that were neither certified nor crowded."""
-        size = self._store.batch(precision, self.goal.k, capacity, len(positions))
+        size = len(positions)
+        if size > 1:
+            size = self._store.batch(precision, self.goal.k, capacity, size)
         doubtful = []
         while len(positions):
             batch = next(_batches(positions, size))
@@ -120,7 +121,7 @@ class Climb:
         queries = take(self._queries, batch)
         queries, known_keys = self._canaries.join(queries, self.allowed, self.goal.limit)
         prepared = self._store.prepare(queries, precision)
-        floors = np.full(len(queries), -np.inf, np.float32)
+        floors = np.full(count + len(known_keys), -np.inf, np.float32)
         if self._bounds[where].min() < np.inf:
             bounds = np.append(self._bounds[where], np.full(len(known_keys), self.goal.limit))
             floors = _floors(bounds, to_host(prepared.terms), self._dims)

@@ -60,7 +60,7 @@ class NearestGoal:
     def keep(self, positions: HostArray, answer: Nearest, settled: HostArray) -> None:
         # Unsettled entries are copied too, which is cheaper: a later try overwrites them.
         keys, ids = answer
-        if len(keys) > len(positions):
+        if keys.shape[0] > len(positions):
             keys, ids = keys[: len(positions)], ids[: len(positions)]
         if len(positions) == self._count:
             self._answer = Nearest(keys, ids)

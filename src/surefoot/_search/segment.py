@@ -17,7 +17,8 @@ from surefoot._search.goals import NearestGoal, WithinGoal
 from surefoot._search.ladder import Ladder
 from surefoot._search.tally import Tally
 
-_SAMPLE_ROWS, _SAMPLE_VALUES = 2047, 1 << 18
+# A centre need only be rough, but copies show only in a large sample.
+_ROWS_FOR_A_CENTRE, _ROWS_FOR_COPIES, _SAMPLE_VALUES = 511, 2047, 1 << 18
 # Packing costs about as much as this many queries by the formula alone, so a finer copy is built
 # only once so many have wanted it.
 _QUERIES_WORTH_A_PACK = 16
@@ -74,7 +75,7 @@ class Segment:
 
         With `known`, rows whose keys are above a query's entry in it may be left out.
         """
-        goal = NearestGoal(len(queries), k, known)
+        goal = NearestGoal(queries.shape[0], k, known)
         tally = self._ladder.climb(self._backend.place(queries), goal, allowed, self)
         return goal.result(), tally
 
@@ -90,10 +91,10 @@ class Segment:
         """The rows at ascending positions, in the backend's memory. Not to be written to."""
         return take(self._store.rows, positions)
 
-    def _sample(self) -> HostArray:
+    def _sample(self, most: int) -> HostArray:
         count, dims = self._store.rows.shape
         # Finding the median of more would take longer than packing a small index.
-        size = max(63, min(count // 16, _SAMPLE_ROWS, _SAMPLE_VALUES // dims))
+        size = max(63, min(count // 16, most, _SAMPLE_VALUES // dims))
         # Not evenly spaced, as rows often repeat with a period.
         positions = distinct((np.arange(size) * (math.sqrt(5) - 1) / 2 % 1 * count).astype(int))
         return to_host(take(self._store.rows, positions))
@@ -102,7 +103,7 @@ class Segment:
         rows = self._store.rows
         if holds_float64(rows):
             check_values(rows, label, first_row)
-        sample = self._sample()
+        sample = self._sample(_ROWS_FOR_A_CENTRE)
         with np.errstate(invalid="ignore"):
             centre, integers = choose_centre(widen(sample, measure))
         longest = self._store.survey(centre)
@@ -116,7 +117,7 @@ class Segment:
             with self._packing:
                 self._stuck += stuck
                 if self._stuck >= _QUERIES_WORTH_A_PACK and not self._sought_copies:
-                    if has_copies(self._sample()):
+                    if has_copies(self._sample(_ROWS_FOR_COPIES)):
                         self._copies = Copies(self._store.rows, self._ids)
                     self._sought_copies = True
         return self._copies.thin(allowed, k) if k and self._copies else allowed

@@ -36,6 +36,7 @@ class Card:
     def __init__(self, name: str) -> None:
         self.device = torch.device(name)
         self.hopper, self.processors, self.memory = False, 1, 0
+        self._interpreted = self.device.type == "cpu"
         self._process = os.getpid()
         self._lock = Lock()
         self._granted = 64 << 20
@@ -51,15 +52,14 @@ class Card:
     @contextlib.contextmanager
     def in_use(self, alone: bool = True) -> Iterator[None]:
         """Make this the current device, one thread at a time, and translate its failures."""
-        interpreted = self.device.type == "cpu"
-        if os.getpid() != self._process and not interpreted:
+        if os.getpid() != self._process and not self._interpreted:
             raise DeviceLostError(
                 f"{self.device} was opened before a fork, and a forked child cannot use it; "
                 "start processes with 'spawn'"
             )
         current = (
             np.errstate(all="ignore")  # a GPU overflows silently, where NumPy would warn
-            if interpreted
+            if self._interpreted
             else torch.accelerator.device_index(self.device.index)
         )
         try:
@@ -92,7 +92,7 @@ class Card:
     def stage(self, rows: HostArray) -> torch.Tensor:
         """As `place`, while other threads go on using the card. It is there on return."""
         with self.in_use(alone=False):
-            if self.device.type == "cpu" or queues(rocm=bool(torch.version.hip)) == 1:
+            if self._interpreted or queues(rocm=bool(torch.version.hip)) == 1:
                 stream: Any = contextlib.nullcontext()
             else:
                 gpu = transfer.runtime(self.device)
@@ -108,7 +108,7 @@ class Card:
 
     def workspace(self, wanted: int) -> int:
         """How many of so many bytes a call may take."""
-        if wanted > self._granted and self.device.type != "cpu":  # asking the driver is slow
+        if wanted > self._granted and not self._interpreted:  # asking the driver is slow
             gpu = transfer.runtime(self.device)
             cached = gpu.memory_reserved(self.device) - gpu.memory_allocated(self.device)
             free = gpu.mem_get_info(self.device)[0] + cached
@@ -116,6 +116,6 @@ class Card:
         return min(wanted, self._granted)
 
     def release(self) -> None:
-        if self.device.type != "cpu" and os.getpid() == self._process:
+        if not self._interpreted and os.getpid() == self._process:
             with self.in_use():
                 transfer.runtime(self.device).empty_cache()

@@ -8,6 +8,7 @@ import torch
 EXACT = {"enable_fp_fusion": False}
 """Launch options under which each operation is rounded on its own."""
 _MOST_REMEMBERED = 64
+_PLAIN = (int, float, type(None))
 
 
 class Launcher:
@@ -23,7 +24,8 @@ class Launcher:
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         """`options` has every compile-time parameter, and no other parameter, of the kernel."""
-        key = (id(kernel), grid, *map(_likeness, arguments), *options.values())
+        likenesses = [each if type(each) in _PLAIN else _likeness(each) for each in arguments]
+        key = (id(kernel), grid, *likenesses, *options.values())
         if ready := self._ready.get(key):
             ready[0](*arguments, *ready[1])
         elif binary := kernel[grid](*arguments, **options):  # the interpreter makes none
@@ -34,8 +36,6 @@ class Launcher:
 
 
 def _likeness(argument: Any) -> Hashable:
-    if argument is None or type(argument) in (int, float):
-        return argument  # type: ignore[no-any-return]
     if isinstance(argument, torch.Tensor):
         return argument.dtype, argument.data_ptr() % 16
     return argument.base.dtype, *argument.block_shape  # a tensor descriptor

@@ -9,13 +9,14 @@ import torch
 import triton
 import triton.language as tl
 
+from surefoot._backends.triton.card import cdiv
 from surefoot._backends.triton.constants import INFINITY
 from surefoot._backends.triton.launcher import EXACT, Launcher
 from surefoot._protocol import Nearest
 
 _BLOCK = tl.constexpr(512)
 _FULLEST_BUCKET = tl.constexpr(1024)
-_FEWEST_BUCKETS, _BLOCKS_PER_PROGRAM = 1024, 4
+_FEWEST_BUCKETS, _BLOCKS_PER_EXTREME = 1024, 8
 _NUMBERS = ["width", "slices", "shortest", "buckets", "k", "id_stride", "lists"]
 
 
@@ -34,17 +35,18 @@ def sort_lists(
     """
     (lists, width), k = listed.keys.shape, out.keys.shape[1]
     buckets = max(_FEWEST_BUCKETS, min(2 * k, width // 2))
-    slices = -(-min(width, 2 * k) // (_BLOCKS_PER_PROGRAM * _BLOCK.value))
     extremes = counts.new_full((lists, 2), -(1 << 63))
     edges = counts.new_zeros(lists * buckets + 1, dtype=torch.int32)
-    dealt = listed.keys.new_empty(lists * width), counts.new_empty(lists * width)
-    grid, shape = (lists * slices,), (counts, width, slices, shortest)
-    launch(find_extremes, grid, listed.keys, *shape, extremes, notes, lists, **EXACT)
-    bucketing = (extremes, edges, buckets)
-    launch(count_buckets, grid, listed.keys, *shape, *bucketing, **EXACT)
+    dealt = counts.new_empty(lists * width, 2)
+    slices = cdiv(min(width, 2 * k), _BLOCK.value)
+    few = cdiv(slices, _BLOCKS_PER_EXTREME)
+    shape = (counts, width, few, shortest, extremes)
+    launch(find_extremes, (lists * few,), listed.keys, *shape, notes, lists, **EXACT)
+    grid, shape = (lists * slices,), (counts, width, slices, shortest, extremes)
+    launch(count_buckets, grid, listed.keys, *shape, edges, buckets, **EXACT)
     edges.cumsum_(0)
-    launch(deal, grid, *listed, listed.ids.stride(0), *shape, *bucketing, *dealt, **EXACT)
-    launch(place, grid, *dealt, *shape, *bucketing, *out, k, notes, lists, **EXACT)
+    launch(deal, grid, *listed, listed.ids.stride(0), *shape, edges, buckets, dealt, **EXACT)
+    launch(place, grid, dealt, *shape, edges, buckets, *out, k, notes, lists, **EXACT)
 
 
 @triton.jit
@@ -131,10 +133,12 @@ def deal(
     extremes: tl.tensor,
     edges: tl.tensor,
     buckets: tl.tensor,
-    dealt_keys: tl.tensor,
-    dealt_ids: tl.tensor,
+    dealt: tl.tensor,
 ) -> None:
-    """Fills each bucket from its end, which turns `edges` from their ends into their starts."""
+    """Fills each bucket from its end, which turns `edges` from their ends into their starts.
+
+    An entry of `dealt` is a key's bits and an id, side by side, so that one store places both.
+    """
     me, start, count = _share(counts, slices, shortest)
     for first in range(start, count, slices * _BLOCK):
         at = first + tl.arange(0, _BLOCK)
@@ -143,14 +147,13 @@ def deal(
         own = tl.load(ids + me * id_stride + at, mask=live, other=0)
         bucket = _bucket(key, me, extremes, buckets)
         slot = tl.atomic_add(edges + bucket, -1, mask=live, sem="relaxed") - 1
-        tl.store(dealt_keys + slot, key, mask=live)
-        tl.store(dealt_ids + slot, own, mask=live)
+        entry = tl.join(key.to(tl.int64, bitcast=True), own)
+        tl.store(dealt + 2 * slot[:, None] + tl.arange(0, 2)[None, :], entry, mask=live[:, None])
 
 
 @triton.jit(do_not_specialize=_NUMBERS)
 def place(
-    keys: tl.tensor,
-    ids: tl.tensor,
+    dealt: tl.tensor,
     counts: tl.tensor,
     width: tl.tensor,
     slices: tl.tensor,
@@ -166,10 +169,11 @@ def place(
 ) -> None:
     me, start, count = _share(counts, slices, shortest)
     base = tl.load(edges + me * buckets)
+    keys, ids = dealt.to(tl.pointer_type(tl.float64)), dealt + 1
     for first in range(start, count, slices * _BLOCK):
         at = first + tl.arange(0, _BLOCK)
-        key = tl.load(keys + base + at, mask=at < count, other=0)
-        own = tl.load(ids + base + at, mask=at < count, other=0)
+        key = tl.load(keys + 2 * (base + at), mask=at < count, other=0)
+        own = tl.load(ids + 2 * (base + at), mask=at < count, other=0)
         bucket = _bucket(key, me, extremes, buckets)
         rivals = tl.load(edges + bucket)
         rank = rivals - base
@@ -179,9 +183,9 @@ def place(
             tl.store(notes + lists + me, count)
         else:
             for i in range(0, fullest):
-                rival = tl.load(keys + rivals + i, mask=i < size, other=INFINITY)
+                rival = tl.load(keys + 2 * (rivals + i), mask=i < size, other=INFINITY)
                 tied = rival == key
-                rival_id = tl.load(ids + rivals + i, mask=tied, other=0)
+                rival_id = tl.load(ids + 2 * (rivals + i), mask=tied, other=0)
                 rank += ((rival < key) | (tied & (rival_id < own))).to(tl.int32)
             placed = (size > 0) & (rank < k)
             tl.store(out_keys + me * k + rank, key, mask=placed)

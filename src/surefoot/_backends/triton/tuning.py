@@ -65,7 +65,7 @@ def select_options(every_value_kept: bool, queries: int, processors: int) -> dic
     if every_value_kept and queries <= 2 * processors:
         return {"ROWS": 4096, "BLOCK": 4096, "num_warps": 16, "num_stages": 1}
     if queries <= 16:
-        return {"ROWS": 256, "BLOCK": 2048, "num_warps": 16, "num_stages": 1}
+        return {"ROWS": 128, "BLOCK": 1024, "num_warps": 8, "num_stages": 1}
     return {"ROWS": 512 if every_value_kept else 64, "BLOCK": 512, "num_warps": 4, "num_stages": 1}
 
 
