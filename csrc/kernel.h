@@ -57,6 +57,7 @@ struct TileJob {
   float* gain;              // [q] out: raw product to score
   float* error;             // [q] out: the ceiling's allowance for rounding
   float* lift;              // [q] out: error plus the tile's highest bias
+  int32_t* listed;          // [q] scratch
 };
 
 // Writes at most count * kTileRows hits and returns how many.

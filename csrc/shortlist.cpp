@@ -96,6 +96,7 @@ struct Scanner {
   // Queries [first, first + count) against every `slices`-th tile.
   void run(int64_t first, int count, int64_t slice, int64_t slices, Gathered* gathered) const {
     std::vector<float> scratch(4 * size_t(count));
+    std::vector<int32_t> listed(count);
     const std::unique_ptr<Hit[]> hits(new Hit[size_t(count) * kTileRows]);
     float* cutoffs = scratch.data();
     for (int i = 0; i < count; ++i) {
@@ -113,6 +114,7 @@ struct Scanner {
     job.gain = cutoffs + count;
     job.error = cutoffs + 2 * count;
     job.lift = cutoffs + 3 * count;
+    job.listed = listed.data();
 
     const int64_t tiles = ceil_div(rows.count, kTileRows), tile_words = rows.words * kTileRows;
     const int64_t poll_every = std::max<int64_t>(1, (1 << 24) / (tile_words * count));

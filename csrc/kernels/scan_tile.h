@@ -135,50 +135,79 @@ struct Strip {
   }
 };
 
-// Queries [first, first + N) against the whole tile.
+// N listed queries against the whole tile.
 template <class Isa, class Scan, int N>
-SUREFOOT_NOINLINE Hit* scan_queries(const TileJob& job, int first, Hit* hits) {
+SUREFOOT_NOINLINE Hit* scan_queries(const TileJob& job, const int32_t* listed, Hit* hits) {
   constexpr int kLanes = Isa::kLanes;
   const int64_t words = job.words;
+  const uint32_t* q[N];
+  for (int i = 0; i < N; ++i) q[i] = job.queries + listed[i] * words;
   for (int lane = 0; lane < kTileRows; lane += 4 * kLanes) {
     Strip<Isa, Scan> s0, s1, s2, s3, s4, s5;
-    s0.start(job.start[first]);
-    if constexpr (N > 1) s1.start(job.start[first + 1]);
-    if constexpr (N > 2) s2.start(job.start[first + 2]);
-    if constexpr (N > 3) s3.start(job.start[first + 3]);
-    if constexpr (N > 4) s4.start(job.start[first + 4]);
-    if constexpr (N > 5) s5.start(job.start[first + 5]);
+    s0.start(job.start[listed[0]]);
+    if constexpr (N > 1) s1.start(job.start[listed[1]]);
+    if constexpr (N > 2) s2.start(job.start[listed[2]]);
+    if constexpr (N > 3) s3.start(job.start[listed[3]]);
+    if constexpr (N > 4) s4.start(job.start[listed[4]]);
+    if constexpr (N > 5) s5.start(job.start[listed[5]]);
     const uint32_t* x = job.rows + lane;
-    const uint32_t* q = job.queries + first * words;
-    const uint32_t* const end = q + words;
+    int64_t word = 0;
     do {
       const Strip<Isa, Scan> rows{Scan::load(x), Scan::load(x + kLanes), Scan::load(x + 2 * kLanes),
                                   Scan::load(x + 3 * kLanes)};
-      s0.add(rows, q);
-      if constexpr (N > 1) s1.add(rows, q + words);
-      if constexpr (N > 2) s2.add(rows, q + 2 * words);
-      if constexpr (N > 3) s3.add(rows, q + 3 * words);
-      if constexpr (N > 4) s4.add(rows, q + 4 * words);
-      if constexpr (N > 5) s5.add(rows, q + 5 * words);
+      s0.add(rows, q[0] + word);
+      if constexpr (N > 1) s1.add(rows, q[1] + word);
+      if constexpr (N > 2) s2.add(rows, q[2] + word);
+      if constexpr (N > 3) s3.add(rows, q[3] + word);
+      if constexpr (N > 4) s4.add(rows, q[4] + word);
+      if constexpr (N > 5) s5.add(rows, q[5] + word);
       x += kTileRows;
-    } while (++q != end);
-    hits = s0.finish(job, first, lane, hits);
-    if constexpr (N > 1) hits = s1.finish(job, first + 1, lane, hits);
-    if constexpr (N > 2) hits = s2.finish(job, first + 2, lane, hits);
-    if constexpr (N > 3) hits = s3.finish(job, first + 3, lane, hits);
-    if constexpr (N > 4) hits = s4.finish(job, first + 4, lane, hits);
-    if constexpr (N > 5) hits = s5.finish(job, first + 5, lane, hits);
+    } while (++word != words);
+    hits = s0.finish(job, listed[0], lane, hits);
+    if constexpr (N > 1) hits = s1.finish(job, listed[1], lane, hits);
+    if constexpr (N > 2) hits = s2.finish(job, listed[2], lane, hits);
+    if constexpr (N > 3) hits = s3.finish(job, listed[3], lane, hits);
+    if constexpr (N > 4) hits = s4.finish(job, listed[4], lane, hits);
+    if constexpr (N > 5) hits = s5.finish(job, listed[5], lane, hits);
   }
   return hits;
 }
 
-// As many of the queries from `first` on as fit in registers.
+// As many of `count` listed queries as fit in registers.
 template <class Isa, class Scan, int N = Scan::kQueries>
-SUREFOOT_INLINE Hit* scan_some(const TileJob& job, int first, Hit* hits) {
+SUREFOOT_INLINE Hit* scan_some(const TileJob& job, const int32_t* listed, int count, Hit* hits) {
   if constexpr (N > 1) {
-    if (job.count - first < N) return scan_some<Isa, Scan, N - 1>(job, first, hits);
+    if (count < N) return scan_some<Isa, Scan, N - 1>(job, listed, count, hits);
   }
-  return scan_queries<Isa, Scan, N>(job, first, hits);
+  return scan_queries<Isa, Scan, N>(job, listed, hits);
+}
+
+// Whether a row of the tile's length could reach the query's cutoff, were they parallel. Where
+// lengths vary more than neighbours' distances do, as in photo patches, most tiles fail.
+SUREFOOT_INLINE bool in_reach(const TileJob& job, int query) {
+  return job.length[query] * job.tile.length + job.tile.top >= job.cutoff[query];
+}
+
+inline int count_in_reach(const TileJob& job) {
+  int count = 0;
+  for (int query = 0; query < job.count; ++query) count += in_reach(job, query);
+  return count;
+}
+
+// Fills `job.listed`, and returns its length.
+inline int list_in_reach(const TileJob& job) {
+  int32_t* const listed = job.listed;
+  const int queries = job.count;
+  if (count_in_reach(job) == queries) {  // as is usual, and this way is vectorised
+    for (int query = 0; query < queries; ++query) listed[query] = query;
+    return queries;
+  }
+  int count = 0;
+  for (int query = 0; query < queries; ++query) {
+    listed[count] = query;
+    count += in_reach(job, query);
+  }
+  return count;
 }
 
 inline void combine_factors(const TileJob& job, float* __restrict gain, float* __restrict error,
@@ -214,12 +243,14 @@ class Prefetcher {
 
 template <class Isa, class Scan>
 int scan_tile(const TileJob& job, Hit* const hits) {
+  const int count = list_in_reach(job);
+  if (!count) return 0;
   combine_factors(job, job.gain, job.error, job.lift);
-  Prefetcher prefetcher(job, (job.count + Scan::kQueries - 1) / Scan::kQueries);
+  Prefetcher prefetcher(job, (count + Scan::kQueries - 1) / Scan::kQueries);
   Hit* end = hits;
-  for (int first = 0; first < job.count; first += Scan::kQueries) {
+  for (int first = 0; first < count; first += Scan::kQueries) {
     prefetcher.advance();
-    end = scan_some<Isa, Scan>(job, first, end);
+    end = scan_some<Isa, Scan>(job, job.listed + first, count - first, end);
   }
   return int(end - hits);
 }

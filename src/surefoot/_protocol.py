@@ -41,6 +41,8 @@ class Scan:
     least: int
     most: int
     """A shortlist's capacity is kept between these, unless k needs more."""
+    hopeless: float = 0.5
+    """If it leaves more than this share of the queries open, it is not worth its time."""
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,9 @@ _BYTES_PER_ROW = 28
 _BYTES_PER_CANDIDATE = 24
 
 # Re-ranking a row costs about 128 float32 scans of it, or four direct comparisons (100
-# dimensions, Xeon with AVX-512).
-_INT8 = Scan("int8", crowd=1 / 128, least=256, most=4096)
-_FLOAT32 = Scan("float32", crowd=1 / 8, least=256, most=1 << 17)
+# dimensions, Xeon with AVX-512). A crowded query drops out of its scan, so it costs little.
+_INT8 = Scan("int8", crowd=1 / 128, least=256, most=4096, hopeless=0.8)
+_FLOAT32 = Scan("float32", crowd=1 / 8, least=256, most=1 << 17, hopeless=0.9)
 # Below this, int8 separates rows too poorly to repay its four times fewer instructions.
 _INT8_FROM_DIMS = 9
 
@@ -94,11 +94,11 @@ class CpuStore(HostStore):
 def _visiting_order(tiles: int) -> HostArray:
     """Shuffled, so that no data can beat the running threshold on every tile.
 
-    The first tiles still go first: in many dimensions they hold most of the neighbours, and an
-    early, tight threshold saves work on the rest.
+    The first tiles go early: in many dimensions they hold most of the neighbours, and a tight
+    threshold saves work on the rest. So does a sample of the others, for data whose neighbours are
+    about as long as their queries.
     """
-    order = np.arange(tiles, dtype=np.int32)
     random = np.random.default_rng(0)
-    for part in np.split(order, [tiles // 64, tiles // 8]):
-        random.shuffle(part)
-    return order
+    rank = np.minimum(np.arange(tiles) / tiles, random.random(tiles))
+    stage = np.searchsorted([1 / 64, 1 / 8], rank)
+    return np.argsort(stage + random.random(tiles)).astype(np.int32)

@@ -72,7 +72,7 @@ class Ladder:
             if live <= capacity or len(remaining) * live * dims <= self._limits.trivial_work:
                 break
             if supplies.ready(scan.precision, len(remaining)):
-                stuck = self._try_scan(climb, remaining, scan.precision, capacity)
+                stuck = self._try_scan(climb, remaining, scan, capacity)
                 if stuck and goal.k and self._zero_ties and len(zeros := climb.zero_queries()):
                     climb.compare(zeros, supplies.lowest_ids(climb.allowed, goal.k), goal.k)
                     stuck -= len(zeros)
@@ -85,26 +85,24 @@ class Ladder:
         climb.compare_rest()
         return climb.tally
 
-    def _try_scan(
-        self, climb: Climb, remaining: HostArray, precision: Precision, capacity: int
-    ) -> int:
+    def _try_scan(self, climb: Climb, remaining: HostArray, scan: Scan, capacity: int) -> int:
         """Returns how many of the queries are left open."""
-        topic = (precision, climb.goal.k.bit_length())
+        topic = (scan.precision, climb.goal.k.bit_length())
         if calls := self._sitting_out.get(topic):
             self._sitting_out[topic] = calls - 1
             return len(remaining)
         crowding, stuck = self._crowding.get(topic), 0
         if crowding is None and len(remaining) > self._worth_a_pilot:
             pilot = np.linspace(0, len(remaining) - 1, _PILOT).astype(int)
-            stuck = climb.scan(remaining[pilot], precision, capacity)
+            stuck = climb.scan(remaining[pilot], scan.precision, capacity)
             remaining, crowding = np.delete(remaining, pilot), stuck / _PILOT
-        if crowding is None or crowding <= 0.5:
-            left = climb.scan(remaining, precision, capacity)
+        if crowding is None or crowding <= scan.hopeless:
+            left = climb.scan(remaining, scan.precision, capacity)
             weight = min(1, len(remaining) / _PILOT)
             crowding = weight * left / len(remaining) + (1 - weight) * (crowding or 0)
         else:
             left = len(remaining)
-        if crowding > 0.5:
+        if crowding > scan.hopeless:
             self._crowding.pop(topic, None)
             self._sitting_out[topic] = _CALLS_SAT_OUT
         else:
