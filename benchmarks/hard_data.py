@@ -4,8 +4,8 @@ python benchmarks/hard_data.py cpu      # 200,000 rows, against scikit-learn or 
 python benchmarks/hard_data.py cuda:0   # 1,000,000 rows on the card, against torch in float32
 
 Each line gives our first search of a new index, a later one, the peer's, and the peer's time over
-our later one. Real files are included when they lie beside the checkout. A few of every case's
-queries are checked by the float64 checker of the tests.
+our later one. Real files are included when they lie beside the checkout. The CPU's first answers go
+through the float64 checker of the tests, and a GPU's must be identical to the CPU's.
 """
 
 import argparse
@@ -27,7 +27,8 @@ sys.path.insert(0, str(ROOT / "tests"))
 
 from support.hard_cases import CASES, wrong_queries  # noqa: E402
 
-QUERIES, QUERIES_FOR_LARGE_K, CHECKED = 1000, 50, 2
+QUERIES, QUERIES_FOR_LARGE_K = 1000, 50
+CHECKED_ON_CPU, CHECKED_ON_GPU = 2, 20
 FILES = {
     "housing": ("tabular/california_housing.csv", "euclidean"),
     "sentences": ("text/banking77_test_minilm.npy", "cosine"),
@@ -102,7 +103,19 @@ def measure(name, case, device):
         f" {min(times) / ours:6.1f}x  {result.report.precision}, {result.report.retried} retried"
     )
     print(line, flush=True)
-    return to_host(result.ids[:CHECKED])
+    return [to_host(array[:CHECKED_ON_GPU]) for array in result]
+
+
+def wrong_answers(case, found, device):
+    """For each query that is checked, whether its answer is wrong."""
+    data, queries, k, metric = case
+    if device == "cpu":
+        return [
+            wrong_queries(data, queries[i, None], k, metric, found[1][i, None], strict=False)
+            for i in range(CHECKED_ON_CPU)
+        ]
+    distances, ids = sf.knn(data, queries[:CHECKED_ON_GPU], k, metric, "cpu")
+    return list(((distances != found[0]) | (ids != found[1])).any(axis=1))
 
 
 def main():
@@ -119,14 +132,12 @@ def main():
     print(f"{'case':16} {'first ms':>9} {'later ms':>9} {'peer ms':>9}")
     with ThreadPoolExecutor() as pool:  # never while a clock runs
         cases = list(pool.map(lambda name: make_case(name, rows), args.cases))
-        found = [measure(*pair, args.device) for pair in zip(args.cases, cases, strict=True)]
-
-        def check(case, ids):
-            return wrong_queries(case[0], case[1][:CHECKED], *case[2:], ids, strict=False)
-
-        wrong = sum(pool.map(check, cases, found))
-    print(f"{wrong} wrong of {CHECKED * len(cases)} checked queries")
-    return int(wrong > 0)
+    found = [measure(*pair, args.device) for pair in zip(args.cases, cases, strict=True)]
+    wrong = [
+        w for pair in zip(cases, found, strict=True) for w in wrong_answers(*pair, args.device)
+    ]
+    print(f"{sum(wrong)} wrong of {len(wrong)} checked queries")
+    return int(any(wrong))
 
 
 if __name__ == "__main__":

@@ -43,11 +43,12 @@ def timed(job):
     return time.perf_counter() - start, answer
 
 
-def race(job, device, seconds):
+def race(job, device, seconds, rounds=1):
     """(unpatched, patched) best times over about so many seconds, and whether answers agree."""
     best, end = [np.inf, np.inf], time.perf_counter() + seconds
     gc.disable()
-    while best[0] == np.inf or time.perf_counter() < end:
+    while rounds > 0 or time.perf_counter() < end:
+        rounds -= 1
         plain, expected = timed(job)
         with patch(device):
             patched, answer = timed(job)
@@ -131,7 +132,7 @@ def jobs(args):
         for name, job in jobs_of(rows):
             plain, patched, same = race(job, args.device, args.seconds or 1)
             if patched > SLOW_DOWN * plain:  # Noise only ever adds time, so look for longer.
-                again = race(job, args.device, 3 * (args.seconds or 1))
+                again = race(job, args.device, 3 * (args.seconds or 1), rounds=5)
                 plain, patched = min(plain, again[0]), min(patched, again[1])
             where = ", ".join(summary().served) or "scikit-learn"
             where += ", TOO SLOW" * bool(patched > SLOW_DOWN * plain) + ", DIFFERS" * (not same)

@@ -31,3 +31,7 @@ class OutOfMemoryError(SurefootError, MemoryError):
 
 class ResultTooLargeError(SurefootError, MemoryError):
     """The result would not fit in memory, whichever device computed it."""
+
+
+DEVICE_FAILURES = (DeviceLostError, DeviceFaultError, OutOfMemoryError)
+"""Those after which another device may do the work."""

@@ -10,6 +10,7 @@ from surefoot._arrays import to_host
 from surefoot._metrics import metric_named
 from surefoot._protocol import Request
 from surefoot._search.segment import Segment
+from surefoot._search.source import Source
 
 
 def _positive_and_exact(seed, rows, count):
@@ -45,7 +46,7 @@ def scans_of(rig, name):
     factor = 2 if metric == "cosine" else 1
     keys = [key * factor for key, _ in all_distances(data, queries, metric)]
     measure, backend = metric_named(metric).measure, rig.device.backend
-    segment = Segment(backend, data, range(rows), measure)
+    segment = Segment(backend, Source(data, range(rows), measure))
     store = segment._store
     for scan in backend.limits(measure, data.shape[1]).scans:
         store.pack(segment._frame, scan.precision)

@@ -33,9 +33,9 @@ class Paced(Device):
         self.built, self.searched = [], []
         """Rows; and (rows, queries, start, end)."""
 
-    def segment(self, rows, *arguments):
-        self.built.append(len(rows))
-        return _PacedSegment(self, super().segment(rows, *arguments), len(rows))
+    def segment(self, source, *arguments):
+        self.built.append(len(source.rows))
+        return _PacedSegment(self, super().segment(source, *arguments), len(source.rows))
 
     def pace(self, job, seconds):
         started = time.perf_counter()

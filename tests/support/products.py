@@ -7,7 +7,6 @@ import numpy as np
 
 import surefoot as sf
 from support.devices import RIGS, Rig
-from surefoot import _matmul
 from surefoot._arrays import to_host
 
 
@@ -41,7 +40,7 @@ class Bench:
             return sf.matmul(a, b, device, return_report=True, **options)
         a, b = self.tensor(a), self.tensor(b)
         # The interpreter's tensors are on the CPU, and would be turned into NumPy arrays.
-        with mock.patch.object(_matmul, "as_array", lambda value, name: value):
+        with mock.patch("surefoot._matmul.functions.as_array", lambda value, name: value):
             c, report = sf.matmul(a, b, device, return_report=True, **options)
         assert c.device == a.device
         return to_host(c), report

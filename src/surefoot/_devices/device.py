@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from surefoot._arrays import Array, HostArray
 from surefoot._metrics import Measure
 from surefoot._protocol import Backend, DeviceInfo, Limits
 from surefoot._search.allowance import Allowance
 from surefoot._search.segment import Segment
+from surefoot._search.source import Source
 
 _T = TypeVar("_T")
 
@@ -45,17 +45,8 @@ class Device:
     def limits(self, measure: Measure, dims: int) -> Limits:
         return self.backend.limits(measure, dims)
 
-    def segment(
-        self,
-        rows: Array,
-        ids: HostArray | range,
-        measure: Measure,
-        copy: bool,
-        label: str,
-        first_row: int,
-        allowance: Allowance | None = None,
-    ) -> Segment:
-        return self.host(Segment, rows, ids, measure, copy, label, first_row, allowance)
+    def segment(self, source: Source, copy: bool, allowance: Allowance | None = None) -> Segment:
+        return self.host(Segment, source, copy, allowance)
 
     def release(self) -> None:
         """Hand back what nothing uses. The device stays usable."""

@@ -10,6 +10,7 @@ from surefoot._metrics import Measure
 from surefoot._protocol import Backend, DeviceInfo, Limits
 from surefoot._search.allowance import Allowance
 from surefoot._search.segment import Segment
+from surefoot._search.source import Source
 
 _T = TypeVar("_T")
 
@@ -49,19 +50,11 @@ class IsolatedDevice(Device):
             self._limits[topic] = self.backend.limits(measure, dims)
         return self._limits[topic]
 
-    def segment(
-        self,
-        rows: Array,
-        ids: HostArray | range,
-        measure: Measure,
-        copy: bool,
-        label: str,
-        first_row: int,
-        allowance: Allowance | None = None,
-    ) -> Segment:
+    def segment(self, source: Source, copy: bool, allowance: Allowance | None = None) -> Segment:
         # Sending the rows copies them, and both processes then read that one copy.
-        proxy = self.worker.host(Segment, rows, ids, measure, False, label, first_row, allowance)
-        return cast(Segment, _SegmentProxy(self.worker, proxy, rows if is_mapped(rows) else None))
+        proxy = self.worker.host(Segment, source, False, allowance)
+        mapped = source.rows if is_mapped(source.rows) else None
+        return cast(Segment, _SegmentProxy(self.worker, proxy, mapped))
 
     def release(self) -> None:
         self.worker.release()
@@ -84,7 +77,7 @@ class _SegmentProxy:
 
     def read(self, positions: HostArray) -> HostArray:
         """Needs no worker, so that the rows can be moved off a device that is lost."""
-        rows = arguments_of(self._segment)[0] if self._mapped is None else self._mapped
+        rows = arguments_of(self._segment)[0].rows if self._mapped is None else self._mapped
         return cast(HostArray, take(rows, positions))
 
     def _mask(self, allowed: HostArray | None) -> HostArray | Proxy | None:

@@ -14,6 +14,7 @@ from surefoot._arrays import Array, HostArray, on_host, to_host
 from surefoot._devices import selection
 from surefoot._devices.selection import Placement, Wanted
 from surefoot._errors import (
+    DEVICE_FAILURES,
     BadTypeError,
     BadValueError,
     DeviceUnavailableError,
@@ -29,7 +30,6 @@ from surefoot._inputs import as_integer, as_matrix, check_angles, check_values
 from surefoot._memory import free_memory
 from surefoot._metrics import Measure, metric_named
 from surefoot._scaling.budget import as_memory_limit
-from surefoot._scaling.crew import DEVICE_FAILURES
 from surefoot._scaling.fleet import Needs
 from surefoot._storage import SavedIndex, parse_index, read_index
 from surefoot._storage.atomic import Path, replacing

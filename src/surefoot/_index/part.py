@@ -8,6 +8,7 @@ from surefoot._arrays import Array, HostArray, is_mapped, take, to_host
 from surefoot._errors import BadValueError
 from surefoot._metrics import Metric, sphere_points
 from surefoot._scaling.site import Scaled, Site
+from surefoot._search.source import Source
 
 
 class Part:
@@ -35,7 +36,7 @@ class Part:
             self._angles = np.array(to_host(rows))
             rows, copy = sphere_points(self._angles), False
         copy = copy and not mapped
-        self.segment = site.segment(rows, ids, metric.measure, copy, label, first_row)
+        self.segment = site.segment(Source(rows, ids, metric.measure, label, first_row), copy)
         self._alive: HostArray | None = None
         self._frozen: HostArray | None = None
 

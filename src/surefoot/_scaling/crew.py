@@ -13,10 +13,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple
 
-from surefoot._errors import DeviceFaultError, DeviceLostError, OutOfMemoryError
+from surefoot._errors import DEVICE_FAILURES
 from surefoot._scaling.division import Hand, Pace, divide
-
-DEVICE_FAILURES = (DeviceLostError, DeviceFaultError, OutOfMemoryError)
 
 # Between equals, an idle device waits this share of what a second copy of the work would take.
 _PATIENCE = 0.25

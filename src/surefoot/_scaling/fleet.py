@@ -5,9 +5,10 @@ import math
 import time
 import warnings
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from typing import NamedTuple, cast
 
-from surefoot._arrays import Array, HostArray, is_mapped, on_host, to_host
+from surefoot._arrays import Array, is_mapped, on_host, to_host
 from surefoot._devices import hotplug
 from surefoot._devices.device import Device
 from surefoot._devices.roster import Roster
@@ -18,12 +19,13 @@ from surefoot._metrics import Measure, Metric
 from surefoot._protocol import DeviceInfo, Limits
 from surefoot._scaling import intake
 from surefoot._scaling.budget import UNLIMITED, budget_for, host_limit, natural_limit, topic_of
-from surefoot._scaling.member import Member, Source
+from surefoot._scaling.member import Member
 from surefoot._scaling.site import Scaled
 from surefoot._scaling.speed import Speed, time_search
 from surefoot._scaling.spread import Spread
 from surefoot._scaling.timings import Timings
 from surefoot._search.segment import Segment
+from surefoot._search.source import Source
 from surefoot._settings import threads
 
 SPEEDS: Timings[Speed] = Timings()
@@ -127,25 +129,18 @@ class Fleet(Scaled):
             work = self.members()[0].device.limits(measure, dims).work
         return Limits((), UNLIMITED, work)
 
-    def segment(
-        self,
-        rows: Array,
-        ids: HostArray | range,
-        measure: Measure,
-        copy: bool,
-        label: str,
-        first_row: int,
-    ) -> Segment:
+    def segment(self, source: Source, copy: bool) -> Segment:
+        rows = source.rows
         if not on_host(rows) and (copy or self._roster.several):
             host = to_host(rows)  # where they outlive any one device
-            rows, copy = host, copy and rows.device.type == "cpu"
-        source = Source(rows, ids, measure, label, first_row)
+            copy = copy and str(rows.device) == "cpu"
+            rows, source = host, replace(source, rows=host)
         if not self._roster.several:
             self.streams |= self.members()[0].room(source) < len(rows)
         if not self.once:  # the one search reads every row, and so finds a bad one itself
-            (intake.check if on_host(rows) else check_values)(rows, label, first_row)
+            (intake.check if on_host(rows) else check_values)(rows, source.label, source.first_row)
         if copy:
-            source.rows = self._copied(source)
+            source = self._copied(source)
         spread = Spread(self, source)
         if self._eager:
             spread.load()
@@ -177,14 +172,18 @@ class Fleet(Scaled):
         before, self._listed, self._lost = self._members, devices, {}
         self._members = {d.info: before.get(d.info) or Member(d, self.limit) for d in devices}
 
-    def _copied(self, source: Source) -> HostArray:
+    def _copied(self, source: Source) -> Source:
         """On the CPU alone, the copy is in the memory that the limit is on."""
         size, members = _size(source.rows), self.members()
-        if all(member.device.info.kind == "cpu" for member in members):
-            fits = members[0].charge(source, size)
+        on_the_cpu = all(member.device.info.kind == "cpu" for member in members)
+        if on_the_cpu:
+            fits = members[0].has_room_for_copy(source)
         else:
             fits = size <= _ALWAYS_FITS or size <= host_limit()
-        return intake.copy(source.rows) if fits else intake.spill(source.rows)
+        copied = replace(source, rows=(intake.copy if fits else intake.spill)(source.rows))
+        if fits and on_the_cpu:
+            members[0].charge(copied)
+        return copied
 
 
 def speed_topic(device: Device, rows: Array, measure: Measure) -> Hashable:

@@ -4,37 +4,23 @@ What is resident is only a cache. The rows themselves are elsewhere, so any bloc
 built on another device.
 """
 
-import contextvars
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import cast
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from surefoot._arrays import Array, HostArray, on_host
+from surefoot._arrays import Array, HostArray
 from surefoot._devices.device import Device
 from surefoot._errors import BadValueError, OutOfMemoryError, ResultTooLargeError
 from surefoot._locks import Lock
-from surefoot._metrics import Measure
-from surefoot._protocol import Stager
 from surefoot._scaling.budget import UNLIMITED, Budget, budget_for, natural_limit
+from surefoot._scaling.uploads import Uploads
 from surefoot._search.allowance import CrampedError
 from surefoot._search.segment import Segment
+from surefoot._search.source import Source
 
-
-@dataclass(eq=False)
-class Source:
-    """Rows that never change. `label` and `first_row` say where they came from, for errors."""
-
-    rows: Array
-    ids: HostArray | range
-    measure: Measure
-    label: str = "data"
-    first_row: int = 0
-    charge: int = 0
-    """The bytes of the rows that count against the CPU's limit."""
+_SHARE_FOR_COPIES = 0.75
 
 
 @dataclass(eq=False)
@@ -88,17 +74,16 @@ class Member:
         own = sum(block.size for block in self._blocks.get(source, ()))
         return budget.rows_in(budget.resident(self.streaming) - self._held() + own)
 
-    def charge(self, source: Source, size: int) -> bool:
-        """Count a copy of the rows against the limit, if that leaves most of it for searching."""
+    def has_room_for_copy(self, source: Source) -> bool:
+        """Whether a copy of host rows would leave enough of the limit for searching."""
+        room = _SHARE_FOR_COPIES * self.budget(source).resident(self.streaming)
+        return bool(source.rows.nbytes + self._charges() <= room)
+
+    def charge(self, source: Source) -> None:
+        """Count the rows themselves against the limit, for as long as they last."""
         with self._turn:
-            budget = self.budget(source)
-            charged = size + sum(other.charge for other in self._charged)
-            if charged > budget.resident(self.streaming) * 0.75:
-                return False
-            source.charge = size
             self._charged.add(source)
-            self._evict(budget)
-            return True
+            self._evict(self.budget(source))
 
     def keep_only(self, source: Source, spans: Sequence[range]) -> None:
         """Drop the blocks that lie outside these spans. It does not wait for its turn."""
@@ -127,7 +112,7 @@ class Member:
         With `keep`, blocks that have to be built stay as far as there is room.
         """
         streamed = 0
-        with self._turn, _Uploads(self.device, source) as uploads:
+        with self._turn, Uploads(self.device, source) as uploads:
             while span and not stopped():
                 short_of = None
                 try:
@@ -152,7 +137,7 @@ class Member:
         return streamed
 
     def _step(
-        self, source: Source, span: range, visit: Visit, keep: bool, uploads: "_Uploads"
+        self, source: Source, span: range, visit: Visit, keep: bool, uploads: Uploads
     ) -> tuple[int, bool]:
         """Visit the span's first block. Returns its length, and whether it stays."""
         starts = {b.span.start: b for b in self._blocks.get(source, ()) if _within(b.span, span)}
@@ -170,7 +155,7 @@ class Member:
         # A sliver would cost every search a launch, and spare it next to nothing.
         if keep and not uploads.pending and room >= min(len(gap), budget.window_rows() // 2):
             piece = gap[: min(room, _even(len(gap), budget.most_rows))]
-            block = self._build(source, piece, _rows(source, piece), budget, False)
+            block = self._build(source, piece, source.part(piece).rows, budget, False)
             self._blocks[source] = [*self._blocks.get(source, ()), block]
             visit(block)
             return len(piece), True
@@ -187,17 +172,18 @@ class Member:
     def _build(
         self, source: Source, span: range, rows: Array, budget: Budget, streamed: bool
     ) -> Block:
-        ids = source.ids[span.start : span.stop]
-        where = source.label, source.first_row + span.start
-        allowance = budget.allowance(streamed)
-        segment = self.device.segment(rows, ids, source.measure, False, *where, allowance)
+        part = replace(source.part(span), rows=rows)
+        segment = self.device.segment(part, False, budget.allowance(streamed))
         return Block(span, segment, budget.size(len(span)))
 
     def _held(self) -> int:
         # These copy the references in one step, so another thread may add rows meanwhile.
         sources = filter(None, (reference() for reference in self._blocks.keyrefs()))
         blocks = sum(block.size for source in sources for block in self._blocks[source])
-        return blocks + (sum(source.charge for source in self._charged) if self._charged else 0)
+        return blocks + self._charges()
+
+    def _charges(self) -> int:
+        return sum(source.rows.nbytes for source in self._charged) if self._charged else 0
 
     def _free_rows(self, budget: Budget) -> int:
         return budget.rows_in(budget.resident(self.streaming) - self._held())
@@ -221,46 +207,6 @@ class Member:
             self.limit = min(self._asked or UNLIMITED, natural_limit(self.device.info))
             raise OutOfMemoryError(problem)
         self.limit = limit
-
-
-class _Uploads:
-    """Sends the next block's rows while this one is searched."""
-
-    def __init__(self, device: Device, source: Source) -> None:
-        self._source = source
-        # Calls to a worker take turns, so nothing would overlap.
-        self._stager = None if device.isolated else cast(Stager, device.backend)
-        self._pool: ThreadPoolExecutor | None = None
-        self.pending: tuple[range, Future[Array]] | None = None
-
-    def __enter__(self) -> "_Uploads":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.cancel()
-
-    def begin(self, span: range) -> None:
-        rows = _rows(self._source, span)
-        if self._stager is not None and on_host(rows):
-            self._pool = self._pool or ThreadPoolExecutor(1, "surefoot-upload")
-            run = contextvars.copy_context().run
-            self.pending = span, self._pool.submit(run, self._stager.stage, rows)
-
-    def take(self, span: range) -> Array:
-        if self.pending is not None and self.pending[0] == span:
-            (_, upload), self.pending = self.pending, None
-            return upload.result()
-        self.cancel()
-        return _rows(self._source, span)
-
-    def cancel(self) -> None:
-        pool, self._pool, self.pending = self._pool, None, None
-        if pool is not None:
-            pool.shutdown()
-
-
-def _rows(source: Source, span: range) -> Array:
-    return source.rows[span.start : span.stop]
 
 
 def _within(inner: range, outer: range) -> bool:

@@ -2,10 +2,11 @@
 
 from typing import Protocol
 
-from surefoot._arrays import Array, HostArray
+from surefoot._arrays import Array
 from surefoot._metrics import Measure
 from surefoot._protocol import Limits
 from surefoot._search.segment import Segment
+from surefoot._search.source import Source
 
 
 class Site(Protocol):
@@ -13,15 +14,7 @@ class Site(Protocol):
 
     def limits(self, measure: Measure, dims: int) -> Limits: ...
 
-    def segment(
-        self,
-        rows: Array,
-        ids: HostArray | range,
-        measure: Measure,
-        copy: bool,
-        label: str,
-        first_row: int,
-    ) -> Segment: ...
+    def segment(self, source: Source, copy: bool) -> Segment: ...
 
     def release(self) -> None: ...
 

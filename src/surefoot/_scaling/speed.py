@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 
 from surefoot._arrays import to_host
 from surefoot._scaling.division import Pace
-from surefoot._scaling.member import Member, Source
+from surefoot._scaling.member import Member
 from surefoot._scaling.sweeps import NearestSweep
 from surefoot._scaling.timings import steady
+from surefoot._search.source import Source
 
 _FIRST_ROWS, _FEW_QUERIES, _MANY_QUERIES, _K = 4096, 256, 2048, 10
 _LONG_ENOUGH, _MOST_BYTES = 0.02, 256 << 20
@@ -90,7 +91,7 @@ class _Timer:
     """The first so many rows on a device, for as long as this lives."""
 
     def __init__(self, member: Member, source: Source, rows: int) -> None:
-        self._member, self._source, self._span = member, replace(source, charge=0), range(rows)
+        self._member, self._source, self._span = member, replace(source), range(rows)
         started = time.perf_counter()
         member.sweep(self._source, self._span, lambda block: None, bool, True)
         self.build = (time.perf_counter() - started) / rows

@@ -4,16 +4,17 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from surefoot._arrays import Array, HostArray, join, on_host, take, to_host
-from surefoot._errors import ResultTooLargeError
 from surefoot._product.runner import arithmetic
 from surefoot._protocol import Nearest, Within
 from surefoot._scaling.crew import Crew, Done, Task
 from surefoot._scaling.division import Pace, divide
 from surefoot._scaling.layout import CLEAR_GAIN, Layout, Planner
-from surefoot._scaling.member import Member, Source
+from surefoot._scaling.member import Member
 from surefoot._scaling.speed import Speed
 from surefoot._scaling.sweeps import NearestSweep, Sweep, WithinSweep
+from surefoot._search.goals import check_room
 from surefoot._search.merge import merge_nearest, merge_within
+from surefoot._search.source import Source
 from surefoot._search.tally import Tally
 
 if TYPE_CHECKING:
@@ -166,9 +167,5 @@ class Spread:
 
 def gather_within(answers: list[Within], replicated: bool, room: int) -> Within:
     """Answers to different queries if `replicated`, and otherwise from different rows."""
-    if sum(len(answer.ids) for answer in answers) > room:
-        raise ResultTooLargeError(
-            "the rows within this radius do not fit in the memory that is free; "
-            "use a smaller radius, or fewer queries to a call"
-        )
+    check_room(room - sum(len(answer.ids) for answer in answers))
     return Within(*map(join, zip(*answers, strict=True))) if replicated else merge_within(answers)

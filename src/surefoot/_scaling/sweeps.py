@@ -7,8 +7,9 @@ import numpy as np
 from surefoot._arrays import Array, HostArray, join, to_host
 from surefoot._product.runner import arithmetic
 from surefoot._protocol import Nearest, Within
-from surefoot._scaling.member import Block, Member, Source
+from surefoot._scaling.member import Block, Member
 from surefoot._search.merge import merge_nearest, merge_within
+from surefoot._search.source import Source
 from surefoot._search.tally import Tally
 
 # A neighbour takes 16 bytes, in two lists that are joined and sorted.

@@ -6,8 +6,9 @@ from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Generic, TypeVar
 
+from surefoot._errors import DEVICE_FAILURES
 from surefoot._locks import Lock
-from surefoot._scaling.crew import DEVICE_FAILURES, in_background
+from surefoot._scaling.crew import in_background
 from surefoot._scaling.division import Hand
 
 _T = TypeVar("_T")

@@ -8,7 +8,8 @@ import numpy as np
 
 from surefoot._arrays import Array, HostArray, beside, namespace, to_host
 
-_VALUES_PER_BLOCK = 1 << 22
+# Of scratch memory. A value is held in float64 twice, and twice more as it was given.
+_AMPLE_BYTES, _BYTES_PER_VALUE = 128 << 20, 32
 
 
 def has_copies(sample: HostArray) -> bool:
@@ -19,9 +20,10 @@ def has_copies(sample: HostArray) -> bool:
 class Copies:
     """The groups of equal rows in a matrix."""
 
-    def __init__(self, rows: Array, ids: HostArray | range) -> None:
+    def __init__(self, rows: Array, ids: HostArray | range, workspace: int | None) -> None:
         self._count = len(rows)
-        step = max(1, _VALUES_PER_BLOCK // rows.shape[1])
+        room = min(workspace or _AMPLE_BYTES, _AMPLE_BYTES)
+        step = max(1, room // (_BYTES_PER_VALUE * rows.shape[1]))
         prints = np.concatenate(
             [_fingerprints(rows[i : i + step]) for i in range(0, len(rows), step)]
         )

@@ -108,13 +108,17 @@ class WithinGoal:
         counts = np.zeros(self._count, np.int64)
         counts[positions] = listed * settled
         self._room -= int(counts.sum())
-        if self._room < 0:
-            raise ResultTooLargeError(
-                "the rows within this radius do not fit in the memory that is free; "
-                "use a smaller radius, or fewer queries to a call"
-            )
+        check_room(self._room)
         kept = slice(listed.sum()) if settled.all() else np.flatnonzero(np.repeat(settled, listed))
         self._pieces.append(Within(counts, answer.keys[kept], answer.ids[kept]))
 
     def result(self) -> Within:
         return merge_within(self._pieces)
+
+
+def check_room(pairs_left: int) -> None:
+    if pairs_left < 0:
+        raise ResultTooLargeError(
+            "the rows within this radius do not fit in the memory that is free; "
+            "use a smaller radius, or fewer queries to a call"
+        )

@@ -15,6 +15,7 @@ from surefoot._search.allowance import Allowance, Purse
 from surefoot._search.copies import Copies, has_copies
 from surefoot._search.goals import NearestGoal, WithinGoal
 from surefoot._search.ladder import Ladder
+from surefoot._search.source import Source
 from surefoot._search.tally import Tally
 
 # A centre need only be rough, but copies show only in a large sample.
@@ -27,28 +28,24 @@ _QUERIES_WORTH_A_PACK = 16
 class Segment:
     """Thread-safe. Its methods take and return only arrays and plain data, so a proxy can host it.
 
-    `label` and `first_row` say where the rows came from, for errors. Without an `allowance` it
-    takes what memory it needs.
+    Without an `allowance` it takes what memory it needs.
     """
 
     def __init__(
         self,
         backend: Backend,
-        rows: Array,
-        ids: HostArray | range,
-        measure: Measure,
+        source: Source,
         copy: bool = True,
-        label: str = "data",
-        first_row: int = 0,
         allowance: Allowance | None = None,
     ) -> None:
-        count, dims = rows.shape
+        (count, dims), measure = source.rows.shape, source.measure
         self._backend = backend
-        self._store = backend.store(rows, ids, measure, copy)
-        self._ids = ids
+        self._store = backend.store(source.rows, source.ids, measure, copy)
+        self._ids = source.ids
         self._copies: Copies | None = None
         self._sought_copies, self._stuck = False, 0
         self._purse = None
+        self._workspace = None if allowance is None else allowance.workspace
         if allowance is not None:
             self._store.confine(allowance.workspace)
             self._purse = Purse(allowance)
@@ -62,9 +59,9 @@ class Segment:
             self.shortcut = self._store.shortcut(few)  # type: ignore[attr-defined]
         self._ladder = Ladder(self._store, measure, limits, scans)
         if not scans:
-            check_values(self._store.rows, label, first_row)
+            check_values(self._store.rows, source.label, source.first_row)
             return
-        self._frame = self._survey(measure, label, first_row)
+        self._frame = self._survey(measure, source.label, source.first_row)
         self._store.pack(self._frame, scans[0].precision)
         self._packed.add(scans[0].precision)
 
@@ -118,7 +115,7 @@ class Segment:
                 self._stuck += stuck
                 if self._stuck >= _QUERIES_WORTH_A_PACK and not self._sought_copies:
                     if has_copies(self._sample(_ROWS_FOR_COPIES)):
-                        self._copies = Copies(self._store.rows, self._ids)
+                        self._copies = Copies(self._store.rows, self._ids, self._workspace)
                     self._sought_copies = True
         return self._copies.thin(allowed, k) if k and self._copies else allowed
 

@@ -26,6 +26,7 @@ from surefoot._scaling.division import cut
 from surefoot._scaling.site import Scaled
 from surefoot._scaling.spread import gather_within
 from surefoot._search.segment import Segment
+from surefoot._search.source import Source
 from surefoot._search.tally import Tally
 from surefoot.dask._arrays import is_lazy
 from surefoot.dask._shard import FAN_IN, Answer, Recipe, Shard, merge, merged_as_a_tree, total
@@ -55,22 +56,15 @@ class Cluster(Scaled):
     def limits(self, measure: Measure, dims: int) -> Limits:
         return Limits((), UNLIMITED, float(UNLIMITED))
 
-    def segment(
-        self,
-        rows: Array,
-        ids: HostArray | range,
-        measure: Measure,
-        copy: bool,
-        label: str,
-        first_row: int,
-    ) -> Segment:
+    def segment(self, source: Source, copy: bool) -> Segment:
+        rows = source.rows
         if not is_lazy(rows):
             rows = np.array(to_host(rows)) if copy else to_host(rows)
-        metric = next(name for name in METRICS if METRICS[name].measure is measure)
-        recipe = self.recipe._replace(metric=metric, label=label)
+        metric = next(name for name in METRICS if METRICS[name].measure is source.measure)
+        recipe = self.recipe._replace(metric=metric, label=source.label)
         replicate = self._worth_replicating(rows) if self._replicate is None else self._replicate
         self._replicated |= replicate
-        return cast(Segment, _Resident(self, rows, ids, recipe, replicate))
+        return cast(Segment, _Resident(self, rows, source.ids, recipe, replicate))
 
     def release(self) -> None:
         """Workers free a shard when the last future of it goes."""

@@ -80,11 +80,15 @@ class _Job:
         return float(serial + (search + pack) / cores)
 
 
+def is_tiny(queries: int, rows: int) -> bool:
+    return queries < _FEWEST_QUERIES or queries * rows < _FEWEST_PAIRS
+
+
 def why_sklearn_is_faster(search: Search, on_gpu: bool) -> str | None:
     """None if the engine is clearly faster. Costlier evidence is sought only while it can tell."""
     estimator = search.estimator
     rows, dims = estimator._fit_X.shape
-    if search.count < _FEWEST_QUERIES or search.count * rows < _FEWEST_PAIRS:
+    if is_tiny(search.count, rows):
         return SMALL
     job = _Job(
         rows=rows,

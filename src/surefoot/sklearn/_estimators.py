@@ -54,6 +54,9 @@ class _Searcher:
                 self._built = estimator.device, index
             return self._built[1]
 
+    def waves_through(self, estimator: Any, X: Any) -> bool:
+        return False
+
     def declines(self, search: Search) -> bool:
         estimator = search.estimator
         reason = _why_not(estimator, search.unsupported() or search.tree_disagrees())

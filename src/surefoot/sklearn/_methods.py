@@ -23,6 +23,9 @@ _handed_back: ContextVar[Any] = ContextVar("handed_back", default=None)
 
 
 class Router(Protocol):
+    def waves_through(self, estimator: Any, X: Any) -> bool:
+        """As `declines`, from a glance; False if that does not settle it."""
+
     def declines(self, search: Search) -> bool:
         """Whether scikit-learn is to do the search. If so, the router has recorded why."""
 
@@ -38,7 +41,9 @@ def kneighbors(
     n_neighbors: Any = None,
     return_distance: bool = True,
 ) -> Any:
-    result = _answer(router, Search.nearest(estimator, X, n_neighbors))
+    result = None
+    if _worth_a_look(router, estimator, X):
+        result = _answer(router, Search.nearest(estimator, X, n_neighbors))
     if result is None:
         return _hand_back(original, estimator, X, n_neighbors, return_distance)
     distances, ids = map(np.ascontiguousarray, result)
@@ -55,7 +60,9 @@ def radius_neighbors(
     sort_results: bool = False,
 ) -> Any:
     invalid = sort_results and not return_distance  # scikit-learn raises its own error.
-    result = None if invalid else _answer(router, Search.within(estimator, X, radius))
+    result = None
+    if not invalid and (type(radius) is np.ndarray or _worth_a_look(router, estimator, X)):
+        result = _answer(router, Search.within(estimator, X, radius))
     if result is None:
         return _hand_back(original, estimator, X, radius, return_distance, sort_results)
     offsets, distances, ids = result
@@ -79,6 +86,10 @@ def predict_proba(router: Router, original: Method, estimator: Any, X: Any) -> A
         return _hand_back(original, estimator, X)
     with sklearn.config_context(enable_cython_pairwise_dist=False):
         return original(estimator, X)
+
+
+def _worth_a_look(router: Router, estimator: Any, X: Any) -> bool:
+    return estimator is not _handed_back.get() and not router.waves_through(estimator, X)
 
 
 def _takes(router: Router, search: Search | None) -> bool:

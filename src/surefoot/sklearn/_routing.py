@@ -1,14 +1,17 @@
 """Where the patch sends a search."""
 
+import logging
 import warnings
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from surefoot._errors import SurefootError
 from surefoot._index.index import index_for
 from surefoot._index.results import RadiusResult, SearchResult
 from surefoot.sklearn import _costs, _summary
-from surefoot.sklearn._search import PRECOMPUTED, Search, named_device
+from surefoot.sklearn._search import PRECOMPUTED, Search, named_device, unsupported_fit
 from surefoot.sklearn._summary import log
 
 
@@ -22,6 +25,19 @@ class PatchRouter:
 
     device: Any
     force: bool
+
+    def waves_through(self, estimator: Any, X: Any) -> bool:
+        """Decline a plainly tiny call at a glance. `declines` would add a tenth to its time."""
+        rows = getattr(estimator, "_fit_X", None)
+        queries = rows if X is None else X
+        if self.force or type(rows) is not np.ndarray or type(queries) is not np.ndarray:
+            return False
+        if queries.ndim != 2 or not _costs.is_tiny(len(queries), len(rows)):
+            return False
+        if log.isEnabledFor(logging.INFO) or unsupported_fit(estimator):
+            return False
+        _summary.count_declined(_costs.SMALL)
+        return True
 
     def declines(self, search: Search) -> bool:
         if reason := search.unsupported():

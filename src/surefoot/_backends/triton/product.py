@@ -4,8 +4,6 @@ Every float32 product goes through a kernel that names its precision, so no sett
 the driver can turn it into TF32.
 """
 
-from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,11 +16,9 @@ from surefoot._backends.triton import product_tuning as tuning
 from surefoot._backends.triton import transfer
 from surefoot._backends.triton.card import Card
 from surefoot._product_protocol import Product, ProductLimits, ProductPrecision, along_rows
-from surefoot._settings import threads
 
 # Two operands, their split copies and the result.
 _ARRAYS = 5
-_STAGE_BYTES, _MOST_STAGES = 8 << 20, 12
 # A row whose greatest magnitude is below 2^-113 cannot be scaled up by one float32 factor.
 _LEAST_PEAK_BITS, _INFINITY_BITS = 14 << 23, 255 << 23
 
@@ -62,7 +58,7 @@ class TritonMultiplier:
             if c is None:
                 c = self._plain(x, y, "ieee")
                 method = str(c.dtype).removeprefix("torch.")
-            return Product(_download(c) if on_host(a) else c, method)
+            return Product(transfer.download(c) if on_host(a) else c, method)
 
     def project(self, x: Array, vectors: Array) -> Array:
         with self._card.in_use():
@@ -176,32 +172,3 @@ def _holds(survey: HostArray, lines_of_a: int, inner: int) -> bool:
 
 def _strides(x: torch.Tensor) -> tuple[int, ...]:
     return (x.stride(0) * (len(x) > 1), *x.stride()[1:])
-
-
-def _download(c: torch.Tensor) -> HostArray:
-    """Through pinned buffers that several threads empty, as the host's page faults are slow."""
-    if c.device.type == "cpu" or c.nbytes < 4 * _STAGE_BYTES:
-        return np.asarray(c.cpu())
-    source, step = c.reshape(-1), _STAGE_BYTES // c.itemsize
-    result = np.empty(len(source), str(c.dtype).removeprefix("torch."))
-
-    def empty(stage: torch.Tensor, start: int, filled: Any) -> torch.Tensor:
-        filled.synchronize()
-        target = result[start : start + step]
-        target[:] = stage.numpy()[: len(target)]
-        return stage
-
-    workers = min(threads(), _MOST_STAGES)
-    busy: deque[Future[torch.Tensor]] = deque()
-    with ThreadPoolExecutor(workers) as pool:
-        for start in range(0, len(source), step):
-            if len(busy) > workers:
-                stage = busy.popleft().result()
-            else:
-                stage = torch.empty(step, dtype=c.dtype, pin_memory=True)
-            piece = source[start : start + step]
-            stage[: len(piece)].copy_(piece, non_blocking=True)
-            busy.append(pool.submit(empty, stage, start, transfer.event(c.device)))
-        for emptying in busy:
-            emptying.result()
-    return result.reshape(c.shape)

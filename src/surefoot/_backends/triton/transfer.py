@@ -1,7 +1,8 @@
 """Moves arrays between the host and the card, on the current stream only."""
 
 import itertools
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from surefoot._settings import threads
 
 # Through pinned buffers that several threads fill, 4 GB takes a quarter of the time of a plain
 # copy (H100). Below a few buffers' worth there is nothing to overlap.
-_STAGE_BYTES, _MOST_FILLERS = 8 << 20, 8
+_STAGE_BYTES, _MOST_FILLERS, _MOST_EMPTIERS = 8 << 20, 8, 12
 
 
 def runtime(device: torch.device) -> Any:
@@ -64,3 +65,32 @@ def upload(array: HostArray, device: torch.device, dtype: Any = None) -> torch.T
             if (later := start + len(stages) * step) < len(array):
                 filling[slot] = pool.submit(fill, stages[slot], later, event(device))
     return result
+
+
+def download(tensor: torch.Tensor) -> HostArray:
+    """Through pinned buffers that several threads empty, as the host's page faults are slow."""
+    if tensor.device.type == "cpu" or tensor.nbytes < 4 * _STAGE_BYTES:
+        return np.asarray(tensor.cpu())
+    source, step = tensor.reshape(-1), _STAGE_BYTES // tensor.itemsize
+    result = np.empty(len(source), str(tensor.dtype).removeprefix("torch."))
+
+    def empty(stage: torch.Tensor, start: int, filled: Any) -> torch.Tensor:
+        filled.synchronize()
+        target = result[start : start + step]
+        target[:] = stage.numpy()[: len(target)]
+        return stage
+
+    workers = min(threads(), _MOST_EMPTIERS)
+    busy: deque[Future[torch.Tensor]] = deque()
+    with ThreadPoolExecutor(workers) as pool:
+        for start in range(0, len(source), step):
+            if len(busy) > workers:
+                stage = busy.popleft().result()
+            else:
+                stage = torch.empty(step, dtype=tensor.dtype, pin_memory=True)
+            piece = source[start : start + step]
+            stage[: len(piece)].copy_(piece, non_blocking=True)
+            busy.append(pool.submit(empty, stage, start, event(tensor.device)))
+        for emptying in busy:
+            emptying.result()
+    return result.reshape(tensor.shape)

@@ -1,0 +1,142 @@
+"""`matmul` and `check_product`."""
+
+import time
+import warnings
+from typing import Any
+
+import numpy as np
+
+from surefoot._arrays import Array, beside, on_host
+from surefoot._blas_threads import blas_threads
+from surefoot._devices import selection
+from surefoot._devices.selection import Wanted
+from surefoot._errors import (
+    BadTypeError,
+    BadValueError,
+)
+from surefoot._inputs import as_array
+from surefoot._matmul.job import Job, SharedJob
+from surefoot._matmul.output import as_output, collect, is_contiguous, overlaps, write
+from surefoot._product.audit import BadTile, bad_tiles
+from surefoot._product.floats import FORMATS, Rounding, cast, dtype_name, summed_in
+from surefoot._product.operands import Operands, common_dtype
+from surefoot._product.runner import arithmetic
+from surefoot._product.screen import project_on_host
+from surefoot._product_protocol import ProductPrecision
+from surefoot._scaling.products import multiplier_of
+from surefoot._settings import threads
+
+# One core's multiply-adds in the time that one value takes to cross PCIe.
+_CROSSING = 20
+_NARROW = ("float16", "bfloat16")
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    device: Wanted = "auto",
+    precision: ProductPrecision = "auto",
+    check: bool = True,
+    out: Any = None,
+    return_report: bool = False,
+) -> Any:
+    """The matrix product `a @ b`, checked, and repaired where the device got it wrong.
+
+    Shapes, types, NaN and overflow follow `numpy.matmul`. The result is float16, float32 or
+    float64: a tensor on the GPU if an operand is there, and otherwise a NumPy array.
+
+    Args:
+        a: A vector, a matrix or a batch of matrices, with any strides and of any size.
+        b: Likewise.
+        device: A name from `surefoot.devices()`, "gpu", "auto", "all", or a list of names to
+            share the work among. Only the last three let work move.
+        precision: "auto" lets matrix units make a float32 product from three float16 ones, where
+            that is no less accurate. "ieee" always multiplies in the type itself.
+        check: False skips the check, and with it the repairs.
+        out: An array or tensor of the result's shape to write into. It may be an operand. Only
+            values that have passed the check are written to it.
+        return_report: Return `(product, report)`. The report has `device`, `reason`, `precision`,
+            `seconds`, `checked`, `repairs` and `shares`.
+
+    Raises:
+        ValueError: The shapes do not fit, or the device is not there.
+        TypeError: The types cannot be multiplied, or not on the device that was named.
+        SurefootError: The device failed, or kept making wrong products, and work may not move.
+
+    Warns:
+        RuntimeWarning: Once a call, if a tile was repaired or the work moved.
+    """
+    started = time.perf_counter()
+    if not isinstance(precision, str) or precision not in ("auto", "ieee"):
+        raise BadValueError(f"precision must be 'auto' or 'ieee', not {precision!r}")
+    for name, flag in (("check", check), ("return_report", return_report)):
+        if not isinstance(flag, bool | np.bool_):
+            raise BadTypeError(f"{name} must be True or False, not {flag!r}")
+    a, b = _as_operand(a, "a"), _as_operand(b, "b")
+    operands = Operands.of(a, b)
+    target = None if out is None else as_output(out, operands)
+    shape = operands.shape
+    if target is None or is_contiguous(target):
+        operands = operands.folded()
+        target = None if target is None else target.reshape(operands.shape)
+    placement = selection.place(device, operands.home, _worth(operands))
+
+    settings = operands, placement, precision, bool(check)
+    job = SharedJob(placement.roster, *settings) if placement.roster else Job(*settings)
+    with blas_threads(), arithmetic():
+        if target is None or overlaps(target, a) or overlaps(target, b):
+            product = collect(job.tiles(), operands)
+            if target is not None:  # only now, so that a failure leaves the operands as they were
+                target[...] = beside(cast(product, dtype_name(target)), target)
+        else:
+            write(job.tiles(), operands, target)
+    if news := job.news():
+        warnings.warn(news, RuntimeWarning, stacklevel=2)
+
+    # As in NumPy, the product of two vectors is a scalar.
+    product = product.reshape(shape)[()] if out is None else out
+    return (product, job.report(time.perf_counter() - started)) if return_report else product
+
+
+def check_product(a: Any, b: Any, c: Any) -> list[BadTile]:
+    """The tiles in which `c` is not `a @ b`, allowing for rounding. Empty if `c` is right.
+
+    Each has `batch`, `rows` and `columns`, and `c[tile.index]` is its block of up to 128 x 128.
+    Rounding is that of the narrower of `c`'s type and the operands'; float16 and bfloat16 products
+    are taken to be summed in float32. Tensors are checked on their GPU.
+    """
+    stored = str(getattr(c, "dtype", "")).removeprefix("torch.")  # before bfloat16 is widened
+    a, b, c = _as_operand(a, "a"), _as_operand(b, "b"), _as_operand(c, "c")
+    operands = Operands.of(a, b)
+    if tuple(c.shape) != operands.shape:
+        raise BadValueError(f"c has shape {tuple(c.shape)}, but a @ b has shape {operands.shape}")
+    if dtype_name(c) not in FORMATS:
+        raise BadTypeError(f"c must hold floating-point numbers, not {dtype_name(c)}")
+    if operands.whole.size == 0:
+        return []
+    summed = FORMATS["float64" if operands.dtype == dtype_name(c) == "float64" else "float32"]
+    rounding = Rounding(summed, FORMATS[stored] if stored in _NARROW else summed)
+
+    tensor, project = None, project_on_host
+    home = operands.home if on_host(c) else c
+    if not on_host(home):
+        device = selection.place("auto", home, 0).device
+        multiplier = None if device.isolated else device.host(multiplier_of)
+        if multiplier and multiplier.limits(0).tensors == str(home.device):
+            tensor, project = home, multiplier.project
+    with blas_threads(), arithmetic():
+        return bad_tiles(operands, c, summed_in(common_dtype(a, b, c)), rounding, tensor, project)
+
+
+def _worth(operands: Operands) -> float:
+    """The multiply-adds that a GPU would spare the CPU, less what the transfers cost."""
+    count, rows, columns = operands.whole.shape
+    moved = rows * columns + operands.inner * (rows + columns)
+    return count * max(0, rows * operands.inner * columns - _CROSSING * threads() * moved)
+
+
+def _as_operand(value: Any, name: str) -> Array:
+    dtype = getattr(value, "dtype", None)
+    if isinstance(dtype, np.dtype) and dtype.kind == "f" and dtype.itemsize > 8:
+        raise BadTypeError(f"{name} is {dtype}, but products are made in at most float64")
+    return as_array(value, name)

@@ -1,0 +1,91 @@
+"""The memory that a product goes to: a new array, or the caller's `out`."""
+
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from surefoot._arrays import Array, beside, filled, namespace, on_host
+from surefoot._errors import (
+    BadTypeError,
+    BadValueError,
+    ResultTooLargeError,
+)
+from surefoot._memory import free_memory
+from surefoot._product.floats import cast, dtype_name
+from surefoot._product.operands import Operands
+from surefoot._product.tiles import Tile
+
+
+def collect(tiles: Iterator[tuple[Tile, Array]], operands: Operands) -> Array:
+    """The product in a new array; or in the device's own, if one tile is all of it."""
+    home, shape, dtype = operands.home, operands.shape, operands.dtype
+    needed = math.prod(shape) * np.dtype(dtype).itemsize
+    if on_host(home) and needed > 1 << 28 and needed > free_memory():
+        raise ResultTooLargeError(
+            f"a product of shape {shape} takes {needed / 1e9:.1f} GB, and "
+            f"{free_memory() / 1e9:.1f} GB are free; pass a numpy.memmap as `out`"
+        )
+    product = None
+    for tile, values in tiles:
+        if tile == operands.whole:
+            product = _contiguous(beside(cast(values, dtype), home)).reshape(shape)
+            continue
+        if product is None:
+            product = _empty(shape, dtype, home)
+        operands.stack_of(product).write(tile, values)
+        del values
+    return filled(shape, 0, dtype, home) if product is None else product
+
+
+def write(tiles: Iterator[tuple[Tile, Array]], operands: Operands, target: Array) -> None:
+    if operands.inner == 0:
+        target[...] = 0
+    for tile, values in tiles:
+        operands.stack_of(target).write(tile, cast(values, operands.dtype))
+        del values
+
+
+def _empty(shape: tuple[int, ...], dtype: str, home: Array) -> Array:
+    if on_host(home):
+        return np.empty(shape, dtype)
+    return home.new_empty(shape, dtype=getattr(namespace(home), dtype))
+
+
+def is_contiguous(array: Array) -> bool:
+    return bool(array.flags.c_contiguous if on_host(array) else array.is_contiguous())
+
+
+def _contiguous(array: Array) -> Array:
+    return np.ascontiguousarray(array) if on_host(array) else array.contiguous()
+
+
+def as_output(out: Any, operands: Operands) -> Array:
+    """A view of `out`: never a copy."""
+    torch = sys.modules.get("torch")
+    if not isinstance(out, np.ndarray) and not (torch and isinstance(out, torch.Tensor)):
+        raise BadTypeError(f"out must be a NumPy array or a tensor, not {type(out).__name__}")
+    if dtype_name(out) not in ("float16", "float32", "float64"):
+        raise BadTypeError(f"out must be float16, float32 or float64, not {dtype_name(out)}")
+    if tuple(out.shape) != operands.shape:
+        raise BadValueError(
+            f"out has shape {tuple(out.shape)}, but a @ b has shape {operands.shape}"
+        )
+    if not on_host(out):
+        tensor: Any = out
+        return tensor.detach().numpy() if tensor.device.type == "cpu" else tensor.detach()
+    if not out.flags.writeable:
+        raise BadValueError("out is read-only")
+    return np.asarray(out)
+
+
+def overlaps(x: Array, y: Array) -> bool:
+    """Whether they may share memory."""
+    if on_host(x) or on_host(y):
+        return on_host(x) and on_host(y) and np.may_share_memory(x, y)
+    (p, m), (q, n) = (
+        (s.data_ptr(), s.nbytes()) for s in (x.untyped_storage(), y.untyped_storage())
+    )
+    return bool(x.device == y.device and p < q + n and q < p + m)
