@@ -6,7 +6,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/kernels/*)
 
-.PHONY: demo test lint test-gpu test-install compile-intel sanitize soak
+.PHONY: demo test lint test-gpu test-install compile-intel sanitize sanitize-gpu soak
 
 demo: .venv/installed
 	$(BIN)/surefoot demo
@@ -41,6 +41,13 @@ sanitize:
 	  cmake -S tests/native -B build/$$checks -DCMAKE_BUILD_TYPE=RelWithDebInfo \
 	    -DCMAKE_CXX_FLAGS="-O1 -fsanitize=$$checks -fno-sanitize-recover=all" && \
 	  cmake --build build/$$checks --parallel 2 && build/$$checks/self_test || exit 1; \
+	done
+
+# Without torch's cache, each tensor has bounds of its own.
+sanitize-gpu: .venv/tools
+	for tool in memcheck racecheck synccheck; do \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+	    $(BIN)/python tests/triton/launch_kernels.py || exit 1; \
 	done
 
 soak: .venv/tools

@@ -88,6 +88,7 @@ def large(args):
         seconds, result = timed(lambda: index.search(queries, K))
         print(f"searched in {seconds:.3f} s, {card_peak()}; {result.report.reason}")
     size = int(8e9 * args.scale)
+    card_peak()  # so that the next is not that of the closed index
     started = time.perf_counter()
     streamed = sf.knn(data, queries, K, device=args.device, memory_limit=size)
     seconds = time.perf_counter() - started
@@ -108,7 +109,7 @@ def mixed(args):
         expected = expected or result
         print(f"search on {device}: {seconds * 1e3:.1f} ms, {agrees(result, expected)}", end="; ")
         print(result.report.reason)
-        seconds, (_, report) = timed(lambda d=device: sf.matmul(a, a, d, return_report=True), 0.6)
+        seconds, (_, report) = timed(lambda d=device: sf.matmul(a, a, d, return_report=True), 1.5)
         print(f"product on {device}: {seconds * 1e3:.1f} ms; {report.reason}")
 
 

@@ -1,6 +1,6 @@
 # The search core, without Python. Each kernel file is compiled for its own instruction set.
 add_library(surefoot_core STATIC
-  dispatch.cpp pack.cpp rerank.cpp shortlist.cpp team.cpp kernels/portable.cpp)
+  copy.cpp dispatch.cpp pack.cpp rerank.cpp shortlist.cpp team.cpp kernels/portable.cpp)
 set_target_properties(surefoot_core PROPERTIES
   POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_compile_features(surefoot_core PUBLIC cxx_std_17)

@@ -1,4 +1,4 @@
-// Python bindings. surefoot._backends.host is the only caller; it allocates the packed arrays.
+// Python bindings. The callers allocate the packed arrays.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -10,6 +10,7 @@
 #include <stdexcept>
 #include <type_traits>
 
+#include "copy.h"
 #include "dispatch.h"
 #include "rerank.h"
 #include "shortlist.h"
@@ -51,6 +52,8 @@ class Borrowed {
             view_.strides[1],
             element()};
   }
+
+  int64_t width() const { return view_.itemsize; }
 
  private:
   Element element() const {
@@ -108,6 +111,13 @@ auto released(int threads, Work work) {
   } catch (const Interrupted&) {
     throw nb::python_error();
   }
+}
+
+void bind_copy(nb::handle source, Array<uint8_t> out, int threads) {
+  const Borrowed borrowed(source);
+  const Matrix from = borrowed.matrix();
+  char* target = reinterpret_cast<char*>(sized(out, from.rows * from.dims * borrowed.width()));
+  released(threads, [&](Team& team) { copy(from, borrowed.width(), target, team); });
 }
 
 template <class T>
@@ -339,5 +349,6 @@ NB_MODULE(_native, module) {
       .def(
           nb::init<const Kernel&, nb::handle, Array<const int64_t>, int, int64_t, double, double>())
       .def("search", &Shortcut::search);
+  module.def("copy", bind_copy);
   module.def("kernels", supported_kernels, nb::rv_policy::reference);
 }

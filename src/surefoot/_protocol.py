@@ -60,6 +60,9 @@ class Limits:
     that sets it gives its stores a `shortcut(most_queries)` that returns a `Shortcut`."""
     canaries: int = 0
     """Known-answer queries to add to each large batch."""
+    takes_any_queries: bool = False
+    """Whether NaN and infinity pass safely from `prepare` to the re-rank, as queries that are too
+    far. A check beforehand, which would wait for the device, can then be left out."""
 
 
 @dataclass(frozen=True)

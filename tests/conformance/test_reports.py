@@ -108,3 +108,20 @@ def test_ids_are_numpys_own_int64(rig):
         offsets, _, ids = index.radius(rows[:1], 1)
         for array in (index.search(rows[:1], 2).ids, offsets, ids):
             assert isinstance(array.flat[0], np.int64)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner_product", "manhattan"])
+@pytest.mark.parametrize(("value", "name"), [(np.nan, "NaN"), (-np.inf, "infinity")])
+def test_a_query_that_is_not_finite_is_named(rig, metric, value, name):
+    rows = np.random.default_rng(0).random((rig.rows, 20), np.float32)
+    queries = rows[: max(3, rig.queries)].copy()
+    queries[-2, 7] = value
+    index, small = rig.index(rows, metric), rig.index(rows[:5], metric)
+    for search in (
+        lambda: index.search(queries, 3),
+        lambda: index.radius(queries, 0.1),
+        lambda: index.search(queries, 3, allow=[]),
+        lambda: small.search(queries, 3),
+    ):
+        with pytest.raises(ValueError, match=f"row {len(queries) - 2} of queries holds {name}"):
+            search()

@@ -11,6 +11,7 @@
 #include <numeric>
 #include <thread>
 
+#include "copy.h"
 #include "dispatch.h"
 #include "rerank.h"
 #include "shortlist.h"
@@ -113,9 +114,25 @@ uint64_t digest_of(const Kernel& kernel, int threads) {
   return digest;
 }
 
+// Every other column of rows that run backwards.
+bool copies_right() {
+  const int64_t rows = 3000, dims = 100;
+  std::vector<int32_t> values(rows * 2 * dims), out(rows * dims);
+  for (size_t i = 0; i < values.size(); ++i) values[i] = int32_t(i);
+  const char* last = reinterpret_cast<const char*>(&values[(rows - 1) * 2 * dims]);
+  Team team(4, nullptr);
+  copy({last, rows, dims, -8 * dims, 8, Element::kI32}, 4, reinterpret_cast<char*>(out.data()),
+       team);
+  for (int64_t i = 0; i < rows * dims; ++i) {
+    if (out[i] != 2 * ((rows - 1 - i / dims) * dims + i % dims)) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 int main() {
+  check(copies_right(), *supported_kernels()[0], "a strided copy");
   for (const Kernel* kernel : supported_kernels()) {
     uint64_t beside = 0;
     std::thread other([&] { beside = digest_of(*kernel, 8); });  // two callers share the pool

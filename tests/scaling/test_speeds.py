@@ -60,6 +60,21 @@ def test_products_are_split_by_measured_speed(random, factors):
     assert_near_ideal(report.shares, factors)
 
 
+@pytest.mark.parametrize(
+    ("value", "term", "working"),
+    [(1e-9, 1e-14, ["gpu"]), (1e-8, 1e-14, ["cpu"]), (1e-12, 1e-11, ["cpu", "gpu"])],
+    ids=["fed by the host", "fed too slowly", "busy multiplying"],
+)
+def test_the_cpu_joins_only_a_gpu_that_leaves_it_free(monkeypatch, value, term, working):
+    gpu, a = team(np.inf, 1)[0], np.ones((1024, 1024), np.float32)
+    speeds = {gpu.info.name: products.Speed(0, value, term), "cpu": products.Speed(0, 0, 1e-11)}
+    monkeypatch.setattr(products.SPEEDS, "take", lambda *_: speeds)
+    monkeypatch.setattr("surefoot._scaling.crew._LEAST_WAIT", 60)
+    product, report = sf.matmul(a, a, [gpu, "cpu"], return_report=True)
+    assert (product == 1024).all()
+    assert sorted(name if name == "cpu" else "gpu" for name in report.shares) == working
+
+
 def test_devices_run_at_once(data, dictate):
     devices = team(np.inf, 1, 1, 1)
     dictate({device.info.name: 1 for device in devices})

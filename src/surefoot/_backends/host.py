@@ -12,6 +12,7 @@ import numpy as np
 import surefoot._native as _native
 from surefoot._arrays import Array, HostArray, to_host
 from surefoot._bounds import TILE_FACTORS, Frame, Precision, rounding
+from surefoot._copying import copied
 from surefoot._errors import DeviceFaultError, DeviceUnavailableError
 from surefoot._metrics import PARTIALS, Measure
 from surefoot._protocol import Evidence, Nearest, Prepared, Shortlist, Within
@@ -87,7 +88,7 @@ class HostStore:
         deepest: int = 1,
     ) -> None:
         host = to_host(rows)
-        self.rows = np.array(host, order="C") if copy and host is rows else host
+        self.rows = copied(host) if copy and host is rows else host
         self.measure = measure
         self.workspace = _ALL
         self._kernel = kernel

@@ -26,7 +26,7 @@ from surefoot._index.querying import Querying
 from surefoot._index.results import RadiusResult, SearchReport, SearchResult, report_of
 from surefoot._index.saving import KnownLabels, write_table
 from surefoot._index.table import Table
-from surefoot._inputs import as_integer, as_matrix, check_angles, check_values
+from surefoot._inputs import as_integer, as_matrix, check_angles
 from surefoot._memory import free_memory
 from surefoot._metrics import Measure, metric_named
 from surefoot._scaling.budget import as_memory_limit
@@ -107,7 +107,7 @@ class Index:
         k = as_integer(k, "k")
         if k < 1:
             raise BadValueError(f"k must be at least 1, not {k}")
-        queries = self._checked(queries)
+        queries = None if queries is None else self._fitting(queries, "queries")
 
         def run(querying: Querying, rows: int) -> tuple[Array, ...]:
             if queries is None and k >= rows:
@@ -130,7 +130,7 @@ class Index:
             raise BadTypeError(f"r must be a number, not {r!r}")
         if math.isnan(r) or (r < 0 and self._metric.measure is not Measure.PRODUCT):
             raise BadValueError(f"r must be a distance, not {r}")
-        queries = self._checked(queries)
+        queries = None if queries is None else self._fitting(queries, "queries")
         return RadiusResult(*self._query(queries, allow, lambda q, _: q.within(float(r)), started))
 
     def add(self, rows: Any, ids: Any = None) -> HostArray:
@@ -238,12 +238,6 @@ class Index:
             check_angles(to_host(matrix), name)
         return matrix
 
-    def _checked(self, queries: Any) -> Array | None:
-        if queries is not None:
-            queries = self._fitting(queries, "queries")
-            check_values(queries, "queries")
-        return queries
-
     def _add(self, rows: Array, ids: Any, copy: bool, label: str) -> HostArray | range:
         table = self._open()
         own_ids = None if ids is None else as_new_ids(ids, len(rows))
@@ -272,7 +266,7 @@ class Index:
             if not snapshot.count:
                 raise BadValueError("the index is empty; add rows before searching it")
             querying = Querying(snapshot, self._metric, self._dims, queries, allow, home)
-            arrays = run(querying, snapshot.count)
+            arrays = querying.checked(lambda: run(querying, snapshot.count))
             return arrays, report_of(snapshot, querying.tally, time.perf_counter() - started)
 
         arrays, report = _surviving(table, attempt, True)

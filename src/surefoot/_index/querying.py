@@ -1,17 +1,22 @@
 """Runs queries over a snapshot: chunk by chunk, part by part, and from keys to distances."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import numpy as np
 
 from surefoot import _progress
 from surefoot._arrays import Array, HostArray, beside, filled, join, namespace, to_host
+from surefoot._errors import BadValueError
 from surefoot._index.table import Snapshot
+from surefoot._inputs import check_values, holds_float64
 from surefoot._memory import free_memory
 from surefoot._metrics import Metric, sphere_points
 from surefoot._protocol import PAIRS_AT_ONCE, Nearest, Within
 from surefoot._search.merge import merge_nearest, merge_within
 from surefoot._search.tally import Tally
+
+_T = TypeVar("_T")
 
 _FEWEST_QUERIES, _MOST_QUERIES = 2048, 1 << 16
 _VALUES_PER_CHUNK = 1 << 24
@@ -45,6 +50,21 @@ class Querying:
             live = len(part.ids) if mask is None else int(np.count_nonzero(mask))
             if live:
                 self._targets.append((part.segment, mask, live))
+        self._limits = snapshot.site.limits(metric.measure, dims)
+
+    def checked(self, search: Callable[[], _T]) -> _T:
+        """Run a search, or refuse its queries. A backend that can is left to find the bad ones."""
+        queries = self._queries
+        if queries is None:
+            return search()
+        if not (self._limits.takes_any_queries and self._targets) or holds_float64(queries):
+            check_values(queries, "queries")
+        try:
+            return search()
+        except BadValueError as error:
+            refusal = error
+        check_values(queries, "queries")  # the device knew only the row's place in its batch
+        raise refusal
 
     def nearest(self, k: int) -> tuple[Array, Array]:
         wanted = k + (self._queries is None)
@@ -118,7 +138,7 @@ class Querying:
 
     def _chunks(self, k: int) -> Iterator[tuple[int, Array, HostArray | None]]:
         """(first query, queries, their ids in a self-search), each a second or so of work."""
-        limits = self._snapshot.site.limits(self._metric.measure, self._dims)
+        limits = self._limits
         size = max(_FEWEST_QUERIES, int(limits.work / (self._snapshot.count * self._dims)))
         size = max(1, min(size, _MOST_QUERIES, limits.pairs // k, _VALUES_PER_CHUNK // self._dims))
         blocks: Iterator[tuple[Array, HostArray | None]]

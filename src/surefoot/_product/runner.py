@@ -52,7 +52,9 @@ class Runner:
         check: bool,
         tally: Tally,
         isolated: bool = False,
+        host_busy: bool = False,
     ) -> None:
+        """With `host_busy` the CPU has a share too, and BLAS's threads must be left to it."""
         self._name, self._multiplier, self._operands = name, multiplier, operands
         self._precision, self._check, self._tally = precision, check, tally
         summed = summed_in(operands.dtype)
@@ -65,7 +67,8 @@ class Runner:
         self._isolated = isolated
         resident = not isolated and not on_host(home) and str(home.device) == self.limits.tensors
         self._tensor = home if resident else None
-        on_the_host = project_beside_transfers if self.limits.concurrent else project_on_host
+        self._concurrent = self.limits.concurrent and not host_busy
+        on_the_host = project_beside_transfers if self._concurrent else project_on_host
         self._project = multiplier.project if resident else on_the_host
         self._bytes = min(self.limits.tile_bytes, sys.maxsize if resident else _MOST_HOST_BYTES)
 
@@ -105,7 +108,7 @@ class Runner:
         a, b = (fetch(x, operands.dtype, self._tensor) for x in operands.read(tile, inner))
         work = tile.size * a.shape[2]
         check: Check | None
-        if self._check and on_host(a) and self.limits.concurrent and work >= _WORTH_A_THREAD:
+        if self._check and on_host(a) and self._concurrent and work >= _WORTH_A_THREAD:
             with ThreadPoolExecutor(1) as pool:
                 checking = pool.submit(Check, a, b, self._rounding, self._project)
                 c, method = self._multiply(a, b)

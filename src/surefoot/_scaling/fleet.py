@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple, cast
 
 from surefoot._arrays import Array, is_mapped, on_host, to_host
+from surefoot._copying import copied
 from surefoot._devices import hotplug
 from surefoot._devices.device import Device
 from surefoot._devices.roster import Roster
@@ -180,10 +181,10 @@ class Fleet(Scaled):
             fits = members[0].has_room_for_copy(source)
         else:
             fits = size <= _ALWAYS_FITS or size <= host_limit()
-        copied = replace(source, rows=(intake.copy if fits else intake.spill)(source.rows))
+        own = replace(source, rows=(copied if fits else intake.spill)(source.rows))
         if fits and on_the_cpu:
-            members[0].charge(copied)
-        return copied
+            members[0].charge(own)
+        return own
 
 
 def speed_topic(device: Device, rows: Array, measure: Measure) -> Hashable:
@@ -195,8 +196,8 @@ def outgrows(device: Device, rows: Array, metric: Metric, copy: bool) -> bool:
     if not on_host(rows) or rows.nbytes <= _ALWAYS_FITS:
         return False
     budget = budget_for(device, rows, metric.measure, natural_limit(device.info))
-    copied = copy and device.info.kind == "cpu" and not is_mapped(rows)
-    return bool(budget.size(len(rows)) + copied * rows.nbytes > budget.resident(False))
+    held = copy and device.info.kind == "cpu" and not is_mapped(rows)
+    return bool(budget.size(len(rows)) + held * rows.nbytes > budget.resident(False))
 
 
 def _size(rows: Array) -> int:

@@ -1,9 +1,8 @@
-"""Checks and copies rows that stay on the host, on several threads and in bounded memory."""
+"""Checks rows that stay on the host, or spills them to a file, in bounded memory."""
 
 import mmap
 import os
 import tempfile
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,17 +13,21 @@ from surefoot._inputs import check_values
 from surefoot._settings import threads
 
 # With smaller pieces the threads spend their time waiting for Python's lock.
-_VALUES_PER_PIECE, _PIECES_PER_TURN, _MOST_THREADS = 1 << 20, 4, 16
+_VALUES_PER_PIECE, _MOST_THREADS = 1 << 20, 16
 
 
 def check(rows: HostArray, label: str, first_row: int) -> None:
-    _by_pieces(rows, lambda at, piece: check_values(piece, label, first_row + at))
+    """If several pieces hold a bad row, the error is the first one's."""
+    step = max(1, _VALUES_PER_PIECE // rows.shape[1])
 
+    def check_piece(start: int) -> None:
+        check_values(rows[start : start + step], label, first_row + start)
 
-def copy(rows: HostArray) -> HostArray:
-    result = np.empty(rows.shape, rows.dtype)
-    _by_pieces(rows, lambda at, piece: np.copyto(result[at : at + len(piece)], piece))
-    return result
+    if len(rows) <= step:
+        check_piece(0)
+        return
+    with ThreadPoolExecutor(min(threads(), _MOST_THREADS)) as pool:
+        list(pool.map(check_piece, range(0, len(rows), step)))
 
 
 def spill(rows: HostArray) -> HostArray:
@@ -48,19 +51,3 @@ def spill(rows: HostArray) -> HostArray:
 def _on_disk() -> str:
     """/tmp is often held in memory."""
     return "/var/tmp" if os.access("/var/tmp", os.W_OK) else tempfile.gettempdir()
-
-
-def _by_pieces(rows: HostArray, job: Callable[[int, HostArray], object]) -> None:
-    """If several pieces raise, the first one's error is the caller's."""
-    step = max(1, _VALUES_PER_PIECE // rows.shape[1])
-    turns = range(0, len(rows), step * _PIECES_PER_TURN)
-
-    def turn(first: int) -> None:
-        for at in range(first, min(len(rows), first + turns.step), step):
-            job(at, rows[at : at + step])
-
-    if len(turns) == 1:
-        turn(0)
-        return
-    with ThreadPoolExecutor(min(threads(), _MOST_THREADS)) as pool:
-        list(pool.map(turn, turns))

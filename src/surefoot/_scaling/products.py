@@ -54,7 +54,7 @@ class Sharing:
         self.notes = [roster.absences()] if roster.absences() else []
         self.losses: list[str] = []
         self._devices = {device.info.name: device for device in roster.devices()}
-        self._listed = self._devices
+        self._listed, self._cpu_works = self._devices, False
         self._operands, self._precision, self._check = operands, precision, check
         shape = operands.whole.shape
         # Bands along the longest side repeat the least of the other operand.
@@ -71,8 +71,9 @@ class Sharing:
         _synchronize(self._operands.home)
         for band in pieces(slice(0, length), -(-length // rounds)):
             paces = {name: pace for name, pace in paces.items() if name in self._devices}
-            crew = Crew(paces, self._make, self._lose)
-            made = crew.run(divide(range(band.start, band.stop), paces).items())
+            spans = divide(range(band.start, band.stop), paces)
+            self._cpu_works = "cpu" in spans
+            made = Crew(paces, self._make, self._lose).run(spans.items())
             while made:
                 task, tiles = made.pop()
                 yield from tiles
@@ -96,7 +97,9 @@ class Sharing:
     def _runner(self, name: str, operands: Operands, tally: Tally) -> Runner:
         device = self._listed[name]
         settings = self._precision, self._check, tally
-        return Runner(name, device.host(multiplier_of), operands, *settings, device.isolated)
+        return Runner(
+            name, device.host(multiplier_of), operands, *settings, device.isolated, self._cpu_works
+        )
 
     def _lose(self, name: str, error: Exception) -> None:
         self._devices = {other: device for other, device in self._devices.items() if other != name}
@@ -129,11 +132,20 @@ class Sharing:
         length = operands.whole.shape[self._axis]
         moved = count * (rows * columns + operands.inner * (rows + columns))
         shared = count * operands.inner * (0, columns, rows)[self._axis]
-        paces = {}
+        paces, fed = {}, []
         for name, speed in speeds.items():
             value = 0.0 if name == home else speed.value
             each = (value * (moved - shared) + speed.term * terms) / length
             paces[name] = Pace(speed.call + value * shared, each)
+            if name != "cpu" and value * moved > speed.term * terms:
+                fed.append(name)
+        # A GPU that spends most of its time on transfers and checks keeps the host's cores busy.
+        # The CPU can take its place but not join it, so the slower side only stands by.
+        if fed and "cpu" in paces:
+            best = min(paces, key=lambda name: paces[name].seconds(length))
+            wait = paces[best].seconds(length)
+            for name in fed if best == "cpu" else ["cpu"]:
+                paces[name] = paces[name]._replace(fixed=paces[name].fixed + wait)
         return paces
 
     def _time(self, name: str) -> Speed:

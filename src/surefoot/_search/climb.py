@@ -13,6 +13,7 @@ from surefoot import _bounds
 from surefoot._arrays import Array, HostArray, span, take, to_host
 from surefoot._bounds import Precision
 from surefoot._errors import DeviceFaultError, OutOfMemoryError
+from surefoot._inputs import check_values
 from surefoot._protocol import Request, Store
 from surefoot._search.canary import Canaries, check_canaries
 from surefoot._search.goals import Goal
@@ -30,7 +31,10 @@ class Climb:
         goal: Goal,
         allowed: HostArray | None,
         canaries: Canaries,
+        unchecked: bool,
     ) -> None:
+        """`unchecked` queries may hold NaN or infinity, which raises a BadValueError."""
+        self._unchecked = unchecked
         self.goal = goal
         self.tally = Tally()
         self._store = store
@@ -81,7 +85,9 @@ class Climb:
     def compare(self, positions: HostArray, allowed: HostArray | None, live: int) -> None:
         """Settle queries by the formula alone, over the `live` rows that `allowed` leaves."""
         for batch in _batches(positions, self.goal.direct_batch(live)):
-            answer = self.goal.compare(self._store, take(self._queries, batch), allowed)
+            queries = take(self._queries, batch)
+            self._vet(queries)
+            answer = self.goal.compare(self._store, queries, allowed)
             self._record(batch, answer, np.ones(len(batch), bool), "float64")
 
     def _scan_batches(
@@ -142,8 +148,14 @@ class Climb:
         self._record(batch, answer, certified, precision)
         if certified.all():
             return batch[:0]
+        if np.isnan(terms[0]).any():
+            self._vet(queries)
         self._bounds[where] = np.minimum(self._bounds[where], bounds[:count])
         return np.asarray(batch[~certified & (cutoffs[:count] < np.inf)])
+
+    def _vet(self, queries: Array) -> None:
+        if self._unchecked:
+            check_values(queries, "queries")
 
     def _record(self, batch: HostArray, answer: object, settled: HostArray, precision: str) -> None:
         where = span(batch)

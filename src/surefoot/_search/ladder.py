@@ -61,7 +61,8 @@ class Ladder:
     ) -> Tally:
         """Give `goal` an exact answer for every query."""
         count, dims = self._store.rows.shape
-        climb = Climb(self._store, queries, goal, supplies.thin(allowed, goal.k, 0), self._canaries)
+        thinned, unchecked = supplies.thin(allowed, goal.k, 0), self._limits.takes_any_queries
+        climb = Climb(self._store, queries, goal, thinned, self._canaries, unchecked)
         scans = list(self._scans)
         while scans and len(remaining := climb.remaining()):
             scan = scans.pop(0)

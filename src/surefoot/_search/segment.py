@@ -68,8 +68,9 @@ class Segment:
     def nearest(
         self, queries: Array, k: int, allowed: HostArray | None, known: HostArray | None = None
     ) -> tuple[Nearest, Tally]:
-        """For at least one finite query, and k no greater than the number of allowed rows.
+        """For at least one query, and k no greater than the number of allowed rows.
 
+        Queries are finite, unless the backend `takes_any_queries`; one that is not is then refused.
         With `known`, rows whose keys are above a query's entry in it may be left out.
         """
         goal = NearestGoal(queries.shape[0], k, known)

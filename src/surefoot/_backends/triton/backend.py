@@ -33,7 +33,9 @@ class TritonBackend:
         if measure.by_product:
             scans = (_INT8, _FLOAT16, _FLOAT32)[dims < _INT8_FROM_DIMS :]
         pairs = min(max(PAIRS_AT_ONCE, self.card.memory // 1024), 16 * PAIRS_AT_ONCE)
-        return Limits(scans, rows=1 << 30, work=1e14, pairs=pairs, canaries=16)
+        return Limits(
+            scans, rows=1 << 30, work=1e14, pairs=pairs, canaries=16, takes_any_queries=True
+        )
 
     def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:
         row = dims * stored_itemsize(dtype)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from surefoot._arrays import HostArray, is_mapped, to_host
+from surefoot._copying import copied
 from surefoot._devices.worker.regions import Block, Region, file_behind
 from surefoot._errors import BadTypeError
 
@@ -129,7 +130,7 @@ class _Unpacker(pickle.Unpickler):
             return self._objects[token[1]]
         _, shape, dtype, region, offset, strides = token
         view = np.ndarray(shape, dtype, self._maps[region], offset, strides)
-        return view.copy() if self._copy else view
+        return copied(view) if self._copy else view
 
 
 @functools.lru_cache(256)
