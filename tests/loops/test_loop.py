@@ -198,3 +198,10 @@ def test_every_unsupported_function_is_named():
 def test_bad_input(step, arguments, message):
     with pytest.raises(sf.SurefootError, match=message):
         sf.Loop(step, loop_device("lavapipe")).run(*arguments)
+
+
+def test_a_loop_says_that_it_uses_one_of_several_names():
+    with pytest.warns(RuntimeWarning, match="only one of 'cpu,reference'"):
+        loop = sf.Loop(lambda x, _: (x + 1, None), "cpu,reference")
+    assert loop.run(np.float32(0), 3)[0] == 3
+    assert loop.report.device == "cpu"

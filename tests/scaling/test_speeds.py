@@ -1,6 +1,7 @@
 """Stand-in devices sleep to their set speeds, so these tests count shares and not seconds."""
 
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from support.paced import Paced
 
 import surefoot as sf
 from surefoot._scaling import crew, fleet, products, speed
+from surefoot._scaling.timings import Timings
 
 ROWS = 4000
 
@@ -73,6 +75,22 @@ def test_the_cpu_joins_only_a_gpu_that_leaves_it_free(monkeypatch, value, term, 
     product, report = sf.matmul(a, a, [gpu, "cpu"], return_report=True)
     assert (product == 1024).all()
     assert sorted(name if name == "cpu" else "gpu" for name in report.shares) == working
+
+
+def test_the_cpu_and_a_gpu_are_timed_one_after_the_other(monkeypatch):
+    events = []
+
+    def timing(sharing, name):
+        events.append(name)
+        time.sleep(0.05)
+        events.append(name)
+        return products.Speed(0, 0, 1e-9)
+
+    monkeypatch.setattr(products, "SPEEDS", Timings())
+    monkeypatch.setattr(products.Sharing, "_time", timing)
+    a = np.ones((1024, 1024), np.float32)
+    sf.matmul(a, a, [*team(np.inf, 1), "cpu"])
+    assert events[0] == events[1] != events[2] == events[3]
 
 
 def test_devices_run_at_once(data, dictate):

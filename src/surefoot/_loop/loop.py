@@ -1,6 +1,7 @@
 """`Loop` and `loop`."""
 
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -81,6 +82,9 @@ class Loop:
                 f"a loop runs on one device, such as 'auto' or 'wgpu:0', not on {device!r}; "
                 "DataParallel trains on several"
             )
+        if isinstance(device, str) and "," in device:
+            message = f"a loop runs on one device, so only one of {device!r} is used"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         self._step, self._wanted = step, device
         self._check_finite, self._progress = check_finite, progress
         self._lock = Lock()

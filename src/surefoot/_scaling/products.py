@@ -26,6 +26,8 @@ from surefoot._settings import threads
 WORTH_TIMING = 1e9
 # Bands wait in memory until all of a round's are made.
 _VALUES_PER_ROUND = 1 << 28
+# A GPU counts as fed by the host if transfers and checks take this share of its kernels' time.
+_FED_SHARE = 0.25
 _THIN, _FIRST_SIDE, _LAST_SIDE, _LONG_ENOUGH = 32, 256, 4096, 0.01
 
 
@@ -127,7 +129,15 @@ class Sharing:
 
         kind = operands.dtype, self._precision, self._check, threads()
         topics = {name: (device.info, *kind) for name, device in self._devices.items()}
-        speeds = SPEEDS.take(topics, self._time, lambda speed: 0.1 * speed.term * terms, self._lose)
+
+        def in_turn(name: str) -> Speed:
+            """The CPU and a GPU both want the host's cores, and would spoil each other's timing."""
+            for earlier in names[: names.index(name)]:
+                if "cpu" in (name, earlier):
+                    SPEEDS.wait_for(topics[earlier])
+            return self._time(name)
+
+        speeds = SPEEDS.take(topics, in_turn, lambda speed: 0.1 * speed.term * terms, self._lose)
         count, rows, columns = operands.whole.shape
         length = operands.whole.shape[self._axis]
         moved = count * (rows * columns + operands.inner * (rows + columns))
@@ -137,9 +147,9 @@ class Sharing:
             value = 0.0 if name == home else speed.value
             each = (value * (moved - shared) + speed.term * terms) / length
             paces[name] = Pace(speed.call + value * shared, each)
-            if name != "cpu" and value * moved > speed.term * terms:
+            if name != "cpu" and value * moved > _FED_SHARE * speed.term * terms:
                 fed.append(name)
-        # A GPU that spends most of its time on transfers and checks keeps the host's cores busy.
+        # A GPU that spends much of its time on transfers and checks keeps the host's cores busy.
         # The CPU can take its place but not join it, so the slower side only stands by.
         if fed and "cpu" in paces:
             best = min(paces, key=lambda name: paces[name].seconds(length))

@@ -35,6 +35,11 @@ class Timings(Generic[_T]):
         future = self._taken.get(topic)
         return future.result() if future and future.done() and not future.exception() else None
 
+    def wait_for(self, topic: Hashable) -> None:
+        """Until a timing that is under way has ended, however it ends."""
+        if future := self._taken.get(topic):
+            wait([future])
+
     def forget(self, topic: Hashable) -> None:
         self._taken.pop(topic, None)
 
