@@ -28,7 +28,9 @@ WORTH_TIMING = 1e9
 _VALUES_PER_ROUND = 1 << 28
 # A GPU counts as fed by the host if transfers and checks take this share of its kernels' time.
 _FED_SHARE = 0.25
-_THIN, _FIRST_SIDE, _LAST_SIDE, _LONG_ENOUGH = 32, 256, 4096, 0.01
+# In a shorter product, a GPU's fixed costs would be taken for slow arithmetic (H100).
+_LONG_ENOUGH = 0.04
+_THIN, _FIRST_SIDE, _LAST_SIDE = 32, 256, 4096
 
 
 class Speed(NamedTuple):

@@ -10,8 +10,8 @@ from surefoot._arrays import HostArray
 from surefoot._copying import copy_into
 
 # Through pinned buffers that several threads fill, 4 GB takes a quarter of the time of a plain
-# copy (H100). Below two buffers' worth there is nothing to overlap.
-_STAGE_BYTES, _STAGES = 16 << 20, 3
+# copy (H100).
+_STAGE_BYTES, _STAGES, _WORTH_STAGING = 16 << 20, 3, 2 << 20
 
 
 def runtime(device: torch.device) -> Any:
@@ -35,12 +35,12 @@ def wait(device: torch.device) -> None:
 def upload(array: HostArray, device: torch.device, dtype: Any = None) -> torch.Tensor:
     """A contiguous copy of a host array with any strides, converted to a NumPy dtype if given."""
     dtype = np.dtype(dtype or array.dtype)
-    if device.type == "cpu" or array.size * dtype.itemsize < 2 * _STAGE_BYTES:
+    if device.type == "cpu" or array.size * dtype.itemsize < _WORTH_STAGING:
         return torch.from_numpy(np.array(array, dtype, order="C")).to(device)
 
     kind = torch.from_numpy(np.empty(0, dtype)).dtype
     result = torch.empty(array.shape, dtype=kind, device=device)
-    step = max(1, _STAGE_BYTES * len(array) // result.nbytes)
+    step = max(1, min(_STAGE_BYTES, result.nbytes) * len(array) // result.nbytes)
     busy: deque[tuple[torch.Tensor, Any]] = deque()
     for start in range(0, len(array), step):
         if len(busy) < _STAGES:
@@ -57,9 +57,9 @@ def upload(array: HostArray, device: torch.device, dtype: Any = None) -> torch.T
 
 def download(tensor: torch.Tensor) -> HostArray:
     """Through pinned buffers that several threads empty, as the host's page faults are slow."""
-    if tensor.device.type == "cpu" or tensor.nbytes < 2 * _STAGE_BYTES:
+    if tensor.device.type == "cpu" or tensor.nbytes < _WORTH_STAGING:
         return np.asarray(tensor.cpu())
-    source, step = tensor.reshape(-1), _STAGE_BYTES // tensor.itemsize
+    source, step = tensor.reshape(-1), min(_STAGE_BYTES, tensor.nbytes) // tensor.itemsize
     result = np.empty(len(source), str(tensor.dtype).removeprefix("torch."))
     busy: deque[tuple[torch.Tensor, Any, HostArray]] = deque()
 
