@@ -38,9 +38,13 @@ def uniform(rows, dims, seed):
 
 
 def timed(job):
-    start = time.perf_counter()
-    answer = job()
-    return time.perf_counter() - start, answer
+    """A short job is repeated, as its first run pays for the caches that patching has cleared."""
+    seconds = []
+    while sum(seconds) < 0.02:
+        start = time.perf_counter()
+        answer = job()
+        seconds.append(time.perf_counter() - start)
+    return min(seconds), answer
 
 
 def race(job, device, seconds, rounds=1):
