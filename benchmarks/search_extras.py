@@ -90,13 +90,9 @@ def one_off(device):
 def tiny(device):
     data, query = uniform("cpu", 1000, 16), uniform("cpu", 1, 16, 1)
     index = sf.Index(data, device=device)
-    ours = timed(lambda: index.search(query, 10), 0.5, 5000)[0]
-    show(
-        "1,000 x 16, one query",
-        ours,
-        timed(CPU_PEERS["FAISS"](data, query, 10), 0.5, 5000)[0],
-        "FAISS",
-    )
+    calls = lambda: index.search(query, 10), CPU_PEERS["FAISS"](data, query, 10)
+    turns = [[timed(call, 0.01, 1000)[0] for call in calls] for _ in range(50)]
+    show("1,000 x 16, one query", *np.median(turns, axis=0), "FAISS")
 
 
 def self_search(device):

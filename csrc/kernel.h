@@ -65,9 +65,11 @@ using ScanTile = int (*)(const TileJob&, Hit*);
 
 struct Kernel {
   const char* name;
-  int query_limit;  // int8 codes of queries lie in [-limit - 1, limit]
-  int row_offset;   // added to rows' int8 codes, for instructions with one unsigned operand
-  int deepest;      // int8 rows are padded to equal pieces of at most this many words
+  // Of each eight int8 products, 0, 1, 4 and 5 share a 16-bit sum, and so do the others. Queries
+  // are scaled so that it cannot overflow.
+  bool narrow_sums;
+  int row_offset;  // added to rows' int8 codes, for instructions with one unsigned operand
+  int deepest;     // int8 rows are padded to equal pieces of at most this many words
 
   ScanTile int8, product, manhattan, chebyshev;
 
@@ -79,7 +81,7 @@ struct Kernel {
   // row = (row - centre) * scale.
   Extent (*centre)(double* row, const double* centre, double scale, int64_t padded);
   // These two write the codes and leave the rounding residual in `row`.
-  void (*round_int8)(double* row, int64_t padded, double step, int limit, int offset, uint8_t* out);
+  void (*round_int8)(double* row, int64_t padded, double step, int offset, uint8_t* out);
   void (*round_float)(double* row, int64_t padded, float* out);
 };
 

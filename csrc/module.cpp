@@ -329,14 +329,14 @@ NB_MODULE(_native, module) {
   module.attr("TILE_ROWS") = kTileRows;
   nb::class_<Format>(module, "Format")
       .def("__init__",
-           [](Format* self, int measure, bool int8, int query_limit, int row_offset, int deepest,
+           [](Format* self, int measure, bool int8, bool narrow_sums, int row_offset, int deepest,
               double rounding) {
-             new (self) Format{Measure(measure), int8, query_limit, row_offset, deepest, rounding};
+             new (self) Format{Measure(measure), int8, narrow_sums, row_offset, deepest, rounding};
            })
       .def("words", &Format::words);
   nb::class_<Kernel>(module, "Kernel")
       .def_ro("name", &Kernel::name)
-      .def_ro("query_limit", &Kernel::query_limit)
+      .def_ro("narrow_sums", &Kernel::narrow_sums)
       .def_ro("row_offset", &Kernel::row_offset)
       .def_ro("deepest", &Kernel::deepest)
       .def("survey", bind_survey)

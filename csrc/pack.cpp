@@ -39,19 +39,18 @@ class Encoder {
     return extent;
   }
 
-  float step(double highest, double lowest, int limit, double grid) const {
+  float step(double highest, double lowest, double grid) const {
     if (!format_.int8) return 1;
-    if (grid > 0 && highest <= limit * grid && lowest >= -(limit + 1) * grid) return float(grid);
-    return float(std::max(std::max(highest, -lowest) / limit, kTiny));
+    if (grid > 0 && highest <= 127 * grid && lowest >= -128 * grid) return float(grid);
+    return float(std::max(std::max(highest, -lowest) / 127, kTiny));
   }
 
   // Fills codes() and returns the length of what was lost. For the measures that are no product,
   // that is in their own norm and includes this vector's share of the scan's rounding.
-  double encode(double* values, float step, int limit, int offset) {
+  double encode(double* values, float step, int offset) {
     const double share = format_.product() ? 0 : format_.rounding * norm(format_.measure, values);
     if (format_.int8) {
-      kernel_.round_int8(values, padded_, step, limit, offset,
-                         reinterpret_cast<uint8_t*>(codes_.data()));
+      kernel_.round_int8(values, padded_, step, offset, reinterpret_cast<uint8_t*>(codes_.data()));
     } else {
       kernel_.round_float(values, padded_, codes_.data());
     }
@@ -108,13 +107,13 @@ void pack_tile(Encoder& encoder, const Matrix& rows, const Frame& frame, const F
   }
   std::fill(bias + count, bias + kTileRows, -std::numeric_limits<float>::infinity());
 
-  const float step = encoder.step(highest, lowest, 127, frame.grid);
+  const float step = encoder.step(highest, lowest, frame.grid);
   uint32_t* codes = out.codes + tile * out.words * kTileRows;
   if (count < kTileRows) std::fill_n(codes, out.words * kTileRows, 0);
   double residual = 0;
   for (int i = 0; i < count; ++i) {
     if (!slot) encoder.enter_frame(order[i], buffer);
-    residual = std::max(residual, encoder.encode(buffer + i * slot, step, 127, format.row_offset));
+    residual = std::max(residual, encoder.encode(buffer + i * slot, step, format.row_offset));
     for (int64_t word = 0, words = out.words; word < words; ++word) {
       std::memcpy(codes + word * kTileRows + i, encoder.codes() + 4 * word, 4);
     }
@@ -135,6 +134,23 @@ void pack_tile(Encoder& encoder, const Matrix& rows, const Frame& frame, const F
     factors.residual = rounded_up(residual);
     factors.length = 1;
   }
+}
+
+// The peak to scale a query by under Kernel::narrow_sums. A row's code is at most 255, so a sum
+// fits if the query's codes of one sign add up to 128 at most. They come to under 126 before
+// rounding.
+double narrow_peak(const double* values, int64_t padded) {
+  double most = 0;
+  for (int64_t first = 0; first < padded; first += 8) {
+    for (int64_t j : {first, first + 2}) {
+      double above = 0, below = 0;
+      for (double value : {values[j], values[j + 1], values[j + 4], values[j + 5]}) {
+        above += std::max(value, 0.0), below += std::max(-value, 0.0);
+      }
+      most = std::max({most, above, below});
+    }
+  }
+  return most * (127 / 125.9);
 }
 
 void pack_query(Encoder& encoder, const Kernel& kernel, const Matrix& queries, const Frame& frame,
@@ -164,8 +180,11 @@ void pack_query(Encoder& encoder, const Kernel& kernel, const Matrix& queries, c
     extent = {0, 0, 0};
     offset = std::numeric_limits<double>::quiet_NaN();
   }
-  const float step = encoder.step(extent.highest, extent.lowest, format.query_limit, grid);
-  const double residual = encoder.encode(values, step, format.query_limit, 0);
+  if (format.int8 && format.narrow_sums) {
+    extent.highest = narrow_peak(values, padded), extent.lowest = 0;
+  }
+  const float step = encoder.step(extent.highest, extent.lowest, grid);
+  const double residual = encoder.encode(values, step, 0);
   std::memcpy(out.codes + i * words, encoder.codes(), 4 * words);
   int32_t sum = 0;
   if (format.int8) {

@@ -17,8 +17,8 @@ struct Frame {
 
 struct Format {
   Measure measure;
-  bool int8;
-  int query_limit, row_offset, deepest;
+  bool int8, narrow_sums;
+  int row_offset, deepest;
   double rounding;  // g, the scan's relative error
 
   int64_t words(int64_t dims) const {

@@ -1,16 +1,22 @@
-// AVX2 with FMA. vpmaddubsw saturates its pair sums at 16 bits, so queries keep to 7 bits:
-// 2 * 255 * 64 < 2^15.
+// AVX2 with FMA. vpmaddubsw makes 16-bit sums, and widening them takes a second multiplier, so it
+// is done once for two words. See Kernel::narrow_sums.
 #include "avx2_ops.h"
 
 namespace surefoot {
 namespace {
 
 struct Avx2 : Avx2Ops {
-  static constexpr int kQueryLimit = 63;
+  static constexpr bool kNarrowSums = true, kTwoWords = true;
 
-  static Ints dot4(Ints sum, Ints rows, Ints query) {
-    const __m256i pairs = _mm256_maddubs_epi16(__m256i(rows), __m256i(query));
-    return Ints(_mm256_add_epi32(__m256i(sum), _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+  static __m256i pairs(Ints rows, Ints query) {
+    return _mm256_maddubs_epi16(__m256i(rows), __m256i(query));
+  }
+  static Ints widen(Ints sum, __m256i narrow) {
+    return Ints(_mm256_add_epi32(__m256i(sum), _mm256_madd_epi16(narrow, _mm256_set1_epi16(1))));
+  }
+  static Ints dot4(Ints sum, Ints rows, Ints query) { return widen(sum, pairs(rows, query)); }
+  static Ints dot8(Ints sum, Ints rows, Ints query, Ints next_rows, Ints next_query) {
+    return widen(sum, _mm256_add_epi16(pairs(rows, query), pairs(next_rows, next_query)));
   }
 };
 

@@ -1,11 +1,12 @@
-// AVX-512 without VNNI: Skylake servers. See avx2.cpp for the 7-bit queries.
+// AVX-512 without VNNI: Skylake servers. vpmaddubsw makes 16-bit sums.
 #include "avx512_ops.h"
 
 namespace surefoot {
 namespace {
 
 struct Avx512 : Avx512Ops {
-  static constexpr int kIntQueries = 5, kQueryLimit = 63;
+  static constexpr int kIntQueries = 5;
+  static constexpr bool kNarrowSums = true, kTwoWords = false;
 
   static Ints dot4(Ints sum, Ints rows, Ints query) {
     const __m512i pairs = _mm512_maddubs_epi16(__m512i(rows), __m512i(query));

@@ -40,7 +40,8 @@ struct Avx512Ops {
 
 #if defined(__AVX512VNNI__) || defined(_MSC_VER)
 struct Avx512VnniOps : Avx512Ops {
-  static constexpr int kIntQueries = 6, kQueryLimit = 127;
+  static constexpr int kIntQueries = 6;
+  static constexpr bool kNarrowSums = false, kTwoWords = false;
 
   static Ints dot4(Ints sum, Ints rows, Ints query) {
     return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(rows), __m512i(query)));

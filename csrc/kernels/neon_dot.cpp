@@ -10,7 +10,8 @@ struct NeonDot {
   using Ints = int32x4_t;
   using Floats = float32x4_t;
   static constexpr int kLanes = 4, kIntQueries = 5, kFloatQueries = 5;
-  static constexpr int kQueryLimit = 127, kRowOffset = 0;
+  static constexpr int kRowOffset = 0;
+  static constexpr bool kNarrowSums = false, kTwoWords = false;
 
   template <class Vector>
   static void pin(Vector&) {}

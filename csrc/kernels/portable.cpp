@@ -6,7 +6,8 @@ namespace {
 
 struct Portable {
   static constexpr int kLanes = 4, kIntQueries = 2, kFloatQueries = 2;
-  static constexpr int kQueryLimit = 127, kRowOffset = 0;
+  static constexpr int kRowOffset = 0;
+  static constexpr bool kNarrowSums = false, kTwoWords = false;
 
   template <class T>
   struct Lanes {

@@ -157,10 +157,10 @@ Extent centre(double* row, const double* middle, double scale, int64_t padded) {
   return {squares.sum(), above.highest(), -below.highest()};
 }
 
-void round_int8(double* __restrict row, int64_t padded, double step, int limit, int offset,
+void round_int8(double* __restrict row, int64_t padded, double step, int offset,
                 uint8_t* __restrict out) {
   constexpr double kRound = 0x1.8p52;  // adding this leaves no bits for a fraction
-  const double inverse = 1 / step, high = limit, low = -limit - 1;
+  const double inverse = 1 / step, high = 127, low = -128;
   for (int64_t j = 0; j < padded; j += kPartials) {
     double codes[kPartials];
     for (int v = 0; v < kPartials; v += kDoubles) {

@@ -28,6 +28,7 @@ template <class Isa>
 struct Int8Product {
   using Sum = typename Isa::Ints;
   static constexpr int kQueries = Isa::kIntQueries;
+  static constexpr bool kTwoWords = Isa::kTwoWords;
   static Sum start(int32_t value) { return Isa::splat(value); }
   static Sum load(const uint32_t* words) { return Isa::load_ints(words); }
   static Sum broadcast(const uint32_t* word) { return Isa::splat(int32_t(*word)); }
@@ -38,6 +39,7 @@ struct Int8Product {
 template <class Isa>
 struct FloatScan {
   using Sum = typename Isa::Floats;
+  static constexpr bool kTwoWords = false;
   static Sum start(int32_t) { return Isa::splat(0.0f); }
   static Sum load(const uint32_t* words) { return Isa::load_floats(words); }
   static Sum broadcast(const uint32_t* word) {
@@ -87,6 +89,16 @@ struct Strip {
     b = Scan::add(b, rows.b, query);
     c = Scan::add(c, rows.c, query);
     d = Scan::add(d, rows.d, query);
+  }
+
+  // Two words of the rows that begin at `x`, with two of the query.
+  SUREFOOT_INLINE void add_two(const uint32_t* x, const uint32_t* word) {
+    const Sum first = Scan::broadcast(word), second = Scan::broadcast(word + 1);
+    const auto dot = [&](Sum sum, const uint32_t* at) {
+      return Isa::dot8(sum, Scan::load(at), first, Scan::load(at + kTileRows), second);
+    };
+    a = dot(a, x), b = dot(b, x + Isa::kLanes);
+    c = dot(c, x + 2 * Isa::kLanes), d = dot(d, x + 3 * Isa::kLanes);
   }
 
   SUREFOOT_INLINE Hit* finish(const TileJob& job, int query, int lane, Hit* hits) {
@@ -152,17 +164,27 @@ SUREFOOT_NOINLINE Hit* scan_queries(const TileJob& job, const int32_t* listed, H
     if constexpr (N > 5) s5.start(job.start[listed[5]]);
     const uint32_t* x = job.rows + lane;
     int64_t word = 0;
-    do {
-      const Strip<Isa, Scan> rows{Scan::load(x), Scan::load(x + kLanes), Scan::load(x + 2 * kLanes),
-                                  Scan::load(x + 3 * kLanes)};
-      s0.add(rows, q[0] + word);
-      if constexpr (N > 1) s1.add(rows, q[1] + word);
-      if constexpr (N > 2) s2.add(rows, q[2] + word);
-      if constexpr (N > 3) s3.add(rows, q[3] + word);
-      if constexpr (N > 4) s4.add(rows, q[4] + word);
-      if constexpr (N > 5) s5.add(rows, q[5] + word);
-      x += kTileRows;
-    } while (++word != words);
+    if constexpr (Scan::kTwoWords) {
+      for (; word + 1 < words; word += 2, x += 2 * kTileRows) {
+        s0.add_two(x, q[0] + word);
+        if constexpr (N > 1) s1.add_two(x, q[1] + word);
+        if constexpr (N > 2) s2.add_two(x, q[2] + word);
+        if constexpr (N > 3) s3.add_two(x, q[3] + word);
+        if constexpr (N > 4) s4.add_two(x, q[4] + word);
+        if constexpr (N > 5) s5.add_two(x, q[5] + word);
+      }
+    }
+    if (!Scan::kTwoWords || word != words) do {
+        const Strip<Isa, Scan> rows{Scan::load(x), Scan::load(x + kLanes),
+                                    Scan::load(x + 2 * kLanes), Scan::load(x + 3 * kLanes)};
+        s0.add(rows, q[0] + word);
+        if constexpr (N > 1) s1.add(rows, q[1] + word);
+        if constexpr (N > 2) s2.add(rows, q[2] + word);
+        if constexpr (N > 3) s3.add(rows, q[3] + word);
+        if constexpr (N > 4) s4.add(rows, q[4] + word);
+        if constexpr (N > 5) s5.add(rows, q[5] + word);
+        x += kTileRows;
+      } while (++word != words);
     hits = s0.finish(job, listed[0], lane, hits);
     if constexpr (N > 1) hits = s1.finish(job, listed[1], lane, hits);
     if constexpr (N > 2) hits = s2.finish(job, listed[2], lane, hits);
@@ -259,7 +281,7 @@ template <class Isa>
 constexpr Kernel make_kernel(const char* name, ScanTile int8 = scan_tile<Isa, Int8Product<Isa>>,
                              int deepest = 1) {
   return {name,
-          Isa::kQueryLimit,
+          Isa::kNarrowSums,
           Isa::kRowOffset,
           deepest,
           int8,

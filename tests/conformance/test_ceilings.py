@@ -20,6 +20,15 @@ def _positive_and_exact(seed, rows, count):
     return values[:rows], values[rows:], 1, "inner_product"
 
 
+def _extreme_codes(seed, rows, count):
+    """The largest products of one sign side by side, which a 16-bit sum must still hold."""
+    random = np.random.default_rng(seed)
+    signs = np.repeat(random.choice([-0.3, 0.3], (rows + count, 5)), 8, axis=1)
+    signs[: rows // 2 + 1] = 0
+    signs[rows:] *= random.random((count, 40)) < np.linspace(1, 0.2, count)[:, None]
+    return signs[:rows], signs[rows:], 1, "inner_product"
+
+
 def _chebyshev(seed, rows, count):
     return *CASES["sentinels"](seed, rows, count)[:3], "chebyshev"
 
@@ -27,6 +36,7 @@ def _chebyshev(seed, rows, count):
 SOURCES = {
     **{name: make for name, make in CASES.items() if not name.startswith("k")},
     "positive": _positive_and_exact,
+    "extreme_codes": _extreme_codes,
     "chebyshev": _chebyshev,
 }
 FOR_SLOW_RIGS = [

@@ -104,7 +104,7 @@ uint64_t digest_of(const Kernel& kernel, int threads) {
     for (int64_t dims : {3, 37, 150}) {
       for (bool int8 : {true, false}) {
         const double rounding = 0x1p-20 + (int8 ? 0 : double(dims + 4) * 0x1p-23);
-        const Format format{Measure(measure),  int8,           kernel.query_limit,
+        const Format format{Measure(measure),  int8,           kernel.narrow_sums,
                             kernel.row_offset, kernel.deepest, rounding};
         if (format.product() || !int8)
           digest = digest * 31 + Problem{kernel, format, dims}.solve(threads);

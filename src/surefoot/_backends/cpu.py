@@ -60,7 +60,7 @@ class CpuStore(HostStore):
     def __init__(
         self, kernel: Any, rows: Array, ids: HostArray | range, measure: Measure, copy: bool
     ) -> None:
-        codes = kernel.query_limit, kernel.row_offset, kernel.deepest
+        codes = kernel.narrow_sums, kernel.row_offset, kernel.deepest
         super().__init__(kernel, rows, ids, measure, copy, *codes)
         self._packed: dict[Precision, tuple[PackedRows, HostArray]] = {}
 

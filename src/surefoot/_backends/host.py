@@ -40,7 +40,7 @@ def choose_kernel(name: str | None = None) -> Any:
 
 def packed_bytes(dims: int, deepest: int = 1) -> dict[Precision, int]:
     """What `pack_rows` makes of a row: codes, a bias, and its share of the tile's factors."""
-    int8 = _native.Format(Measure.SQUARED, True, 127, 0, deepest, 0.0).words(dims)
+    int8 = _native.Format(Measure.SQUARED, True, False, 0, deepest, 0.0).words(dims)
     return {"int8": 4 * int8 + 5, "float32": 4 * dims + 5}
 
 
@@ -69,8 +69,7 @@ class PackedQueries:
 class HostStore:
     """All of a Store but `pack`, `batch` and `shortlist`.
 
-    int8 codes of queries lie in [-query_limit - 1, query_limit]; rows' have `row_offset` added.
-    Both are padded to equal pieces of at most `deepest` words.
+    The last three arguments are those of `Kernel` in csrc/kernel.h. By default codes are plain.
     """
 
     order: HostArray
@@ -83,7 +82,7 @@ class HostStore:
         ids: HostArray | range,
         measure: Measure,
         copy: bool,
-        query_limit: int = 127,
+        narrow_sums: bool = False,
         row_offset: int = 0,
         deepest: int = 1,
     ) -> None:
@@ -93,7 +92,7 @@ class HostStore:
         self.workspace = _ALL
         self._kernel = kernel
         self._ids = np.arange(ids.start, ids.stop) if isinstance(ids, range) else ids
-        self._int8_codes = (query_limit, row_offset, deepest)
+        self._int8_codes = (narrow_sums, row_offset, deepest)
 
     def confine(self, workspace: int) -> None:
         self.workspace = workspace
