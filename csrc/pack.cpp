@@ -137,8 +137,7 @@ void pack_tile(Encoder& encoder, const Matrix& rows, const Frame& frame, const F
 }
 
 // The peak to scale a query by under Kernel::narrow_sums. A row's code is at most 255, so a sum
-// fits if the query's codes of one sign add up to 128 at most. They come to under 126 before
-// rounding.
+// fits if the query's four codes hold at most 128 of one sign. Rounding them can add 2.
 double narrow_peak(const double* values, int64_t padded) {
   double most = 0;
   for (int64_t first = 0; first < padded; first += 8) {

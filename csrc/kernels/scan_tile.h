@@ -174,7 +174,8 @@ SUREFOOT_NOINLINE Hit* scan_queries(const TileJob& job, const int32_t* listed, H
         if constexpr (N > 5) s5.add_two(x, q[5] + word);
       }
     }
-    if (!Scan::kTwoWords || word != words) do {
+    if (!Scan::kTwoWords || word != words) {
+      do {
         const Strip<Isa, Scan> rows{Scan::load(x), Scan::load(x + kLanes),
                                     Scan::load(x + 2 * kLanes), Scan::load(x + 3 * kLanes)};
         s0.add(rows, q[0] + word);
@@ -185,6 +186,7 @@ SUREFOOT_NOINLINE Hit* scan_queries(const TileJob& job, const int32_t* listed, H
         if constexpr (N > 5) s5.add(rows, q[5] + word);
         x += kTileRows;
       } while (++word != words);
+    }
     hits = s0.finish(job, listed[0], lane, hits);
     if constexpr (N > 1) hits = s1.finish(job, listed[1], lane, hits);
     if constexpr (N > 2) hits = s2.finish(job, listed[2], lane, hits);
