@@ -81,11 +81,16 @@ def names_several(wanted: Any) -> bool:
     return isinstance(wanted, list | tuple)
 
 
+def names_in(text: str) -> list[str]:
+    """Devices' names, as the command line and the environment list them."""
+    return [name.strip() for name in text.split(",")]
+
+
 def roster_of(wanted: Any) -> Roster:
     """Every device that is listed must open."""
     if wanted == "all":
         return Roster(None)
-    entries = [name.strip() for name in wanted.split(",")] if isinstance(wanted, str) else wanted
+    entries = names_in(wanted) if isinstance(wanted, str) else wanted
     if not entries:
         raise BadValueError("the list of devices is empty")
     for entry in entries:

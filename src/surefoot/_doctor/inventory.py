@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from surefoot import _settings
 from surefoot._devices import discovery, host, wgpu_gpus
+from surefoot._devices.roster import names_in
 from surefoot._doctor.results import Result, Status
 from surefoot._protocol import DeviceInfo
 
@@ -48,7 +49,7 @@ def automatic() -> Result:
 def resolve(name: str) -> list[DeviceInfo]:
     """The devices that a name stands for; none if it is not there. It opens no GPU."""
     if "," in name:
-        each = [resolve(entry.strip()) for entry in name.split(",")]
+        each = [resolve(entry) for entry in names_in(name)]
         return [device for found in each for device in found] if all(each) else []
     if name == "auto":
         configured = _settings.setting("device")

@@ -21,8 +21,7 @@ _VIEWS = frozenset(
 # The methods that are NumPy's functions of the same names.
 _METHODS = _VIEWS | {
     *("sum", "prod", "max", "min", "mean", "var", "std", "any", "all", "argmax", "argmin"),
-    *("cumsum", "cumprod", "clip", "round", "dot", "take", "repeat", "copy", "trace"),
-    *("diagonal",),
+    *("cumsum", "cumprod", "clip", "round", "dot", "take", "repeat", "copy", "trace", "diagonal"),
 }
 _UNKNOWN = (
     "a step is traced before its arrays have values, so it cannot {}. Choose between values "

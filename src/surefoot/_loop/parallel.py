@@ -17,6 +17,7 @@ import numpy as np
 from surefoot._arrays import HostArray
 from surefoot._devices import discovery, host, selection
 from surefoot._devices.device import Device
+from surefoot._devices.roster import names_in
 from surefoot._errors import (
     BadTypeError,
     BadValueError,
@@ -265,7 +266,7 @@ def _open(wanted: Any) -> list[Device]:
         placement = selection.place(wanted, np.empty((0, 0)), math.inf)
         return list(placement.roster.devices()) if placement.roster else [placement.device]
     if isinstance(wanted, str) and "," in wanted:
-        wanted = [name.strip() for name in wanted.split(",")]
+        wanted = names_in(wanted)
     if isinstance(wanted, str) and wanted == "all":
         wanted = [gpu.name for gpu in discovery.gpus()]
         if not wanted:

@@ -91,6 +91,7 @@ class _Timer:
     """The first so many rows on a device, for as long as this lives."""
 
     def __init__(self, member: Member, source: Source, rows: int) -> None:
+        # A member keeps blocks by their source's identity, so those of a copy go when it does.
         self._member, self._source, self._span = member, replace(source), range(rows)
         started = time.perf_counter()
         member.sweep(self._source, self._span, lambda block: None, bool, True)
