@@ -1,0 +1,49 @@
+"""Running a user's script or module as Python would, for the `python -m surefoot.*` commands."""
+
+import argparse
+import importlib.util
+import os
+import runpy
+import sys
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Program:
+    argv: list[str]
+    """The script's path or the module's name, then its arguments."""
+    is_module: bool
+
+    def run(self) -> None:
+        """Runs it as `__main__`. Its exceptions pass through, `SystemExit` included."""
+        sys.argv = list(self.argv)
+        if self.is_module:
+            runpy.run_module(self.argv[0], run_name="__main__", alter_sys=True)
+            return
+        if not sys.flags.safe_path:  # as Python does for a script
+            sys.path[0] = os.path.dirname(os.path.realpath(self.argv[0]))
+        runpy.run_path(self.argv[0], run_name="__main__")
+
+
+def parse_program(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, Program]:
+    """The options that `parser` already has, and the program named after them.
+
+    Exits with a usage error if the command line names no program, or one that does not exist.
+    """
+    parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+    parser.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="run a module instead of a script"
+    )
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+    args = parser.parse_args()
+    argv = (args.module or []) + args.script
+    if argv[:1] == ["--"]:
+        del argv[0]
+    if not argv:
+        parser.error("name a script, or a module with -m")
+    if not args.module and not os.path.exists(argv[0]):
+        parser.error(f"there is no file {argv[0]}")
+    # Only the outermost package, since finding a module within one would run it.
+    if args.module and not importlib.util.find_spec(argv[0].partition(".")[0]):
+        parser.error(f"there is no module {argv[0]}")
+    return args, Program(argv, bool(args.module))
