@@ -16,6 +16,7 @@ from surefoot._protocols.bounds import choose_normalization, is_certified
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import Request
 from surefoot._util import timing
+from surefoot._util.cache import cache_folder
 
 DATA = np.random.default_rng(0).standard_normal((1500, 8), np.float32)
 QUERIES = np.random.default_rng(1).standard_normal((20, 8), np.float32)
@@ -111,8 +112,8 @@ def test_the_cache_folder_and_its_overrides(monkeypatch, tmp_path):
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
     usual = "Library/Caches" if sys.platform == "darwin" else ".cache"
-    assert speed._cache_folder() == tmp_path / usual / "surefoot"
+    assert cache_folder() == tmp_path / usual / "surefoot"
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
-    assert speed._cache_folder() == tmp_path / "xdg" / "surefoot"
+    assert cache_folder() == tmp_path / "xdg" / "surefoot"
     monkeypatch.setenv("SUREFOOT_CACHE_DIR", str(tmp_path / "own"))
-    assert speed._cache_folder() == tmp_path / "own"
+    assert cache_folder() == tmp_path / "own"

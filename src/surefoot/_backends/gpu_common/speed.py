@@ -6,11 +6,7 @@ Nothing else tells whether a card emulates the int8 dot product. The rates also 
 import contextlib
 import hashlib
 import json
-import os
-from pathlib import Path
 from typing import NamedTuple
-
-import platformdirs
 
 from surefoot._backends.gpu_common import submissions
 from surefoot._backends.gpu_common.plan import MAXIMA_BYTES, RUN_BYTES
@@ -21,6 +17,7 @@ from surefoot._backends.host import TILE_ROWS
 from surefoot._protocols.backend import CompileError
 from surefoot._protocols.bounds import Precision
 from surefoot._protocols.metrics import Measure
+from surefoot._util.cache import cache_folder
 from surefoot._util.files import replacing
 from surefoot._util.timing import best_time
 
@@ -59,7 +56,7 @@ def cached_rates(
     """
     name = f"{api}-{hashlib.sha256(repr((identity, _VERSION)).encode()).hexdigest()[:16]}.json"
     with contextlib.suppress(OSError, RuntimeError, ValueError, TypeError, KeyError):
-        kept = json.loads((_cache_folder() / name).read_bytes())
+        kept = json.loads((cache_folder() / name).read_bytes())
         if all(_PLAUSIBLE[0] < kept[precision] < _PLAUSIBLE[1] for precision in timed):
             return Rates(kept["int8"] if "int8" in timed else 0, kept["float32"])
     rates: dict[Precision, float] = {}
@@ -73,8 +70,8 @@ def cached_rates(
                 raise
     if not uncompiled:
         with contextlib.suppress(OSError, RuntimeError, ValueError):
-            _cache_folder().mkdir(parents=True, exist_ok=True)
-            with replacing(_cache_folder() / name) as file:
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            with replacing(cache_folder() / name) as file:
                 file.write(json.dumps(rates).encode())
     return Rates(rates.get("int8", 0), rates.get("float32", 0), tuple(uncompiled.items()))
 
@@ -104,8 +101,3 @@ def _time_scan(runtime: Runtime, kernels: KernelFactory, precision: Precision) -
     while (best := best_time(scan)) < _LONG_ENOUGH and workgroups < _MOST_WORKGROUPS:
         workgroups *= 4 if best < _LONG_ENOUGH / 4 else 2
     return workgroups * SCAN_THREADS * TILE_ROWS * _WORDS / best
-
-
-def _cache_folder() -> Path:
-    chosen = os.environ.get("SUREFOOT_CACHE_DIR")
-    return Path(chosen or platformdirs.user_cache_dir("surefoot", appauthor=False, opinion=False))
