@@ -12,6 +12,8 @@ _UNARY |= ir.ROUNDINGS | (ir.FUNCTIONS - {"pow", "atan2"})
 _FOR_FLOATS = ir.FUNCTIONS | ir.ROUNDINGS | {"isnan", "isfinite"}
 _FOR_BITS = {op for op in ir.ELEMENTWISE if op.startswith("bitwise_")}
 _FOR_NUMBERS = {"negative", "abs", "subtract", "divide", "fmod"}
+_FOR_NUMBERS |= {"bitwise_left_shift", "bitwise_right_shift"}
+_WORDS = ("int32", "uint32", "float32")
 _DTYPES = [dtype for dtype in ir.DTYPES if dtype != "float64"]
 
 
@@ -29,11 +31,13 @@ def _every_operation(dtype):
     builder = Builder()
     x, y = (builder.source(source, ir.Spec((4, 40), dtype)) for source in ("state", "input"))
     unfit = _FOR_BITS if dtype == "float32" else _FOR_FLOATS
-    unfit = unfit | {"where", "cast"} | (_FOR_NUMBERS if dtype == "bool" else set())
+    unfit = unfit | {"where", "cast", "bitcast"} | (_FOR_NUMBERS if dtype == "bool" else set())
     results = [
         apply(op, x) if op in _UNARY else apply(op, x, y) for op in sorted(ir.ELEMENTWISE - unfit)
     ]
     results += [x.cast(other) for other in _DTYPES]
+    if dtype in _WORDS:
+        results += [x.bitcast(other) for other in _WORDS]
     results += [x.reduce(op, [1]) for op in ir.REDUCTIONS]
     return builder.finish([x], [y], [apply("where", x < y, x, y)], results)
 

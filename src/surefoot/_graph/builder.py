@@ -15,6 +15,7 @@ from surefoot._protocols.ir import (
     FLOATS,
     PREDICATES,
     ROUNDINGS,
+    UNSIGNED,
     VIEWS,
     Graph,
     Node,
@@ -70,6 +71,9 @@ class Value:
     __ge__ = _operator("less_equal", swapped=True)
     __and__ = _operator("bitwise_and")
     __or__ = _operator("bitwise_or")
+    __xor__ = _operator("bitwise_xor")
+    __lshift__ = _operator("bitwise_left_shift")
+    __rshift__ = _operator("bitwise_right_shift")
 
     def __neg__(self) -> "Value":
         return apply("negative", self)
@@ -83,6 +87,15 @@ class Value:
         if self.node.op == "broadcast":
             return self.operands[0].cast(dtype).broadcast(self.shape)
         return self.builder.add("cast", [self], self.shape, dtype)
+
+    def bitcast(self, dtype: str) -> "Value":
+        if np.dtype(dtype).itemsize != np.dtype(self.dtype).itemsize:
+            raise UnsupportedError(f"from {self.dtype} to {dtype}, which differ in width")
+        if dtype not in FLOATS and self.dtype not in FLOATS:
+            return self.cast(dtype)
+        return (
+            self if dtype == self.dtype else self.builder.add("bitcast", [self], self.shape, dtype)
+        )
 
     def reshape(self, shape: Iterable[int]) -> "Value":
         shape = tuple(shape)
@@ -307,7 +320,7 @@ def _simplified(op: str, values: Sequence[Value]) -> Value | None:
     first, last = values[0], values[-1]
     if op in ROUNDINGS and first.dtype not in FLOATS:
         return first
-    if op == "abs" and first.dtype in ("bool", "uint8"):
+    if op == "abs" and first.dtype in UNSIGNED:
         return first
     if op == "where" and (equals(first, 0) or equals(first, 1)):
         return values[1] if equals(first, 1) else last

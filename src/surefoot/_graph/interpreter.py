@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from surefoot._protocols.ir import FLOATS, REDUCTIONS, SOURCES, Graph, Node
+from surefoot._protocols.ir import FLOATS, REDUCTIONS, SOURCES, VIEWS, Graph, Node
 from surefoot._protocols.loop import ArrayLibrary
 from surefoot._util import heartbeat
 from surefoot._util.arrays import Array, HostArray
@@ -19,6 +19,13 @@ _RECORDED_BYTES = 16 << 20
 
 def operation(node: Node, xp: Any) -> Operation:
     """The function from a node's operands to its value."""
+    function = _operation(node, xp)
+    if node.dtype == "uint32" and xp.uint32 == xp.int64 and node.op not in VIEWS:
+        return lambda *operands: function(*operands) & 0xFFFFFFFF
+    return function
+
+
+def _operation(node: Node, xp: Any) -> Operation:
     op, shape, parameters = node.op, node.shape, node.parameters
     dtype = getattr(xp, node.dtype)
     if op in ("sum", "prod"):
@@ -48,6 +55,7 @@ def operation(node: Node, xp: Any) -> Operation:
         "transpose": lambda x: xp.permute_dims(x, parameters),
         "concat": lambda *parts: xp.concat(parts, axis=parameters[0]),
         "cast": lambda x: xp.astype(x, dtype),
+        "bitcast": lambda x: xp.bitcast(x, node.dtype),
         "take": xp.take_rows,
         "scatter_add": xp.add_rows,
     }
@@ -134,8 +142,12 @@ class InterpretedRunner:
                 self._recordings.clear()
                 self._state = self._run(steps, self._state, xs, ys)
                 self.method = f"interpreted in {library.name}"
-            state = [library.download(self._state[i]) for i in self._changing]
-            return state, [library.download(y) for y in ys]
+            graph = self._graph
+            state = [self._download(self._state[i], graph.state[i]) for i in self._changing]
+            return state, list(map(self._download, ys, graph.outputs))
+
+    def _download(self, array: Array, node_id: int) -> HostArray:
+        return self._library.download(array).astype(self._graph.nodes[node_id].dtype, copy=False)
 
     def _stacks(self, node_ids: tuple[int, ...], steps: int) -> list[Array]:
         xp = self._library.xp

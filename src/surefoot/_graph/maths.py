@@ -10,7 +10,7 @@ import numpy as np
 from surefoot._errors import BadValueError
 from surefoot._graph.builder import UnsupportedError, Value, apply, broadcast_shapes, concat, where
 from surefoot._protocols import ir
-from surefoot._protocols.ir import FLOATS, REDUCTIONS
+from surefoot._protocols.ir import FLOATS, REDUCTIONS, UNSIGNED
 
 _MULTIPLIED_POWERS = 16
 # Where erfc's tail starts, and where it has fallen below the smallest float64.
@@ -26,7 +26,7 @@ def isfinite(x: Value) -> Value:
 
 
 def sign(x: Value) -> Value:
-    return where(x > 0, 1, x if x.dtype in ("bool", "uint8") else where(x < 0, -1, x))
+    return where(x > 0, 1, x if x.dtype in UNSIGNED else where(x < 0, -1, x))
 
 
 def truncate(x: Value) -> Value:
@@ -117,7 +117,7 @@ def _cosine_of_arcsine(x: Value) -> Value:
 
 
 ELEMENTWISE: dict[str, Callable[..., Value]] = {
-    **{op: partial(apply, op) for op in ir.ELEMENTWISE - {"cast", "where"}},
+    **{op: partial(apply, op) for op in ir.ELEMENTWISE - {"cast", "bitcast", "where"}},
     "positive": lambda x: x,
     "greater": lambda a, b: a > b,
     "greater_equal": lambda a, b: a >= b,

@@ -31,6 +31,8 @@ _RENAMED = {
     "power": "pow",
     "rint": "round",
     "invert": "bitwise_invert",
+    "left_shift": "bitwise_left_shift",
+    "right_shift": "bitwise_right_shift",
     "arctan": "atan",
     "arctan2": "atan2",
     "arcsin": "asin",

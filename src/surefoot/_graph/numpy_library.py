@@ -17,6 +17,8 @@ class _Namespace:
     pow = np.power
     atan2 = np.arctan2
     bitwise_invert = np.invert
+    bitwise_left_shift = np.left_shift
+    bitwise_right_shift = np.right_shift
     max = np.maximum.reduce
     min = np.minimum.reduce
     sum = np.add.reduce
@@ -34,6 +36,10 @@ class _Namespace:
     @staticmethod
     def astype(x: HostArray, dtype: Any) -> HostArray:
         return x.astype(dtype)
+
+    @staticmethod
+    def bitcast(x: HostArray, dtype: str) -> HostArray:
+        return x.view(dtype)
 
     @staticmethod
     def erf(x: HostArray) -> Any:

@@ -14,7 +14,8 @@ from surefoot._util.arrays import HostArray
 Shape: TypeAlias = tuple[int, ...]
 
 FLOATS = ("float32", "float64")
-DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", *FLOATS)
+DTYPES = ("bool", "uint8", "int8", "int16", "int32", "uint32", "int64", *FLOATS)
+UNSIGNED = ("bool", "uint8", "uint32")
 
 SOURCES = frozenset(("state", "input", "constant"))
 
@@ -30,11 +31,14 @@ PREDICATES = frozenset(("equal", "not_equal", "less", "less_equal", "isnan", "is
 ELEMENTWISE = frozenset(
     {"negative", "abs", "add", "subtract", "multiply", "divide", "fmod", "maximum", "minimum"}
     | {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert", "where", "cast"}
+    | {"bitwise_left_shift", "bitwise_right_shift", "bitcast"}
     | FUNCTIONS
     | ROUNDINGS
     | PREDICATES
 )
-"""Operands broadcast, and share a dtype. Integers divide towards zero; a zero divisor acts as 1."""
+"""Operands broadcast, and share a dtype. Integers divide towards zero; a zero divisor acts as 1.
+A shift by a negative count, or by the width or more, shifts every bit out. A bitcast keeps the bits
+and the width."""
 
 REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 """Each with the operation that it repeats. The parameters are the axes, which are dropped."""

@@ -139,7 +139,8 @@ class ArrayLibrary(Protocol):
     name: str
     has_float64: bool
     xp: Any
-    """The array API's functions that the interpreter uses, and erf, fmod, take_rows, add_rows."""
+    """The array API's functions that the interpreter uses, and erf, fmod, bitcast, take_rows and
+    add_rows. Its uint32 may be int64, which the interpreter then wraps."""
 
     def in_use(self) -> AbstractContextManager[Any]:
         """Surrounds every use of the library's arrays."""

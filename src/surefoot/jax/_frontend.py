@@ -9,7 +9,7 @@ import numpy as np
 from surefoot._graph.builder import Builder, Value
 from surefoot._loop.frontend import Argument, Captured, Frontend, OnLeaves
 from surefoot._util.arrays import HostArray
-from surefoot.jax._primitives import import_jaxpr, is_unsigned
+from surefoot.jax._primitives import import_jaxpr
 
 
 class JaxFrontend(Frontend):
@@ -33,6 +33,4 @@ class JaxFrontend(Frontend):
         self, function: OnLeaves, builder: Builder, arguments: Sequence[Argument]
     ) -> tuple[list[Value], Captured]:
         closed = jax.make_jaxpr(function)(*(argument.example for argument in arguments))
-        if any(map(is_unsigned, closed.jaxpr.outvars)):
-            builder.unsupported("a result of uint32 (cast it to int32)")
         return import_jaxpr(builder, closed, [argument.value for argument in arguments]), Captured()

@@ -31,6 +31,7 @@ _RENAMED = {
     "or": "bitwise_or",
     "xor": "bitwise_xor",
     "not": "bitwise_invert",
+    "shift_left": "bitwise_left_shift",
     "logistic": "sigmoid",
     "is_finite": "isfinite",
     **dict.fromkeys(("copy", "copy_p", "stop_gradient", "name", "sharding_constraint"), "positive"),
@@ -40,8 +41,6 @@ _CALLS = frozenset(
     {"pjit", "jit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
     | {"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"}
 )
-# The gradient of an assignment numbers its elements in uint32. For these, int32 is the same.
-_SIGNLESS = _CALLS | {"add", "eq", "reshape", "broadcast_in_dim", "gather", "scatter", "select_n"}
 
 
 def import_jaxpr(builder: Builder, closed: Any, arguments: Sequence[Value]) -> list[Value]:
@@ -57,8 +56,6 @@ def import_jaxpr(builder: Builder, closed: Any, arguments: Sequence[Value]) -> l
         name, specs = equation.primitive.name, [_spec(each) for each in equation.outvars]
         operands = [read(atom) for atom in equation.invars]
         try:
-            if name not in _SIGNLESS and any(map(is_unsigned, equation.invars)):
-                raise UnsupportedError("of uint32")
             results = _import(builder, name, equation.params, operands, specs)
         except UnsupportedError as error:
             label = f"{name} ({error})" if str(error) else name
@@ -74,12 +71,8 @@ def _spec(variable: Any) -> Spec:
     aval = variable.aval
     dtype = str(getattr(aval, "dtype", "bool"))
     # float0 is the gradient of an integer, which holds nothing.
-    dtype = "bool" if "float0" in dtype else "int32" if dtype == "uint32" else dtype
+    dtype = "bool" if "float0" in dtype else dtype
     return Spec(tuple(getattr(aval, "shape", ())), dtype)
-
-
-def is_unsigned(variable: Any) -> bool:
-    return str(getattr(variable.aval, "dtype", "")) == "uint32"
 
 
 def _constant(builder: Builder, array: Any, variable: Any) -> Value:

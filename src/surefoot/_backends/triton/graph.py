@@ -23,6 +23,7 @@ class _Namespace:
     bitwise_invert = staticmethod(torch.bitwise_not)
     max = staticmethod(torch.amax)
     min = staticmethod(torch.amin)
+    uint32 = torch.int64  # torch's own has almost no operations
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -32,6 +33,12 @@ class _Namespace:
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.zeros(tuple(shape), dtype=dtype, device=self._device)
+
+    @staticmethod
+    def bitcast(x: Tensor, dtype: str) -> Tensor:
+        if dtype == "uint32":
+            return x.view(torch.int32).long()
+        return (x.int() if dtype == "float32" else x).view(getattr(torch, dtype))
 
     @staticmethod
     def flip(x: Tensor, axis: Sequence[int]) -> Tensor:
@@ -80,7 +87,8 @@ class TorchLibrary:
         return self._card.in_use()
 
     def upload(self, array: HostArray) -> Tensor:
-        return torch.from_numpy(np.array(array, order="C")).to(self._card.device)
+        dtype = np.int64 if array.dtype == np.uint32 else array.dtype
+        return torch.from_numpy(np.array(array, dtype, order="C")).to(self._card.device)
 
     def download(self, array: Tensor) -> HostArray:
         return np.asarray(array.to("cpu", copy=True).contiguous().numpy())

@@ -61,7 +61,7 @@ class Record:
 
     def _parts(self, words: HostArray) -> Iterable[HostArray]:
         for offset, (shape, dtype) in zip(self.offsets, self.specs, strict=True):
-            typed = words.view(np.float32) if dtype == "float32" else words
+            typed = words.view(dtype) if dtype in ("float32", "uint32") else words
             yield typed[:, offset : offset + math.prod(shape)]
 
 

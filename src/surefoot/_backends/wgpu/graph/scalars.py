@@ -25,6 +25,14 @@ _COMMON = {
     "bitwise_or": "{0} | {1}",
     "where": "select({2}, {1}, {0})",
 }
+_INTEGER = _COMMON | {
+    "fmod": "select({0} - {0} / {1} * {1}, 0, {1} == 0)",
+    "maximum": "max({0}, {1})",
+    "minimum": "min({0}, {1})",
+    "bitwise_xor": "{0} ^ {1}",
+    "bitwise_invert": "~{0}",
+    "bitwise_left_shift": "select(0, {0} << u32({1}), u32({1}) < 32u)",
+}
 _BUILT_IN = ("sqrt", "floor", "ceil", "round")
 _OWN_UNARY = ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "sigmoid")
 _OWN_BINARY = ("pow", "atan2", "fmod", "maximum", "minimum", "not_equal")
@@ -33,14 +41,9 @@ _TEMPLATES = {
     | {op: op + "({0})" for op in _BUILT_IN}
     | {op: f"real_{op}({{0}})" for op in (*_OWN_UNARY, "isnan", "isfinite")}
     | {op: f"real_{op}({{0}}, {{1}})" for op in _OWN_BINARY},
-    "i32": _COMMON
-    | {
-        "fmod": "select({0} - {0} / {1} * {1}, 0, {1} == 0)",
-        "maximum": "max({0}, {1})",
-        "minimum": "min({0}, {1})",
-        "bitwise_xor": "{0} ^ {1}",
-        "bitwise_invert": "~{0}",
-    },
+    "i32": _INTEGER | {"bitwise_right_shift": "{0} >> min(u32({1}), 31u)"},
+    "u32": _INTEGER
+    | {"negative": "0u - {0}", "bitwise_right_shift": "select(0u, {0} >> {1}, {1} < 32u)"},
     "bool": _COMMON | {"bitwise_xor": "{0} != {1}", "bitwise_invert": "!{0}"},
 }
 # Narrow integers are held in 32 bits, and wrapped after each operation.
@@ -48,13 +51,15 @@ _WRAPS = {"uint8": "({}) & 255", "int8": "(({}) << 24u) >> 24u", "int16": "(({})
 
 
 def scalar_type(dtype: str) -> str:
-    return {"float32": "f32", "bool": "bool", "index": "u32"}.get(dtype, "i32")
+    return {"float32": "f32", "bool": "bool", "index": "u32", "uint32": "u32"}.get(dtype, "i32")
 
 
 def literal(value: Any, dtype: str) -> str:
     """Through a function, as WGSL refuses a constant expression that overflows or is NaN."""
     if dtype == "bool":
         return str(bool(value)).lower()
+    if dtype == "uint32":
+        return f"natural({value:#x}u)"
     if dtype != "float32":
         if not -(1 << 31) <= value < 1 << 31:
             raise BadValueError(f"wgpu holds integers in 32 bits, and the step uses {value}")
@@ -115,6 +120,8 @@ def expression(let: Let, addresses: Mapping[Slot, Address]) -> str:
             return f"min(max({x}, {detail[0]}u) - {detail[0]}u, {detail[1] - 1}u)"
         case "lookup":
             return f"min(u32({x}), {detail}u)"
+        case "bitcast":
+            return f"bitcast<{scalar_type(let.dtype)}>({x})"
         case "cast" if let.dtype == "bool":
             return arithmetic("not_equal", detail, x, literal(0, detail))
         case "cast":

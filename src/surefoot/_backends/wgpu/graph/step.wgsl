@@ -33,6 +33,10 @@ fn whole(bits: u32) -> i32 {
     return bitcast<i32>(bits);
 }
 
+fn natural(bits: u32) -> u32 {
+    return bits;
+}
+
 fn real(bits: u32) -> f32 {
     return bitcast<f32>(bits);
 }
