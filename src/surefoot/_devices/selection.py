@@ -1,6 +1,7 @@
 """Parses `device=`, and makes the set of devices that it stands for."""
 
 import contextlib
+import math
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -74,8 +75,18 @@ def check_names(wanted: Wanted) -> None:
             )
 
 
-def select(wanted: Wanted | Device, data: Array = None, all_has_cpu: bool = True) -> DeviceSet:
-    """The devices for a job on `data`. Every one that is named must open."""
+def select(
+    wanted: Wanted | Device,
+    data: Array = None,
+    all_has_cpu: bool = True,
+    work: float = math.inf,
+    loops: bool = False,
+) -> DeviceSet:
+    """The devices for a job on `data`. Every one that is named must open.
+
+    work: about how many multiply-adds it is, by which "gpu" chooses a backend.
+    loops: whether it is a loop, which not every backend runs.
+    """
     settings.check_environment()
     selection = configured(wanted)
     if selection == "auto":
