@@ -53,6 +53,11 @@ def gpu_drivers() -> list[Driver]:
     return [driver for driver in drivers() if not driver.on_host]
 
 
+def keep_only(backend: str) -> None:
+    """For benchmarks: go on as if no other GPU backend were installed."""
+    DRIVERS[:] = [driver for driver in DRIVERS if driver.on_host or driver.name == backend]
+
+
 def driver_of(info: DeviceInfo | CardKey) -> Driver:
     return next(driver for driver in DRIVERS if driver.name == info.backend)
 
