@@ -36,6 +36,43 @@ def test_containers(wrap):
     assert_identical(sf.knn(wrap(ROWS), wrap(ROWS[:9]), 4), nearest(ROWS, ROWS[:9], 4))
 
 
+def _library(name):
+    return pytest.importorskip(name)
+
+
+def _arrow_lists(rows, size=-1):
+    pa = _library("pyarrow")
+    return pa.array(rows.tolist(), pa.list_(pa.float32(), size))
+
+
+VECTOR_COLUMNS = {
+    "pandas arrays": lambda rows: pd.Series(list(rows), index=range(len(rows), 0, -1)),
+    "pandas lists": lambda rows: pd.Series(rows.tolist()),
+    "pandas batches of one": lambda rows: pd.Series(list(rows[:, None])),
+    "pandas tensors": lambda rows: pd.Series(list(_library("torch").tensor(rows))),
+    "pandas table": lambda rows: pd.DataFrame({"embedding": list(rows)}),
+    "pandas on Arrow": lambda rows: pd.Series(pd.arrays.ArrowExtensionArray(_arrow_lists(rows))),
+    "Arrow list": _arrow_lists,
+    "Arrow slice": lambda rows: _arrow_lists(np.vstack([rows[-2:], rows]), 6)[2:],
+    "Arrow chunks": lambda rows: _library("pyarrow").chunked_array(
+        [_arrow_lists(rows[:3]), _arrow_lists(rows[3:])]
+    ),
+    "Arrow table": lambda rows: _library("pyarrow").table({"v": _arrow_lists(rows)}),
+    "Arrow tensor": lambda rows: _library("pyarrow").FixedShapeTensorArray.from_numpy_ndarray(rows),
+    "polars list": lambda rows: _library("polars").Series(rows.tolist()),
+    "polars array": lambda rows: _library("polars").Series(rows),
+    "polars table": lambda rows: _library("polars").DataFrame({"v": rows}),
+}
+
+
+@pytest.mark.parametrize("kind", VECTOR_COLUMNS)
+def test_a_column_of_vectors(kind):
+    column = VECTOR_COLUMNS[kind]
+    index = sf.Index(column(ROWS[:300]), device="cpu")
+    index.add(column(ROWS[300:]))
+    assert_identical(index.search(column(ROWS[:9]), 4), nearest(ROWS, ROWS[:9], 4))
+
+
 def test_a_copy_guards_against_later_edits(rig):
     data = ROWS.copy()
     index = rig.index(data)

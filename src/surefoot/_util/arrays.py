@@ -4,6 +4,7 @@ An array is a NumPy array, a torch tensor, or a `DeviceArray`: any other backend
 last can only be indexed and downloaded, so whatever else is asked of one is done on the host.
 """
 
+import contextlib
 import functools
 import mmap
 import sys
@@ -172,6 +173,19 @@ def is_mapped(array: Array) -> bool:
 def is_file_map(array: Array) -> bool:
     """Whether the array is a view of a file's `numpy.memmap`."""
     return is_mapped(array) and any(isinstance(base, np.memmap) for base in _bases(array))
+
+
+def release_pages(array: Array) -> None:
+    """Unmap the pages of a read-only memory map, which count as resident once they were read.
+
+    They stay in the system's cache, and come back when they are next read.
+    """
+    if on_host(array) and hasattr(mmap, "MADV_DONTNEED"):
+        *_, owner = _bases(array)
+        # A writable map may be copy-on-write, and would lose its changes.
+        if type(owner) is mmap.mmap and memoryview(owner).readonly:
+            with contextlib.suppress(OSError):  # locked pages stay
+                owner.madvise(mmap.MADV_DONTNEED)
 
 
 class _Pin:

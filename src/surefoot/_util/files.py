@@ -6,6 +6,7 @@ import os
 import shutil
 import stat
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Iterator
@@ -29,6 +30,12 @@ def path_name(path: Path) -> str:
         return os.fsdecode(path)
     except TypeError:
         raise BadTypeError(f"path must be a file's name, not {type(path).__name__}") from None
+
+
+def spill_folder() -> str:
+    """Where to keep what is too large for memory. /tmp is often held in memory itself."""
+    on_disk = "/var/tmp" if os.access("/var/tmp", os.W_OK) else tempfile.gettempdir()
+    return os.environ.get("TMPDIR") or on_disk
 
 
 @contextmanager

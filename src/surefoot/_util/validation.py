@@ -2,8 +2,10 @@
 
 import contextlib
 import math
+import numbers
 import operator
 import sys
+from array import array as python_array
 from collections.abc import Callable
 from typing import Any
 
@@ -88,7 +90,7 @@ def _as_numpy(value: Any, name: str) -> HostArray:
     except ValueError as error:
         raise BadValueError(f"{name} is not a rectangular array: {error}") from None
     if array.dtype.kind == "O":
-        array = _from_objects(array, name)
+        array = _from_vectors(array, name) if _holds_vectors(array) else _from_objects(array, name)
     if array.dtype.name.startswith(("bfloat16", "float8")):
         return array.astype(np.float32)
     if array.dtype.kind not in "fiub":
@@ -98,6 +100,47 @@ def _as_numpy(value: Any, name: str) -> HostArray:
         with np.errstate(all="ignore"):  # an overflow is refused later, with its row
             return array.astype(np.float64)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _is_vector(item: Any) -> bool:
+    return isinstance(item, list | tuple | python_array) or getattr(item, "ndim", 0) > 0
+
+
+def _holds_vectors(objects: HostArray) -> bool:
+    """Whether its items are vectors, as in a pandas, polars or Arrow column of lists."""
+    filled = (item for item in objects.flat if _is_vector(item) or not _is_missing(item))
+    if objects.ndim == 2 and objects.shape[1] > 1:
+        return any(map(_is_vector, objects[:1].flat))
+    return objects.ndim in (1, 2) and _is_vector(next(filled, None))
+
+
+def _is_missing(item: Any) -> bool:
+    return item is None or type(item).__name__ == "NAType" or (type(item) is float and item != item)
+
+
+def _from_vectors(objects: HostArray, name: str) -> HostArray:
+    if objects.size > len(objects):
+        column = next(at for at, item in enumerate(objects[0]) if _is_vector(item))
+        raise BadTypeError(
+            f"{name} is a table with whole vectors in column {column} (counting from 0); pass "
+            'that column alone, as in table["embedding"]'
+        )
+    rows: list[HostArray] = []
+    for row, item in enumerate(objects.flat):
+        if not _is_vector(item):
+            held = "is missing" if _is_missing(item) else f"is a {type(item).__name__}"
+            raise BadValueError(f"row {row} of {name} {held}, but other rows are vectors")
+        plain = type(item) is np.ndarray and item.dtype.kind in "fiub"
+        vector = item if plain else to_host(as_array(item, f"row {row} of {name}"))
+        if vector.ndim == 2 and len(vector) == 1:  # as a model returns for a batch of one
+            vector = vector[0]
+        if rows and vector.shape != rows[0].shape:
+            raise BadValueError(
+                f"{name} is not a rectangular array: row {row} has shape {vector.shape}, but row 0 "
+                f"has {rows[0].shape}"
+            )
+        rows.append(vector)
+    return np.array(rows)
 
 
 def _from_objects(array: HostArray, name: str) -> HostArray:
@@ -133,6 +176,18 @@ def as_integer(value: Any, name: str) -> int:
     except TypeError:
         pass
     raise BadTypeError(f"{name} must be an integer, not {value!r}")
+
+
+def as_float(value: Any, name: str, kind: str = "a number") -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise BadTypeError(f"{name} must be {kind}, not {value!r}")
+    try:
+        return float(value)
+    except OverflowError:  # Its digits are not shown, as Python may refuse to write so many.
+        raise BadValueError(
+            f"{name} is beyond float64's range, which ends at {sys.float_info.max:.3g}; "
+            "math.inf means no limit"
+        ) from None
 
 
 def holds_float64(matrix: Array) -> bool:
