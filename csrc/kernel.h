@@ -86,6 +86,9 @@ struct Kernel {
   // The exact formula, for one query and `count` consecutive padded rows.
   void (*keys)(Measure, const double* query, const double* rows, int count, int64_t padded,
                double* out);
+  // The same, for padded rows that lie anywhere.
+  void (*scattered_keys)(Measure, const double* query, const double* const* rows, int count,
+                         int64_t padded, double* out);
   // row = (row - centre) * scale.
   Extent (*centre)(double* row, const double* centre, double scale, int64_t padded);
   // These two write the codes and leave the rounding residual in `row`.

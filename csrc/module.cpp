@@ -178,7 +178,7 @@ void bind_pack_rows(const Kernel& kernel, nb::handle rows, const Format& format,
   const Matrix matrix = borrowed.matrix();
   const Normalization normalization{sized(centre, matrix.padded()), scale, grid};
   const PackedRows out = packed_rows(order, codes, bias, tiles);
-  require(out.count == matrix.rows && out.words == format.words(matrix.dims), "wrong packed shape");
+  require(out.count <= matrix.rows && out.words == format.words(matrix.dims), "wrong packed shape");
   released(threads,
            [&](Team& team) { pack_rows(kernel, matrix, normalization, format, out, team); });
 }
@@ -259,6 +259,25 @@ nb::tuple bind_compare_all(const Kernel& kernel, nb::handle rows, Array<const in
     return compare_all(kernel, stored, q, chosen ? chosen->data() : nullptr,
                        chosen ? int64_t(chosen->size()) : x.rows, {k, limit}, team);
   }));
+}
+
+bool bind_pair_keys(const Kernel& kernel, nb::handle rows, int measure, nb::handle queries,
+                    Array<const int64_t> offsets, Array<int64_t> listed_rows, Array<double> keys,
+                    bool sort, int threads) {
+  const Borrowed borrowed_rows(rows), borrowed_queries(queries);
+  const Matrix x = borrowed_rows.matrix(), q = borrowed_queries.matrix();
+  require(x.dims == q.dims, "wrong shape");
+  const int64_t count = int64_t(listed_rows.size());
+  const Pairs pairs{sized(offsets, q.rows + 1), listed_rows.data(), sized(keys, count)};
+  require(pairs.offsets[0] == 0 && pairs.offsets[q.rows] == count &&
+              std::is_sorted(pairs.offsets, pairs.offsets + q.rows + 1),
+          "the offsets must rise from 0 to the number of pairs");
+  require(std::all_of(pairs.rows, pairs.rows + count,
+                      [&](int64_t row) { return uint64_t(row) < uint64_t(x.rows); }),
+          "a pair names a row that does not exist");
+  return released(threads, [&](Team& team) {
+    return pair_keys(kernel, x, Measure(measure), q, pairs, sort, team);
+  });
 }
 
 // A whole search in one call, for sizes at which Python's own steps would be most of the time.
@@ -345,7 +364,8 @@ NB_MODULE(_native, module) {
       .def("pack_queries", bind_pack_queries)
       .def("shortlist", bind_shortlist)
       .def("rerank", bind_rerank)
-      .def("compare_all", bind_compare_all);
+      .def("compare_all", bind_compare_all)
+      .def("pair_keys", bind_pair_keys);
   nb::class_<Shortcut>(module, "Shortcut")
       .def(
           nb::init<const Kernel&, nb::handle, Array<const int64_t>, int, int64_t, double, double>())

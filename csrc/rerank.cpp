@@ -1,7 +1,9 @@
 #include "rerank.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
+#include <memory>
 #include <numeric>
 
 #include "prefetch.h"
@@ -16,6 +18,10 @@ constexpr double kZeroVectorKey = 2;  // cosine distance 1
 constexpr int64_t kValuesPerTask = 1 << 16;
 // compare_all keeps a block of rows in the first-level cache, and of queries in the second.
 constexpr int64_t kRowBlockValues = 2048, kQueryBlockValues = 1 << 15;
+// pair_keys widens every row beforehand only up to this many values, which fit in a cache.
+constexpr int64_t kMostWidenedValues = 1 << 20;
+// Its tasks are longer, as it follows another library's search, whose threads still spin.
+constexpr int64_t kValuesPerPairTask = 1 << 20;
 
 struct Neighbour {
   double key;
@@ -90,6 +96,59 @@ Ranked collect(std::vector<Best>& best, int64_t m, Team& team) {
     best[i].release();
   }
   return out;
+}
+
+// A matrix's rows as the formula reads them. They are widened at each use, unless they already
+// have that form, or are used so often that widening them all once is quicker.
+class WidenedRows {
+ public:
+  WidenedRows(const Kernel& kernel, const Matrix& matrix, bool unit, int64_t uses)
+      : kernel_(kernel), matrix_(matrix), unit_(unit) {
+    const int64_t padded = matrix.padded();
+    if (!unit && matrix.element == Element::kF64 && matrix.dim_stride == 8 &&
+        matrix.dims == padded && (uintptr_t(matrix.data) | uintptr_t(matrix.row_stride)) % 8 == 0) {
+      ready_ = reinterpret_cast<const double*>(matrix.data);
+      stride_ = matrix.row_stride / 8;
+    } else if (uses >= 2 * matrix.rows && matrix.rows * padded <= kMostWidenedValues) {
+      values_.reset(new double[matrix.rows * padded]);
+      zero_.resize(matrix.rows);
+      for (int64_t i = 0; i < matrix.rows; ++i) zero_[i] = !load(i, &values_[i * padded]);
+      ready_ = values_.get();
+      stride_ = padded;
+    }
+  }
+
+  // Null for a row that has no direction, if the rows are to have length 1.
+  const double* at(int64_t row, double* scratch) const {
+    if (!ready_) return load(row, scratch) ? scratch : nullptr;
+    return unit_ && zero_[row] ? nullptr : ready_ + row * stride_;
+  }
+
+ private:
+  // A row whose length overflows is divided down to zeros.
+  bool load(int64_t row, double* out) const {
+    return kernel_.load(matrix_, row, unit_, out) &&
+           (!unit_ || std::any_of(out, out + matrix_.dims, [](double x) { return x != 0; }));
+  }
+
+  const Kernel& kernel_;
+  const Matrix& matrix_;
+  const bool unit_;
+  std::unique_ptr<double[]> values_;
+  std::vector<char> zero_;
+  const double* ready_ = nullptr;
+  int64_t stride_ = 0;
+};
+
+void sort_by_key(double* keys, int64_t* rows, int64_t count, std::vector<Neighbour>& scratch) {
+  scratch.resize(count);
+  for (int64_t i = 0; i < count; ++i) scratch[i] = {keys[i], rows[i]};
+  std::stable_sort(scratch.begin(), scratch.end(),
+                   [](const Neighbour& a, const Neighbour& b) { return a.key < b.key; });
+  for (int64_t i = 0; i < count; ++i) {
+    keys[i] = scratch[i].key;
+    rows[i] = scratch[i].id;
+  }
 }
 
 }  // namespace
@@ -189,6 +248,56 @@ Ranked compare_all(const Kernel& kernel, const Stored& stored, const Matrix& que
     }
   });
   return collect(best, m, team);
+}
+
+bool pair_keys(const Kernel& kernel, const Matrix& rows, Measure measure, const Matrix& queries,
+               const Pairs& pairs, bool sort, Team& team) {
+  constexpr int kMostRows = 16;
+  const int64_t m = queries.rows, padded = queries.padded(), count = pairs.offsets[m];
+  const int64_t block = std::clamp<int64_t>(kRowBlockValues / padded, 2, kMostRows);
+  const bool unit = measure == Measure::kChord, cached = rows.rows * padded <= kValuesPerTask;
+  const WidenedRows wide_rows(kernel, rows, unit, count), wide_queries(kernel, queries, unit, 0);
+  const int64_t tasks = std::min(m, ceil_div(count * padded, kValuesPerPairTask));
+  std::atomic<bool> all_finite{true};
+  team.run(tasks, [&](int64_t task) {
+    std::vector<double> query_values(padded), row_values(block * padded);
+    std::vector<Neighbour> scratch;
+    const double* addresses[kMostRows];
+    const int64_t last = part_start(m, tasks, task + 1);
+    for (int64_t i = part_start(m, tasks, task); i < last; ++i) {
+      const int64_t listed = pairs.offsets[i + 1] - pairs.offsets[i];
+      if (!listed) continue;
+      if (listed * padded > kValuesPerTask && team.stopped()) return;
+      int64_t* const ids = pairs.rows + pairs.offsets[i];
+      double* const keys = pairs.keys + pairs.offsets[i];
+      const double* query = wide_queries.at(i, query_values.data());
+      if (!query) std::fill_n(keys, listed, kZeroVectorKey);
+      for (int64_t at = 0; query && at < listed; at += block) {
+        const int here = int(std::min(block, listed - at));
+        for (int j = 0; j < here && !cached; ++j) prefetch_row(rows, ids[at + j]);
+        unsigned zeros = 0;
+        for (int j = 0; j < here; ++j) {
+          const double* row = wide_rows.at(ids[at + j], &row_values[j * padded]);
+          addresses[j] = row ? row : query;
+          zeros |= unsigned(!row) << j;
+        }
+        kernel.scattered_keys(measure, query, addresses, here, padded, keys + at);
+        for (int j = 0; zeros >> j; ++j) {
+          if (zeros >> j & 1) keys[at + j] = kZeroVectorKey;
+        }
+      }
+      // NaN fails each comparison, so keys that pass are finite if the two at the ends are.
+      bool sorted = true;
+      for (int64_t j = 1; j < listed; ++j) sorted &= keys[j - 1] <= keys[j];
+      if (sorted && std::isfinite(keys[0]) && std::isfinite(keys[listed - 1])) continue;
+      if (!std::all_of(keys, keys + listed, [](double key) { return std::isfinite(key); })) {
+        all_finite = false;
+      } else if (sort) {
+        sort_by_key(keys, ids, listed, scratch);
+      }
+    }
+  });
+  return all_finite;
 }
 
 }  // namespace surefoot

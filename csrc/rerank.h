@@ -42,4 +42,16 @@ Ranked rerank(const Kernel&, const Stored&, const Matrix& queries, const Listed&
 Ranked compare_all(const Kernel&, const Stored&, const Matrix& queries, const int64_t* rows,
                    int64_t count, Wanted, Team&);
 
+// Query i is paired with rows[offsets[i]] ... rows[offsets[i + 1] - 1].
+struct Pairs {
+  const int64_t* offsets;
+  int64_t* rows;
+  double* keys;  // out, one for each entry of `rows`
+};
+
+// Writes each pair's key. With `sort`, each query's rows and keys are then put in order of key,
+// ties staying as listed. Returns whether all keys are finite; a query with others is not sorted.
+bool pair_keys(const Kernel&, const Matrix& rows, Measure, const Matrix& queries, const Pairs&,
+               bool sort, Team&);
+
 }  // namespace surefoot

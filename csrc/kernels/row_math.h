@@ -89,20 +89,29 @@ struct Partials {
   }
 };
 
+// Adds the next kPartials terms.
+template <Measure M>
+inline void add_terms(Partials& s, const double* query, const double* row) {
+  for (int v = 0; v < Partials::kVectors; ++v) {
+    const Doubles q = read(query + v * kDoubles), x = read(row + v * kDoubles);
+    if constexpr (M == Measure::kProduct) s.part[v] += q * x;
+    if constexpr (M == Measure::kSquared) s.part[v] += (q - x) * (q - x);
+    if constexpr (M == Measure::kManhattan) s.part[v] += larger(q - x, x - q);
+    if constexpr (M == Measure::kChebyshev) s.part[v] = larger(larger(q - x, x - q), s.part[v]);
+  }
+}
+
+template <Measure M>
+inline double key_of(const Partials& s) {
+  if constexpr (M == Measure::kChebyshev) return s.highest();
+  return M == Measure::kProduct ? 0.0 - s.sum() : s.sum();
+}
+
 template <Measure M>
 inline double key(const double* query, const double* row, int64_t padded) {
   Partials s;
-  for (int64_t j = 0; j < padded; j += kPartials) {
-    for (int v = 0; v < Partials::kVectors; ++v) {
-      const Doubles q = read(query + j + v * kDoubles), x = read(row + j + v * kDoubles);
-      if constexpr (M == Measure::kProduct) s.part[v] += q * x;
-      if constexpr (M == Measure::kSquared) s.part[v] += (q - x) * (q - x);
-      if constexpr (M == Measure::kManhattan) s.part[v] += larger(q - x, x - q);
-      if constexpr (M == Measure::kChebyshev) s.part[v] = larger(larger(q - x, x - q), s.part[v]);
-    }
-  }
-  if constexpr (M == Measure::kChebyshev) return s.highest();
-  return M == Measure::kProduct ? 0.0 - s.sum() : s.sum();
+  for (int64_t j = 0; j < padded; j += kPartials) add_terms<M>(s, query + j, row + j);
+  return key_of<M>(s);
 }
 
 template <Measure M>
@@ -110,8 +119,24 @@ void keys_of(const double* query, const double* rows, int count, int64_t padded,
   for (int i = 0; i < count; ++i) out[i] = key<M>(query, rows + i * padded, padded);
 }
 
-void keys(Measure measure, const double* query, const double* rows, int count, int64_t padded,
-          double* out) {
+// Two rows at a time, so that one's loads and additions run while the other's are awaited.
+template <Measure M>
+void keys_of(const double* query, const double* const* rows, int count, int64_t padded,
+             double* out) {
+  for (int i = 0; i + 1 < count; i += 2) {
+    Partials first, second;
+    for (int64_t j = 0; j < padded; j += kPartials) {
+      add_terms<M>(first, query + j, rows[i] + j);
+      add_terms<M>(second, query + j, rows[i + 1] + j);
+    }
+    out[i] = key_of<M>(first);
+    out[i + 1] = key_of<M>(second);
+  }
+  if (count % 2) out[count - 1] = key<M>(query, rows[count - 1], padded);
+}
+
+template <class Rows>
+void keys(Measure measure, const double* query, Rows rows, int count, int64_t padded, double* out) {
   switch (measure) {
     case Measure::kSquared:
     case Measure::kChord:

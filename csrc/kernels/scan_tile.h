@@ -291,7 +291,8 @@ constexpr Kernel make_kernel(const char* name, ScanTile int8 = scan_tile<Isa, In
           scan_tile<Isa, Manhattan<Isa>>,
           scan_tile<Isa, Chebyshev<Isa>>,
           load,
-          keys,
+          keys<const double*>,
+          keys<const double* const*>,
           centre,
           round_int8,
           round_float};

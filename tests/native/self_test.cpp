@@ -88,6 +88,16 @@ struct Problem {
       for (int64_t i = 0; i < kQueries; ++i)
         check(ranked.lowest[i] >= terms[i], kernel, "an upper bound");
     }
+    std::vector<int64_t> offsets(kQueries + 1), backwards = direct.ids;
+    std::vector<double> keys(backwards.size());
+    for (int64_t i = 0; i < kQueries; ++i) {
+      offsets[i + 1] = offsets[i] + kNeighbours;
+      std::reverse(backwards.begin() + offsets[i], backwards.begin() + offsets[i + 1]);
+    }
+    const Pairs pairs{offsets.data(), backwards.data(), keys.data()};
+    check(pair_keys(kernel, rows, format.measure, queries, pairs, true, team), kernel,
+          "finite keys");
+    check(keys == direct.keys, kernel, "the keys of listed pairs");
     uint64_t digest = 0;
     for (size_t i = 0; i < direct.keys.size(); ++i) {
       uint64_t bits;

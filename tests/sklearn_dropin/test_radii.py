@@ -63,6 +63,18 @@ def test_only_the_large_call_moves(monkeypatch, convert):
     assert (summary().served, summary().declined) == ({"cpu": 1}, {_costs.SMALL: 30})
 
 
+@pytest.mark.parametrize("dtype", [">f8", np.longdouble, np.int64, bool])
+@pytest.mark.parametrize("count", [1, 40])
+def test_distances_are_the_formulas_for_any_type_of_array(dtype, count):
+    rows = (sample("euclidean", float, 20, 60) // 15 - 1).astype(dtype)
+    with patch():
+        distances, ids = NearestNeighbors().fit(rows).kneighbors(rows[:count])
+    assert not summary().served
+    assert np.array_equal(distances, sf.knn(rows, rows[:count], 5).distances)
+    gaps = rows[ids].astype(float) - rows[:count, None].astype(float)
+    assert np.array_equal(distances, np.linalg.norm(gaps, axis=2))
+
+
 def test_looking_farther_lets_no_farther_row_in():
     rows = np.array([[0.0], [1.0], [np.nextafter(1, 2)]])
     with patch():

@@ -3,6 +3,7 @@
 Each asks a router whether the engine takes the call, and otherwise runs scikit-learn's `original`.
 """
 
+import math
 from collections.abc import Callable
 from contextvars import ContextVar
 from itertools import pairwise
@@ -78,7 +79,8 @@ def radius_neighbors(
         def theirs(radius: Any, return_distance: bool) -> Any:
             return _fall_back(original, estimator, X, radius, return_distance, sort_results)
 
-        if invalid or taken or not router.needs_adjusting(estimator, X):
+        everything = plain and radius == math.inf  # as OPTICS asks, for each row
+        if invalid or taken or everything or not router.needs_adjusting(estimator, X):
             return theirs(radius, return_distance)
         options = return_distance, sort_results
         return _rounding.radius_neighbors(theirs, estimator, X, radius, *options)

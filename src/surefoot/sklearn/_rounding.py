@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from surefoot._protocols.metrics import METRICS, Measure, Metric, exact_keys, sphere_points, widen
+from surefoot._devices.host_formula import pair_keys
+from surefoot._protocols.metrics import METRICS, Measure, Metric, sphere_points
 from surefoot._util.arrays import HostArray
 from surefoot.sklearn import _trees
 from surefoot.sklearn._search import METRIC_NAMES
 
-_VALUES_AT_ONCE = 1 << 16
+_FLOATS = frozenset(map(np.dtype, "efd"))
 _EPS32, _EPS64 = 2.0**-23, 2.0**-52
 # The formula adds so many terms from left to right, as scikit-learn's trees do.
 _SAME_SUM_DIMS = 3
@@ -29,13 +30,14 @@ def kneighbors(estimator: Any, X: Any, distances: HostArray, ids: HostArray) -> 
     """scikit-learn's answer, with the formula's distances."""
     if _sums_as_the_formula(estimator) and _SQUARES_ARE_ROUNDED:
         return distances, ids
-    owners = np.arange(len(ids)).repeat(ids.shape[1])
-    exact = _exact(estimator, _queries(estimator, X), owners, ids.ravel()).reshape(ids.shape)
-    distances = np.where(np.isfinite(exact), exact, distances)
-    if (distances[:, 1:] < distances[:, :-1]).any():
-        order = np.argsort(distances, axis=1, kind="stable")
-        return np.take_along_axis(distances, order, 1), np.take_along_axis(ids, order, 1)
-    return distances, ids
+    offsets = np.arange(0, ids.size + 1, ids.shape[1], np.int64)
+    queries = _queries(estimator, X)
+    exact, ordered, finite = _exact(estimator, queries, offsets, ids, sort=True)
+    if finite:
+        return exact, ordered
+    overflowed = ~np.isfinite(exact).all(axis=1)
+    exact[overflowed] = distances[overflowed]
+    return exact, ordered
 
 
 def radius_neighbors(
@@ -51,27 +53,58 @@ def radius_neighbors(
         # This is DBSCAN on a map. It finds what it would unpatched, without the cost of distances.
         return search(radius, return_distance)
     try:
-        radii = np.asarray(estimator.radius if radius is None else radius, np.float64)
+        radii = _as_radii(estimator.radius if radius is None else radius)
         queries = _queries(estimator, X)
-        valid = radii.shape in ((), (len(queries),)) and 0 <= radii.min() < math.inf
+        each = isinstance(radii, np.ndarray)
+        least = radii.min() if each else radii
+        valid = 0 <= least < math.inf and (not each or radii.shape == (len(queries),))
         wider = _widened(estimator, queries, radii) if valid else None
     except (TypeError, ValueError):  # scikit-learn raises its own error.
         wider = None
     if wider is None:
         return search(radius, return_distance)
 
-    distances, ids = search(wider if radii.ndim else float(wider), True)
-    owners = np.arange(len(ids)).repeat(np.fromiter(map(len, ids), np.intp, len(ids)))
-    beyond = np.concatenate(distances) > (radii[owners] if radii.ndim else radii)
-    for i in np.unique(owners[beyond]) if beyond.any() else ():
-        found, limit = distances[i].astype(np.float64), radii[i] if radii.ndim else radii
-        doubtful = ids[i][found > limit]
-        found[found > limit] = _exact(estimator, queries, np.full(len(doubtful), i), doubtful)
-        kept = np.flatnonzero(found <= limit)
-        if sort_results:
-            kept = kept[np.argsort(found[kept], kind="stable")]
-        distances[i], ids[i] = found[kept].astype(distances[i].dtype), ids[i][kept]
+    distances, ids = search(wider if each else float(wider), True)
+    # For many short arrays, this takes a third of the time of np.concatenate.
+    found = np.frombuffer(b"".join(distances.tolist()), distances[0].dtype)
+    # Seldom does a row lie between the two radii.
+    if len(found) and (each or float(found.max()) > radii):
+        radii = np.broadcast_to(radii, len(ids))
+        _drop_beyond(estimator, queries, radii, distances, ids, sort_results)
     return (distances, ids) if return_distance else ids
+
+
+def _drop_beyond(
+    estimator: Any,
+    queries: HostArray,
+    radii: HostArray,
+    distances: HostArray,
+    ids: HostArray,
+    sort_results: bool,
+) -> None:
+    """Drop the rows that both scikit-learn and the formula put beyond the radius, in place."""
+    counts = np.fromiter(map(len, ids), np.intp, len(ids))
+    offsets = np.append(0, counts.cumsum())
+    found = np.concatenate(distances, dtype=np.float64)
+    doubtful = np.flatnonzero(found > radii.repeat(counts))
+    if not len(doubtful):
+        return
+    starts = np.searchsorted(doubtful, offsets).astype(np.int64, copy=False)
+    found[doubtful] = _exact(estimator, queries, starts, np.concatenate(ids)[doubtful])[0]
+    for i in np.flatnonzero(np.diff(starts)):
+        own = found[offsets[i] : offsets[i + 1]]
+        kept = np.flatnonzero(own <= radii[i])
+        if sort_results:
+            kept = kept[np.argsort(own[kept], kind="stable")]
+        distances[i], ids[i] = own[kept].astype(distances[i].dtype), ids[i][kept]
+
+
+def _as_radii(radius: Any) -> Any:
+    """One float, whose arithmetic is quicker than an array's, or an array with several."""
+    if isinstance(radius, float):
+        return radius
+    radii = np.asarray(radius, np.float64)
+    return radii if radii.ndim else float(radii)
 
 
 def _metric(estimator: Any) -> Metric:
@@ -88,25 +121,30 @@ def _queries(estimator: Any, X: Any) -> HostArray:
     queries = np.asarray(estimator._fit_X if X is None else X)
     if queries.ndim != 2 or queries.dtype.kind == "c":
         raise ValueError("the queries are not a real matrix")
-    return queries if queries.dtype.kind == "f" else queries.astype(np.float64)
+    return queries if queries.dtype in _FLOATS else queries.astype(np.float64)
 
 
-def _exact(estimator: Any, queries: HostArray, owners: HostArray, ids: HostArray) -> HostArray:
-    """The formula's distance from each query in `owners` to the row in `ids`."""
+def _exact(
+    estimator: Any, queries: HostArray, offsets: HostArray, ids: HostArray, sort: bool = False
+) -> tuple[HostArray, HostArray, bool]:
+    """The formula's distances to the rows in `ids`, those rows, and whether all are finite.
+
+    `offsets` and `sort` are as for `pair_keys`, so `ids` may be reordered.
+    """
     metric, rows = _metric(estimator), np.asarray(estimator._fit_X)
-    keys, step = np.empty(len(ids)), max(1, _VALUES_AT_ONCE // rows.shape[1])
-    with np.errstate(all="ignore"):
-        for start in range(0, len(ids), step):
-            some = slice(start, start + step)
-            a, b = (
-                sphere_points(side) if metric.on_sphere else widen(side, metric.measure)
-                for side in (queries[owners[some]], rows[ids[some]])
-            )
-            keys[some] = exact_keys(a, b, metric.measure)
-        return np.asarray(metric.distances(keys))
+    listed, gathered = ids.astype(np.int64, "C", copy=False), None
+    if metric.on_sphere or rows.dtype not in _FLOATS:
+        if ids.size < len(rows):  # Convert only the rows that are needed.
+            gathered = ids.ravel()
+            rows, listed = rows[gathered], np.arange(ids.size, dtype=np.int64).reshape(ids.shape)
+        if metric.on_sphere:
+            rows, queries = sphere_points(rows), sphere_points(queries)
+        rows = rows.astype(np.float64, copy=False)
+    keys, finite = pair_keys(rows, queries, metric.measure, offsets, listed, sort)
+    return metric.distances(keys), listed if gathered is None else gathered[listed], finite
 
 
-def _widened(estimator: Any, queries: HostArray, radii: HostArray) -> HostArray:
+def _widened(estimator: Any, queries: HostArray, radii: Any) -> Any:
     """Radii at which scikit-learn finds every row that the formula puts within `radii`."""
     metric, tree = _metric(estimator), estimator._tree
     narrow = tree is None and min(queries.itemsize, estimator._fit_X.dtype.itemsize) < 8
@@ -117,17 +155,16 @@ def _widened(estimator: Any, queries: HostArray, radii: HostArray) -> HostArray:
             radii = radii + error * _trees.diameter(tree)
         if metric.on_sphere:  # The error is small in the chord, but not in an arc near pi.
             arcs = 2 * np.arcsin(np.minimum(np.sin(np.minimum(radii, np.pi) / 2) + error, 1))
-            return np.asarray(np.maximum(arcs, radii))
+            return np.maximum(arcs, radii)
         if metric.measure is Measure.CHORD:
-            return np.asarray(radii + error)
+            return radii + error
         if metric.measure is Measure.SQUARED and tree is None:
             # It takes |q|^2 - 2 q.x + |x|^2 in float64, and |x| is at most |q| + the radius.
             squared = metric.name == "sqeuclidean"
             keys = radii if squared else radii * radii
             longest = np.einsum("ij,ij->i", queries, queries, dtype=np.float64).max()
+            if math.isnan(longest):
+                raise ValueError("the queries are not finite")
             keys = keys + roundings * _EPS64 * (8 * longest + 2 * keys)
             radii = keys if squared else np.sqrt(keys)
-        wider = radii * (1 + error)
-    if np.isnan(wider).any():
-        raise ValueError("the queries are not finite")
-    return np.asarray(wider)
+        return radii * (1 + error)
