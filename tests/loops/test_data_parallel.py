@@ -1,14 +1,21 @@
+import copy
+import functools
 import runpy
 import shutil
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support.loop_devices import loop_device, with_engine
 
 import surefoot as sf
 from surefoot._devices import registry
+from surefoot._graph import replica, stages
 from surefoot._graph.numpy_library import NumpyLibrary
+from surefoot._loop import parallel, shared_step
 from surefoot._loop.shares import BatchShares
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -59,25 +66,103 @@ def test_a_lost_devices_share_moves():
     assert trainer.report.lost == {"a": "unplugged"}
 
 
-def test_losing_every_device_keeps_the_state():
-    trainer = sf.DataParallel(gradient, update, [host("a", 0), host("b", 12)])
-    with (
-        pytest.warns(RuntimeWarning, match="a failed"),
-        pytest.raises(sf.DeviceLostError, match="every device has failed"),
-    ):
-        trainer.run(np.zeros(3, "f"), BATCHES)
-    assert trainer.report.steps == 3
-    expected = sf.DataParallel(gradient, update, "cpu").run(np.zeros(3, "f"), BATCHES[:3])[0]
-    np.testing.assert_allclose(trainer.run(None, [])[0], expected, rtol=1e-6)
+@pytest.mark.parametrize("lives", [[30], [0, 30]])
+def test_losing_every_device_keeps_the_last_checkpoint(lives, monkeypatch):
+    monkeypatch.setattr(parallel, "_KEPT_BYTES", 3 * 11 * 16)
+    trainer = sf.DataParallel(gradient, update, [host(f"d{n}", n) for n in lives])
+    with warnings.catch_warnings(), pytest.raises(sf.DeviceLostError, match="unplugged"):
+        warnings.simplefilter("ignore")
+        trainer.run(np.zeros(3, "f"), BATCHES * 2)
+    steps = trainer.report.steps
+    assert 3 <= steps < 20
+    expected = sf.DataParallel(gradient, update, "cpu").run(np.zeros(3, "f"), (BATCHES * 2)[:steps])
+    np.testing.assert_array_equal(trainer.run(None, [])[0], expected[0])
 
 
-def test_losing_the_only_device_keeps_the_state():
-    trainer = sf.DataParallel(gradient, update, [host("a", 9)])
-    with pytest.raises(sf.DeviceLostError, match="unplugged"):
-        trainer.run(np.zeros(3, "f"), BATCHES)
-    assert trainer.report.steps == 3
-    expected = sf.DataParallel(gradient, update, "cpu").run(np.zeros(3, "f"), BATCHES[:3])[0]
-    np.testing.assert_array_equal(trainer.run(None, [])[0], expected)
+def test_a_loaders_error_keeps_the_steps_before_it():
+    def batches():
+        x, y = map(np.copy, BATCHES[0])
+        for x[:], y[:] in BATCHES[:4]:
+            yield x, y
+        raise OSError("unreadable")
+
+    trainer = sf.DataParallel(gradient, update, [host("a", 12), host("b")])
+    with pytest.warns(RuntimeWarning, match="a failed"), pytest.raises(OSError, match="unreadable"):
+        trainer.run(np.zeros(3, "f"), batches())
+    expected = sf.DataParallel(gradient, update, "cpu").run(np.zeros(3, "f"), BATCHES[:4])[0]
+    np.testing.assert_allclose(trainer.run(None, [])[0], expected, rtol=1e-5)
+
+
+def test_a_nan_is_traced_to_its_step():
+    batches = [*BATCHES[:5], (BATCHES[5][0] * np.nan, BATCHES[5][1]), *BATCHES[6:]]
+    with pytest.raises(sf.NonFiniteError, match="state turned non-finite in step 5,") as caught:
+        sf.DataParallel(gradient, update, [host("a"), host("b")]).run(np.zeros(3, "f"), batches)
+    state, ys = sf.DataParallel(gradient, update, "cpu").run(np.zeros(3, "f"), BATCHES[:5])
+    np.testing.assert_allclose(caught.value.state, state, rtol=1e-5)
+    np.testing.assert_array_equal(caught.value.outputs["over"], ys["over"])
+
+
+def test_an_update_in_float64_needs_none_on_the_devices():
+    def corrected(state, grad):
+        return (state[0] - grad / (1 - 0.9 ** (state[1] + 1))).astype("f"), state[1] + 1
+
+    state = start = np.zeros(3, "f"), np.array(0)
+    for batch in BATCHES[:4]:
+        state = corrected(state, gradient(state[0], batch)[0])
+    devices = [loop_device("lavapipe"), host("b")]
+    trainer = sf.DataParallel(lambda s, batch: gradient(s[0], batch), corrected, devices)
+    np.testing.assert_allclose(trainer.run(start, BATCHES[:4])[0][0], state[0], rtol=1e-4)
+    assert len(trainer.report.shares) == 2
+
+
+def test_only_gradients_travel_and_they_leave_during_the_backward_pass(monkeypatch):
+    def layers(ws, x):
+        hidden = x @ ws[0]
+        error = hidden @ ws[1]
+        last = hidden.T @ error
+        return [x.T @ (error @ ws[1].T), last], None
+
+    events = []
+
+    class Recording(NumpyLibrary):
+        def upload(self, array):
+            events.extend([("up", array.shape)] * (array.ndim > 0))
+            return array
+
+        def download(self, array):
+            events.append(("down", array.shape))
+            return super().download(array)
+
+    def record(name, owner, method):
+        original = getattr(owner, method)
+
+        def recording(self, *arguments):
+            if self._library is library if name == "start" else not arguments[0].start:
+                events.append((name,))
+            return original(self, *arguments)
+
+        monkeypatch.setattr(owner, method, recording)
+
+    library = Recording()
+    record("start", replica._InterpretedFunction, "start")
+    record("send", shared_step._Exchange, "send")
+    monkeypatch.setattr(stages, "LEAST_BUCKET_VALUES", 1)
+    monkeypatch.setattr(parallel, "CHECKPOINT_SECONDS", 1e9)
+    devices = [with_engine(loop_device("cpu"), library, "a"), host("b")]
+    trainer = sf.DataParallel(layers, lambda ws, gs: list(map(update, ws, gs)), devices)
+    trainer.run([np.ones((3, 5), "f") / 9, np.ones((5, 7), "f") / 9], np.ones((4, 8, 3), "f") / 9)
+    first = [event for event in events[2:] if event[0] != "up"][:6]
+    assert first == [
+        ("start",),
+        ("down", (5, 7)),
+        ("start",),
+        ("send",),
+        ("down", (3, 5)),
+        ("send",),
+    ]
+    # Each weight goes up and comes down once, and its gradient once a step.
+    assert events.count(("up", (5, 7))) == events.count(("down", (5, 7))) == 1 + 4
+    assert {event[1] for event in events if len(event) > 1} == {(4, 3), (3, 5), (5, 7)}
 
 
 def sizes(shares, rows, names):
@@ -103,11 +188,41 @@ def test_no_share_of_a_larger_batch_is_a_single_row():
     assert [sizes(shares, rows, times) for rows in (1, 3)] == [{"fast": 1}, {"fast": 3}]
 
 
-@pytest.mark.parametrize("rows", [4, 5])
-def test_a_result_for_each_row_is_refused(rows):
-    trainer = sf.DataParallel(lambda w, x: (x.mean(0), x[:, 0]), update, [host("a"), host("b")])
-    with pytest.raises(sf.SurefootError, match="must be means"):
-        trainer.run(np.zeros(3, "f"), np.ones((2, rows, 3), "f"))
+ACROSS_ROWS = [
+    lambda x: x * 2 + np.arange(x.size, dtype="f").reshape(x.shape),
+    lambda x: x - x.mean(0),
+    lambda x: x / (1 + abs(x).max(0)) + x.min(-1, keepdims=True),
+    lambda x: x + (1 + x / 99).prod(0),
+    lambda x: x.T,
+    lambda x: x.reshape(-1, 1) if x.size < 50 else x[:3],
+    lambda x: x.reshape(2, -1) if x.size % 2 == 0 else x,
+    lambda x: x[::-1],
+    lambda x: x[len(x) // 2 :],
+    lambda x: x[:, ::2],
+    lambda x: np.concatenate([x, x * x])[:60],
+    lambda x: np.concatenate([x, x[:1]], 0),
+    lambda x: np.tanh(x @ x.T),
+    lambda x: np.tanh(x.T @ x + (2 * x).T @ x),
+    lambda x: x[:, :1] - x[:, 0],
+    lambda x: np.cumsum(x, 0),
+    lambda x: x[np.arange(len(x)) * 2 % len(x)],
+    lambda x: np.take_along_axis(x, np.arange(len(x))[:, None] % x.shape[1], 1),
+]
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(st.lists(st.sampled_from(ACROSS_ROWS), min_size=1, max_size=5), st.integers(4, 9))
+def test_any_function_of_the_batch_gives_one_devices_result(functions, rows):
+    def compose(w, x):
+        y = functools.reduce(lambda value, function: function(value), functions, x * w)
+        return y.sum(), y
+
+    batch = np.random.default_rng(rows).standard_normal((rows, 4))
+    trainer = sf.DataParallel(compose, update, [host(name) for name in "abc"])
+    w, ys = trainer.run(np.ones(4), [batch])
+    total, y = compose(np.ones(4), batch)
+    np.testing.assert_allclose(ys[0], y, atol=1e-9)
+    np.testing.assert_allclose(w, update(np.ones(4), total), atol=1e-9)
 
 
 def test_a_mean_may_be_as_long_as_a_share():
@@ -122,6 +237,48 @@ def test_devices_are_named_as_elsewhere(wanted):
         trainer = sf.DataParallel(gradient, update, wanted)
     trainer.run(np.zeros(3, "f"), BATCHES[:1])
     assert set(trainer.report.shares) == {"cpu", "reference"}
+
+
+def train_in_torch(model, loss, optimizer, batches):
+    losses = []
+    for x, y in batches:
+        optimizer.zero_grad()
+        losses.append(loss(model(x), y))
+        losses[-1].backward()
+        optimizer.step()
+    return [value.item() for value in losses]
+
+
+def assert_same_weights(model, expected, **tolerances):
+    for name, tensor in expected.state_dict().items():
+        np.testing.assert_allclose(model.state_dict()[name], tensor, err_msg=name, **tolerances)
+
+
+@pytest.mark.parametrize("kind", ["sum", "weights", "ignored", "contrastive", "batch norm"])
+def test_any_loss_gives_one_devices_weights(kind):
+    torch = pytest.importorskip("torch")
+    import surefoot.torch
+
+    nn, cross_entropy = torch.nn, torch.nn.functional.cross_entropy
+    torch.manual_seed(0)
+    x, y = torch.randint(9, (4, 11, 2)), torch.randint(3, (4, 11))
+    if kind == "ignored":  # all of the first share's
+        y[:, :6] = -100
+    loss = {
+        "sum": nn.CrossEntropyLoss(reduction="sum"),
+        "weights": nn.CrossEntropyLoss(torch.tensor([0.1, 1.0, 9.0])),
+        "contrastive": lambda z, _: cross_entropy(z @ z.T, torch.arange(len(z))),
+    }.get(kind, cross_entropy)
+    middle = nn.BatchNorm1d(6) if kind == "batch norm" else nn.Tanh()
+    model = nn.Sequential(nn.Embedding(9, 3), nn.Flatten(), middle, nn.Linear(6, 3))
+    alone = copy.deepcopy(model)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1, 0.9) for each in (model, alone)]
+    devices = [host("a"), loop_device("lavapipe") if kind == "batch norm" else host("b")]
+    trainer = surefoot.torch.DataParallel.from_module(model, loss, optimizers[0], devices)
+    _, losses = trainer.run(model, (x, y))
+    expected = train_in_torch(alone, loss, optimizers[1], zip(x, y, strict=True))
+    np.testing.assert_allclose(losses, expected, rtol=1e-5)
+    assert_same_weights(model, alone, atol=1e-5)
 
 
 @pytest.fixture(scope="module")

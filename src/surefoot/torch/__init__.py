@@ -46,7 +46,7 @@ class DataParallel(_parallel.DataParallel):
     ) -> Self:
         """Train the module in place: `run(module, batches)` returns it, and each step's loss.
 
-        A batch is (inputs, targets), and `loss(module(inputs), targets)` is a mean over its rows.
+        A batch is (inputs, targets), and `loss(module(inputs), targets)` is any scalar.
         """
         owned = [p for group in optimizer.param_groups for p in group["params"]]
 

@@ -8,7 +8,7 @@ import wgpu
 from surefoot._backends.gpu_common.backend import GpuBackend
 from surefoot._backends.gpu_common.speed import Rates, cached_rates
 from surefoot._backends.wgpu.adapters import list_adapters
-from surefoot._backends.wgpu.graph.runner import WgslCompiler
+from surefoot._backends.wgpu.graph.function import WgslFunctions
 from surefoot._backends.wgpu.kernels import Kernels
 from surefoot._backends.wgpu.product import WgpuMultiplier
 from surefoot._backends.wgpu.runtime import Runtime
@@ -40,8 +40,8 @@ class WgpuBackend(GpuBackend):
     def multiplier(self) -> WgpuMultiplier:
         return self._multiplier
 
-    def graphs(self) -> WgslCompiler:
-        return WgslCompiler(self.runtime)
+    def graphs(self) -> WgslFunctions:
+        return WgslFunctions(self.runtime)
 
 
 def scan_rates(runtime: Runtime) -> Rates:
