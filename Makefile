@@ -9,6 +9,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 # Where a package's newest release has no wheel, an older one is better than compiling it.
 PIP := $(BIN)/python -m pip install --quiet --prefer-binary
+OPENCL := $(shell find src tests -name '*.cl')
 NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/kernels/*)
 
 .PHONY: demo check test lint test-gpu test-install test-windows check-shaders cross-compile
@@ -28,7 +29,7 @@ check: .venv/tools
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/python -m pytest -q -n auto --dist worksteal $(QUICK) -k "not interpreter and not lavapipe"
+	$(BIN)/python -m pytest -q -n auto --dist worksteal $(QUICK) -k "not interpreter and not lavapipe and not opencl"
 
 test: .venv/tools
 	.ci/system-packages
@@ -39,7 +40,7 @@ lint: .venv/tools
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(wildcard csrc/*.h csrc/*.cpp csrc/kernels/* tests/*/*.cpp)
+	$(BIN)/clang-format --dry-run --Werror $(wildcard csrc/*.h csrc/*.cpp csrc/kernels/* tests/*/*.cpp) $(OPENCL)
 	.ci/lint-workflows
 
 test-gpu: .venv/tools

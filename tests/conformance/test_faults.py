@@ -9,16 +9,17 @@ from support.faults import faulty, for_calls
 
 import surefoot as sf
 from surefoot._errors import OutOfMemoryError
+from surefoot._util.arrays import computable
 
 
 def low_upper_bounds(shortlist, prepared, request):
     listed = shortlist(prepared, request)
-    return listed._replace(upper_bounds=listed.upper_bounds - 2.0**62)
+    return listed._replace(upper_bounds=computable(listed.upper_bounds) - 2.0**62)
 
 
 def nan_upper_bounds(shortlist, prepared, request):
     listed = shortlist(prepared, request)
-    return listed._replace(upper_bounds=listed.upper_bounds * float("nan"))
+    return listed._replace(upper_bounds=computable(listed.upper_bounds) * float("nan"))
 
 
 def problem(rig, count=2):

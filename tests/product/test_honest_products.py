@@ -14,7 +14,7 @@ def test_honest_products_need_no_repair(bench):
         sides, inners = [1, 48, 144, 272], [16, 528, 1024, 4112]  # few, as each may compile
     elif bench.interpreted:
         count, inners = 25, inners[:-2]
-    elif bench.rig.backend == "wgpu":
+    elif bench.rig.backend in ("wgpu", "opencl"):
         count, inners = 200, inners[:-1]
     for seed in range(count):
         dtype = np.float64 if seed % 10 == 0 and bench.float64 else np.float32

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import surefoot as sf
+from support.opencl_devices import STAND_INS, opencl_device
 from support.toy_backend import open_toy
 from support.wgpu_devices import wgpu_device
 from surefoot._backends.cpu.backend import CpuBackend
@@ -80,6 +81,8 @@ def _triton_gpu():
     return registry.open_device(gpus[0].name, host_data=False)
 
 
+_SMALL = {"rows": 3000, "queries": 10, "slow": True}
+_ON_A_CARD = {"rows": 40_000, "queries": 150, "gpu": True}
 RIGS = [
     Rig(
         "reference",
@@ -95,4 +98,20 @@ RIGS = [
     Rig("triton-gpu", "triton", _triton_gpu, rows=40_000, queries=150, gpu=True),
     Rig("wgpu-lavapipe", "wgpu", partial(wgpu_device, "lavapipe")),
     Rig("wgpu-gpu", "wgpu", partial(wgpu_device, "card"), rows=40_000, queries=150, gpu=True),
+    Rig("opencl-pocl", "opencl", partial(opencl_device, "pocl"), rows=10_000, queries=34),
+    Rig(
+        "opencl-pocl-no-float64", "opencl", partial(opencl_device, "pocl", float64=False), **_SMALL
+    ),
+    *(
+        Rig(f"opencl-{name}", "opencl", partial(opencl_device, "pocl", name), **_SMALL)
+        for name in STAND_INS
+    ),
+    Rig("opencl-gpu", "opencl", partial(opencl_device, "card"), **_ON_A_CARD),
+    Rig("opencl-gpu-portable", "opencl", partial(opencl_device, "card", "portable"), **_ON_A_CARD),
+    Rig(
+        "opencl-gpu-no-float64",
+        "opencl",
+        partial(opencl_device, "card", float64=False),
+        **_ON_A_CARD,
+    ),
 ]

@@ -58,7 +58,10 @@ class Bench:
 
 
 _ONE_CPU = next(rig for rig in RIGS if rig.backend == "cpu")
-BENCHES = [Bench(rig) for rig in RIGS if rig.backend not in ("cpu", "toy") or rig is _ONE_CPU]
+# Rigs that differ only in their scan have the same products.
+_CHOSEN = (_ONE_CPU.label, "opencl-pocl", "opencl-gpu")
+_REPEATED = ("cpu", "toy", "opencl")
+BENCHES = [Bench(rig) for rig in RIGS if rig.backend not in _REPEATED or rig.label in _CHOSEN]
 BENCHES += [Bench(rig, tensors=True) for rig in RIGS if rig.backend == "triton"]
 
 

@@ -73,6 +73,21 @@ def exact_keys(queries: HostArray, rows: HostArray, measure: Measure) -> HostArr
     return keys
 
 
+def reproduces_formula(sorted_keys: Callable[[HostArray, HostArray, Measure], HostArray]) -> bool:
+    """Whether `sorted_keys(one query, rows, measure)` gives known keys to the last bit.
+
+    A compiler that fused or reordered the formula does not. The known answer is NumPy's, where
+    each operation is a call of its own and cannot be fused.
+    """
+    values = (1 / np.arange(3, 3 + 17 * 3 * PARTIALS) * 1000 % 1 - 0.5).reshape(17, -1)
+    query, rows = values[:1], values[1:]
+    return all(
+        sorted_keys(query, rows, measure).tolist()
+        == sorted(exact_keys(widen(query, measure), widen(rows, measure), measure).tolist())
+        for measure in (Measure.SQUARED, Measure.CHORD, Measure.PRODUCT)
+    )
+
+
 @dataclass(frozen=True)
 class Metric:
     name: str

@@ -1,12 +1,14 @@
-"""Matrix products in float32, cut into submissions that are too short for a driver's watchdog."""
+"""Matrix products, cut into submissions that are too short for a driver's watchdog."""
 
 import time
 from abc import ABC, abstractmethod
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 
-from surefoot._backends.gpu_common.protocol import Buffer, Runtime
+from surefoot._backends.gpu_common.protocol import Buffer, GpuLimits
 from surefoot._errors import BadTypeError
 from surefoot._protocols.matmul import Product, ProductLimits, ProductPrecision, along_rows
 from surefoot._util.arrays import Array, HostArray
@@ -21,10 +23,27 @@ _TILE_BYTES = 512 << 20
 _SUBMISSION_SECONDS = 0.06
 # Multiply-adds in the first submission: about 50 ms of a slow integrated GPU.
 _FIRST_WORK = 1 << 31
+_FLOAT64_SLOWDOWN = 16
+
+
+class ProductRuntime(Protocol):
+    """The part of `protocol.Runtime` that products use. New buffers may hold anything."""
+
+    limits: GpuLimits
+
+    def buffer(self, size: int) -> Buffer: ...
+
+    def upload(self, array: HostArray) -> Buffer: ...
+
+    def download(self, buffer: Buffer, dtype: npt.DTypeLike, count: int) -> HostArray: ...
+
+    def submit(self, commands: Iterable[Any]) -> None: ...
+
+    def wait(self) -> None: ...
 
 
 class Matrices(NamedTuple):
-    """A stack of float32 matrices in a buffer. The offset and the strides count values."""
+    """A stack of matrices in a buffer. The offset and the strides count values."""
 
     buffer: Buffer
     offset: int
@@ -40,9 +59,11 @@ class Matrices(NamedTuple):
 
 
 class GpuMultiplier(ABC):
-    def __init__(self, runtime: Runtime, concurrent: bool) -> None:
-        self._runtime, self._concurrent = runtime, concurrent
-        self._work = _FIRST_WORK
+    """It multiplies in one `dtype`."""
+
+    def __init__(self, runtime: ProductRuntime, concurrent: bool, dtype: str = "float32") -> None:
+        self._runtime, self._concurrent, self._dtype = runtime, concurrent, np.dtype(dtype)
+        self._work = _FIRST_WORK // (_FLOAT64_SLOWDOWN if dtype == "float64" else 1)
 
     @abstractmethod
     def _poison(self, target: Buffer) -> object:
@@ -59,10 +80,10 @@ class GpuMultiplier(ABC):
     def multiply(self, a: Array, b: Array, precision: ProductPrecision) -> Product:
         shape = max(len(a), len(b)), a.shape[1], a.shape[2], b.shape[2]
         count, rows, _, columns = shape
-        c = self._runtime.buffer(4 * count * rows * columns)
+        c = self._runtime.buffer(self._dtype.itemsize * count * rows * columns)
         self.multiply_into(c, self.place(a), self.place(b), shape)
-        values = self._runtime.download(c, np.float32, count * rows * columns)
-        return Product(values.reshape(count, rows, columns), "float32")
+        values = self._runtime.download(c, self._dtype, count * rows * columns)
+        return Product(values.reshape(count, rows, columns), self._dtype.name)
 
     def project(self, x: Array, vectors: Array) -> Array:
         raise BadTypeError("this device takes no tensors")
@@ -71,7 +92,7 @@ class GpuMultiplier(ABC):
         """Uploads in the order of the host's memory: the kernel reads any strides."""
         count, rows, columns = x.shape
         order, strides = (x, (columns, 1)) if along_rows(x) else (x.swapaxes(1, 2), (1, rows))
-        buffer = self._runtime.upload(np.ascontiguousarray(order, np.float32))
+        buffer = self._runtime.upload(np.ascontiguousarray(order, self._dtype))
         return Matrices(buffer, 0, rows * columns * (count > 1), *strides)
 
     def multiply_into(self, target: Buffer, a: Matrices, b: Matrices, shape: Shape) -> None:

@@ -1,0 +1,1 @@
+"""The OpenCL backend: matrix units through the driver alone."""

@@ -1,0 +1,156 @@
+"""One OpenCL device as a backend."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from surefoot._backends.opencl import sources
+from surefoot._backends.opencl.card import Card, CardArray
+from surefoot._backends.opencl.host_store import HostRankedStore
+from surefoot._backends.opencl.micro_kernels import PORTABLE, MicroKernel
+from surefoot._backends.opencl.product import OpenCLMultiplier
+from surefoot._backends.opencl.scan import MOST_INT8_DIMS
+from surefoot._backends.opencl.scans import MANY_QUERIES, Scans
+from surefoot._backends.opencl.shortlists import CANARIES
+from surefoot._backends.opencl.sources import CHUNK_WORDS, TILE, chunks_of
+from surefoot._backends.opencl.store import CardStore
+from surefoot._errors import DeviceUnavailableError
+from surefoot._protocols.backend import CompileError
+from surefoot._protocols.metrics import Measure, reproduces_formula
+from surefoot._protocols.search import Footprint, Limits, Scan, Store
+from surefoot._util.arrays import Array, HostArray, to_host
+from surefoot._util.locks import Lock
+
+# A listed row costs a second scan of its group: about as much as 1,000 rows in the float32 scan.
+_INT8 = Scan("int8", capacity_share=1 / 1024, least=512, most=1 << 13)
+_FLOAT32 = Scan("float32", capacity_share=1 / 16, least=512, most=1 << 16)
+# Below this, int8 separates rows poorly, and most of its chunk would be padding.
+_INT8_FROM_DIMS = 16
+# An id, a place in the order, a filter, and the scratch of sorting the rows.
+_BYTES_PER_ROW, _HOST_RANKED_BYTES_PER_ROW = 24, 5
+_LEAST_WORKSPACE, _AMPLE_WORKSPACE = 1 << 20, 512 << 20
+_MOST_ROWS = 1 << 30
+
+
+class OpenCLBackend:
+    """`device` is pyopencl's. Tests may name the int8 `micro_kernel`, and deny `float64`."""
+
+    def __init__(
+        self, device: Any, name: str, micro_kernel: MicroKernel | None = None, float64: bool = True
+    ) -> None:
+        self.card = Card(device, name)
+        self.card.runtime.float64 &= float64
+        self.device, self.context = device, self.card.runtime.context
+        self.scans = Scans(self.card, micro_kernel)
+        self._multiplier = OpenCLMultiplier(self.card)
+        self._formula_checked, self._checking = False, Lock()
+
+    def limits(self, measure: Measure, dims: int) -> Limits:
+        runtime = self.card.runtime
+        int8 = measure.by_product and _INT8_FROM_DIMS <= dims <= MOST_INT8_DIMS
+        work = runtime.rate * (self.scans.micro_kernel.speedup if int8 else 1)
+        row_bytes = max(8 * dims if runtime.float64 else 4 * dims, 64) + 16
+        rows = max(1, min(runtime.largest_buffer // row_bytes, _MOST_ROWS) // TILE) * TILE
+        scans = (_INT8, _FLOAT32)[not int8 :]
+        return Limits(scans, rows, work, canaries=CANARIES, takes_any_queries=runtime.float64)
+
+    def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:
+        packed = {
+            name: 4 * chunks_of(name, dims) * words + 5 for name, words in CHUNK_WORDS.items()
+        }
+        stored = _HOST_RANKED_BYTES_PER_ROW
+        if self.card.runtime.float64:  # bfloat16 arrives as float32
+            stored = (
+                dims * (4 if dtype == "bfloat16" else np.dtype(dtype).itemsize) + _BYTES_PER_ROW
+            )
+        return Footprint(stored, packed, _LEAST_WORKSPACE, _AMPLE_WORKSPACE)
+
+    def place(self, array: Array) -> HostArray:
+        """Queries wait on the host, and are uploaded a batch at a time."""
+        return to_host(array)
+
+    def reserve(self, shape: tuple[int, int], dtype: str) -> Array:
+        """Room for rows that `fill` is given part by part, and that `store` then takes."""
+        if not self.card.runtime.float64:
+            return np.empty(shape, dtype)
+        return CardArray.empty(self.card, shape, dtype)
+
+    def fill(self, own: Array, start: int, rows: HostArray) -> None:
+        if isinstance(own, CardArray):
+            self.card.transfers.write(own.memory, rows, start * own.row_bytes)
+        else:
+            own[start : start + len(rows)] = rows
+
+    def store(self, rows: Array, ids: HostArray | range, measure: Measure, copy: bool) -> Store:
+        if not self.card.runtime.float64:
+            return HostRankedStore(self.card, self.scans, rows, ids, measure, copy)
+        store = self._card_store(rows, ids, measure)
+        self._check_formula()
+        return store
+
+    def _card_store(self, rows: Array, ids: HostArray | range, measure: Measure) -> CardStore:
+        if not (isinstance(rows, CardArray) and rows.card is self.card):  # those never change
+            given = to_host(rows)
+            rows = CardArray.empty(self.card, given.shape, given.dtype)
+            self.fill(rows, 0, given)
+        return CardStore(rows, self.scans, ids, measure)
+
+    def multiplier(self) -> OpenCLMultiplier:
+        return self._multiplier
+
+    def release(self) -> None:
+        self.card.release()
+
+    def warm(self, measure: Measure, dims: int, dtype: str) -> None:
+        """Compile and test what a search of such rows needs, several programs at a time.
+
+        A failure is left for that search to meet.
+        """
+        precision = self.limits(measure, dims).scans[0].precision
+        build, scans = self.card.compiler.build, self.scans
+        jobs: list[Callable[[], object]] = [
+            lambda: scans.scan(precision, measure, chunks_of(precision, dims), MANY_QUERIES),
+            lambda: scans.selection(precision, measure),
+        ]
+        if self.card.runtime.float64:
+            programs = (sources.gathering(), sources.ranking())
+            jobs += [self._check_formula, *(functools.partial(build, each) for each in programs)]
+        with ThreadPoolExecutor(len(jobs)) as pool:
+            for job in jobs:
+                pool.submit(job)
+
+    def uses_matrix_units(self) -> bool:
+        try:
+            scan = self.scans.scan("int8", Measure.PRODUCT, 2, MANY_QUERIES)
+        except CompileError:
+            return False
+        return scan.micro_kernel is not PORTABLE
+
+    def describe(self) -> str:
+        """For the doctor: the driver, and which micro-kernel runs."""
+        device, scans = self.card.runtime.device, self.scans
+        units = "on matrix units" if self.uses_matrix_units() else "without matrix units"
+        words = [
+            f"{device.platform.name}, driver {device.driver_version}",
+            f"the {scans.micro_kernel.name} micro-kernel runs, {units}",
+        ]
+        words += [scans.fallback] if scans.fallback else []
+        words += [] if self.card.runtime.float64 else ["the host re-ranks, for want of float64"]
+        return "; ".join(words)
+
+    def _check_formula(self) -> None:
+        def keys(query: HostArray, rows: HostArray, measure: Measure) -> HostArray:
+            store = self._card_store(rows, range(len(rows)), measure)
+            return np.asarray(store.compare_nearest(query, None, len(rows)).keys[0])
+
+        with self._checking:
+            if not self._formula_checked and not reproduces_formula(keys):
+                raise DeviceUnavailableError(
+                    f"{self.card.runtime.name} would not give exact answers: it rounds a known "
+                    "distance wrongly, so its compiler fused or reordered the arithmetic. Unset "
+                    "any variable that adds build options, or use the card through another backend"
+                )
+            self._formula_checked = True

@@ -1,0 +1,117 @@
+// The float64 formula of _protocols/metrics.py. A double8 holds its eight partial sums.
+
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#pragma OPENCL FP_CONTRACT OFF
+
+// One vector of a matrix in C order. The matrix is followed by room for eight more values.
+typedef struct {
+  global const uchar* matrix;
+  size_t start;
+  int type, dims;
+} Vector;
+
+INLINE Vector vector_at(global const uchar* matrix, int type, int dims, int row) {
+  const Vector vector = {matrix, (size_t)row * dims, type, dims};
+  return vector;
+}
+
+#define LOAD_AS(T) convert_double8(vload8(0, (global const T*)v.matrix + at))
+
+// Eight values from `first` on, and zeros past the end.
+INLINE double8 load_values(Vector v, int first) {
+  if (first >= v.dims) return 0;
+  const size_t at = v.start + first;
+  double8 values;
+  if (v.type == FLOAT32 && v.dims % 4 == 0) {
+    global const float4* aligned = (global const float4*)v.matrix + at / 4;
+    values = convert_double8((float8)(aligned[0], aligned[1]));
+  } else {
+    switch (v.type) {
+      case FLOAT16:
+        values = convert_double8(vload_half8(0, (global const half*)v.matrix + at));
+        break;
+      case FLOAT32:
+        values = LOAD_AS(float);
+        break;
+      case FLOAT64:
+        values = LOAD_AS(double);
+        break;
+      case INT8:
+        values = LOAD_AS(char);
+        break;
+      case INT16:
+        values = LOAD_AS(short);
+        break;
+      case INT32:
+        values = LOAD_AS(int);
+        break;
+      case INT64:
+        values = LOAD_AS(long);
+        break;
+      case UINT16:
+        values = LOAD_AS(ushort);
+        break;
+      case UINT32:
+        values = LOAD_AS(uint);
+        break;
+      case UINT64:
+        values = LOAD_AS(ulong);
+        break;
+      default:
+        values = LOAD_AS(uchar);
+    }
+  }
+  if (first + 8 <= v.dims) return values;
+  return select((double8)0, values, (long8)(0, 1, 2, 3, 4, 5, 6, 7) < (long8)(v.dims - first));
+}
+
+INLINE double tree_sum(double8 partial) {
+  const double4 four = partial.even + partial.odd;
+  const double2 two = four.even + four.odd;
+  return two.x + two.y;
+}
+
+INLINE double greatest(double8 values) {
+  const double4 four = fmax(values.even, values.odd);
+  return fmax(fmax(four.x, four.y), fmax(four.z, four.w));
+}
+
+// What divides a vector under cosine, where 0 marks a zero vector. It is 1 under other measures.
+INLINE double divisor_of(Vector v, int measure) {
+  if (measure != CHORD) return 1;
+  double8 partial = 0;
+  for (int first = 0; first < v.dims; first += 8) {
+    const double8 values = load_values(v, first);
+    partial += values * values;
+  }
+  return sqrt(tree_sum(partial));
+}
+
+INLINE double8 load_widened(Vector v, int first, double divisor) {
+  const double8 values = load_values(v, first);
+  return divisor == 1 || divisor == 0 ? values : values / divisor;
+}
+
+// `query` is widened, and padded with zeros.
+INLINE double exact_key(global const double8* query, Vector row, int measure) {
+  const double divisor = divisor_of(row, measure);
+  double8 partial = 0;
+  long8 query_bits = 0;
+  for (int first = 0; first < row.dims; first += 8) {
+    const double8 q = query[first / 8], x = load_widened(row, first, divisor), gap = q - x;
+    if (measure == PRODUCT) {
+      partial += q * x;
+    } else if (measure == MANHATTAN) {
+      partial += fabs(gap);
+    } else if (measure == CHEBYSHEV) {
+      partial = fmax(partial, fabs(gap));
+    } else {
+      partial += gap * gap;
+      query_bits |= as_long8(q);
+    }
+  }
+  if (measure == CHORD && (divisor == 0 || !any(query_bits << 1 != 0))) return ZERO_VECTOR_KEY;
+  if (measure == CHEBYSHEV) return greatest(partial);
+  const double sum = tree_sum(partial);
+  return measure != PRODUCT ? sum : sum == 0 ? 0 : -sum;
+}

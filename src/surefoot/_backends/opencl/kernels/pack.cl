@@ -1,0 +1,190 @@
+// Rounds rows and queries to codes, and measures the factors of _protocols/bounds.py. It follows
+// formula.cl. A thread takes one vector; codes.cl gives the layout.
+
+// (x - centre) * scale. A null `centre` is zero.
+typedef struct {
+  Vector vector;
+  global const double8* centre;
+  double divisor, scale;
+} Normalized;
+
+INLINE Normalized normalized(Vector v, int measure, global const double8* centre, double scale) {
+  const Normalized result = {v, centre, divisor_of(v, measure), scale};
+  return result;
+}
+
+INLINE double8 load_normalized(Normalized v, int first) {
+  if (first >= v.vector.dims) return 0;
+  const double8 values = load_widened(v.vector, first, v.divisor);
+  return (v.centre ? values - v.centre[first / 8] : values) * v.scale;
+}
+
+// The squared length, and the peak, a negative one counting 127/128 of its size. A zero vector
+// under cosine counts as a unit vector along an axis of its own.
+INLINE double2 extent_of(Normalized v) {
+  double8 squares = 0, peak = 0;
+  for (int first = 0; first < v.vector.dims; first += 8) {
+    const double8 values = load_normalized(v, first);
+    squares += values * values;
+    peak = fmax(peak, fmax(values, values * (-127.0 / 128)));
+  }
+  return (double2)(tree_sum(squares) + (v.divisor == 0 ? v.scale * v.scale : 0), greatest(peak));
+}
+
+INLINE float step_for(double peak, double grid, int integer) {
+  return integer ? fmax((float)(peak <= 127 * grid ? grid : peak / 127), (float)TINY) : 1;
+}
+
+INLINE float rounded_up(double value) { return value * (1 + MARGIN); }
+
+// Writes the codes of the vector at this position, and returns its residual.
+INLINE double encode(Normalized v, float step, int measure, double rounding, int integer,
+                     global uint* codes, int position, int chunks) {
+  const int words = integer ? INT8_CHUNK_WORDS : FLOAT32_CHUNK_WORDS;
+  const int width = chunks * words * (integer ? 4 : 1);
+  codes += ((size_t)(position / TILE) * chunks * TILE + position % TILE) * words;
+  const double inverse = 1.0 / step;
+  double8 lost = 0;
+  for (int first = 0; first < width; first += 8) {
+    const double8 values = load_normalized(v, first);
+    double8 kept;
+    if (integer) {
+      kept = clamp(rint(values * inverse), -128.0, 127.0);
+      global uint* out = codes + first / 4 / words * TILE * words + first / 4 % words;
+      *(global char8*)out = convert_char8(convert_int8(kept));
+    } else {
+      const float8 narrow = convert_float8(select(values, (double8)0, fabs(values) < TINY));
+      kept = convert_double8(narrow);
+      global float4* out = (global float4*)(codes + first * TILE);
+      out[0] = narrow.lo;
+      if (first + 4 < width) out[TILE] = narrow.hi;
+    }
+    const double8 rest = values - kept * (double)step;
+    if (measure <= PRODUCT) {
+      lost += rest * rest;
+    } else {
+      const double8 error = fabs(rest) + rounding * fabs(values);
+      lost = measure == MANHATTAN ? lost + error : fmax(lost, error);
+    }
+  }
+  if (measure == CHEBYSHEV) return greatest(lost);
+  return measure == MANHATTAN ? tree_sum(lost) : sqrt(tree_sum(lost));
+}
+
+// The greatest of each component over the workgroup.
+INLINE double4 workgroup_maximum(double4 own, local double4* shared) {
+  const int thread = get_local_id(0);
+  shared[thread] = own;
+  barrier(CLK_LOCAL_MEM_FENCE);
+  if (thread < 8) {
+    for (int i = thread + 8; i < HALF_TILE; i += 8) own = fmax(own, shared[i]);
+    shared[thread] = own;
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
+  for (int i = 0; i < 8; i++) own = fmax(own, shared[i]);
+  return own;
+}
+
+// A workgroup takes half a tile. Past the last row, the codes are zeros.
+kernel WORKGROUP_OF(HALF_TILE) void pack_rows(global const uchar* matrix, int type, int dims,
+                                              int count, int measure, global const double8* centre,
+                                              double scale, double grid, double rounding,
+                                              int integer, int chunks, global uint* codes,
+                                              global const int* order, global float* biases,
+                                              global Factors* row_factors) {
+  local double4 extents[HALF_TILE], residuals[HALF_TILE];
+  const int position = get_global_id(0);
+  const bool live = position < count;
+  const Vector row = vector_at(matrix, type, live ? dims : 0, live ? order[position] : 0);
+  const Normalized v = normalized(row, measure, centre, live ? scale : 0);
+  const double2 extent = extent_of(v);
+  const float bias = (measure <= CHORD ? extent.x * ((MARGIN - 1) / 2) : 0) + TINY;
+  biases[position] = live ? bias : -INFINITY;
+  const double4 own = live ? (double4)(extent, bias, -bias) : (double4)(0, 0, -INFINITY, -INFINITY);
+  const double4 most = workgroup_maximum(own, extents);
+
+  const float step = step_for(most.y, grid, integer);
+  const double lost = encode(v, step, measure, rounding, integer, codes, position, chunks);
+  const double residual = workgroup_maximum((double4)lost, residuals).x;
+  if (get_local_id(0) == 0) {
+    const double length = sqrt(most.x);
+    const double slack = (measure <= CHORD ? most.x * (2 * MARGIN) : 0) + 2 * TINY;
+    const Factors factors = {
+        step,
+        live ? most.z : 0,
+        rounded_up(residual + (measure <= PRODUCT ? rounding * (length + residual) : 0)),
+        measure <= PRODUCT ? rounded_up(length) : 1,
+        rounded_up(slack),
+        position + HALF_TILE > count ? HUGE_BOUND : rounded_up(slack + (most.z + most.w)),
+    };
+    row_factors[position / HALF_TILE] = factors;
+  }
+}
+
+// Writes the vectors that the formula reads, padded to whole double8s.
+kernel WORKGROUP_OF(QUERY_THREADS) void widen_queries(global const uchar* matrix, int type,
+                                                      int dims, int count, int measure,
+                                                      global double8* widened) {
+  const int me = get_global_id(0), eights = (dims + 7) / 8;
+  if (me >= count) return;
+  const Vector query = vector_at(matrix, type, dims, me);
+  const double divisor = divisor_of(query, measure);
+  for (int i = 0; i < eights; i++) {
+    widened[(size_t)me * eights + i] = load_widened(query, 8 * i, divisor);
+  }
+}
+
+// Also does what `widen_queries` does. `terms` is [3][count]: see `Prepared`.
+kernel WORKGROUP_OF(QUERY_THREADS) void pack_queries(global const uchar* matrix, int type, int dims,
+                                                     int count, int measure,
+                                                     global const double8* centre, double scale,
+                                                     double grid, double rounding, int integer,
+                                                     int chunks, global uint* codes,
+                                                     global double8* widened,
+                                                     global float4* factors, global double* terms) {
+  const int me = get_global_id(0), eights = (dims + 7) / 8;
+  if (me >= count) return;
+  Normalized v = normalized(vector_at(matrix, type, dims, me), measure, centre, scale);
+  double8 peak = 0;
+  for (int i = 0; i < eights; i++) {
+    const double8 values = widened[(size_t)me * eights + i] =
+        load_widened(v.vector, 8 * i, v.divisor);
+    peak = fmax(peak, fabs(values));
+  }
+  double offset = 0, gain = scale, size = 0;
+  if (measure == PRODUCT) {
+    // Scaling a query keeps its order of rows, so each is brought to a peak near 1.
+    int exponent;
+    frexp(greatest(peak), &exponent);
+    v.centre = 0;
+    v.scale = ldexp(1.0, -exponent);
+    gain *= v.scale;
+    grid = 0;
+    double8 sums = 0, sizes = 0;
+    for (int i = 0; i < eights; i++) {
+      const double8 products = widened[(size_t)me * eights + i] * v.scale * (centre[i] * scale);
+      sums += products;
+      sizes += fabs(products);
+    }
+    offset = -tree_sum(sums);
+    size = tree_sum(sizes);
+  }
+  double2 extent = extent_of(v);
+  if (measure <= CHORD) {
+    offset = size = extent.x / 2;
+    gain = scale * scale / 2;
+  }
+  if (!(extent.x <= FARTHEST * FARTHEST)) {
+    offset = NAN;
+    extent = 0;
+    v.vector.dims = 0;
+  }
+  terms[me] = offset;
+  terms[count + me] = gain;
+  terms[2 * count + me] = size;
+
+  const float step = step_for(extent.y, grid, integer);
+  const double residual = encode(v, step, measure, rounding, integer, codes, me, chunks);
+  const float length = measure <= PRODUCT ? rounded_up(sqrt(extent.x) + residual) : 1;
+  factors[me] = (float4)(step, length, rounded_up(residual), 0);
+}

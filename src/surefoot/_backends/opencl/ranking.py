@@ -1,0 +1,220 @@
+"""The float64 half of a store: exact keys, and their order by (key, id), in `kernels/rank.cl`."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from surefoot._backends.opencl import sources
+from surefoot._backends.opencl.card import CardArray, Scratch
+from surefoot._backends.opencl.memory import USABLE_SHARE, Memory
+from surefoot._backends.opencl.sources import PIECE, type_code
+from surefoot._protocols.metrics import PARTIALS, Measure
+from surefoot._protocols.search import Certificate, Nearest, Shortlist, Within
+from surefoot._util.arrays import HostArray, join, sort_pairs, to_host
+
+FLOAT64_COST = 64
+"""Of one value's float64 arithmetic, in `Runtime.rate`'s operations, on a card for games."""
+_PAIR_BYTES, _HEAD_WORDS = 16, 5
+# The lists of so few queries for so few neighbours nearly always fit in one piece. Sorting them
+# without first reading their lengths saves a wait.
+_FEW_QUERIES, _FEW_NEIGHBOURS = 32, PIECE // 8
+_MOST_PAIRS = 1 << 27
+
+
+class Widened(NamedTuple):
+    """Queries as the formula reads them, and from a scan their `Prepared.terms`."""
+
+    count: int  # type: ignore[assignment]
+    values: Memory
+    terms: Memory | None = None
+
+
+class _Sorted(NamedTuple):
+    """`memory` is [2][queries][width], followed by the summary of `sort_pieces`."""
+
+    memory: Memory
+    queries: int
+    width: int
+    pieces: int
+    summary_words: int
+
+
+def widened_bytes(dims: int) -> int:
+    return 8 * PARTIALS * -(-dims // PARTIALS)
+
+
+def sorting_bytes(length: int, k: int) -> int:
+    """Of scratch for one list: each round of merging has a buffer. k is 0 if all are kept."""
+    rounds = _rounds(-(-length // PIECE), k or length)
+    return _PAIR_BYTES * (sum(pieces * width for pieces, width in rounds) + rounds[0][0] + 3)
+
+
+def _rounds(pieces: int, k: int) -> list[tuple[int, int]]:
+    """(pieces, width) of the sorted pieces, and after each merge."""
+    rounds = [(pieces, min(k, PIECE))]
+    while (pieces := rounds[-1][0]) > 1:
+        rounds.append((-(-pieces // 2), min(k, 2 * rounds[-1][1])))
+    return rounds
+
+
+class Ranking:
+    def __init__(
+        self, rows: CardArray, ids: HostArray | range, measure: Measure, scratch: Scratch
+    ) -> None:
+        self._card, self._rows, self._scratch = rows.card, rows, scratch
+        self._measure = int(measure)
+        numbered = (None, np.int64(ids.start)) if isinstance(ids, range) else None
+        self._stored = (
+            *(rows.memory, type_code(rows.dtype), rows.shape[1], self._measure),
+            *(numbered or (self._card.upload(np.asarray(ids, np.int64)), np.int64(0))),
+        )
+
+    def nearest(
+        self, queries: Widened, shortlist: Shortlist, k: int
+    ) -> tuple[Nearest, Certificate]:
+        hopeful = queries.count <= _FEW_QUERIES and k <= _FEW_NEIGHBOURS
+        longest = PIECE if hopeful else _longest(shortlist)
+        while True:
+            lists = self._sort_listed(queries, shortlist, max(longest, k), k, np.inf)
+            nearest, summary = self._download(lists)
+            certificate, counts = _certificate(lists, summary, nearest.keys[:, -1])
+            if (longest := int(counts.max())) <= lists.pieces * PIECE:
+                return nearest, certificate
+
+    def within(
+        self, queries: Widened, shortlist: Shortlist, limit: float
+    ) -> tuple[Within, Certificate]:
+        longest = max(1, _longest(shortlist))
+        lists = self._sort_listed(queries, shortlist, longest, longest, limit)
+        within, summary = self._download_within(lists)
+        return within, _certificate(lists, summary, np.full(queries.count, limit))[0]
+
+    def compare_nearest(self, queries: HostArray, allowed: HostArray | None, k: int) -> Nearest:
+        answers = []
+        for parts in self._compare(queries, allowed, k, np.inf):
+            best, _ = self._download(next(parts))
+            for part in parts:
+                pairs = zip(best, self._download(part)[0], strict=True)
+                keys, ids = sort_pairs(*(join(pair, axis=1) for pair in pairs))
+                best = Nearest(keys[:, :k], ids[:, :k])
+            answers.append(best)
+        return Nearest(*map(join, zip(*answers, strict=True)))
+
+    def compare_within(self, queries: HostArray, allowed: HostArray | None, limit: float) -> Within:
+        answers = []
+        for parts in self._compare(queries, allowed, 0, limit):
+            found = [self._download_within(part)[0] for part in parts]
+            counts = np.sum([part.counts for part in found], axis=0)
+            _, keys, ids = map(join, zip(*found, strict=True))
+            if len(found) > 1:  # there is then only one query
+                order = np.lexsort((ids, keys))
+                keys, ids = keys[order], ids[order]
+            answers.append(Within(counts, keys, ids))
+        return Within(*map(join, zip(*answers, strict=True)))
+
+    def _compare(
+        self, queries: HostArray, allowed: HostArray | None, k: int, limit: float
+    ) -> Iterator[Iterator[_Sorted]]:
+        """For each batch of queries, its sorted lists from each part of the allowed rows."""
+        chosen = None if allowed is None else np.flatnonzero(allowed).astype(np.int32)
+        live = len(self._rows) if chosen is None else len(chosen)
+        room, step = int(self._scratch.workspace * USABLE_SHARE), min(live, _MOST_PAIRS)
+        while step > PIECE and sorting_bytes(step, k) + 20 * step > room:
+            step = -(-step // 2)
+        each = sorting_bytes(step, k) + 2 * widened_bytes(queries.shape[1]) + 16 * step * (not k)
+        size = max(1, min((room - 4 * step) // each, _MOST_PAIRS // step)) if step == live else 1
+
+        def parts(widened: Widened) -> Iterator[_Sorted]:
+            for first in range(0, live, step):
+                count = min(step, live - first)
+                part = None if chosen is None else chosen[first : first + count]
+                source = (
+                    (None, count, first)
+                    if part is None
+                    else (self._scratch.holding(part), count, 0)
+                )
+                yield self._sort(
+                    widened, count, min(k or count, count), limit, (*source, *[None] * 3)
+                )
+
+        for start in range(0, len(queries), size):
+            yield parts(self._widen(queries[start : start + size]))
+
+    def _widen(self, queries: HostArray) -> Widened:
+        (count, dims), scratch = queries.shape, self._scratch
+        values = scratch.take(count * widened_bytes(dims))
+        kernel = self._card.compiler.build(sources.packing())["widen_queries"]
+        matrix = (scratch.holding(queries), type_code(queries.dtype), dims, count)
+        cost = FLOAT64_COST * dims
+        self._card.runtime.launch_threads(kernel, count, cost, (*matrix, self._measure, values))
+        return Widened(count, values)
+
+    def _sort_listed(
+        self, queries: Widened, shortlist: Shortlist, length: int, k: int, limit: float
+    ) -> _Sorted:
+        counts, rows, upper_bounds, thresholds = map(self._scratch.holding, shortlist[1:5])
+        stride = len(shortlist.rows) // queries.count
+        return self._sort(
+            queries, length, k, limit, (rows, stride, 0, counts, upper_bounds, thresholds)
+        )
+
+    def _sort(
+        self, queries: Widened, length: int, k: int, limit: float, source: tuple[Any, ...]
+    ) -> _Sorted:
+        """The first k of the first `length` rows of each list."""
+        count, scratch, runtime = queries.count, self._scratch, self._card.runtime
+        kernels = self._card.compiler.build(sources.ranking())
+        rounds = _rounds(pieces := -(-length // PIECE), k)
+        summary_words = count * (2 * pieces + _HEAD_WORDS * (queries.terms is not None))
+        last = scratch.take(_PAIR_BYTES * count * k + 8 * summary_words)
+        buffers = [*(scratch.take(_PAIR_BYTES * count * n * w) for n, w in rounds[:-1]), last]
+        arguments = (
+            *(*self._stored, queries.values, count, pieces, rounds[0][1], np.float64(limit)),
+            *(buffers[0], last, np.int64(2 * count * k), *source, queries.terms),
+        )
+        cost = PIECE * (FLOAT64_COST * self._rows.shape[1] + 8 * PIECE)
+        runtime.launch(kernels["sort_pieces"], count * pieces, cost, arguments)
+        for i, ((before, width), (after, wider)) in enumerate(itertools.pairwise(rounds)):
+            merging = (buffers[i], count, before, width, buffers[i + 1], wider)
+            runtime.launch_threads(kernels["merge_pieces"], count * after * 2 * width, 512, merging)
+        return _Sorted(last, count, k, pieces, summary_words)
+
+    def _download(self, lists: _Sorted) -> tuple[Nearest, HostArray]:
+        shape = lists.queries, lists.width
+        keys, ids, summary = (
+            np.empty(shape),
+            np.empty(shape, np.int64),
+            np.empty(lists.summary_words),
+        )
+        self._card.transfers.read(lists.memory, [keys, ids, summary])
+        return Nearest(keys, ids), summary
+
+    def _download_within(self, lists: _Sorted) -> tuple[Within, HostArray]:
+        card, (memory, count, width, pieces, words) = self._card, lists
+        summary = card.download(memory, np.float64, words, _PAIR_BYTES * count * width)
+        counts = summary[: 2 * count * pieces : 2].reshape(count, -1).sum(axis=1).astype(np.int64)
+        ends = np.append(0, np.cumsum(counts))
+        within = Within(counts, np.empty(ends[-1]), np.empty(ends[-1], np.int64))
+        if total := int(ends[-1]):
+            joined = self._scratch.take(_PAIR_BYTES * total)
+            kernel = card.compiler.build(sources.ranking())["join_lists"]
+            arguments = (memory, count, width, self._scratch.holding(ends), joined)
+            card.runtime.launch_threads(kernel, count * width, 128, arguments)
+            card.transfers.read(joined, within[1:])
+        return within, summary
+
+
+def _longest(shortlist: Shortlist) -> int:
+    return int(to_host(shortlist.counts).max())
+
+
+def _certificate(
+    lists: _Sorted, summary: HostArray, bounds: HostArray
+) -> tuple[Certificate, HostArray]:
+    """With the lengths of the lists."""
+    split = 2 * lists.queries * lists.pieces
+    lowest = summary[1:split:2].reshape(lists.queries, -1).min(axis=1)
+    heads = summary[split:].reshape(_HEAD_WORDS, -1)
+    return Certificate(heads[3], heads[:3], bounds, lowest), heads[4]

@@ -1,0 +1,106 @@
+"""From packed queries to shortlists: one scan and one selection, with no wait in between."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from surefoot._backends.opencl.card import Card, CardArray, Scratch
+from surefoot._backends.opencl.memory import USABLE_SHARE, Memory
+from surefoot._backends.opencl.scan import (
+    MAXIMA_BYTES,
+    RUN_BYTES,
+    PackedQueries,
+    PackedRows,
+    least_runs,
+)
+from surefoot._backends.opencl.scans import Scans
+from surefoot._backends.opencl.sources import GROUP, TILE
+from surefoot._protocols.bounds import Precision
+from surefoot._protocols.metrics import Measure
+from surefoot._protocols.search import Request, Shortlist
+from surefoot._util.arrays import HostArray
+
+CANARIES = 16
+_CANDIDATE_BYTES = 12
+# A list is longer before its threshold is raised than after.
+_LISTED_PER_CAPACITY = 3
+# A word that is fetched for a single use costs about this many operations.
+_FETCH = 4
+
+
+class _Filter(NamedTuple):
+    allowed: HostArray | None
+    packed: Memory
+
+
+class Shortlister:
+    """One store's packed copies. `order` holds the stored row at each packed position."""
+
+    def __init__(
+        self, card: Card, scans: Scans, scratch: Scratch, measure: Measure, order: Memory
+    ) -> None:
+        self.order = order
+        self.packed: dict[Precision, PackedRows] = {}
+        self._card, self._scans, self._scratch, self._measure = card, scans, scratch, measure
+        self._filters: dict[bool, _Filter] = {}
+
+    def batch(self, precision: Precision, k: int, capacity: int, other_bytes: int) -> int:
+        """How many queries fit in the workspace, if each takes `other_bytes` besides."""
+        rows = self.packed[precision]
+        each = MAXIMA_BYTES[precision] * rows.tile_count + 4 * rows.words + 64 + other_bytes
+        each += RUN_BYTES * least_runs(rows.tile_count, k)
+        each += (_CANDIDATE_BYTES + 8) * _list_size(rows, capacity)
+        fitting = int(self._scratch.workspace * USABLE_SHARE) // each
+        # Canaries join a batch afterwards, and teams take whole blocks of queries.
+        return fitting // TILE * TILE - CANARIES if fitting >= TILE else max(1, fitting * 2 // 3)
+
+    def shortlist(
+        self, precision: Precision, queries: PackedQueries, request: Request
+    ) -> Shortlist:
+        card, scratch, count = self._card, self._scratch, queries.count
+        rows = self.packed[precision]
+        scan = self._scans.scan(precision, self._measure, rows.chunks, count)
+        select = self._scans.selection(precision, self._measure)["select_rows"]
+        self._scans.warn_of_fallback()
+        allowed = self._filter(rows, request.allowed)
+        known = request.lower_bounds.max() != -np.inf
+        lower_bounds = scratch.holding(request.lower_bounds) if known else None
+        runs = scan.runs(rows.tile_count, count, request.k)
+        scanned = scan.run(scratch, rows, queries, allowed, runs, request.caution)
+
+        size = _list_size(rows, request.capacity)
+        candidates = scratch.take(_CANDIDATE_BYTES * count * size)
+        entries, upper_bounds = scratch.take(4 * count * size), scratch.take(4 * count * size)
+        counts, thresholds = scratch.take(4 * count), scratch.take(4 * count)
+        lists = (self.order, lower_bounds, candidates, entries, upper_bounds, counts, thresholds)
+        rescanned = min(size * GROUP, rows.count) // _LISTED_PER_CAPACITY
+        cost = _FETCH * (rescanned * rows.words + 16 * runs)
+        card.runtime.launch(
+            select, count, cost, (*scanned, *lists, request.k, request.capacity, size)
+        )
+        return Shortlist(
+            np.arange(0, count * size, size),
+            CardArray(card, counts, (count,), np.int32),
+            CardArray(card, entries, (count * size,), np.int32),
+            CardArray(card, upper_bounds, (count * size,), np.float32),
+            CardArray(card, thresholds, (count,), np.float32),
+            min(request.capacity, size),
+        )
+
+    def _filter(self, rows: PackedRows, allowed: HostArray | None) -> Memory:
+        """The last one is kept, as removed rows bring the same one to every search."""
+        kept = self._filters.get(allowed is None)
+        if kept is None or kept.allowed is not allowed:
+            groups = rows.tile_count * TILE // GROUP
+            kept = _Filter(allowed, self._card.allocate(4 * groups))
+            bits = None if allowed is None else np.packbits(allowed, bitorder="little")
+            stored = None if bits is None else self._scratch.holding(bits)
+            kernel = self._scans.selection(rows.precision, self._measure)["pack_filter"]
+            arguments = (stored, self.order, kept.packed, rows.count, groups)
+            self._card.runtime.launch_threads(kernel, groups, 32 * GROUP, arguments)
+            self._filters[allowed is None] = kept
+        return kept.packed
+
+
+def _list_size(rows: PackedRows, capacity: int) -> int:
+    return min(_LISTED_PER_CAPACITY * capacity, rows.tile_count * TILE)

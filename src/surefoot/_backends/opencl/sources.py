@@ -1,0 +1,126 @@
+"""Every program: its files, and the constants that it is built with."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from surefoot._backends.gpu_common.product import SIDE
+from surefoot._backends.opencl.micro_kernels import MicroKernel, ScanShape
+from surefoot._backends.opencl.programs import Program, defining, read_source
+from surefoot._protocols import bounds
+from surefoot._protocols.bounds import Precision
+from surefoot._protocols.metrics import ZERO_VECTOR_KEY, Measure
+
+TILE, GROUP, PIECE = 128, 32, 256
+CHUNK_WORDS: dict[Precision, int] = {"int8": 16, "float32": 4}
+
+_SELECT_THREADS, _QUERY_THREADS, _GATHER_THREADS, _PRODUCT_THREADS = 256, 32, 128, 256
+_TYPES = (
+    *("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
+    *("float16", "float32", "float64"),
+)
+_LAYOUT = {
+    "TILE": TILE,
+    "GROUP": GROUP,
+    **{f"{precision.upper()}_CHUNK_WORDS": words for precision, words in CHUNK_WORDS.items()},
+    **{measure.name: measure for measure in Measure},
+}
+_FORMULA = {
+    **_LAYOUT,
+    **{name.upper(): code for code, name in enumerate(_TYPES)},
+    "ZERO_VECTOR_KEY": ZERO_VECTOR_KEY,
+}
+
+
+@functools.cache
+def type_code(dtype: np.dtype[Any]) -> int:
+    """The kernels read every real type as it is stored."""
+    return _TYPES.index("uint8" if dtype.kind == "b" else dtype.name)
+
+
+def chunks_of(precision: Precision, dims: int) -> int:
+    return -(-dims // (CHUNK_WORDS[precision] * (4 if precision == "int8" else 1)))
+
+
+def scanned_measure(measure: Measure) -> Measure:
+    """The measures that scan by a product share their kernels."""
+    return max(measure, Measure.PRODUCT)
+
+
+def _codes(precision: Precision, measure: Measure, dp4a: bool) -> dict[str, float]:
+    integer = precision == "int8"
+    return {**_LAYOUT, "INTEGER": integer, "MEASURE": measure, "DP4A": dp4a and integer}
+
+
+def scanning(
+    micro_kernel: MicroKernel, shape: ScanShape, precision: Precision, measure: Measure, dp4a: bool
+) -> Program:
+    constants = {
+        **_codes(precision, measure, dp4a),
+        "LANES": micro_kernel.lanes,
+        "BLOCK_QUERIES": micro_kernel.block_queries,
+        "QUERY_BLOCKS": shape.query_blocks,
+        "ROW_BLOCKS": shape.row_blocks,
+        "TEAMS": shape.teams,
+        "HELD_CHUNKS": shape.held_chunks,
+    }
+    source = read_source("common", "codes") + micro_kernel.source + read_source("scan")
+    return Program(defining(constants, source), {"scan": shape.teams * micro_kernel.lanes})
+
+
+@functools.cache
+def selecting(precision: Precision, measure: Measure, dp4a: bool) -> Program:
+    constants = {**_codes(precision, measure, dp4a), "THREADS": _SELECT_THREADS}
+    source = f"#define HUGE_BOUND {bounds.HUGE.hex()}f\n" + read_source("common", "codes", "select")
+    threads = dict.fromkeys(("select_rows", "pack_filter"), _SELECT_THREADS)
+    return Program(defining(constants, source), threads)
+
+
+@functools.cache
+def packing() -> Program:
+    constants = {
+        **_FORMULA,
+        "MARGIN": bounds.MARGIN,
+        "TINY": bounds.TINY,
+        "FARTHEST": bounds.FARTHEST,
+        "HUGE_BOUND": bounds.HUGE,
+        "QUERY_THREADS": _QUERY_THREADS,
+    }
+    threads = {
+        **dict.fromkeys(("compute_norms", "count_buckets", "fill_order"), TILE),
+        "pack_rows": TILE // 2,
+        **dict.fromkeys(("widen_queries", "pack_queries"), _QUERY_THREADS),
+    }
+    return Program(defining(constants, read_source("common", "formula", "pack", "order")), threads)
+
+
+@functools.cache
+def ranking() -> Program:
+    source = defining({**_FORMULA, "PIECE": PIECE}, read_source("common", "formula", "rank"))
+    return Program(source, dict.fromkeys(("sort_pieces", "merge_pieces", "join_lists"), PIECE))
+
+
+@functools.cache
+def gathering() -> Program:
+    source = defining({"THREADS": _GATHER_THREADS}, read_source("common", "gather"))
+    return Program(source, {"gather_rows": _GATHER_THREADS})
+
+
+@functools.cache
+def multiplying(float64: bool, a_along_inner: bool, b_along_inner: bool) -> Program:
+    constants = {
+        "FLOAT64": float64,
+        "SIDE": SIDE,
+        "DEPTH": 8 if float64 else 16,
+        "A_ALONG_INNER": a_along_inner,
+        "B_ALONG_INNER": b_along_inner,
+    }
+    return Program(
+        defining(constants, read_source("common", "product")), {"multiply": _PRODUCT_THREADS}
+    )
+
+
+def eight_lanes() -> Program:
+    """Of Intel's cards with matrix units, it builds only for those whose units are 8 lanes wide."""
+    return Program(read_source("eight_lanes"), {"fill": 8})

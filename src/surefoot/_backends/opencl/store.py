@@ -1,0 +1,146 @@
+"""Rows on a device that has float64, where they are also packed and re-ranked."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from surefoot._backends.opencl import sources
+from surefoot._backends.opencl.card import CardArray, Scratch
+from surefoot._backends.opencl.memory import Memory
+from surefoot._backends.opencl.ranking import (
+    FLOAT64_COST,
+    Ranking,
+    Widened,
+    sorting_bytes,
+    widened_bytes,
+)
+from surefoot._backends.opencl.scan import PackedQueries, PackedRows
+from surefoot._backends.opencl.scans import Scans
+from surefoot._backends.opencl.shortlists import Shortlister
+from surefoot._backends.opencl.sources import CHUNK_WORDS, TILE, chunks_of, type_code
+from surefoot._protocols.bounds import TILE_FACTORS, Normalization, Precision, rounding
+from surefoot._protocols.metrics import PARTIALS, Measure
+from surefoot._protocols.search import Certificate, Nearest, Prepared, Request, Shortlist, Within
+from surefoot._util.arrays import HostArray
+
+# With so many, 10 million rows fall into buckets of about a tile.
+_SPLITTERS = 1 << 16
+_INFINITE_KEY = 0x7FF00000
+
+
+class _Codes(NamedTuple):
+    packed: PackedQueries
+    widened: Widened
+
+
+class CardStore:
+    def __init__(
+        self, rows: CardArray, scans: Scans, ids: HostArray | range, measure: Measure
+    ) -> None:
+        self.rows = rows
+        self._card, self._scans, self._measure = rows.card, scans, measure
+        self._scratch = Scratch(rows.card)
+        self._ranking = Ranking(rows, ids, measure, self._scratch)
+        self._formats: dict[Precision, tuple[Any, ...]] = {}
+
+    def confine(self, workspace: int) -> None:
+        self._scratch.confine(workspace)
+
+    def compute_norms(self, centre: HostArray) -> float:
+        """Only the leading bits of the greatest, as its exponent is all that is used."""
+        card, (count, dims) = self._card, self.rows.shape
+        keys, highest = card.allocate(4 * count), self._scratch.holding(np.zeros(1, np.uint32))
+        arguments = (*self._matrix(self.rows), self._upload_centre(centre), keys, highest)
+        self._launch("compute_norms", count, FLOAT64_COST * dims, arguments)
+        order = self._sort(CardArray(card, keys, (count,), np.uint32))
+        self._lists = Shortlister(card, self._scans, self._scratch, self._measure, order)
+        key = int(card.download(highest, np.uint32, 1)[0])
+        return math.inf if key >= _INFINITE_KEY else float(np.uint64(key << 32).view(np.float64))
+
+    def _sort(self, keys: CardArray) -> Memory:
+        card, count = self._card, len(keys)
+        if count <= _SPLITTERS:
+            return card.upload(keys[:].argsort().astype(np.int32))
+        splitters = np.sort(keys[np.random.default_rng(0).integers(count, size=_SPLITTERS)])
+        sizes = self._scratch.holding(np.zeros(_SPLITTERS + 1, np.int32))
+        places, order = card.allocate(4 * count), card.allocate(4 * count)
+        bounds = (self._scratch.holding(splitters), _SPLITTERS)
+        self._launch("count_buckets", count, 512, (keys.memory, count, *bounds, sizes, places))
+        counted = card.download(sizes, np.int32, _SPLITTERS + 1)
+        starts = self._scratch.holding(np.cumsum(counted, dtype=np.int32) - counted)
+        self._launch("fill_order", count, 128, (keys.memory, count, starts, places, order))
+        return order
+
+    def pack(self, normalization: Normalization, precision: Precision) -> None:
+        card, (count, dims) = self._card, self.rows.shape
+        tiles, chunks = -(-count // TILE), chunks_of(precision, dims)
+        codes = card.allocate(4 * tiles * TILE * chunks * CHUNK_WORDS[precision])
+        factors = card.allocate(4 * 2 * tiles * len(TILE_FACTORS))
+        biases = card.allocate(4 * tiles * TILE)
+        numbers = (normalization.scale, normalization.grid, rounding(precision, dims))
+        centre = self._upload_centre(normalization.centre)
+        form = (centre, *map(np.float64, numbers), precision == "int8", chunks)
+        arguments = (*self._matrix(self.rows), *form, codes, self._lists.order, biases, factors)
+        # Memory is taken at its first use, so only now is it sure that there was enough.
+        card.runtime.wait(
+            self._launch("pack_rows", tiles * TILE, 2 * FLOAT64_COST * dims, arguments)
+        )
+        self._formats[precision] = form
+        self._lists.packed[precision] = PackedRows(precision, count, chunks, codes, factors, biases)
+
+    def batch(self, precision: Precision, k: int, capacity: int, queries: int) -> int:
+        other = 2 * widened_bytes(self.rows.shape[1]) + sorting_bytes(capacity, k)
+        return self._lists.batch(precision, k, capacity, other + 16 * capacity * (not k))
+
+    def prepare(self, queries: HostArray, precision: Precision) -> Prepared:
+        (count, dims), take = queries.shape, self._scratch.take
+        padded = -(-count // TILE) * TILE
+        codes = take(4 * padded * self._lists.packed[precision].words)
+        values, factors, terms = (
+            take(count * widened_bytes(dims)),
+            take(16 * padded),
+            take(24 * count),
+        )
+        arguments = (
+            *self._matrix(queries),
+            *self._formats[precision],
+            codes,
+            values,
+            factors,
+            terms,
+        )
+        self._launch("pack_queries", count, 3 * FLOAT64_COST * dims, arguments)
+        own = _Codes(PackedQueries(count, codes, factors), Widened(count, values, terms))
+        return Prepared(queries, precision, CardArray(self._card, terms, (3, count), "f8"), own)
+
+    def shortlist(self, prepared: Prepared, request: Request) -> Shortlist:
+        return self._lists.shortlist(prepared.precision, prepared.codes.packed, request)
+
+    def rerank_nearest(
+        self, prepared: Prepared, shortlist: Shortlist, k: int
+    ) -> tuple[Nearest, Certificate]:
+        return self._ranking.nearest(prepared.codes.widened, shortlist, k)
+
+    def rerank_within(
+        self, prepared: Prepared, shortlist: Shortlist, limit: float
+    ) -> tuple[Within, Certificate]:
+        return self._ranking.within(prepared.codes.widened, shortlist, limit)
+
+    def compare_nearest(self, queries: HostArray, allowed: HostArray | None, k: int) -> Nearest:
+        return self._ranking.compare_nearest(queries, allowed, k)
+
+    def compare_within(self, queries: HostArray, allowed: HostArray | None, limit: float) -> Within:
+        return self._ranking.compare_within(queries, allowed, limit)
+
+    def _matrix(self, matrix: HostArray | CardArray) -> tuple[Any, ...]:
+        """The first arguments of the packing kernels."""
+        (count, dims), memory = matrix.shape, self._scratch.holding(matrix)
+        return memory, type_code(matrix.dtype), dims, count, int(self._measure)
+
+    def _upload_centre(self, centre: HostArray) -> Memory:
+        return self._card.upload(np.pad(centre, (0, -len(centre) % PARTIALS)))
+
+    def _launch(self, name: str, threads: int, cost: float, arguments: tuple[Any, ...]) -> Any:
+        kernel = self._card.compiler.build(sources.packing())[name]
+        return self._card.runtime.launch_threads(kernel, threads, cost, arguments)
