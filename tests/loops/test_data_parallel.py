@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.loop_devices import loop_device, with_engine
+from support.loop_devices import GPUS, loop_device, with_engine
 
 import surefoot as sf
 from surefoot._devices import registry
@@ -254,8 +254,15 @@ def assert_same_weights(model, expected, **tolerances):
         np.testing.assert_allclose(model.state_dict()[name], tensor, err_msg=name, **tolerances)
 
 
-@pytest.mark.parametrize("kind", ["sum", "weights", "ignored", "contrastive", "batch norm"])
-def test_any_loss_gives_one_devices_weights(kind):
+@pytest.mark.parametrize(
+    ("kind", "second"),
+    [
+        *((kind, "cpu") for kind in ("sum", "weights", "ignored", "contrastive")),
+        ("batch norm", "lavapipe"),
+        *(pytest.param("batch norm", *gpu.values, marks=gpu.marks) for gpu in GPUS),
+    ],
+)
+def test_any_loss_gives_one_devices_weights(kind, second):
     torch = pytest.importorskip("torch")
     import surefoot.torch
 
@@ -273,7 +280,7 @@ def test_any_loss_gives_one_devices_weights(kind):
     model = nn.Sequential(nn.Embedding(9, 3), nn.Flatten(), middle, nn.Linear(6, 3))
     alone = copy.deepcopy(model)
     optimizers = [torch.optim.SGD(each.parameters(), 0.1, 0.9) for each in (model, alone)]
-    devices = [host("a"), loop_device("lavapipe") if kind == "batch norm" else host("b")]
+    devices = [host("a"), loop_device(second)]
     trainer = surefoot.torch.DataParallel.from_module(model, loss, optimizers[0], devices)
     _, losses = trainer.run(model, (x, y))
     expected = train_in_torch(alone, loss, optimizers[1], zip(x, y, strict=True))

@@ -39,8 +39,8 @@ def automatic(monkeypatch):
             *arguments,
             **options,
         )
-        monkeypatch.setattr(selection, "worth_a_gpu", lambda work: True)
-        monkeypatch.setattr(registry, "open_best", lambda unless=(): None if unless else card)
+        monkeypatch.setattr(selection, "worth_a_gpu", lambda *_: True)
+        monkeypatch.setattr(registry, "open_best", lambda unless=(), **_: None if unless else card)
         monkeypatch.setattr(registry, "aliases", lambda info: [])
         return card
 

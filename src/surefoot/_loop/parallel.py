@@ -25,6 +25,7 @@ from surefoot._loop.shared_step import SharedStep, StepsLostError
 from surefoot._loop.shares import BatchShares
 from surefoot._protocols.ir import Graph, Spec
 from surefoot._util.arrays import HostArray
+from surefoot._util.eager import eager_methods
 from surefoot._util.locks import Lock
 from surefoot._util.progress import advance, progress_bar
 
@@ -54,6 +55,7 @@ class _Traced(NamedTuple):
     y_specs: list[Spec]
 
 
+@eager_methods
 class DataParallel:
     """Trains on several devices, each taking a share of every batch in step with its speed.
 

@@ -28,6 +28,8 @@ class Rounding(NamedTuple):
 
     summed: Format
     stored: Format
+    terms: float = 0.0
+    """A further relative error of each term, as from rounding the operands to TF32."""
 
     @property
     def narrowing(self) -> float:

@@ -11,6 +11,8 @@ import math
 import secrets
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,7 +37,7 @@ def tolerance(rounding: Rounding, inner: int, columns: int) -> float:
     times. The projections are sums too. Measured by `benchmarks/product_threshold.py`.
     """
     units = 8 + 1.5 * math.sqrt(max(inner, columns))
-    return units * rounding.summed.unit + 2 * rounding.narrowing
+    return units * rounding.summed.unit + 2 * (rounding.narrowing + rounding.terms)
 
 
 def project_on_host(x: HostArray, vectors: HostArray) -> HostArray:
@@ -62,16 +64,35 @@ def fresh_seed() -> int:
     return secrets.randbits(63)
 
 
-class Freivalds:
-    """The expected projections of the rows of `a @ b`, from the operands alone. Use it once."""
+class Library(NamedTuple):
+    """What the check needs of arrays that are neither NumPy's nor torch's."""
 
-    def __init__(self, a: Array, b: Array, rounding: Rounding, project: Project) -> None:
-        xp, dtype = namespace(a), summed_in(dtype_name(a))
+    xp: ModuleType
+    draw: Callable[[int], Array]
+    """As what `_sampler` returns."""
+
+
+class Freivalds:
+    """The expected projections of the rows of `a @ b`, from the operands alone. Use it once.
+
+    bias: (1, 1, columns), which is added to every row.
+    """
+
+    def __init__(
+        self,
+        a: Array,
+        b: Array,
+        rounding: Rounding,
+        project: Project,
+        bias: Array | None = None,
+        library: Library | None = None,
+    ) -> None:
+        dtype = summed_in(dtype_name(a))
+        xp, draw = library or (namespace(a), _sampler(a, dtype))
         if on_host(a):
             a, b = cast(a, dtype), cast(b, dtype)
         inner, columns = b.shape[1:]
         steps = pieces(slice(0, inner), _INNER_AT_ONCE)
-        draw = _sampler(a, dtype)
         self._project = project
         self._tolerance = tolerance(rounding, inner, columns)
 
@@ -93,17 +114,31 @@ class Freivalds:
         both = _total(parts)
         self._expected = both[:, :, :VECTORS]
         self._sizes = xp.amax(abs(both).reshape(*both.shape[:2], 2, VECTORS).sum(3), 2)
+        if bias is not None:
+            shift = project(bias, self._vectors)
+            self._expected, self._sizes = self._expected + shift, self._sizes + abs(shift).sum(2)
+        if rounding.stored.tiny > FORMATS[dtype].tiny:  # a subnormal float16 has few digits
+            least = ((self._vectors**2).sum(1) ** 0.5).sum(1) * rounding.stored.tiny
+            self._sizes = self._sizes + least[:, None]
+
+    def passes(self, c: Array) -> Array:
+        """Whether no row is flagged, as one boolean on the device."""
+        allowed = self._sizes * self._tolerance
+        return ((self._errors(c) <= allowed) & (allowed < math.inf)).all()
 
     def residuals(self, c: Array) -> HostArray:
         """(count, rows): each row's error in units of the tolerance; infinite if it is unknown."""
-        errors = abs(self._project(c, self._vectors) - self._expected).sum(2)
-        errors, sizes = to_host(namespace(c).stack([errors, self._sizes])).astype(np.float64)
+        both = namespace(c).stack([self._errors(c), self._sizes])
+        errors, sizes = to_host(both).astype(np.float64)
         ratios = np.where(errors == 0, 0, errors / sizes / self._tolerance)
         return np.where(np.isfinite(errors) & np.isfinite(sizes), ratios, np.inf)
 
     def unbounded_columns(self) -> Array:
         """(count of b, columns): those that hold NaN or infinity, or values near to overflow."""
         return ~namespace(self._lengths).isfinite(self._lengths)
+
+    def _errors(self, c: Array) -> Array:
+        return abs(self._project(c, self._vectors) - self._expected).sum(2)
 
 
 def _total(parts: list[Array]) -> Array:

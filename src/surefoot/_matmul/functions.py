@@ -1,5 +1,6 @@
 """`matmul` and `check_product`."""
 
+import sys
 import time
 from typing import Any
 
@@ -15,9 +16,10 @@ from surefoot._matmul.operands import Operands, common_dtype
 from surefoot._matmul.output import Output, as_output, is_contiguous, overlaps
 from surefoot._matmul.runner import Options, multiplier_of
 from surefoot._protocols.matmul import ProductPrecision
-from surefoot._util.arrays import Array, beside, dtype_name, on_host
+from surefoot._util.arrays import Array, beside, dtype_name, is_tensor, namespace, on_host
 from surefoot._util.blas_threads import blas_threads
-from surefoot._util.failures import device_errors, host_errors
+from surefoot._util.eager import eager
+from surefoot._util.failures import device_errors, host_errors, warn
 from surefoot._util.settings import threads
 from surefoot._util.validation import as_array
 
@@ -26,6 +28,7 @@ _CROSSING = 20
 _NARROW = ("float16", "bfloat16")
 
 
+@eager
 def matmul(
     a: Any,
     b: Any,
@@ -59,14 +62,19 @@ def matmul(
         SurefootError: The device failed, or kept making wrong products, and work may not move.
 
     Warns:
-        RuntimeWarning: If a tile was repaired, and for each device that the work left.
+        RuntimeWarning: If a tile was repaired, for each device that the work left, and if an
+            operand requires a gradient.
     """
     started = time.perf_counter()
-    if not isinstance(precision, str) or precision not in ("auto", "ieee"):
-        raise BadValueError(f"precision must be 'auto' or 'ieee', not {precision!r}")
+    check_precision(precision)
     for name, flag in (("check", check), ("return_report", return_report)):
         if not isinstance(flag, bool | np.bool_):
             raise BadTypeError(f"{name} must be True or False, not {flag!r}")
+    if any(is_tensor(x) and x.requires_grad and namespace(x).is_grad_enabled() for x in (a, b)):
+        warn(
+            "an operand requires a gradient, which surefoot.matmul does not pass on; use "
+            "surefoot.torch.matmul, or detach the operand"
+        )
     a, b = _as_operand(a, "a"), _as_operand(b, "b")
     operands = Operands.of(a, b)
     target = None if out is None else as_output(out, operands)
@@ -74,7 +82,7 @@ def matmul(
     if target is None or is_contiguous(target):
         operands = operands.folded()
         target = None if target is None else target.reshape(operands.shape)
-    devices = select(device, operands.home)
+    devices = select(device, operands.home, work=_worth(operands))
     devices.begin(_worth(operands))
     in_place = target is not None and not (overlaps(target, a) or overlaps(target, b))
     output = Output(operands, target if in_place else None)
@@ -90,6 +98,7 @@ def matmul(
     return (product, job.report(time.perf_counter() - started)) if return_report else product
 
 
+@eager
 def check_product(a: Any, b: Any, c: Any) -> list[BadTile]:
     """The tiles in which `c` is not `a @ b`, allowing for rounding. Empty if `c` is right.
 
@@ -120,6 +129,11 @@ def check_product(a: Any, b: Any, c: Any) -> list[BadTile]:
         return bad_tiles(operands, c, summed_in(common_dtype(a, b, c)), rounding, tensor, project)
 
 
+def check_precision(precision: Any) -> None:
+    if not isinstance(precision, str) or precision not in ("auto", "ieee"):
+        raise BadValueError(f"precision must be 'auto' or 'ieee', not {precision!r}")
+
+
 def _worth(operands: Operands) -> float:
     """The multiply-adds that a GPU would spare the CPU, less what the transfers cost."""
     count, rows, columns = operands.whole.shape
@@ -128,6 +142,10 @@ def _worth(operands: Operands) -> float:
 
 
 def _as_operand(value: Any, name: str) -> Array:
+    if (jax := sys.modules.get("jax")) and isinstance(value, jax.core.Tracer):
+        raise BadTypeError(
+            f"{name} is being traced by JAX and has no values yet; use surefoot.jax.matmul"
+        )
     dtype = getattr(value, "dtype", None)
     if isinstance(dtype, np.dtype) and dtype.kind == "f" and dtype.itemsize > 8:
         raise BadTypeError(f"{name} is {dtype}, but products are made in at most float64")

@@ -43,13 +43,15 @@ def wrong_entries(
 
 
 def _wrong(x: Array, y: Array, given: HostArray, rounding: Rounding) -> HostArray:
-    inner, (summed, stored) = len(y), rounding
+    inner, (summed, stored, term_error) = len(y), rounding
     exact = to_host(x @ y)
     (x_sizes, x_totals, x_finite), (y_sizes, y_totals, y_finite) = _sizes(x), _sizes(y.T)
     sizes = to_host(x_sizes @ y_sizes.T)
 
     # Subnormal operands and terms may count as zero.
     slack = summed.tiny * (inner + x_totals[:, None] + y_totals)
+    if term_error:
+        slack += term_error * sizes
     if rounding.narrowing:  # some libraries also store partial sums that narrowly
         slack += stored.unit * (abs(exact) + 4 * sizes / math.sqrt(inner) + stored.tiny)
     usual = (4 + 2 * math.sqrt(inner)) * summed.unit * sizes + slack

@@ -12,9 +12,10 @@ except ImportError as error:
 
 from surefoot._loop import loop as _loop
 from surefoot._loop import parallel as _parallel
+from surefoot.jax._checked import checked, matmul
 from surefoot.jax._frontend import JaxFrontend as _JaxFrontend
 
-__all__ = ["DataParallel", "Loop", "loop"]
+__all__ = ["DataParallel", "Loop", "checked", "loop", "matmul"]
 
 
 class Loop(_loop.Loop):

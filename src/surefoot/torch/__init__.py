@@ -17,9 +17,11 @@ except ImportError as error:
 from surefoot._loop import loop as _loop
 from surefoot._loop import parallel as _parallel
 from surefoot.torch._adam import Adam
+from surefoot.torch._checked import checked
 from surefoot.torch._frontend import TorchFrontend as _TorchFrontend
+from surefoot.torch._matmul import matmul
 
-__all__ = ["Adam", "DataParallel", "Loop", "loop"]
+__all__ = ["Adam", "DataParallel", "Loop", "checked", "loop", "matmul"]
 
 
 class Loop(_loop.Loop):

@@ -1,0 +1,37 @@
+"""`python -m surefoot.torch script.py`: run a program with its matrix products checked."""
+
+import argparse
+import sys
+
+from surefoot._matmul.framework import MIN_WORK
+from surefoot._util.programs import parse_program
+from surefoot.torch import checked
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m surefoot.torch",
+        description="Run a program with torch's large matrix products checked and repaired.",
+    )
+    parser.add_argument(
+        "--min-work",
+        type=int,
+        default=MIN_WORK,
+        metavar="N",
+        help="check products of at least so many multiply-adds (default: 512 cubed)",
+    )
+    parser.add_argument("--quiet", action="store_true", help="print no counts at the end")
+    args, program = parse_program(parser)
+    if args.min_work < 0:
+        parser.error("--min-work must be at least 0")
+
+    with checked(min_work=args.min_work) as counts:
+        try:
+            program.run()
+        finally:
+            if not args.quiet:
+                print(f"surefoot: {counts}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()
