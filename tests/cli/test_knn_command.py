@@ -233,6 +233,108 @@ def test_degrees_give_kilometres(surefoot, options):
     assert float(km) == pytest.approx(343.56, abs=0.01)
 
 
+@pytest.mark.parametrize(
+    ("longitude", "latitude"),
+    [
+        ("pickup_longitude", "pickup_latitude"),
+        ("startLng", "startLat"),
+        ("INTPTLON", "INTPTLAT"),
+        ("Longitude (°E)", "Latitude (°N)"),
+        ("geo.long", "geo.lat"),
+        ("lon1", "lat1"),
+        ("Längengrad", "Breitengrad"),
+        ("longitud", "latitud"),
+        ("経度", "緯度"),
+        ("longitude_dd", "phi"),
+    ],
+)
+@pytest.mark.parametrize("flipped", [False, True])
+@pytest.mark.parametrize("named", [False, True])
+def test_coordinates_are_put_in_order(surefoot, longitude, latitude, flipped, named):
+    rows = [(longitude, latitude), ("2.35", "48.85"), ("-0.13", "51.51")]
+    lines = [",".join(row[::-1] if flipped else row) for row in rows]
+    Path("trips.csv").write_text("\n".join(lines), "utf-8")
+    columns = [Path("--columns"), Path(lines[0])] if named else []
+    found = surefoot("knn trips.csv -k 1 --degrees --device cpu", *columns).rows
+    angle = haversine_distances(np.radians([[48.85, 2.35], [51.51, -0.13]]))[0, 1]
+    assert float(found[0][3]) == pytest.approx(6371.0088 * angle)
+
+
+def test_coordinates_that_names_do_not_settle(surefoot):
+    Path("map.csv").write_text("X,Y\n2.3522,48.8566\n-0.1278,51.5074\n")
+    refused = surefoot("knn map.csv -k 1 --degrees")
+    assert refused.code == 2 and "--columns Y,X" in refused.err
+    assert surefoot("knn map.csv -k 1 --degrees --columns Y,X").rows[0][3].startswith("343.5")
+    Path("pair.csv").write_text('lon_lat\n"[2.3522, 48.8566]"\n"[-0.1278, 51.5074]"\n')
+    assert surefoot("knn pair.csv -k 1 --degrees").rows[0][3].startswith("343.5")
+    Path("two.csv").write_text("from_lon,from_lat,to_lon,to_lat\n1,2,3,4\n5,6,7,9\n")
+    assert "need two columns" in surefoot("knn two.csv -k 1 --degrees").err
+    assert "both latitudes" in surefoot("knn two.csv -k 1 --degrees --columns 1,3").err
+
+
+def test_a_metric_that_is_lacking_is_not_replaced_silently(surefoot):
+    with pytest.importorskip("h5py").File("a.hdf5", "w") as file:
+        file["train"], file["test"], file["neighbors"] = DATA, QUERIES, IDS
+        file.attrs["distance"] = "canberra"
+    for command in ("knn a.hdf5 -k 1", "verify a.hdf5 a.hdf5 a.hdf5"):
+        refused = surefoot(command)
+        assert refused.code == 2 and "canberra" in refused.err and "--metric" in refused.err
+        assert surefoot(command, "--metric euclidean").code == 0
+
+
+@pytest.mark.parametrize(
+    "output", ["gt100.bin", "toy-10M --harness big-ann", "gt.fbin --harness big-ann"]
+)
+def test_ground_truth_for_big_ann(surefoot, output):
+    name = output.split()[0]
+    assert surefoot(f"knn data.npy queries.npy -k 3 -o {output}").code == 0
+    expected = struct.pack("<II", 6, 3) + IDS.astype("<i4").tobytes()
+    assert Path(name).read_bytes() == expected + DISTANCES.astype("<f4").tobytes()
+    assert "recall@3: 1.000000" in surefoot(f"verify data.npy queries.npy {name}").out
+
+
+def test_range_ground_truth_for_big_ann(surefoot):
+    Path("line.csv").write_text("x\n50\n0\n2\n")
+    assert surefoot("knn line.csv --radius 3 -o gt.rangeres --harness big-ann").code == 0
+    assert Path("gt.rangeres").read_bytes() == struct.pack("<7i2f", 3, 2, 0, 1, 1, 2, 1, 2, 2)
+
+
+def test_ground_truth_for_vibe(surefoot):
+    h5py = pytest.importorskip("h5py")
+    command = "knn data.npy queries.npy -k 3 --harness vibe -o a.hdf5 --metric"
+    for metric, name, function in [
+        ("cosine", "cosine", "cosine"),
+        ("inner_product", "ip", lambda a, b: -a @ b),
+    ]:
+        assert surefoot(command, metric).code == 0
+        with h5py.File("a.hdf5") as file:
+            assert file.attrs["distance"] == name
+            assert_allclose(file["distances"], np.sort(cdist(QUERIES, DATA, function))[:, :3])
+        assert surefoot("verify a.hdf5 a.hdf5 a.hdf5").code == 0
+
+
+def test_one_long_label_does_not_inflate_an_npz(surefoot):
+    labels = ["é" * 5000, *(f"row {row}" for row in range(1, 400))]
+    Path("names.txt").write_text("\n".join(labels), "utf-8")
+    np.save("many.npy", np.random.default_rng(1).normal(size=(400, 3)))
+    for output in ("a.npz", "a.csv"):
+        assert surefoot(f"knn many.npy -k 5 --labels names.txt -o {output}").code == 0
+    assert os.path.getsize("a.npz") < 2 * os.path.getsize("a.csv")
+    with np.load("a.npz") as file:
+        for key, rows in (("labels", file["ids"].ravel()), ("query_labels", range(400))):
+            texts = np.split(file[f"{key}_utf8"], file[f"{key}_offsets"][1:-1])
+            assert [text.tobytes().decode() for text in texts] == [labels[row] for row in rows]
+
+
+@pytest.mark.parametrize("argument", ["shards:rows", "shards/*.npz:rows"])
+def test_shards_are_searched_as_one_table(surefoot, argument):
+    os.mkdir("shards")
+    for number, rows in enumerate(np.split(DATA, 20)):
+        np.savez(f"shards/{number}.npz", rows=rows, others=-rows)
+    whole = surefoot("knn data.npy queries.npy -k 3").rows
+    assert surefoot(f"knn {argument} queries.npy -k 3").rows == whole
+
+
 def test_a_printed_distance_is_a_radius_that_finds_its_row(surefoot):
     np.save("places.npy", np.random.default_rng(1).uniform(-80, 80, (25, 2)))
     np.save("here.npy", [[10.0, 20.0]])
@@ -275,7 +377,11 @@ def test_a_saved_index_keeps_its_metric_ids_and_names(surefoot):
         ("data.npy --radius nan", "needs a number"),
         ("data.npy -k 1 --metric jaccard", "invalid choice"),
         ("absent.npy -k 1", "absent.npy: No such file"),
-        (". -k 1", "directory"),
+        (". -k 1", "directory holds files of several kinds"),
+        ("*.fvecs -k 1", "none matches"),
+        ("p*.csv -k 1 -o points.csv", "would overwrite points.csv"),
+        ("data.npy -k 1 --harness vibe", "needs a file to write"),
+        ("data.npy -k 1 --harness vibe --metric manhattan -o a", "has no manhattan"),
         ("data.npy cities.csv -k 1", "cities.csv has 3 dimensions, but data.npy has 5"),
         ("cities.csv points.csv -k 1", "no column 'population'.*--query-columns"),
         ("points.csv -k 1 --id-column nmae", "The columns are name, x, y"),

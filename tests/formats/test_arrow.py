@@ -51,10 +51,10 @@ def test_numeric_columns(read_table):
         "y": [Decimal("2.0"), Decimal("4.0"), Decimal("6.0")],
     }
     vectors = read_table(columns)
-    assert_array_equal(vectors.rows, ROWS)
+    assert_array_equal(vectors.rows, [[1, 1, 2], [3, 0, 4], [5, 1, 6]])
     assert vectors.notes == (
-        "using columns x, y",
-        "left out name, flag (not numbers); id (an id or index)",
+        "using columns x, flag, y",
+        "left out name (not numbers); id (an id or index)",
     )
     vectors = read_table(columns, columns=["flag", "x"], id_column="id")
     assert vectors.rows.tolist() == [[1, 1], [0, 3], [1, 5]]
@@ -94,3 +94,75 @@ def test_a_hole_in_a_list_is_named_or_skipped(read_table, monkeypatch, hole, blo
 def test_refusals(read_table, columns, options, message):
     with pytest.raises(BadValueError, match=message):
         read_table(columns, **options)
+
+
+SPARK = pa.struct(
+    {
+        "type": pa.int8(),
+        "size": pa.int32(),
+        "indices": pa.list_(pa.int32()),
+        "values": pa.list_(pa.float64()),
+    }.items()
+)
+HALVES = [[0.5, 0.0], [1.5, 2.5], [0.0, 3.5]]
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array([{"type": 1, "values": row} for row in HALVES], SPARK),
+        pa.array(
+            [
+                {"type": 0, "size": 2, "indices": [0], "values": [0.5]},
+                {"type": 1, "values": [1.5, 2.5]},
+                {"type": 0, "size": 2, "indices": [1], "values": [3.5]},
+            ],
+            SPARK,
+        ),
+        pa.array(map(str, HALVES)),
+        pa.array(map(str, HALVES)).dictionary_encode(),
+        pa.array([[row] for row in HALVES]),
+        pa.array([list(map(str, row)) for row in HALVES]),
+    ],
+    ids=["Spark", "Spark's sparse", "JSON", "categories", "batch of one", "list of text"],
+)
+def test_vectors_in_other_types_are_preferred_to_a_label(read_table, column):
+    assert_array_equal(read_table({"label": [0, 1, 0], "features": column}).rows, HALVES)
+
+
+@pytest.mark.parametrize(
+    ("column", "readable"),
+    [
+        (pa.array([{"values": row, "model": "m"} for row in HALVES]), True),
+        (pa.array([{"a": a, "b": b} for a, b in HALVES]), True),
+        (pa.array([[row, row] for row in HALVES]), False),
+        (pa.array([np.full(32, row[0], "f4").tobytes() for row in HALVES]), False),
+        (pa.array([[(0, row[0])] for row in HALVES], pa.map_(pa.int32(), pa.float64())), False),
+    ],
+    ids=["record", "coordinates", "matrix", "bytes", "map"],
+)
+def test_what_may_be_vectors_is_not_passed_over(read_table, column, readable):
+    table = {"label": [0, 1, 0], "data": column}
+    with pytest.raises(BadValueError, match=r"'data' may hold the vectors; .* is label"):
+        read_table(table)
+    assert read_table(table, columns=["label"]).rows.shape == (3, 1)
+    if readable:
+        assert_array_equal(read_table(table, columns=["data"]).rows, HALVES)
+    else:
+        with pytest.raises(BadValueError, match=r"row 0 .* not a list of numbers"):
+            read_table(table, columns=["data"])
+
+
+def test_numbers_kept_as_text(read_table):
+    assert read_table({"x": ["1.5", "2"], "y": ["3", "4"]}).rows.tolist() == [[1.5, 3], [2, 4]]
+    assert read_table({"x": [1.5, 2], "zip": ["00501", "4"]}).columns == ("x",)
+
+
+@pytest.mark.parametrize("kind", [pa.decimal128(20, 6), pa.decimal256(50, 20)])
+def test_decimals_become_the_nearest_float64(read_table, kind):
+    numbers = np.random.default_rng(0).integers(-(10**12), 10**12, 60).tolist()
+    values = [Decimal(number).scaleb(-6) for number in numbers]
+    expected = [[float(str(value))] for value in values]
+    assert read_table({"x": pa.array(values, kind)}).rows.tolist() == expected
+    lists = pa.array([[value] for value in values], pa.list_(kind))
+    assert read_table({"x": lists}).rows.tolist() == expected

@@ -52,7 +52,9 @@ def test_round_trip(folder, name, data):
     assert_array_equal(read(saved(folder, name, encode(rows))).rows, rows, strict=True)
 
 
-@pytest.mark.parametrize("name", [name for name in ENCODERS if not name.endswith((".txt", ".vec"))])
+@pytest.mark.parametrize(
+    "name", [name for name in ENCODERS if not name.endswith((".txt", ".vec", ".jsonl"))]
+)
 @quick
 @given(data=st.data())
 def test_a_cut_file_is_refused(folder, name, data):
@@ -139,10 +141,17 @@ def test_formats_that_name_themselves_need_no_suffix(folder, name):
     assert_array_equal(read(saved(folder, "nameless", ENCODERS[name][1](ROWS))).rows, ROWS)
 
 
-def test_ground_truth_with_distances_after_the_ids(folder):
+@pytest.mark.parametrize("name", ["truth.ibin", "bigann-10M", "query_gt100.bin", "GT.public.1B"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_ground_truth_with_distances_after_the_ids(folder, name, sign):
     ids = ROWS.astype(np.int32)
-    path = saved(folder, "truth.ibin", ENCODERS["a.ibin"][1](ids) + ROWS.tobytes())
-    assert_array_equal(read(path).rows, ids)
+    path = saved(folder, name, ENCODERS["a.ibin"][1](ids) + (sign * ROWS).tobytes())
+    assert_array_equal(read(path).rows, ids, strict=True)
+
+
+def test_a_cropped_base_file(folder):
+    path = saved(folder, "base.1B.fbin.crop_nb_4", ENCODERS["a.fbin"][1](ROWS))
+    assert_array_equal(read(path).rows, ROWS, strict=True)
 
 
 def npy(array):
@@ -173,8 +182,22 @@ REFUSALS = {
     "objects.npz": (zipped("a.npy", npy(np.array([{}]))), "pickled"),
     "dumped.npy": (pickle.dumps(ROWS), "pickle"),
     "promise.npz": (zipped("a.npy", npy_header((10**9, 100))), "header promises"),
-    "book.xlsx": (zipped("xl/workbook.xml", "<a/>"), "Save a workbook as CSV"),
-    "rows.jsonl": (b'{"embedding": [1, 2]}\n', "JSON"),
+    "book.xlsx": (zipped("xl/workbook.xml", "<a/>"), "workbook is cut short, damaged"),
+    "iris.data": (b"% Iris\n\n@RELATION iris\n@ATTRIBUTE a REAL\n@DATA\n1\n", "an ARFF file"),
+    "a.mtx": (b"%%MatrixMarket matrix coordinate real general\n2 2 1\n1 1 5\n", "Matrix Market"),
+    "train.txt": (b"+1 1:0.5 3:2\n-1 2:1 3:4\n", "LIBSVM"),
+    "a.mat": (b"MATLAB 5.0 MAT-file" + bytes(200), "MATLAB"),
+    "a.db": (b"SQLite format 3\0" + bytes(200), "SQLite"),
+    "a.orc": (b"ORC\x11" + bytes(20), "ORC"),
+    "a.avro": (b"Obj\1\4" + bytes(20), "Avro"),
+    "a.ply": (b"ply\nformat ascii 1.0\nend_header\n1 2 3\n", "PLY"),
+    "a.tar": (b"a.csv".ljust(257, b"\0") + b"ustar\0", "archive"),
+    "a.xml": (b'<?xml version="1.0"?>\n<a>1,2</a>', "XML"),
+    "a.pkl": (pickle.dumps([1, 2], protocol=0), "pickle"),
+    "floats.raw": (np.random.default_rng(0).random(999, np.float32).tobytes(), "not text"),
+    "doubles.bin": (ENCODERS["a.fbin"][1](np.sin(ROWS.astype("f8"))), "need their suffix"),
+    "ssnpp-10M": (struct.pack("<7i3f", 2, 3, 1, 2, 7, 8, 9, 0, 0, 0), "range search"),
+    "other.zip": (zipped("a.csv", "1,2"), "unpack it first"),
     "pointer.fvecs": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "model.bin": (struct.pack("<ii", 793712314, 12), r"\.vec file"),
     "diskann.bin": (ENCODERS["a.fbin"][1](ROWS), r"need their suffix.*\.fbin"),
@@ -224,7 +247,10 @@ def test_hdf5_values_that_were_never_written_are_not_zeros(tmp_path, chunks):
         read(tmp_path / "a.h5")
 
 
-@pytest.mark.parametrize(("distance", "metric"), [("angular", "cosine"), ("jaccard", None)])
+@pytest.mark.parametrize(
+    ("distance", "metric"),
+    [("angular", "cosine"), ("normalized", "cosine"), ("ip", "inner_product"), ("canberra", None)],
+)
 def test_hdf5_names_its_metric(tmp_path, distance, metric):
     h5py = pytest.importorskip("h5py")
     with h5py.File(tmp_path / "a.h5", "w", userblock_size=512) as file:
@@ -235,7 +261,42 @@ def test_hdf5_names_its_metric(tmp_path, distance, metric):
     assert (distance in " ".join(vectors.notes)) == (metric is None)
 
 
-@pytest.mark.parametrize(("name", "library"), [("plain.hdf5", "h5py"), ("a.parquet", "pyarrow")])
+def test_hdf5_number_types_that_numpy_lacks(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    shifted = h5py.h5t.STD_I16LE.copy()
+    shifted.set_precision(12)
+    shifted.set_offset(4)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        h5py.h5d.create(file.id, b"train", shifted, h5py.h5s.create_simple((2, 2)))
+        file["train"][...] = [[1, -2], [3, 400]]
+    assert read(tmp_path / "a.h5").rows.tolist() == [[1, -2], [3, 400]]
+
+
+@pytest.mark.parametrize("nullable", [False, True])
+def test_h5ad_names_its_cells(tmp_path, nullable):
+    h5py, path = pytest.importorskip("h5py"), tmp_path / "a.h5ad"
+    with h5py.File(path, "w") as file:
+        file["X/data"], file["X/indices"], file["X/indptr"] = [1.0], [0], [0, 1, 1, 1, 1]
+        file["obs/barcode/values" if nullable else "obs/barcode"] = ["AC-1", "é", "G", "T"]
+        file["var/_index"] = ["g1", "g2", "g3"]
+        file["obs"].attrs["_index"], file["var"].attrs["_index"] = "barcode", "_index"
+        file["varm/PCs"] = ROWS[:3]
+    with pytest.raises(BadValueError, match="X is a sparse matrix"):
+        read(path)
+    with h5py.File(path, "a") as file:
+        file["obsm/X_pca"] = ROWS
+    cells = read(path, array="obsm/X_pca")
+    assert cells.labels == ("AC-1", "é", "G", "T")
+    assert_array_equal(cells.rows, ROWS)
+    assert read(path, array="varm/PCs").labels == ("g1", "g2", "g3")
+    with pytest.raises(BadValueError, match=r"X is a sparse matrix.*obsm/X_pca"):
+        read(path, array="X")
+
+
+@pytest.mark.parametrize(
+    ("name", "library"),
+    [("plain.hdf5", "h5py"), ("a.parquet", "pyarrow"), ("a.safetensors", "safetensors")],
+)
 def test_a_missing_library_is_named(folder, monkeypatch, name, library):
     path = saved(folder, name, ENCODERS[name][1](ROWS))
     monkeypatch.setitem(sys.modules, library, None)

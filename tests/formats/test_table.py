@@ -74,6 +74,8 @@ SAME = {
     "pandas index saved twice": ",Unnamed: 0,x,y\n0,7,1234.5,-2.25\n1,8,3,40000\n2,9,0.5,6\n",
     "id columns": "ID,x,y,userId\n7,1234.5,-2.25,1\n8,3,40000,1\n9,0.5,6,2\n",
     "text columns": 'a,x,b,y\n"p, q",1234.5,2024-01-05,-2.25\n"r\ns",3,,40000\n1_0,0.5,1.2.3,6\n',
+    "a row of totals": NAMED + "Total,1238,40003.75\n",
+    "a row of rounded means": NAMED + "\nAverage:,412.67,13334.58\n",
     "trailing delimiters": CLEAN.replace("\n", ",\n"),
     "trailing delimiters on rows alone": "x,y\n" + BODY.replace("\n", ",\n"),
 }
@@ -278,16 +280,18 @@ def tables(draw):
     ending = draw(st.sampled_from(["\n", "\r\n"]))
     csv.writer(text, delimiter=delimiter, quoting=quoting, lineterminator=ending).writerows(records)
     encoding = draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
-    return rows, names, text.getvalue().encode(encoding)
+    return rows, names, text.getvalue().encode(encoding), encoding
 
 
 @seeded
 @given(tables(), st.integers(1, 200))
 def test_any_mix_of_conventions(read_text, table, piece):
-    rows, names, content = table
+    rows, names, content, encoding = table
+    # No code page can be told from a few random letters; test_text.py has real names.
+    known = {"encoding": encoding} if encoding == "cp1252" else {}
     with mock.patch.object(_records, "PIECE_CHARACTERS", piece):
         assert_array_equal(read_text(content).rows, rows)
-        assert list(read_text(content, id_column="name").labels) == names
+        assert list(read_text(content, id_column="name", **known).labels) == names
 
 
 @settings(seeded, max_examples=400)
@@ -378,3 +382,62 @@ def test_a_hole_or_three_decimals_do_not_slow_every_cell(read_text, monkeypatch,
     lines = (f"{cell.format(row % 900 + 1)},{cell.format(7)}\n" for row in range(5000))
     assert len(read_text(f"x,y\n{''.join(lines)}1,\n", skip_incomplete=True).rows) == 5000
     assert number.call_count < 500
+
+
+@pytest.mark.parametrize("delimiter", ["\t", "|", " "])
+@pytest.mark.parametrize(
+    "text", ["x,y\n1.200,1\n980,2\n15.000,7\n", "x,y,z\n1.200,980,15.000\n", "x\n1.234\n980\n"]
+)
+def test_a_point_that_may_set_off_thousands_needs_the_option(read_text, text, delimiter):
+    text = text.replace(",", delimiter)
+    with pytest.raises(
+        BadValueError, match=r"line 2, column 'x' holds '1\.2.*may mean 1\.2.* or 12"
+    ):
+        read_text(text)
+    assert read_text(text, decimal=",").rows[0, 0] in (1200, 1234)
+    assert read_text(text, decimal=".").rows[0, 0] in (1.2, 1.234)
+
+
+def test_three_decimals_as_programs_write_them(read_text):
+    assert read_text("x\tn\n48.857\t3\n2.350\t4\n").rows.tolist() == [[48.857, 3], [2.35, 4]]
+    assert read_text("x,n\n1.200,3\n980,4\n").rows.tolist() == [[1.2, 3], [980, 4]]
+
+
+@pytest.mark.parametrize("name", ["table.csv", "table.txt"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sample,400.5,401.0\nA,0.11,0.12\nB,0.13,0.1\n",
+        "sample 400.5 401.0\nA 0.11 0.12\nB 0.13 0.1\n",
+        "Probe;400,5;401,0\nA;0,11;0,12\nB;0,13;0,1\n",
+        "id,101,57\nA,3,400\nB,500,1\n",
+        ",0.5,1.5\nA,0.7,2.2\nB,1.9,0.1\n",
+        "400.5,401,401.5\n0.11,0.12,0.1\n0.3,0.1,0.2\n",
+        "10,20,30,40,50,60,70,80\n5,95,3,8,1,70,9,2\n15,9,33,8,1,7,90,2\n",
+    ],
+)
+def test_numbers_that_may_name_the_columns_need_the_option(read_text, text, name):
+    with pytest.raises(BadValueError, match=r"line 1 .* may be a header or a row"):
+        read_text(text, name)
+    assert len(read_text(text, name, header=1).rows) == 2
+    assert len(read_text(text, name, header=0).rows) == 3
+
+
+@pytest.mark.parametrize("spell", [str, str.upper, str.lower])
+@pytest.mark.parametrize("header", ["name,x,red,blue\n", ""])
+def test_booleans_are_ones_and_zeros(read_text, spell, header):
+    text = header + spell("a,1.5,True,False\nb,2.5,False,True\n")
+    assert read_text(text).rows.tolist() == [[1.5, 1, 0], [2.5, 0, 1]]
+
+
+def test_a_row_named_total_that_is_none_stays(read_text):
+    assert len(read_text(NAMED + "Total,7,8\n").rows) == 4
+    with pytest.raises(BadValueError, match=r"line 6 .* subtotals"):
+        read_text("n,x\na,1\nb,2\nc,4\nSubtotal,7\nTotal,7\n")
+
+
+def test_dates_that_became_numbers_are_not_silently_searched(read_text):
+    text = "Order date,x\n45356,1.5\n45401,2.5\n"
+    with pytest.raises(BadValueError, match="'Order date' seems to hold dates"):
+        read_text(text)
+    assert read_text(text, columns=["order date", "x"]).rows[0, 0] == 45356

@@ -37,9 +37,16 @@ def test_awkward_words(tmp_path, header):
     assert_array_equal(vectors.rows, np.arange(1, 13).reshape(6, 2))
 
 
+@pytest.mark.parametrize("name", ["a.vec", "a.txt"])
+def test_the_header_shows_that_a_key_ends_in_a_number(tmp_path, name):
+    vectors = read_bytes(tmp_path, name, b"3 2\nroute 66 1 2\nweb 2.0 3 4\nthe 5 6\n")
+    assert vectors.labels == ("route 66", "web 2.0", "the")
+    assert vectors.rows.tolist() == [[1, 2], [3, 4], [5, 6]]
+
+
 def test_words_in_another_encoding(tmp_path):
     content = "мир 1 2\nлюди 3 4\n".encode("cp1251")
-    assert "Windows-1252: 2" in read_bytes(tmp_path, "a.vec", content).notes[0]
+    assert "not UTF-8" in read_bytes(tmp_path, "a.vec", content).notes[0]
     assert read_bytes(tmp_path, "a.vec", content, encoding="cp1251").labels == ("мир", "люди")
 
 
@@ -64,6 +71,8 @@ def test_skipping_keeps_words_with_their_rows(tmp_path):
     [
         ("a.txt", b"a 1 2 3\nb 4 5\nc 6 7 8\n", "line 2 has 2 values after its word, but 3"),
         ("a.txt", b"a 1 2\nb 3 4 5\n", "line 2 has 3 values after its word, but 2"),
+        ("a.vec", b"2 2\na 1 2 3\nb 4 5 6\n", "line 3 has 3 values after its word, but 2"),
+        ("a.vec", b"2 2\na 1 2\nb 0.125 5 6\n", "line 3 has 3 values after its word, but 2"),
         ("a.txt", b"a 1 2\nb 3 4x\n", "line 2 holds '4x'"),
         ("a.vec", b"3 2\nalpha 1 2\nbeta 3 4\n", "promises 3 words, but the file holds 2"),
         ("a.vec", b"1 2\nalpha 1 2\nbeta 3 4\n", "promises 1 words, but the file holds 2"),

@@ -1,6 +1,7 @@
 """Encodes a matrix in each format, with none of surefoot's own code."""
 
 import io
+import json
 import struct
 from functools import partial
 
@@ -56,6 +57,24 @@ def _word2vec(rows):
     return b"%d %d\n%b" % (*rows.shape, body)
 
 
+def _json_lines(rows):
+    return "".join(f"{json.dumps({'vector': row})}\n" for row in rows.tolist()).encode()
+
+
+def _safetensors(rows):
+    return pytest.importorskip("safetensors.numpy").save({"vectors": rows})
+
+
+def workbook(**sheets):
+    book = pytest.importorskip("openpyxl").Workbook()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    return _captured(book.save)
+
+
 # File name: (the dtype that it holds, matrix -> bytes).
 ENCODERS = {
     "a.npy": ("f4", lambda rows: _captured(lambda file: np.save(file, rows))),
@@ -77,4 +96,6 @@ ENCODERS = {
     "glove.txt": ("f8", _glove),
     "a.vec": ("f8", lambda rows: b"%d %d\n%b" % (*rows.shape, _glove(rows))),
     "a.bin": ("f4", _word2vec),
+    "a.jsonl": ("f8", _json_lines),
+    "a.safetensors": ("f4", _safetensors),
 }

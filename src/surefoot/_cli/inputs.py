@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import glob
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,11 +17,13 @@ from surefoot._cli.messages import count, say
 from surefoot._errors import BadValueError
 from surefoot._util.progress import progress_bar
 from surefoot.formats import Vectors
+from surefoot.formats._coordinates import is_longitude_first
 from surefoot.formats._detect import has_magic, is_index, is_table
+from surefoot.formats._folders import Shards, is_pattern, open_input
 from surefoot.formats._options import Options
 from surefoot.formats._read import read_source
 from surefoot.formats._records import DelimitedText
-from surefoot.formats._source import Source, open_source, open_standard_input
+from surefoot.formats._source import Source, open_standard_input
 
 STANDARD_INPUT = "-"
 # The mean radius of the WGS 84 ellipsoid.
@@ -58,7 +61,8 @@ class Inputs:
 def split_argument(argument: str) -> tuple[str, str | None]:
     """The path and the array's name in `FILE` or `FILE:ARRAY`."""
     path, _, array = argument.rpartition(":")
-    if os.path.isfile(path) and not os.path.exists(argument):
+    found = os.path.exists(path) or (is_pattern(path) and glob.glob(path, recursive=True))
+    if found and not os.path.exists(argument) and path != os.path.splitdrive(argument)[0][:-1]:
         return path, array
     return argument, None
 
@@ -67,7 +71,7 @@ def split_argument(argument: str) -> tuple[str, str | None]:
 def opened(argument: str, options: Options) -> Iterator[tuple[Source, Options]]:
     """The file that an argument names, and `options` with the array that it names."""
     path, array = split_argument(argument)
-    opening = open_standard_input() if argument == STANDARD_INPUT else open_source(path)
+    opening = open_standard_input() if argument == STANDARD_INPUT else open_input(path)
     with progress_bar(f"reading {os.path.basename(path)}", unit=None), opening as source:
         yield source, replace(options, array=array, command_line=True)
 
@@ -81,7 +85,7 @@ def _announce(argument: str, content: str, notes: Sequence[str]) -> None:
     say("\n  ".join([f"{argument}: {content}", *notes]))
 
 
-def load(args: argparse.Namespace) -> Inputs:
+def load(args: argparse.Namespace, memory_limit: int | None = None) -> Inputs:
     """Read DATA and QUERIES, and say on standard error what was taken from them."""
     if args.degrees and args.metric not in (None, "haversine"):
         raise BadValueError(
@@ -101,6 +105,9 @@ def load(args: argparse.Namespace) -> Inputs:
         decimal=args.decimal,
         header=args.header,
         coordinates=args.degrees or args.metric == "haversine",
+        needs_metric=not (args.metric or args.degrees),
+        # A shard and the table that it joins are in memory together, and stay for the search.
+        memory_bytes=memory_limit and memory_limit // 16,
     )
     with opened(args.data, options) as (source, for_data):
         passed_on = [] if args.queries is None else _only_for_queries(source, options)
@@ -116,7 +123,9 @@ def load(args: argparse.Namespace) -> Inputs:
         say(f"{args.data}: made for the {data.metric} metric, but searched with {metric}")
     queries = None
     if args.queries is not None:
-        options = replace(options, role="queries", coordinates=metric == "haversine")
+        options = replace(
+            options, role="queries", coordinates=metric == "haversine", needs_metric=False
+        )
         queries = _queries(args, options, data, passed_on)
     if metric == "haversine":
         data = _in_radians(args.data, data, args.degrees)
@@ -158,7 +167,7 @@ def _queries(
 
 def _labels(args: argparse.Namespace, options: Options, data: Vectors) -> tuple[str, ...]:
     rows = len(data.rows) + len(data.skipped)
-    with opened(args.labels, options) as (source, options):
+    with opened(args.labels, replace(options, needs_metric=False)) as (source, options):
         if args.id_column is None:
             labels, notes = _lines_as_labels(source, options, rows)
         elif is_table(source):
@@ -179,7 +188,7 @@ def _labels(args: argparse.Namespace, options: Options, data: Vectors) -> tuple[
 
 def _lines_as_labels(source: Source, options: Options, rows: int) -> tuple[list[str], list[str]]:
     """The labels, and notes on how they were read."""
-    if has_magic(source):
+    if has_magic(source) or isinstance(source, Shards):
         raise source.error("--labels takes lines of text, or a table and its --id-column")
     text = DelimitedText(source, options)
     labels = [line.strip() for line in text.lines()]
@@ -204,6 +213,8 @@ def _in_radians(argument: str, vectors: Vectors, degrees: bool) -> Vectors:
     if vectors.metric == "haversine":  # A saved index, whose rows were converted before.
         return vectors
     rows = np.asarray(vectors.rows, np.float64)
+    if vectors.columns and len(vectors.columns) == 1 and is_longitude_first(vectors.columns[0]):
+        rows = rows[:, ::-1]
     # float32's nearest to a right angle in radians lies a little above it.
     limits = (90, 360) if degrees else (np.pi / 2 + 1e-6, 2 * np.pi + 1e-6)
     if len(outside := np.argwhere(np.abs(rows) > limits)):

@@ -22,16 +22,20 @@ from surefoot._cli.writers import Neighbours
 from surefoot._errors import BadValueError
 from surefoot._util.files import replacing
 from surefoot._util.progress import progress_bar
+from surefoot.formats._folders import shard_paths
 
 _EPILOG = """\
 input formats:
-  .npy .npz .fvecs .bvecs .ivecs .fbin .f16bin .u8bin .i8bin .ibin, HDF5, Parquet, Arrow, CSV,
-  TSV, GloVe, word2vec, fastText, FAISS flat indexes and saved surefoot indexes; each also as
-  .gz, .bz2 or .xz. FILE:NAME picks an array of an .npz or HDF5 file, and - is standard input.
+  .npy .npz .fvecs .bvecs .ivecs .fbin .f16bin .u8bin .i8bin .ibin, HDF5, .h5ad, Parquet, Arrow,
+  CSV, TSV, JSON Lines, .xlsx, safetensors, .pt, GloVe, word2vec, fastText, FAISS flat indexes and
+  saved surefoot indexes; each also as .gz, .bz2 or .xz. A folder, or a pattern in quotes, is one
+  table of all its files. FILE:NAME picks an array or a sheet, and - is standard input.
 
 examples:
   ground truth for a benchmark
     surefoot knn base.fvecs queries.fvecs -k 100 -o truth.ivecs
+  a folder of shards that is larger than memory
+    surefoot knn embeddings/ queries.npy -k 10 --id-column id --memory-limit 2GB
   the ten words nearest to each word
     surefoot knn glove.txt -k 10 --metric cosine
   near-duplicates, named by the sentences that they were made from
@@ -64,6 +68,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--output",
         metavar="OUT",
         help=f"the file to write: {writers.SUFFIXES}. The default is CSV on standard output",
+    )
+    parser.add_argument(
+        "--harness",
+        choices=writers.HARNESSES,
+        help="write OUT as the ground truth that this benchmark expects, whatever its name",
     )
     parser.add_argument(
         "--save-index", metavar="FILE", help="save DATA as an index, to be given as DATA later"
@@ -99,12 +108,15 @@ def run(args: argparse.Namespace) -> int:
     if args.radius is not None and math.isnan(args.radius):
         raise BadValueError("--radius needs a number")
     _check_destinations(args, [path for path in (output, args.save_index) if path is not None])
-    writer = None if output is None else writers.writer_for(output, args.radius is not None)
+    if args.harness and output is None:
+        raise BadValueError("--harness needs a file to write, named with -o")
+    by_radius = args.radius is not None
+    writer = None if output is None else writers.writer_for(output, by_radius, args.harness)
 
-    given = inputs.load(args)
+    given = inputs.load(args, args.memory_limit)
     _check_extent(args, given)
     if output and writer:
-        writers.check_ids_fit(output, writer, given)
+        writers.check_fit(output, writer, given)
     with given.index(args.device, args.memory_limit, args.scheduler) as index:
         if args.save_index:
             with _unwind_on_sigterm():
@@ -139,6 +151,8 @@ def _unwind_on_sigterm() -> Iterator[None]:
 def _check_destinations(args: argparse.Namespace, destinations: list[str]) -> None:
     arguments = [it for it in (args.data, args.queries, args.labels) if it]
     taken = [inputs.split_argument(it)[0] for it in arguments if it != inputs.STANDARD_INPUT]
+    if destinations:
+        taken = [path for name in taken for path in shard_paths(name) or [name]]
     for path in destinations:
         _check_writable(path)
         if inputs.STANDARD_INPUT in arguments and _is_standard_input(path):

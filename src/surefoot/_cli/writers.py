@@ -2,9 +2,9 @@
 
 import re
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import PurePath
 from typing import IO, Any, NamedTuple
 
@@ -22,6 +22,13 @@ from surefoot.formats._spool import block_rows
 
 _COLUMNS = ("query", "rank", "neighbor", "distance")
 _BLOCK_PAIRS = 1 << 16
+# In an .npz, labels are padded to the longest unless that takes this many times their own length,
+# and more characters than this in all.
+_MOST_PADDING, _FEW_CHARACTERS = 16, 1 << 20
+_VIBE_METRICS = {
+    "inner_product": "ip",
+    **{name: name for name in ("euclidean", "cosine", "hamming")},
+}
 # What a spreadsheet would run, also behind apostrophes, so that adding one can be undone.
 _FORMULA = re.compile(r"'*(?:\s*[-+=@\uff0d\uff0b\uff1d\uff20]|[\t\r])")
 _NUMBER = re.compile(r"-\d+(\.\d+)?")
@@ -105,12 +112,26 @@ def _write_npz(file: IO[bytes], found: Neighbours) -> None:
     }
     if found.offsets is not None:
         arrays["offsets"] = found.offsets
-    # As fixed-width text, which unlike an array of objects loads without pickle.
     if found.data.labels is not None:
-        arrays["labels"] = _names(found.data)[found.positions].astype(str)
+        arrays |= _label_arrays("labels", _names(found.data)[found.positions])
     if found.queries.labels is not None:
-        arrays["query_labels"] = np.array(found.queries.labels, str)
+        arrays |= _label_arrays("query_labels", _names(found.queries))
     np.savez(file, **arrays)
+
+
+def _label_arrays(key: str, labels: NDArray[Any]) -> dict[str, NDArray[Any]]:
+    """Text in a form that, unlike an array of objects, loads without pickle."""
+    lengths = np.fromiter(map(len, labels.flat), np.int64, labels.size)
+    padded = labels.size * int(lengths.max(initial=0))
+    # Every label comes with an id and a distance, which take as much as four characters.
+    if padded <= max(_FEW_CHARACTERS, _MOST_PADDING * int(np.sum(lengths + 4))):
+        return {key: labels.astype(str)}
+    say(f"a few labels are very long, so {key} is written as {key}_utf8 and {key}_offsets")
+    encoded = [label.encode() for label in labels.flat]
+    return {
+        f"{key}_utf8": np.frombuffer(b"".join(encoded), np.uint8),
+        f"{key}_offsets": np.cumsum([0, *map(len, encoded)], dtype=np.int64),
+    }
 
 
 def _write_ivecs(file: IO[bytes], found: Neighbours) -> None:
@@ -122,12 +143,23 @@ def _write_ibin(file: IO[bytes], found: Neighbours) -> None:
     file.write(found.ids.astype("<i4").tobytes())
 
 
-def _write_hdf5(file: IO[bytes], found: Neighbours) -> None:
+def _write_big_ann(file: IO[bytes], found: Neighbours) -> None:
+    if found.offsets is None:
+        _write_ibin(file, found)
+    else:
+        file.write(struct.pack("<ii", len(found.offsets) - 1, len(found.ids)))
+        file.write(np.diff(found.offsets).astype("<i4").tobytes())
+        file.write(found.ids.astype("<i4").tobytes())
+    with np.errstate(over="ignore"):
+        file.write(found.distances.astype("<f4").tobytes())
+
+
+def _write_hdf5(file: IO[bytes], found: Neighbours, vibe: bool = False) -> None:
     h5py = require("h5py", "HDF5")
     metric, train = found.inputs.metric, found.data.rows
     with h5py.File(file, "w") as out:
         out.attrs["type"] = "dense"
-        out.attrs["distance"] = METRIC_NAMES.get(metric, metric)
+        out.attrs["distance"] = (_VIBE_METRICS if vibe else METRIC_NAMES).get(metric, metric)
         out.attrs["dimension"] = train.shape[1]
         out.attrs["point_type"] = "float" if train.dtype.kind == "f" else train.dtype.name
         for name, vectors in (("train", found.data), ("test", found.queries)):
@@ -145,7 +177,9 @@ def _write_hdf5(file: IO[bytes], found: Neighbours) -> None:
                 out.create_dataset(f"{name}_labels", data=labels, dtype=h5py.string_dtype())
         # ann-benchmarks uses these to index `train`, whatever ids its rows have.
         out["neighbors"] = found.positions.astype(np.int32 if len(train) < 2**31 else np.int64)
-        out["distances"] = found.distances
+        # VIBE counts every answer up to the k-th distance as right, so smaller must be nearer.
+        negated = vibe and metric == "inner_product"
+        out["distances"] = -found.distances if negated else found.distances
 
 
 class Writer(NamedTuple):
@@ -153,6 +187,7 @@ class Writer(NamedTuple):
     library: str | None = None
     any_length: bool = True  # Whether queries may have different numbers of neighbours.
     int32_only: bool = False
+    metrics: Collection[str] | None = None  # Those that it can name, if not all.
 
 
 _WRITERS = {
@@ -161,18 +196,26 @@ _WRITERS = {
     ".parquet": Writer(_write_parquet, "pyarrow"),
     ".ivecs": Writer(_write_ivecs, any_length=False, int32_only=True),
     ".ibin": Writer(_write_ibin, any_length=False, int32_only=True),
+    ".bin": Writer(_write_big_ann, int32_only=True),
     ".hdf5": Writer(_write_hdf5, "h5py", any_length=False),
     ".h5": Writer(_write_hdf5, "h5py", any_length=False),
 }
 SUFFIXES = ", ".join(_WRITERS)
+HARNESSES = {
+    "big-ann": _WRITERS[".bin"],
+    "vibe": Writer(
+        partial(_write_hdf5, vibe=True), "h5py", any_length=False, metrics=_VIBE_METRICS
+    ),
+}
 
 
-def writer_for(path: str, radius: bool) -> Writer:
+def writer_for(path: str, radius: bool, harness: str | None = None) -> Writer:
     """The writer for `path`. This raises whatever can be known before any file is read."""
-    suffix = PurePath(path).suffix.lower()
-    if suffix not in _WRITERS:
-        raise BadValueError(f"{path}: the output's name must end in one of {SUFFIXES}")
-    writer = _WRITERS[suffix]
+    suffix = harness or PurePath(path).suffix.lower()
+    if (writer := (HARNESSES if harness else _WRITERS).get(suffix)) is None:
+        raise BadValueError(
+            f"{path}: the output's name must end in one of {SUFFIXES}, unless --harness is given"
+        )
     if radius and not writer.any_length:
         raise BadValueError(
             f"{path}: {suffix} holds the same number of neighbours for every query, which "
@@ -183,8 +226,10 @@ def writer_for(path: str, radius: bool) -> Writer:
     return writer
 
 
-def check_ids_fit(path: str, writer: Writer, inputs: Inputs) -> None:
-    """Raise if the format cannot hold the ids, and say what it will leave out."""
+def check_fit(path: str, writer: Writer, inputs: Inputs) -> None:
+    """Raise if the format cannot hold the metric or the ids, and say what it will leave out."""
+    if writer.metrics is not None and inputs.metric not in writer.metrics:
+        raise BadValueError(f"{path}: that benchmark has no {inputs.metric} distance")
     if not writer.int32_only:
         return
     data = inputs.data

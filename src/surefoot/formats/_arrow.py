@@ -1,41 +1,68 @@
 """Parquet and Arrow (Feather) tables, with a column of lists or with columns of numbers."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from surefoot._util.arrays import release_pages
 from surefoot._util.progress import advance
-from surefoot.formats._collect import Collector
-from surefoot.formats._columns import Choice, Columns, Kind
+from surefoot.formats import _values
+from surefoot.formats._cells import Cell
+from surefoot.formats._collect import Collector, NoRowsError
+from surefoot.formats._columns import VECTOR_KINDS, Columns, Kind, is_named_vector
 from surefoot.formats._optional import require
 from surefoot.formats._options import Options
+from surefoot.formats._profile import kind_of
 from surefoot.formats._source import Source
 from surefoot.formats._spool import block_rows
 from surefoot.formats._vectors import Vectors
 
 # The length of a list is unknown until one is read, so a batch is sized for long ones.
 _ASSUMED_LIST_LENGTH = 1024
+# How many values tell what a column of text or of records holds.
+_SAMPLE_ROWS = 128
+_LONGEST_DIGEST = 64
+
+# Goes through the file: batches of about so many rows, with at least these columns.
+Batches = Callable[[int, list[str]], Iterable[Any]]
 
 
 def read_arrow(source: Source, options: Options) -> Vectors:
     parquet = source.bytes_at(0, 4) == b"PAR1" or source.suffix == ".parquet"
     name = "Parquet" if parquet else "Arrow"
     pa = require("pyarrow", name)
-    content = pa.BufferReader(pa.py_buffer(source.map(0, np.uint8, (source.size,))))
-    try:
+    mapped = source.map(0, np.uint8, (source.size,))
+    content = pa.py_buffer(mapped)
+
+    def open_file() -> Any:
         if parquet:
-            file = require("pyarrow.parquet", name).ParquetFile(content)
-            table = _Table(pa, source, options, file.schema_arrow)
-            batches = file.iter_batches(table.step, columns=table.needed, use_threads=False)
-            return table.read(batches, file.metadata.num_rows)
-        if source.bytes_at(0, 6) == b"ARROW1":
-            file = pa.ipc.open_file(content)
-            batches = map(file.get_batch, range(file.num_record_batches))
+            return require("pyarrow.parquet", name).ParquetFile(pa.BufferReader(content))
+        whole = source.bytes_at(0, 6) == b"ARROW1"
+        return (pa.ipc.open_file if whole else pa.ipc.open_stream)(pa.BufferReader(content))
+
+    def batches(step: int, columns: list[str]) -> Iterator[Any]:
+        if parquet:
+            found = file.iter_batches(step, columns=columns, use_threads=False)
+        elif hasattr(file, "get_batch"):
+            found = map(file.get_batch, range(file.num_record_batches))
         else:
-            batches = file = pa.ipc.open_stream(content)
-        return _Table(pa, source, options, file.schema).read(batches, None)
+            found = open_file()
+        for batch in found:
+            # Offsets are read straight from the file, and a damaged one would crash the process.
+            for column in columns:
+                batch.column(column).validate(full=True)
+            for start in range(0, len(batch), step):
+                yield batch.slice(start, step)
+                release_pages(mapped)
+
+    try:
+        file = open_file()
+        if not (file.metadata.num_rows if parquet else any(map(len, batches(1, [])))):
+            raise NoRowsError.of(source, "the table has no rows")
+        table = _Table(pa, source, options, file.schema_arrow if parquet else file.schema, batches)
+        return table.read(file.metadata.num_rows if parquet else None)
     except (pa.ArrowException, OSError, UnicodeError) as error:
         if getattr(error, "errno", None):  # The disk's fault, not the file's.
             raise
@@ -47,60 +74,95 @@ def read_arrow(source: Source, options: Options) -> Vectors:
 
 
 class _Table:
-    def __init__(self, pa: Any, source: Source, options: Options, schema: Any) -> None:
+    def __init__(
+        self, pa: Any, source: Source, options: Options, schema: Any, batches: Batches
+    ) -> None:
         self.pa = pa
         self.source = source
         self.options = options
+        self.schema = schema
+        self.batches = batches
         self.names: list[str] = schema.names
         if len(set(self.names)) < len(self.names):
             raise source.error("two columns have the same name")
         self.kinds = [self._kind(field.type) for field in schema]
+        # Those whose type does not say enough go by way of Python's values.
+        self.irregular = {at for at, kind in enumerate(self.kinds) if kind is Kind.TEXT}
         for name in (schema.pandas_metadata or {}).get("index_columns", ()):
             if name in self.names and self.kinds[self.names.index(name)] is Kind.NUMBER:
                 self.kinds[self.names.index(name)] = Kind.IDENTIFIER
         self.columns = Columns(source, options, self.names, len(self.names))
-        self.choice: Choice = self.columns.choose(lambda these: [self.kinds[it] for it in these])
+        self.digits: list[int] = []
+        self.choice = self.columns.choose(self._kinds_of)
         for position in self.choice.positions:
-            if self.kinds[position] is Kind.TEXT and schema[position].type != pa.bool_():
+            if self.kinds[position] is Kind.TEXT and position not in self.digits:
                 raise source.error(
                     f"{self.columns.describe(position)} holds {schema[position].type}, not numbers"
                 )
-        wanted = {*self.choice.positions, self.choice.id_position}
-        self.needed = [name for position, name in enumerate(self.names) if position in wanted]
-        lists = [it for it in self.choice.positions if self.kinds[it] is Kind.LIST]
-        self.step = block_rows(len(self.needed) + _ASSUMED_LIST_LENGTH * len(lists))
+        lists = [it for it in self.choice.positions if self.kinds[it] in VECTOR_KINDS]
+        self.vectors = {position: _values.VectorColumn(source) for position in lists}
         self.lengths: dict[int, int] = {}
 
     def _kind(self, arrow_type: Any) -> Kind:
         types = self.pa.types
         arrow_type = getattr(arrow_type, "storage_type", arrow_type)
         if types.is_dictionary(arrow_type):
-            arrow_type = arrow_type.value_type
+            return Kind.NUMBER if self._kind(arrow_type.value_type) is Kind.NUMBER else Kind.TEXT
         listed = (types.is_list, types.is_large_list, types.is_fixed_size_list)
         if any(test(arrow_type) for test in listed):
-            inner = arrow_type.value_type
-            numeric = self._kind(inner) is Kind.NUMBER or types.is_boolean(inner)
-            return Kind.LIST if numeric else Kind.TEXT
-        numbers = (types.is_integer, types.is_floating, types.is_decimal)
+            return Kind.LIST if self._kind(arrow_type.value_type) is Kind.NUMBER else Kind.TEXT
+        numbers = (types.is_integer, types.is_floating, types.is_decimal, types.is_boolean)
         return Kind.NUMBER if any(test(arrow_type) for test in numbers) else Kind.TEXT
 
-    def read(self, batches: Iterable[Any], total: int | None) -> Vectors:
+    def _kinds_of(self, positions: Sequence[int]) -> list[Kind]:
+        samples = self._samples([it for it in positions if it in self.irregular])
+        fractions = False
+        for position, values in samples.items():
+            counts = _values.count_cells(values)
+            kind = kind_of(counts)
+            if values and isinstance(values[0], bytes):
+                one_size = len(set(map(len, values))) == 1 and len(values[0]) > _LONGEST_DIGEST
+                named = is_named_vector(self.names[position])
+                kind = Kind.VECTOR_LIKE if one_size or named else Kind.TEXT
+            elif kind is Kind.NUMBER and isinstance(values[0], str):
+                if counts[Cell.POINT] or counts[Cell.COMMA] or counts[Cell.AMBIGUOUS]:
+                    fractions = True
+                else:
+                    self.digits.append(position)
+            self.kinds[position] = Kind.TEXT if kind in (Kind.MIXED, Kind.FRAGMENT) else kind
+        # Whole numbers in a column of text are codes, unless the table keeps numbers as text.
+        for position in () if fractions else self.digits:
+            self.kinds[position] = Kind.TEXT
+        return [self.kinds[position] for position in positions]
+
+    def _samples(self, positions: list[int]) -> dict[int, list[Any]]:
+        """The first values of each of these columns that are not null."""
+        types = self.pa.types
+        wanting = [it for it in positions if not types.is_temporal(self.schema[it].type)]
+        samples: dict[int, list[Any]] = {position: [] for position in wanting}
+        names = [self.names[position] for position in wanting]
+        for batch in self.batches(_SAMPLE_ROWS, names) if wanting else ():
+            for position in wanting:
+                if (column := batch.column(self.names[position])).null_count < len(column):
+                    samples[position] = [it for it in column.to_pylist() if it is not None]
+            if not (wanting := [position for position in wanting if not samples[position]]):
+                break
+        return samples
+
+    def read(self, total: int | None) -> Vectors:
+        needed = [self.names[position] for position in self.choice.wanted]
+        step = block_rows(len(needed) + _ASSUMED_LIST_LENGTH * len(self.vectors))
         collector = Collector(self.source, self.options)
-        for batch in self._sliced(batches):
+        for batch in self.batches(step, needed):
             self._add(collector, batch)
             if total:
                 advance(collector.seen, total)
         if not collector.seen:
-            raise self.source.error("the table has no rows")
+            raise self.source.error("the table is damaged: it promises rows, but holds none")
         return collector.finish(self.choice.names, self.choice.notes)
 
-    def _sliced(self, batches: Iterable[Any]) -> Iterator[Any]:
-        for batch in batches:
-            # Offsets are read straight from the file, and a damaged one would crash the process.
-            for name in self.needed:
-                batch.column(name).validate(full=True)
-            for start in range(0, len(batch), self.step):
-                yield batch.slice(start, self.step)
+    def _where(self, position: int, row: int) -> str:
+        return f"row {row:,} (counting from 0), {self.columns.describe(position)}"
 
     def _add(self, collector: Collector, batch: Any) -> None:
         first = collector.seen
@@ -109,15 +171,16 @@ class _Table:
         def problem(row: int) -> str:
             at = next(at for at, (_, good) in enumerate(parts) if not good[row])
             position = self.choice.positions[at]
-            return (
-                f"row {first + row:,} (counting from 0), {self.columns.describe(position)} holds "
-                "a missing value, NaN or infinity"
-            )
+            fault = "holds a missing value, NaN or infinity"
+            if position in self.irregular:
+                cell = batch.column(self.names[position])[row].as_py()
+                fault = _values.fault(cell, position in self.vectors)
+            return f"{self._where(position, first + row)} {fault}"
 
         labels = None
         if self.choice.id_position is not None:
             cells = batch.column(self.names[self.choice.id_position]).to_pylist()
-            labels = [_text(cell) for cell in cells]
+            labels = list(map(_values.as_text, cells))
         rows = np.hstack([values for values, _ in parts] or [np.empty((len(batch), 0))])
         complete = np.ones(len(batch), bool)
         for _, good in parts:
@@ -128,6 +191,14 @@ class _Table:
         """One column's values as a matrix, and which of its rows are complete."""
         column = batch.column(self.names[position])
         column = getattr(column, "storage", column)
+        if position in self.irregular:
+            cells = column.to_pylist()
+            if position in self.vectors:
+                vectors = self.vectors[position]
+                values = vectors.matrix(cells, lambda row: self._where(position, first + row))
+            else:
+                values = _values.as_numbers(cells, self.options.decimal)[:, None]
+            return values, np.asarray(np.isfinite(values).all(axis=1))
         if self.kinds[position] is not Kind.LIST:
             values, good = self._numbers(column)
             return values[:, None], good
@@ -139,9 +210,8 @@ class _Table:
         if len(wrong := np.flatnonzero(filled & (lengths != length))):
             row = wrong[0]
             raise self.source.error(
-                f"rows of unequal length: row {first + row:,} (counting from 0), "
-                f"{self.columns.describe(position)} has {lengths[row]:,} values, but earlier "
-                f"rows have {length:,}"
+                f"rows of unequal length: {self._where(position, first + row)} has "
+                f"{lengths[row]:,} values, but earlier rows have {length:,}"
             )
         flat, flat_good = self._numbers(column.flatten())
         shape = (int(filled.sum()), length)
@@ -156,15 +226,10 @@ class _Table:
         if self.pa.types.is_dictionary(array.type):
             array = array.dictionary_decode()
         if self.pa.types.is_decimal(array.type):
-            array = array.cast(self.pa.float64())
+            # Arrow's direct cast rounds twice, and so misses the nearest float64.
+            array = array.cast(self.pa.string()).cast(self.pa.float64())
         present = array.is_valid().to_numpy(zero_copy_only=False)
         stored = array.drop_null().to_numpy(zero_copy_only=False)
         values = np.zeros(len(array), stored.dtype)
         values[present] = stored
         return values, present & np.isfinite(values)
-
-
-def _text(cell: object) -> str:
-    if isinstance(cell, bytes):
-        return cell.decode(errors="backslashreplace")
-    return "" if cell is None else str(cell)

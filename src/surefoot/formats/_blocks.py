@@ -26,6 +26,10 @@ class SplitRows:
         """The text of these columns."""
         return [self.columns[position] for position in positions]
 
+    def has_point(self, positions: Sequence[int]) -> bool:
+        """Whether a cell in these columns has a full stop."""
+        return any("." in "".join(column) for column in self.cells(positions))
+
     def plain_numbers(self, positions: Sequence[int], mark: str) -> NDArray[np.float64] | None:
         """These columns as a matrix, or None if a cell is anything but a plain, finite number."""
         columns = self.cells(positions)
@@ -64,6 +68,10 @@ class Grid:
 
     def cells(self, positions: Sequence[int]) -> list[Sequence[str]]:
         return list(_parse(self.texts, self.delimiter, positions, object).T.tolist())
+
+    def has_point(self, positions: Sequence[int]) -> bool:
+        anywhere = "." in "".join(self.texts)
+        return anywhere and any("." in "".join(column) for column in self.cells(positions))
 
     def plain_numbers(self, positions: Sequence[int], mark: str) -> NDArray[np.float64] | None:
         texts, delimiter = self.texts, self.delimiter

@@ -8,6 +8,8 @@ from itertools import filterfalse
 import numpy as np
 from numpy.typing import NDArray
 
+from surefoot.formats import _lists
+
 MARKS = (".", ",")
 
 
@@ -18,6 +20,8 @@ class Cell(Enum):
     AMBIGUOUS = auto()  # A different number under each: 1,234
     QUANTITY = auto()  # Meant as a number, but with a sign that changes its meaning: $5 or 5%
     LIST = auto()
+    VECTOR_LIKE = auto()  # Perhaps a vector, and perhaps not readable: 1.5 2.5 or base64
+    FRAGMENT = auto()  # An end of a list that a delimiter has split: [1.5
     MISSING = auto()
     TEXT = auto()
 
@@ -28,11 +32,11 @@ _MISSING = re.compile(
     re.IGNORECASE,
 )
 # A quick test for most of the cells that `classify` calls text.
-is_word = re.compile(rf"(?=[^\W\d])(?!(?:{_MISSING.pattern})\s*\Z)", re.IGNORECASE).match
+is_word = re.compile(
+    rf"(?=[^\W\d])(?!(?:{_MISSING.pattern}|true|false)\s*\Z|{_lists.LETTER_FIRST})", re.IGNORECASE
+).match
+_BOOLEANS = {"false": 0.0, "true": 1.0}
 _QUANTITY = re.compile(r"-?[$€£¥₹] ?-?[\d.,]+|-?[\d., \xa0\u202f]+[$€£¥₹%]")
-_LIST = re.compile(r"(?s)[\[{]\s*(?:[-+.\d]|nan|np\.).*[\]}]")
-# How NumPy 2 prints its scalars inside a Python list.
-_NUMPY_SCALAR = re.compile(r"np\.(?:float|u?int)\d+\(([^()]*)\)")
 # The typographic minus, full-width forms, and the spaces and apostrophes that group digits.
 _TO_ASCII = {
     **{code: code - 0xFEE0 for code in range(0xFF0B, 0xFF1A)},
@@ -80,6 +84,8 @@ _UNGROUP = {".": str.maketrans("", "", ", '"), ",": str.maketrans(",", ".", ". '
 def number(cell: str, mark: str) -> float | None:
     """The cell's value when `mark` is the decimal mark, or None."""
     text = cell.strip()
+    if text[:1].isalpha():
+        return _BOOLEANS.get(text.lower())
     if not text.isascii():
         text = text.translate(_TO_ASCII)
     if text.startswith("(") and text.endswith(")"):
@@ -93,17 +99,20 @@ def number(cell: str, mark: str) -> float | None:
 
 def classify(cell: str) -> Cell:
     text = cell.strip()
-    if not text[:1].isalpha():
-        point, comma = number(text, "."), number(text, ",")
-        if point is not None and comma is not None:
-            return Cell.NUMBER if point == comma else Cell.AMBIGUOUS
-        if point is not None or comma is not None:
-            return Cell.POINT if comma is None else Cell.COMMA
-        if _QUANTITY.fullmatch(text):
-            return Cell.QUANTITY
-        if _LIST.fullmatch(text):
-            return Cell.LIST
-    return Cell.MISSING if _MISSING.fullmatch(text) else Cell.TEXT
+    point, comma = number(text, "."), number(text, ",")
+    if point is not None and comma is not None:
+        return Cell.NUMBER if point == comma else Cell.AMBIGUOUS
+    if point is not None or comma is not None:
+        return Cell.POINT if comma is None else Cell.COMMA
+    if _MISSING.fullmatch(text):
+        return Cell.MISSING
+    if _QUANTITY.fullmatch(text):
+        return Cell.QUANTITY
+    if _lists.is_list(text):
+        return Cell.LIST
+    if _lists.is_vector_like(text):
+        return Cell.VECTOR_LIKE
+    return Cell.FRAGMENT if _lists.is_fragment(text) else Cell.TEXT
 
 
 def numbers(cells: Sequence[str], mark: str) -> NDArray[np.float64]:
@@ -122,12 +131,3 @@ def plain_numbers(cells: Sequence[str], mark: str) -> NDArray[np.float64]:
     if mark == ",":
         cells = "\0".join(cells).replace(",", ".").split("\0")
     return np.fromiter(map(float, cells), np.float64, len(cells))
-
-
-def list_items(cell: str) -> list[str]:
-    """The items of a list written by Python, JSON, NumPy or PostgreSQL; none if it is no list."""
-    text = cell.strip()
-    if not _LIST.fullmatch(text):
-        return []
-    items = _NUMPY_SCALAR.sub(r"\1", text[1:-1])
-    return items.split(",") if "," in items else items.split()

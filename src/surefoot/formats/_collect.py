@@ -7,10 +7,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from surefoot._errors import BadValueError
 from surefoot.formats._options import Options
 from surefoot.formats._source import Source
-from surefoot.formats._spool import Spool
 from surefoot.formats._vectors import Vectors
+
+
+class NoRowsError(BadValueError):
+    """A table is sound but gives no rows, which is no fault in one shard among others."""
+
+    skipped = 0
+
+    @classmethod
+    def of(cls, source: Source, problem: str, skipped: int = 0) -> "NoRowsError":
+        error = cls(f"{source.name}: {problem}")
+        error.skipped = skipped
+        return error
 
 
 class Collector:
@@ -19,7 +31,7 @@ class Collector:
     def __init__(self, source: Source, options: Options) -> None:
         self._source = source
         self._options = options
-        self._spool = Spool()
+        self._spool = options.spool()
         # Tuples of text are invisible to the garbage collector, which would rescan a long list.
         self._labels: list[tuple[str, ...]] = []
         self._complete: list[NDArray[np.bool_]] = []
@@ -67,7 +79,8 @@ class Collector:
     def finish(self, columns: tuple[str, ...] | None, notes: Sequence[str]) -> Vectors:
         skipped = self.seen - self._spool.count
         if skipped and not self._spool.count:
-            raise self._source.error(f"every row is incomplete. First: {self._first_problem}")
+            problem = f"every row is incomplete. First: {self._first_problem}"
+            raise NoRowsError.of(self._source, problem, skipped)
         ids, left_out = None, np.empty(0, np.int64)
         if skipped:
             complete = np.concatenate(self._complete)

@@ -8,12 +8,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from surefoot._errors import BadValueError
+from surefoot.formats import _coordinates
 from surefoot.formats._options import Options
 from surefoot.formats._source import Source
 
 _IDENTIFIER = re.compile(r"(?i:id|index|unnamed: \d+|__index_level_\d+__|.*[_ .-]id)|.*[a-z]I[Dd]")
-_LATITUDE = re.compile(r"(decimal)?lat(itude)?(deg(rees)?)?")
-_LONGITUDE = re.compile(r"(decimal)?(lon|lng|long|longitude)(deg(rees)?)?")
+_EMBEDDING = re.compile(r"(?i)(?!(?:has|is)[_ ])(?:.*embeddings?|(?:.*[_ .-])?emb)")
+_VECTOR = re.compile(rf"{_EMBEDDING.pattern}|(?:.*[_ .-])?(?:vec|vectors?)")
 _POSITIONS = re.compile(r"(\d{1,9})(?:-(\d{1,9}))?")
 
 
@@ -26,6 +27,8 @@ class Kind(Enum):
 
     NUMBER = "not chosen"
     LIST = "a list"
+    VECTOR_LIKE = "perhaps vectors"
+    FRAGMENT = "the ends of lists"
     TEXT = "not numbers"
     MIXED = "more text than numbers"
     EMPTY = "empty"
@@ -33,6 +36,7 @@ class Kind(Enum):
 
 
 _NUMERIC = (Kind.NUMBER, Kind.MIXED)
+VECTOR_KINDS = (Kind.LIST, Kind.VECTOR_LIKE)
 
 
 class Choice(NamedTuple):
@@ -42,10 +46,19 @@ class Choice(NamedTuple):
     notes: list[str]
     by_kind: bool  # Whether the columns were chosen for what they hold, and not by name.
 
+    @property
+    def wanted(self) -> list[int]:
+        """Every column that has to be read."""
+        return sorted({at for at in (*self.positions, self.id_position) if at is not None})
+
 
 def simplify(name: str) -> str:
     """A column name without what people vary freely: case, spaces, underscores and hyphens."""
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def is_named_vector(name: str) -> bool:
+    return bool(_VECTOR.fullmatch(name))
 
 
 class Columns:
@@ -75,11 +88,17 @@ class Columns:
             positions = self._by_kind(candidates, reasons)
         elif positions:
             kinds_of(positions)
-        if self.options.coordinates and set(self._coordinates(positions)) == set(positions):
-            positions = self._coordinates(positions)
+        if self.options.coordinates and self.names and len(positions) == 2:
+            positions = self._latitude_first(positions, by_kind)
         names = tuple(self.names[position] for position in positions) if self.names else None
         notes = self._notes(positions, id_position, reasons)
         return Choice(positions, id_position, names, notes, by_kind)
+
+    def mixed(self, example: str) -> BadValueError:
+        return self.source.error(
+            f"{example}, and that column has some numbers but more text. Say what it is with "
+            f"{self.options.spell('columns')} or {self.options.spell('id_column')}"
+        )
 
     def _id_position(self, positions: list[int] | None) -> int | None:
         wanted, data = self.options.id_column, self.options.inherits("id_column")
@@ -139,6 +158,13 @@ class Columns:
                 f"Choose one with {option}"
             )
         numbers = lists or [position for position in candidates if kinds[position] in _NUMERIC]
+        if not lists and (ends := [it for it in candidates if kinds[it] is Kind.FRAGMENT]):
+            raise self.source.error(
+                f"{self.describe(ends[0])} holds the first or last value of vectors that the "
+                f"delimiter has split. Put each vector in quotes, or check "
+                f"{self.options.spell('delimiter')}; or name the columns with {option}"
+            )
+        numbers = self._among_suspects(candidates, kinds, numbers)
         if not numbers:
             found = self._with_reasons(candidates, kinds) or "only the id column"
             raise self.source.error(
@@ -146,6 +172,36 @@ class Columns:
                 f"Name the columns with {option}, or check {self.options.spell('delimiter')}"
             )
         return numbers
+
+    def _among_suspects(
+        self, candidates: list[int], kinds: dict[int, Kind], chosen: list[int]
+    ) -> list[int]:
+        """A column that may hold the vectors is never passed over, unless a name settles it."""
+        names = self.names or [""] * self.width
+        suspects = [
+            position
+            for position in candidates
+            if kinds[position] is Kind.VECTOR_LIKE
+            or (
+                kinds[position] in (Kind.TEXT, Kind.EMPTY) and _EMBEDDING.fullmatch(names[position])
+            )
+        ]
+        if not suspects:
+            return chosen
+        rivals = [position for position in candidates if kinds[position] is Kind.LIST] + suspects
+        named = [position for position in rivals if is_named_vector(names[position])]
+        likely = named or (suspects if not chosen else [])
+        if len(likely) == 1 and kinds[likely[0]] in VECTOR_KINDS:
+            return likely
+        doubtful = next((position for position in named if position in suspects), suspects[0])
+        held = "may hold the vectors"
+        if kinds[doubtful] is not Kind.VECTOR_LIKE:
+            held = f"is named like the vectors, but is {kinds[doubtful].value}"
+        others = self._list([it for it in chosen + suspects if it != doubtful])
+        raise self.source.error(
+            f"{self.describe(doubtful)} {held}{f'; the other choice is {others}' * bool(others)}. "
+            f"Name the columns to search with {self.options.spell('columns')}"
+        )
 
     def _is_identifier(self, position: int) -> bool:
         if not self.names:
@@ -158,11 +214,25 @@ class Columns:
         """The latitude and the longitude, where they are wanted and the names leave no doubt."""
         if not (self.options.coordinates and self.names):
             return []
-        found = [
-            [position for position in among if pattern.fullmatch(simplify(self.names[position]))]
-            for pattern in (_LATITUDE, _LONGITUDE)
-        ]
-        return found[0] + found[1] if len(found[0]) == len(found[1]) == 1 else []
+        return _coordinates.find_pair({position: self.names[position] for position in among})
+
+    def _latitude_first(self, pair: list[int], by_kind: bool) -> list[int]:
+        if ordered := self._coordinates(pair):
+            return ordered
+        first, second = ((self.names or ())[position] for position in pair)
+        axes = _coordinates.axis_of(first), _coordinates.axis_of(second)
+        if axes[0] is not None and axes[0] == axes[1]:
+            raise self.source.error(
+                f"columns {first!r} and {second!r} are both {('latitudes', 'longitudes')[axes[0]]}"
+            )
+        if axes[0] == _coordinates.LONGITUDE or axes[1] == _coordinates.LATITUDE:
+            return pair[::-1]
+        if by_kind and axes == (None, None) and _coordinates.is_x_then_y(first, second):
+            raise self.source.error(
+                f"either of {first!r} and {second!r} may be the latitude. Name them, latitude "
+                f"first: on a map that is {self.options.spell('columns')} {second},{first}"
+            )
+        return pair
 
     @cached_property
     def _lookup(self) -> tuple[dict[str, list[int]], dict[str, list[int]]]:

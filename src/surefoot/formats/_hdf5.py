@@ -12,7 +12,8 @@ from surefoot._util.progress import advance
 from surefoot.formats._optional import require
 from surefoot.formats._options import Options
 from surefoot.formats._source import Source
-from surefoot.formats._spool import Spool, block_rows
+from surefoot.formats._spool import block_rows
+from surefoot.formats._values import as_text
 from surefoot.formats._vectors import Vectors
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
@@ -23,6 +24,8 @@ _METRICS = {
     **{name: name for name in METRICS},
     **{theirs: ours for ours, theirs in METRIC_NAMES.items()},
     "ip": "inner_product",
+    "l2": "euclidean",
+    "normalized": "cosine",  # VIBE's name, for rows of unit length.
 }
 
 
@@ -37,8 +40,11 @@ def read_hdf5(source: Source, options: Options) -> Vectors:
     try:
         with h5py.File(source.file, "r") as file:
             file.visititems(collect)
-            name = options.choose_array(source, {key: it.shape for key, it in datasets.items()})
-            rows = _rows(source, name, datasets[name])
+            shapes = {key: it.shape for key, it in datasets.items()}
+            _refuse_sparse(source, options, shapes)
+            name = options.choose_array(source, shapes)
+            rows = _rows(source, options, name, datasets[name])
+            labels = _anndata_names(source, file, name, len(rows))
             distance = file.attrs.get("distance")
     # h5py has no one exception for damage.
     except (OSError, KeyError, RuntimeError, OverflowError, TypeError, ValueError) as error:
@@ -50,11 +56,43 @@ def read_hdf5(source: Source, options: Options) -> Vectors:
         distance = distance.decode(errors="replace")
     metric = _METRICS.get(str(distance).lower())
     if distance is not None and metric is None:
-        notes.append(f"the file is meant for the {distance} distance, which surefoot does not have")
-    return Vectors(rows, metric=metric, notes=tuple(notes))
+        lacking = f"the file is meant for the {distance} distance, which surefoot does not have"
+        if options.needs_metric:
+            raise source.error(f"{lacking}. To use another, name it with {options.spell('metric')}")
+        notes.append(lacking)
+    return Vectors(rows, labels=labels, metric=metric, notes=tuple(notes))
 
 
-def _rows(source: Source, name: str, dataset: Any) -> NDArray[Any]:
+def _refuse_sparse(source: Source, options: Options, shapes: dict[str, tuple[int, ...]]) -> None:
+    """AnnData keeps a sparse matrix as a group of arrays. Only an embedding can stand for it."""
+    name, matrices = options.array or "X", [key for key, it in shapes.items() if len(it) == 2]
+    embeddings = [key for key in matrices if key.startswith("obsm/")]
+    if f"{name}/indptr" in shapes and (options.array or not embeddings):
+        remedy = (
+            f"Choose an embedding, as in {options.spell_array(source, embeddings[0])}"
+            if embeddings
+            else "Save it dense, or add an embedding such as scanpy's PCA"
+        )
+        raise source.error(f"{name} is a sparse matrix, which is not read. {remedy}")
+
+
+def _anndata_names(source: Source, file: Any, array: str, count: int) -> tuple[str, ...] | None:
+    """The cells' names in an .h5ad file, or the genes' for an array that has a row for each."""
+    group = array.removeprefix("raw/").partition("/")[0]
+    axis = {"X": "obs", "layers": "obs", "obsm": "obs", "obsp": "obs", "varm": "var"}.get(group)
+    table = file.get("raw/var" if array.startswith("raw/varm") else axis) if axis else None
+    if table is None or "_index" not in table.attrs:
+        return None
+    index = table[as_text(table.attrs["_index"])]
+    if not hasattr(index, "dtype"):  # A group: text that may be null, or categories.
+        coded = "codes" in index
+        index = index["categories"][()][index["codes"][()]] if coded else index["values"]
+    if len(index) != count:
+        raise source.error(f"array {array} has {count:,} rows, but there are {len(index):,} names")
+    return tuple(map(as_text, index[()].tolist()))
+
+
+def _rows(source: Source, options: Options, name: str, dataset: Any) -> NDArray[Any]:
     shape, chunks = dataset.shape, dataset.chunks
     if not dataset.size:
         return source.map(0, dataset.dtype, shape)
@@ -69,12 +107,14 @@ def _rows(source: Source, name: str, dataset: Any) -> NDArray[Any]:
             f"array {name} promises shape {shape}, but the file does not hold all of its values"
         )
     offset = dataset.id.get_offset()
-    if offset is not None:
+    # HDF5 has number types that NumPy lacks, such as 12-bit integers, which only it can convert.
+    as_numpy = require("h5py", "HDF5").h5t.py_create(dataset.dtype, logical=True)
+    if offset is not None and dataset.id.get_type() == as_numpy:
         return source.map(offset, dataset.dtype, shape)
     # Whole chunks at a time, so that none is decompressed twice.
     height = chunks[0] if chunks else 1
     step = max(1, block_rows(prod(shape[1:])) // height) * height
-    spool = Spool()
+    spool = options.spool()
     for start in range(0, shape[0], step):
         spool.append(dataset[start : start + step])
         advance(spool.count, shape[0])

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 from surefoot._errors import BadValueError
-from surefoot.formats._cells import Cell, classify
+from surefoot.formats._cells import Cell, classify, number
 from surefoot.formats._columns import simplify
 from surefoot.formats._options import Options
 from surefoot.formats._records import Record, is_blank, split
@@ -16,6 +16,12 @@ _T = TypeVar("_T")
 
 # In order of preference. A space stands for any run of white space.
 _DELIMITERS = ("\t", ";", ",", "|", " ")
+_ONE_VECTOR = re.compile(r"[\w.]*+[\[(]++[^\[\]()\t]*+[\])]++")
+_HEADER_WORDS = re.compile(
+    r"(sample|name|label|class|key|id|index|item|wavelength|wavenumber|spectrum|frequency|time)"
+    r"s?(id|name|no)?|unnamed:0"
+)
+_NOT_NUMBERS = (Cell.TEXT, Cell.FRAGMENT)
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
 
 
@@ -51,6 +57,9 @@ def find_delimiter(sample: list[str]) -> str:
     hint = _EXCEL_HINT.fullmatch(sample[0]) if sample else None
     if hint and hint[1] in _DELIMITERS:
         return hint[1]
+    lines = _later_rows([line.strip() for line in sample if line.strip()])
+    if lines and all(_is_one_vector(line) for line in lines):
+        return "\t"  # It splits none of them.
     scores: dict[str, tuple[bool, int]] = {}
     for delimiter in _DELIMITERS:
         rows = [cells for _, cells in split(sample, delimiter) if not is_blank(cells)]
@@ -64,9 +73,18 @@ def find_delimiter(sample: list[str]) -> str:
         if delimiter == " " and (texts * 2 > len(kinds) or another_gives_numbers):
             continue
         alike = max(Counter(map(len, later)).values())
-        digits = sum(len(cell.strip()) for cell, kind in kinds if kind is not Cell.TEXT)
+        digits = sum(len(cell.strip()) for cell, kind in kinds if kind not in _NOT_NUMBERS)
         scores[delimiter] = (alike >= 0.8 * len(later), digits)
     return max(scores, key=scores.__getitem__, default=",")
+
+
+def _is_one_vector(line: str) -> bool:
+    return bool(_ONE_VECTOR.fullmatch(line)) and classify(line) in (Cell.LIST, Cell.VECTOR_LIKE)
+
+
+def is_header_word(text: str) -> bool:
+    """Whether it is a usual name for a column that names the rows."""
+    return bool(_HEADER_WORDS.fullmatch(simplify(text)))
 
 
 def _later_rows(rows: list[_T]) -> list[_T]:
@@ -144,7 +162,11 @@ class _Guess:
         start = 0
         while start < min(first_data, len(rows) - 1) and self._is_title(start, first_data):
             start += 1
-        return start, self._is_numbered_header(start)
+        if self._is_numbered_header(start):
+            return start, True
+        if sign := self._sign_of_header(start):
+            raise self._doubt(rows[start], sign)
+        return start, False
 
     def _count(self, row: _Row) -> tuple[int, int]:
         """How many of the numeric columns hold numbers in this row, and how many hold text."""
@@ -198,11 +220,46 @@ class _Guess:
             return True
         if len(positions) == 2 or _counts_from(below[0], positions) is not None:
             return False
-        option = self.options.spell("header")
-        raise AmbiguousHeaderError(
-            f"{self.source.name}: line {row.line} counts {first}, {first + 1}, {first + 2}, so it "
-            f"may be a header or a row. Set {option} to {row.line} for a header, or to 0 for none"
+        raise self._doubt(row, f"counts {first}, {first + 1}, {first + 2}")
+
+    def _sign_of_header(self, at: int) -> str | None:
+        """Why a row of numbers may be the columns' names, as wavelengths or times are."""
+        row, below = self.rows[at], self.rows[at + 1 :][:20]
+        if not below:
+            return None
+        name, names = row.cells[0], [other.cells[0] for other in below]
+        if is_header_word(name) and not any(map(is_header_word, names)):
+            return f"begins with {name!r}"
+        positions = [it for it in self.numeric if it or name]
+        values, others = _values(row, positions), [_values(it, positions) for it in below]
+        if len(values) < 2 or not _is_monotonic(values):
+            return None
+        if not name and all(names):
+            return "has no first cell, and its numbers are in order"
+        if len(values) >= 8 and not any(map(_is_monotonic, others)):
+            return "has its numbers in order, unlike the lines below"
+        rest = [value for other in others for value in other]
+        if rest and (len(values) > 2 or 0 not in self.numeric):
+            gap = max(min(values) - max(rest), min(rest) - max(values))
+            if gap > 10 * (max(rest) - min(rest)) and len(rest) > 1:
+                return "has numbers far from all those below"
+        return None
+
+    def _doubt(self, row: _Row, sign: str) -> AmbiguousHeaderError:
+        return AmbiguousHeaderError(
+            f"{self.source.name}: line {row.line} {sign}, so it may be a header or a row. Set "
+            f"{self.options.spell('header')} to {row.line} for a header, or to 0 for none"
         )
+
+
+def _values(row: _Row, positions: list[int]) -> list[float]:
+    readings = ((number(cell, "."), number(cell, ",")) for cell in row.at(positions))
+    values = (comma if point is None else point for point, comma in readings)
+    return [value for value in values if value is not None]
+
+
+def _is_monotonic(values: list[float]) -> bool:
+    return all(a < b for a, b in pairwise(values)) or all(a > b for a, b in pairwise(values))
 
 
 def _counts_from(row: _Row, positions: list[int]) -> int | None:

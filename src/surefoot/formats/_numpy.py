@@ -64,8 +64,7 @@ def _read_member(source: Source, options: Options, archive: zipfile.ZipFile) -> 
                 headers[entry.removesuffix(".npy")] = _header(source, member)
     if not headers:
         raise source.error(
-            "this zip archive holds no NumPy array. Save a workbook as CSV, save tensors with "
-            "numpy.save, and unpack anything else first"
+            "this zip archive holds no NumPy array, tensor or workbook; unpack it first"
         )
     if {"format", "shape", "data"} <= headers.keys() and options.array is None:
         raise source.error("this is a SciPy sparse matrix; save its `toarray()` instead")
@@ -87,13 +86,12 @@ def _read_member(source: Source, options: Options, archive: zipfile.ZipFile) -> 
         rows = source.map(start, header.dtype, header.shape, header.order)
     else:
         with archive.open(info) as member:
-            rows = _inflate(member, header)
+            rows = _inflate(member, header, options.spool())
     return Vectors(rows, notes=(f"using array {name}",))
 
 
-def _inflate(member: IO[bytes], header: _Header) -> NDArray[Any]:
+def _inflate(member: IO[bytes], header: _Header, spool: Spool) -> NDArray[Any]:
     member.read(header.size)
-    spool = Spool()
     while block := member.read(BLOCK_VALUES):
         spool.append(np.frombuffer(block, np.uint8))
     if spool.count != prod(header.shape) * header.dtype.itemsize:

@@ -8,6 +8,7 @@ from typing import Literal
 from surefoot._errors import BadTypeError, BadValueError
 from surefoot.formats._cells import MARKS
 from surefoot.formats._source import Source
+from surefoot.formats._spool import Spool
 from surefoot.formats._vectors import Vectors
 
 Role = Literal["data", "queries", "answers"]
@@ -18,6 +19,7 @@ _ARRAY_NAMES: dict[Role, tuple[str, ...]] = {
     "queries": ("test", "queries", "query"),
     "answers": ("neighbors", "neighbours", "ids", "indices"),
 }
+_MOST_LISTED = 40
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,10 @@ class Options:
     inherited: Collection[str] = ()
     # Whether the vectors are a latitude and a longitude.
     coordinates: bool = False
+    # Whether the search will use the metric that the file names.
+    needs_metric: bool = False
+    # How much of what is decoded may stay in memory, where that is less than usual.
+    memory_bytes: int | None = None
     command_line: bool = False
 
     def check(self) -> None:
@@ -76,6 +82,12 @@ class Options:
         prefix = "query-" if self.role == "queries" and "column" in option else ""
         return f"--{prefix}{option.replace('_', '-')}"
 
+    def spell_array(self, source: Source, name: str) -> str:
+        return f"{source.name}:{name}" if self.command_line else f"array={name!r}"
+
+    def spool(self) -> Spool:
+        return Spool(self.memory_bytes)
+
     def choose_array(self, source: Source, shapes: dict[str, tuple[int, ...]]) -> str:
         """Which of a file's numeric arrays to read."""
         if self.array in shapes:
@@ -87,8 +99,9 @@ class Options:
             usual = [name for name in _ARRAY_NAMES[self.role] if name in matrices]
             if usual or len(matrices) == 1:
                 return (usual or matrices)[0]
-        listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
-        way = f"{source.name}:{matrices[0]}" if self.command_line else f"array={matrices[0]!r}"
+        listed = ", ".join(f"{name} {shapes[name]}" for name in list(shapes)[:_MOST_LISTED])
+        listed += f", ... ({len(shapes):,} in all)" if len(shapes) > _MOST_LISTED else ""
+        way = self.spell_array(source, matrices[0])
         problem = (
             "the file holds several arrays"
             if self.array is None

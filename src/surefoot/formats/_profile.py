@@ -1,5 +1,6 @@
 """Counts what a column of text holds, to tell its kind and its decimal mark."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import filterfalse, islice
@@ -12,6 +13,8 @@ from surefoot.formats._columns import Kind
 # A column counts as text only below this share of numbers. It is low so that an unclear column
 # gives an error, and is not silently left out.
 _LEAST_SHARE_OF_NUMBERS = 0.1
+_SMALL_WHOLE = re.compile(r"\0 *+[-+]?+\d{1,3}+ *+(?=\0)")
+_LAST_DECIMAL = re.compile(r"\.\d\d[1-9]")
 
 
 class Example(NamedTuple):
@@ -29,6 +32,8 @@ class ColumnProfile:
         self._counts: Counter[Cell] = Counter()
         # Numbers in a format that has been seen already skip the slow `classify`.
         self._known = _cells.WHOLE
+        # Signs that 1.200 has a thousands point: 980 beside it, and never a third decimal.
+        self.has_small_whole = self.has_third_decimal = False
 
     def add(self, lines: Sequence[int], cells: Sequence[str]) -> None:
         unknown = self._known.mismatches(cells)
@@ -43,6 +48,10 @@ class ColumnProfile:
             if kind not in self.examples:
                 self.examples[kind] = Example(lines[cells.index(cell)], self.position, cell)
                 self._learn(kind)
+        if self._known in (_cells.WHOLE, _cells.WHOLE_OR_AMBIGUOUS):
+            run = "\0".join(["", *cells, ""])
+            self.has_small_whole = self.has_small_whole or bool(_SMALL_WHOLE.search(run))
+            self.has_third_decimal = self.has_third_decimal or bool(_LAST_DECIMAL.search(run))
 
     def _learn(self, kind: Cell) -> None:
         if kind in (Cell.POINT, Cell.COMMA):
@@ -52,13 +61,22 @@ class ColumnProfile:
 
     @property
     def kind(self) -> Kind:
-        counts = self._counts
-        present = counts.total() - counts[Cell.MISSING]
-        if not present:
-            return Kind.EMPTY
-        if counts[Cell.LIST] * 2 >= present:
-            return Kind.LIST
-        numbers = present - counts[Cell.TEXT] - counts[Cell.LIST]
-        if numbers * 2 >= present:
-            return Kind.NUMBER
-        return Kind.MIXED if numbers >= _LEAST_SHARE_OF_NUMBERS * present else Kind.TEXT
+        return kind_of(self._counts)
+
+
+def kind_of(counts: Counter[Cell]) -> Kind:
+    """What a column holds, by how many of its cells are of each kind."""
+    present = counts.total() - counts[Cell.MISSING]
+    if not present:
+        return Kind.EMPTY
+    if counts[Cell.LIST] * 2 >= present:
+        return Kind.LIST
+    vectors = counts[Cell.LIST] + counts[Cell.VECTOR_LIKE]
+    numbers = present - counts[Cell.TEXT] - counts[Cell.FRAGMENT] - vectors
+    if counts[Cell.FRAGMENT] * 2 > present:
+        return Kind.FRAGMENT
+    if vectors > numbers and vectors >= _LEAST_SHARE_OF_NUMBERS * present:
+        return Kind.VECTOR_LIKE
+    if numbers * 2 >= present:
+        return Kind.NUMBER
+    return Kind.MIXED if numbers >= _LEAST_SHARE_OF_NUMBERS * present else Kind.TEXT

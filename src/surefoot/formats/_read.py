@@ -11,8 +11,10 @@ from surefoot._errors import BadValueError
 from surefoot.formats._collect import Collector
 from surefoot.formats._columns import Columns, Kind
 from surefoot.formats._detect import has_named_arrays, is_table, reader_for
+from surefoot.formats._folders import Shards, open_input
 from surefoot.formats._options import Options
-from surefoot.formats._source import Source, open_source
+from surefoot.formats._shards import read_shards
+from surefoot.formats._source import Source
 from surefoot.formats._spool import block_rows
 from surefoot.formats._vectors import Vectors
 
@@ -32,25 +34,26 @@ def read(
     """Read the vectors in a file, memory-mapped where the format allows it.
 
     The formats are .npy and .npz; .fvecs, .bvecs and .ivecs; .fbin, .f16bin, .u8bin, .i8bin and
-    .ibin; HDF5; Parquet and Arrow; CSV and TSV; GloVe, word2vec and fastText vectors; FAISS's flat
-    indexes; and saved surefoot indexes. Each may be compressed as .gz, .bz2 or .xz.
+    .ibin; HDF5 and .h5ad; Parquet and Arrow; CSV and TSV; JSON Lines; workbooks; safetensors and
+    .pt; GloVe, word2vec and fastText vectors; FAISS's flat indexes; and saved surefoot indexes.
+    Each may be compressed as .gz, .bz2 or .xz.
 
     Args:
-        path: The file.
+        path: The file; or a folder or a glob pattern, whose files are read as one table.
         columns: The columns that make the vector, by name or by position from 0. The default is a
             table's column of lists, or else all its columns of numbers except ids.
         id_column: The column of a table whose text becomes `labels`.
         skip_incomplete: Leave out rows with a missing, non-numeric or infinite value. Otherwise
             such a cell in a table is an error.
-        array: Which array of an .npz or HDF5 file to read.
-        encoding: The text's encoding. By default UTF-8, UTF-16 or Windows-1252 is detected.
+        array: Which array, tensor or sheet to read from a file that has several.
+        encoding: The text's encoding. Detected.
         delimiter: The character between cells, a space meaning any white space. Detected.
         decimal: The decimal mark. Detected.
         header: The line of the header, counting from 1, or 0 if there is none. Detected.
 
     Raises:
         ValueError: The file is damaged or ambiguous. The message names the place and the remedy.
-        ImportError: The format needs h5py or pyarrow.
+        ImportError: The format needs a library that is not installed.
         OSError: The file cannot be opened.
     """
     options = Options(
@@ -63,7 +66,7 @@ def read(
         decimal=decimal,
         header=header,
     )
-    with open_source(path) as source:
+    with open_input(path) as source:
         return read_source(source, options)
 
 
@@ -77,8 +80,10 @@ def _column_list(columns: Sequence[str | int]) -> list[str | int]:
 
 def read_source(source: Source, options: Options) -> Vectors:
     options.check()
+    if isinstance(source, Shards):
+        return read_shards(source, options, read_source)
     if options.array is not None and not has_named_arrays(source):
-        raise source.error(f"only .npz and HDF5 files hold named arrays like {options.array!r}")
+        raise source.error(f"this format has no named arrays or sheets like {options.array!r}")
     vectors = reader_for(source)(source, options)
     if is_table(source):
         return vectors

@@ -5,6 +5,7 @@ import errno
 import gzip
 import lzma
 import os
+import re
 import shutil
 import stat
 import struct
@@ -21,7 +22,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from surefoot._errors import BadValueError
-from surefoot._util.files import path_name
+from surefoot._util.files import path_name, spill_folder
 
 _UNPACKERS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
@@ -33,7 +34,9 @@ _UNPACKERS: dict[str, Callable[[IO[bytes]], Any]] = {
 class Source:
     """A seekable file, with reads that check its real size before they trust a header."""
 
-    def __init__(self, name: str, suffix: str, file: IO[bytes]) -> None:
+    def __init__(self, name: str, suffix: str, file: IO[bytes], path: str | None = None) -> None:
+        """`path` is where other libraries find the same bytes, if anywhere."""
+        self.path = path
         self.name = name
         self.suffix = suffix
         self.file = file
@@ -46,6 +49,18 @@ class Source:
         """Up to `count` bytes; fewer where the file ends."""
         self.file.seek(offset)
         return self.file.read(count)
+
+    @contextmanager
+    def as_path(self) -> Iterator[str]:
+        """For a library that opens files only by name."""
+        if self.path is not None:
+            yield self.path
+            return
+        with tempfile.TemporaryDirectory(dir=spill_folder(), ignore_cleanup_errors=True) as folder:
+            with open(os.path.join(folder, "copy"), "wb") as copy:
+                self.file.seek(0)
+                shutil.copyfileobj(self.file, copy)
+            yield copy.name
 
     def unpack(self, layout: str, offset: int) -> tuple[Any, ...]:
         """The header fields at `offset`, laid out as for `struct`."""
@@ -101,14 +116,20 @@ def _is_regular(file: IO[bytes]) -> bool:
     return stat.S_ISREG(os.fstat(file.fileno()).st_mode)
 
 
+def suffix_of(name: str) -> str:
+    """In lower case, and before any .gz, or the .crop_nb_N of big-ann-benchmarks."""
+    pure = PurePath(re.sub(r"\.crop_nb_\d+", "", name.lower()))
+    return PurePath(pure.stem).suffix if pure.suffix in _UNPACKERS else pure.suffix
+
+
 @contextmanager
 def _as_source(name: str, file: IO[bytes]) -> Iterator[Source]:
     pure = PurePath(name.lower())
     unpacker = _UNPACKERS.get(pure.suffix)
-    suffix = PurePath(pure.stem).suffix if unpacker else pure.suffix
+    path = file.name if isinstance(file.name, str) else None
     with ExitStack() as stack:
         if unpacker or not _is_regular(file) or file.tell():
-            copy = stack.enter_context(tempfile.TemporaryFile())
+            copy = stack.enter_context(tempfile.TemporaryFile(dir=spill_folder()))
             try:
                 shutil.copyfileobj(unpacker(file) if unpacker else file, copy)
             except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
@@ -118,8 +139,8 @@ def _as_source(name: str, file: IO[bytes]) -> Iterator[Source]:
                     f"{name}: the {pure.suffix} file is cut short or damaged ({error})"
                 ) from error
             copy.flush()
-            file = copy
-        source = Source(name, suffix, file)
+            file, path = copy, None
+        source = Source(name, suffix_of(name), file, path)
         if not source.size:
             raise source.error("the file is empty")
         yield source

@@ -6,6 +6,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from surefoot._util.arrays import release_pages
+from surefoot._util.files import spill_folder
+
 # Beyond this the rows go to a nameless temporary file, so their size is limited by the disk alone.
 MEMORY_BYTES = 256 << 20
 # How many values a reader decodes at a time.
@@ -19,26 +22,40 @@ def block_rows(width: int) -> int:
 class Spool:
     """A matrix that grows with what was really read, never with what a header promised."""
 
-    def __init__(self) -> None:
+    def __init__(self, memory_bytes: int | None = None) -> None:
+        self._most = MEMORY_BYTES if memory_bytes is None else min(memory_bytes, MEMORY_BYTES)
         self.count = 0
         self._like: NDArray[Any] = np.empty((0, 0))
         self._memory = bytearray()
         self._file: IO[bytes] | None = None
 
     def append(self, block: NDArray[Any]) -> None:
-        """Add rows. Every block that has any must have the same width and dtype."""
+        """Add rows. Every block that has any must have the same width."""
         if not self.count:
             self._like = np.empty((0, *block.shape[1:]), block.dtype)
+        elif not len(block):
+            return
+        elif not np.can_cast(block.dtype, self._like.dtype):
+            self._widen(np.result_type(block.dtype, self._like.dtype))
         self.count += len(block)
-        raw = np.ascontiguousarray(block).reshape(-1).view(np.uint8).data
-        if self._file is None and len(self._memory) + len(raw) > MEMORY_BYTES:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `finish`
+        raw = np.ascontiguousarray(block, self._like.dtype).reshape(-1).view(np.uint8).data
+        if self._file is None and len(self._memory) + len(raw) > self._most:
+            self._file = tempfile.TemporaryFile(dir=spill_folder())  # noqa: SIM115 - see `finish`
             self._file.write(self._memory)
             self._memory = bytearray()
         if self._file is None:
             self._memory += raw
         else:
             self._file.write(raw)
+
+    def _widen(self, dtype: np.dtype[Any]) -> None:
+        """Store the rows again in a dtype that holds them all, which can happen but a few times."""
+        rows = self.finish()
+        self.count, self._memory, self._file = 0, bytearray(), None
+        step = block_rows(rows[0].size)
+        for start in range(0, len(rows), step):
+            self.append(rows[start : start + step].astype(dtype))
+            release_pages(rows)
 
     def finish(self) -> NDArray[Any]:
         shape = (self.count, *self._like.shape[1:])

@@ -8,27 +8,47 @@ is read once, on the decisions that its first block gives, as long as the rest a
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from surefoot._errors import BadValueError
 from surefoot._util.progress import advance
-from surefoot.formats import _cells
+from surefoot.formats import _cells, _values
 from surefoot.formats._blocks import Block, Grid, SplitRows
 from surefoot.formats._cells import Cell
-from surefoot.formats._collect import Collector
-from surefoot.formats._columns import Choice, Columns, Kind
+from surefoot.formats._collect import Collector, NoRowsError
+from surefoot.formats._columns import VECTOR_KINDS, Choice, Columns, Kind
 from surefoot.formats._layout import find_delimiter, find_layout
 from surefoot.formats._options import Options
 from surefoot.formats._profile import ColumnProfile, Example
 from surefoot.formats._records import DelimitedText, Record, is_blank, split
 from surefoot.formats._source import Source
+from surefoot.formats._spreadsheets import serial_dates, without_totals
 from surefoot.formats._vectors import Vectors
 
 
+class Cells(Protocol):
+    """Where a table's cells come from."""
+
+    notes: list[str]
+
+    def pieces(self, delimiter: str, width: int, first_line: int) -> Iterator[Grid | list[Record]]:
+        """The rows from `first_line` on."""
+
+
 def read_table(source: Source, options: Options) -> Vectors:
-    table = _Table(source, options)
+    text = DelimitedText(source, options)
+    sample = text.sample()
+    delimiter = options.delimiter or find_delimiter(sample)
+    return read_cells(source, options, text, delimiter, list(split(sample, delimiter)))
+
+
+def read_cells(
+    source: Source, options: Options, cells: Cells, delimiter: str, sample: list[Record]
+) -> Vectors:
+    table = _Table(source, options, cells, delimiter, sample)
     return table.read_in_one_pass() or table.read_in_two_passes()
 
 
@@ -50,16 +70,21 @@ def _labels(block: Block, choice: Choice) -> list[str] | None:
 
 
 class _Table:
-    def __init__(self, source: Source, options: Options) -> None:
+    def __init__(
+        self, source: Source, options: Options, text: Cells, delimiter: str, sample: list[Record]
+    ) -> None:
         self.source = source
         self.options = options
-        self.text = DelimitedText(source, options)
-        sample = self.text.sample()
-        self.delimiter = options.delimiter or find_delimiter(sample)
-        self.layout = find_layout(source, options, list(split(sample, self.delimiter)))
+        self.text = text
+        self.delimiter = delimiter
+        self.layout = find_layout(source, options, sample)
+        # Commas between cells speak for a decimal point.
+        self.between_commas = delimiter == "," and self.layout.width > 1
+        self.vectors: dict[int, _values.VectorColumn] = {}
         self.columns = Columns(source, options, self.layout.names, self.layout.width)
         self.profiles: dict[int, ColumnProfile] = {}
         self.empty_rows = 0
+        self.last_block: Block | None = None
 
     def read_in_one_pass(self) -> Vectors | None:
         """What `read_in_two_passes` would give, or None at the first sign that it might not be."""
@@ -70,14 +95,14 @@ class _Table:
             mark, notes = self._decimal_mark(choice.positions)
         except BadValueError:
             return None
-        # Between semicolons, a later 1.234 would be ambiguous unless the mark is settled by now.
-        if self.delimiter == ";" and mark == "." and not self._first(Cell.POINT, choice.positions):
-            return None
+        settled = self.options.decimal or self.between_commas or mark == ","
+        settled = settled or self._first(Cell.POINT, choice.positions) is not None
         left_out = [ColumnProfile(position) for position in self.profiles.keys() - choice.positions]
         collector = Collector(self.source, self.options)
         for block in chain([first], blocks):
             rows = block.plain_numbers(choice.positions, mark)
-            if rows is None:
+            # Until the mark is settled, a later 1.234 may be ambiguous.
+            if rows is None or (not settled and block.has_point(choice.positions)):
                 return None
             collector.add_complete(rows, _labels(block, choice))
             _count(block, left_out)
@@ -89,7 +114,8 @@ class _Table:
         choice = self._choose(self._blocks(passes=2))
         mark, notes = self._decimal_mark(choice.positions)
         collector = Collector(self.source, self.options)
-        lists = any(self.profiles[position].kind is Kind.LIST for position in choice.positions)
+        lists = [it for it in choice.positions if self.profiles[it].kind in VECTOR_KINDS]
+        self.vectors = {position: _values.VectorColumn(self.source) for position in lists}
         for block in self._blocks(passes=2, done=1):
             rows = None if lists else block.plain_numbers(choice.positions, mark)
             if rows is None:
@@ -103,6 +129,15 @@ class _Table:
         if self.empty_rows:
             notes.append(f"rows of nothing but delimiters, not counted: {self.empty_rows:,}")
         vectors = collector.finish(choice.names, notes)
+        if choice.by_kind and (name := serial_dates(vectors)):
+            raise self.source.error(
+                f"column {name!r} seems to hold dates as counts of days, which may or may not "
+                f"belong to the vector. Name the columns with {self.options.spell('columns')}"
+            )
+        others = sorted(set(range(self.layout.width)).difference(choice.positions))
+        if self.last_block and choice.positions and others:
+            texts = [column[-1] for column in self.last_block.cells(others)]
+            vectors = without_totals(self.source, vectors, self.last_block.lines[-1], texts)
         if choice.by_kind and len(choice.positions) > 1 and _counts_rows(vectors.rows[:, 0]):
             doubt = (
                 f"{self.columns.describe(choice.positions[0])} counts the rows, yet is part of the "
@@ -116,15 +151,15 @@ class _Table:
         layout, size = self.layout, self.source.size
         first_line = layout.line + (layout.names is not None)
         self.empty_rows = 0
-        found = False
         for piece in self.text.pieces(self.delimiter, layout.width, first_line):
             block = piece if isinstance(piece, Grid) else self._tidy(piece)
             if block.lines:
-                found = True
+                self.last_block = block
                 yield block
             advance(done * size + self.source.file.tell(), passes * size)
-        if not found:
-            raise self.source.error(f"there are no rows below the header on line {layout.line}")
+        if self.last_block is None:
+            problem = f"there are no rows below the header on line {layout.line}"
+            raise NoRowsError.of(self.source, problem)
 
     def _tidy(self, records: list[Record]) -> SplitRows:
         width = self.layout.width
@@ -182,12 +217,9 @@ class _Table:
         for position in choice.positions:
             profile = self.profiles[position]
             if choice.by_kind and profile.kind is Kind.MIXED:
-                text = profile.examples.get(Cell.TEXT) or profile.examples[Cell.LIST]
-                raise self.source.error(
-                    f"{self._show(text)}, and that column has some numbers but more text. Say "
-                    f"what it is with {self.options.spell('columns')} or "
-                    f"{self.options.spell('id_column')}"
-                )
+                kinds = (Cell.TEXT, Cell.LIST, Cell.VECTOR_LIKE, Cell.FRAGMENT)
+                text = next(filter(None, map(profile.examples.get, kinds)))
+                raise self.columns.mixed(self._show(text))
         return choice
 
     def _first(self, kind: Cell, positions: list[int]) -> Example | None:
@@ -223,9 +255,10 @@ class _Table:
             return ",", ["numbers have a decimal comma"]
         if point or not ambiguous:
             return ".", []
-        # Every separator is followed by three digits. Commas between cells speak for a decimal
-        # point, but semicolons are used under either mark.
-        if self.delimiter == ";" or ("," in ambiguous.cell and self.delimiter != ","):
+        # Every separator is followed by three digits.
+        if self.delimiter == ";" or (
+            self.delimiter != "," if "," in ambiguous.cell else self._may_be_thousands(positions)
+        ):
             readings = [_cells.number(ambiguous.cell, mark) for mark in _cells.MARKS]
             raise self.source.error(
                 f"{self._show(ambiguous)}, which may mean {readings[0]:g} or {readings[1]:g}, and "
@@ -237,6 +270,18 @@ class _Table:
                 f"{option} can say otherwise"
             ]
         return ".", []
+
+    def _may_be_thousands(self, positions: list[int]) -> bool:
+        """A program that writes three decimals writes 980.000, and seldom only zeros last."""
+        profiles = [self.profiles[position] for position in positions]
+        grouped = [it for it in profiles if Cell.AMBIGUOUS in it.examples]
+        return not self.between_commas and (
+            any(it.has_small_whole for it in grouped)
+            or (
+                any(it.has_small_whole for it in profiles)
+                and not any(it.has_third_decimal for it in grouped)
+            )
+        )
 
     def _convert(self, collector: Collector, block: Block, choice: Choice, mark: str) -> None:
         """Add a block that holds more than plain numbers."""
@@ -251,11 +296,8 @@ class _Table:
                 return block.short[row]
             at = next(at for at, part in enumerate(parts) if not np.isfinite(part[row]).all())
             position, cell = choice.positions[at], columns[at][row].strip()
-            where = self._where(block.lines[row], position)
-            if not cell:
-                return f"{where} is empty"
-            wanted = "list of numbers" if self.profiles[position].kind is Kind.LIST else "number"
-            text = f"{where} holds {cell[:40]!r}, which is not a {wanted}"
+            fault = _values.fault(cell, position in self.vectors)
+            text = f"{self._where(block.lines[row], position)} {fault}"
             if collector.seen + row == 0 and _cells.classify(cell) is Cell.TEXT:
                 text += f" (if that line is the header, say so with {self.options.spell('header')})"
             return text
@@ -269,18 +311,6 @@ class _Table:
         self, lines: Sequence[int], position: int, cells: Sequence[str], mark: str
     ) -> NDArray[np.float64]:
         """One column as a matrix, which is wide if each cell holds a whole vector."""
-        profile = self.profiles[position]
-        if profile.kind is not Kind.LIST:
+        if position not in self.vectors:
             return _cells.numbers(cells, mark)[:, None]
-        length = len(_cells.list_items(profile.examples[Cell.LIST].cell))
-        values = np.full((len(cells), length), np.nan)
-        for row, items in enumerate(map(_cells.list_items, cells)):
-            if not items:
-                continue
-            if len(items) != length:
-                raise self.source.error(
-                    f"rows of unequal length: {self._where(lines[row], position)} has "
-                    f"{len(items):,} values, but earlier rows have {length:,}"
-                )
-            values[row] = _cells.numbers(items, ".")
-        return values
+        return self.vectors[position].matrix(cells, lambda row: self._where(lines[row], position))

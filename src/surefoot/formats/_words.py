@@ -1,25 +1,25 @@
 """Word vectors: the text of GloVe, word2vec and fastText, and word2vec's binary form."""
 
-import codecs
 import re
-import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 
 from surefoot._util.progress import advance
+from surefoot.formats._layout import is_header_word
 from surefoot.formats._options import Options
-from surefoot.formats._records import DelimitedText, bom_encoding
 from surefoot.formats._source import Source
-from surefoot.formats._spool import Spool, block_rows
+from surefoot.formats._spool import block_rows
+from surefoot.formats._text import Text, ascii_head, encoding_notes, encoding_of
 from surefoot.formats._vectors import Vectors
 
 SUFFIXES = (".vec", ".w2v", ".emb", ".glove")
 
 _HEADER = re.compile(rb"(?:\xef\xbb\xbf)? *(\d{1,15}) +(\d{1,9}) *\r?\n")
 _SAMPLE_BYTES = 1 << 20
+# A key may end in 66 or 2.0, but hardly in such a number.
+_VALUE = re.compile(rb"[-+]?\d*\.\d{3,}(?:[eE][-+]?\d+)?")
 # word2vec itself cuts words at 100 bytes; phrases and titles from other tools run longer.
 _LONGEST_WORD = 1 << 12
 
@@ -35,37 +35,25 @@ def looks_like_words(source: Source) -> bool:
     rows = [tokens for line in lines if (tokens := line.split())]
     header = _HEADER.match(sample)
     if header and len(rows) > 1:
-        return int(header[2]) > 1 and len(rows[1]) == int(header[2]) + 1
+        return int(header[2]) > 1 and len(rows[1]) > int(header[2])
     return (
         bool(rows)
         and len(rows[0]) > 2
         and all(map(_is_number, rows[0][1:]))
         # A table's tabs, commas or semicolons would show on every line; a word is rarely one.
         and not all(re.search(rb"[\t,;|]", line) for line in lines if line.strip())
+        and not is_header_word(rows[0][0].decode("latin-1"))
         and sum(not _is_number(tokens[0]) for tokens in rows) * 2 > len(rows)
     )
 
 
 def _sample(source: Source) -> bytes:
     """The first bytes, made to have one-byte spaces and to end their lines in LF."""
-    sample = source.bytes_at(0, _SAMPLE_BYTES)
-    if encoding := bom_encoding(sample):
-        sample = sample.decode(encoding, "ignore").encode()
+    sample = ascii_head(source, _SAMPLE_BYTES)
     return sample if b"\n" in sample else sample.replace(b"\r", b"\n")
 
 
 def read_words(source: Source, options: Options) -> Vectors:
-    if _sample(source) == source.bytes_at(0, _SAMPLE_BYTES):
-        return _read_bytes(source, options)
-    # UTF-16, which Windows PowerShell writes, or lines that end in CR.
-    text = DelimitedText(source, options)
-    with tempfile.TemporaryFile() as copy:
-        copy.writelines(line.rstrip("\r\n").encode() + b"\n" for line in text.lines())
-        vectors = _read_bytes(Source(source.name, "", copy), replace(options, encoding=None))
-    return replace(vectors, notes=tuple(text.notes))
-
-
-def _read_bytes(source: Source, options: Options) -> Vectors:
     header = _HEADER.match(_sample(source))
     if header is None:
         return _read_text(source, options, None, None)
@@ -73,6 +61,9 @@ def _read_bytes(source: Source, options: Options) -> Vectors:
     # The shortest row is a one-letter word and one-digit numbers, in either form.
     if not width or count * (1 + 2 * width) > source.size:
         raise _unlike_header(source, count, width, f"{source.size:,} bytes")
+    # In UTF-16, or with lines that end in CR, it can only be text.
+    if (header := _HEADER.match(source.bytes_at(0, 256))) is None:
+        return _read_text(source, options, count, width)
     # After the first word, text goes on in printable characters, and float32 values do not.
     values = source.bytes_at(header.end(), _LONGEST_WORD).partition(b" ")[2]
     if source.suffix == ".bin" and re.fullmatch(rb"[-+.\deE ]+\r?", values.partition(b"\n")[0]):
@@ -90,70 +81,55 @@ def _unlike_header(source: Source, count: int, width: int | None, held: str) -> 
     return source.error(f"the file is cut short, or its header is wrong: {problem}")
 
 
-class _Words:
-    """Decodes words one at a time, since a single file may mix encodings."""
-
-    def __init__(self, source: Source, options: Options) -> None:
-        self.source = source
-        self.encoding = options.encoding
-        self.labels: list[str] = []
-        self.guessed = 0
-
-    def add(self, word: bytes) -> None:
-        try:
-            self.labels.append(word.decode(self.encoding or "utf-8"))
-        except UnicodeError as error:
-            if self.encoding:
-                raise self.source.error(f"the word {word!r} is not {self.encoding}") from error
-            self.guessed += 1
-            self.labels.append(word.decode("cp1252", "backslashreplace"))
-
-    def with_rows(self, spool: Spool) -> Vectors:
-        note = f"words that are not UTF-8 were read as Windows-1252: {self.guessed:,}"
-        return Vectors(
-            spool.finish(), labels=tuple(self.labels), notes=(note,) if self.guessed else ()
-        )
+def _errors(options: Options) -> str:
+    """word2vec cuts long words by bytes, even within a character."""
+    return "strict" if options.encoding else "backslashreplace"
 
 
 def _read_text(source: Source, options: Options, count: int | None, width: int | None) -> Vectors:
-    words, spool = _Words(source, options), Spool()
-    lines = _lines(source)
+    text, spool = Text(source, options, _errors(options)), options.spool()
+    # Only ASCII spaces separate: words hold no-break spaces, and a few hold plain ones too.
+    split = enumerate((line.encode().split() for line in text.lines()), 1)
+    lines = ((number, tokens) for number, tokens in split if tokens)
     if count is not None:
         next(lines)
+    words: list[str] = []
     values: list[float] = []
-    for number, line in lines:
-        # Only ASCII spaces separate: words hold no-break spaces, and a few hold plain ones too.
-        tokens = line.split()
+    ending_in_numbers = 0
+    for number, tokens in lines:
         width = width or max(1, len(tokens) - 1)
-        if len(tokens) <= width or (len(tokens) > width + 1 and _is_number(tokens[-width - 1])):
+        last = tokens[-width - 1] if len(tokens) > width + 1 else b""
+        # Only a header's width can show that `route 66` is a key.
+        numeric = bool(last) and _is_number(last)
+        ending_in_numbers += numeric
+        one_too_many = numeric and (
+            count is None or _VALUE.fullmatch(last) or ending_in_numbers == count > 1
+        )
+        if len(tokens) <= width or one_too_many:
             raise source.error(
                 f"rows of unequal length, or a file cut short: line {number:,} has "
                 f"{len(tokens) - 1:,} values after its word, but {width:,} were expected"
             )
-        words.add(b" ".join(tokens[:-width]))
+        words.append(b" ".join(tokens[:-width]).decode())
         try:
             values += map(float, tokens[-width:])
         except ValueError:
             token = next(token for token in tokens[-width:] if not _is_number(token))
             shown = token[:40].decode(errors="replace")
             raise source.error(f"line {number:,} holds {shown!r}, which is not a number") from None
-        if len(words.labels) - spool.count == block_rows(4 * width):
+        if len(words) - spool.count == block_rows(4 * width):
             spool.append(np.array(values).reshape(-1, width))
             values = []
             advance(source.file.tell(), source.size)
     spool.append(np.array(values).reshape(-1, width or 1))
     if count is not None and count != spool.count:
         raise _unlike_header(source, count, None, f"{spool.count:,}")
-    return words.with_rows(spool)
-
-
-def _lines(source: Source) -> Iterator[tuple[int, bytes]]:
-    source.file.seek(3 if source.bytes_at(0, 3) == codecs.BOM_UTF8 else 0)
-    return ((number, line) for number, line in enumerate(source.file, 1) if not line.isspace())
+    return Vectors(spool.finish(), labels=tuple(words), notes=tuple(text.notes))
 
 
 def _read_binary(source: Source, options: Options, start: int, count: int, width: int) -> Vectors:
-    words, spool = _Words(source, options), Spool()
+    words: list[bytes] = []
+    spool = options.spool()
     content = source.map(0, np.uint8, (source.size,)).data
     # The original tool ends each row with a newline; gensim does not.
     word = re.compile(rb"\n?([^ ]{0,%d}) " % _LONGEST_WORD)
@@ -165,7 +141,7 @@ def _read_binary(source: Source, options: Options, start: int, count: int, width
             found = word.match(content, position)
             if found is None or found.end() + 4 * width > source.size:
                 raise _unlike_header(source, count, width, f"{row:,}")
-            words.add(found[1])
+            words.append(found[1])
             position = found.end() + 4 * width
             yield content[found.end() : position]
 
@@ -178,7 +154,12 @@ def _read_binary(source: Source, options: Options, start: int, count: int, width
             f"the header promises {count:,} words of {width:,} values, but "
             f"{source.size - position:,} more bytes follow them"
         )
-    return words.with_rows(spool)
+    encoding = options.encoding or encoding_of(word + b"\n" for word in words)
+    try:
+        labels = tuple(word.decode(encoding, _errors(options)) for word in words)
+    except UnicodeDecodeError as error:
+        raise source.error(f"the word {error.object!r} is not {encoding}") from error
+    return Vectors(spool.finish(), labels=labels, notes=tuple(encoding_notes(encoding, options)))
 
 
 def _is_number(token: bytes) -> bool:
