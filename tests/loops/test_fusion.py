@@ -8,6 +8,11 @@ from scipy import special
 from support.loop_devices import loop_device, tuned
 
 import surefoot as sf
+from surefoot._backends.wgpu.graph import schedule
+from surefoot._backends.wgpu.graph.tiles import Tiling
+from surefoot._graph.builder import Builder
+from surefoot._graph.lowering import lower
+from surefoot._protocols.ir import Spec
 
 ADAPTERS = ["lavapipe", pytest.param("card", marks=pytest.mark.gpu)]
 
@@ -141,3 +146,103 @@ def test_functions_are_good_to_a_few_roundings(adapter):
         for function, ours in zip(functions, found, strict=True):
             expected = function(x.astype(float))
             np.testing.assert_allclose(ours[0], expected, 1e-6, 1e-12, err_msg=str(function))
+
+
+def whole_numbers(*shape, most=3):
+    return np.random.default_rng(shape).integers(-most, most, shape).astype("f")
+
+
+def gives_what_numpy_does(function, operands, device):
+    _, found = sf.Loop(lambda x, _: (x, function(*x)), device).run(operands, 1)
+    for ours, expected in zip(found, function(*operands), strict=True):
+        np.testing.assert_array_equal(ours[0], expected, strict=True)
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
+@pytest.mark.parametrize("tile", [(16, 16), (32, 64), (64, 64), (128, 64), (128, 128)], ids=str)
+def test_every_kind_of_tile(adapter, tile, monkeypatch):
+    monkeypatch.setattr(schedule, "choose_tiling", lambda *_: Tiling(*tile, 256))
+    device = tuned(adapter, product_work=1, unroll=8 if adapter == "card" else 1)
+    operands = whole_numbers(2, 131, 67), whole_numbers(2, 67, 70), whole_numbers(70)
+    gives_what_numpy_does(lambda a, b, c: [np.maximum(a @ b + c, 0)], operands, device)
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
+def test_products_that_meet_or_are_split(adapter):
+    def products(a, b, long):
+        shared = a * 2
+        return a @ b + b @ a, a @ a * shared, b @ b * shared + b.sum(0), long.T @ long
+
+    operands = whole_numbers(9, 9), whole_numbers(9, 9)[::-1], whole_numbers(2503, 9)
+    gives_what_numpy_does(products, operands, tuned(adapter, product_work=1, unroll=1))
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
+def test_rows_that_do_not_meet_share_a_dispatch(adapter):
+    def step(w, x):
+        hidden = np.maximum(x @ w, 0)
+        error = np.sign(hidden - hidden.max(1, keepdims=True) + 9) @ w.T
+        return np.clip(w - x.T @ error @ w, -2, 2), error.sum(1)
+
+    w, inputs = whole_numbers(21, 13), whole_numbers(5, 90, 21)
+    loop = sf.Loop(step, tuned(adapter, solo_work=100, solo_threads=64, cores=30, unroll=2))
+    found, outputs = loop.run(w, inputs=inputs)
+    for x, output in zip(inputs, outputs, strict=True):
+        w, expected = step(w, x)
+        np.testing.assert_array_equal(output, expected)
+    np.testing.assert_array_equal(found, w)
+    assert "3 dispatches" in loop.report.method
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
+def test_scatters_and_sorts_of_long_rows(adapter):
+    def scatters(table, rows, updates):
+        added, written = table.copy(), table[:, 0].copy()
+        np.add.at(added, rows, updates)
+        written[rows] = updates[:, 0]
+        return added, written, np.sort(updates[:, 1]), np.argsort(rows, kind="stable")
+
+    rows = np.random.default_rng(0).zipf(1.3, 601).astype(np.int32) % 15_013
+    operands = whole_numbers(15_013, 3), rows, whole_numbers(601, 3, most=50)
+    gives_what_numpy_does(scatters, operands, loop_device(adapter))
+
+
+def test_a_scatter_does_not_cost_rows_times_updates():
+    builder = Builder()
+    specs = ((1, 50_000, 8), "float32"), ((1, 4096), "int32"), ((1, 4096, 8), "float32")
+    operands = [builder.source("state", Spec(*spec)) for spec in specs]
+    added = builder.add("scatter_add", operands, *specs[0])
+    graph = lower(builder.finish(operands, [], operands, [added]), lambda *_: False)
+    assert sum(node.size for node in graph.nodes) < 50_000 * 4096 / 5
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
+def test_arithmetic_is_not_regrouped(adapter):
+    def compensated(state):
+        total, lost, huge = state
+        term = np.float32(1e-4) - lost
+        after = total + term
+        return after, (after - total) - term, huge * 1e-30 * 1e-30 * 1e30 * 1e30
+
+    total, _, huge = sf.loop(compensated, (10_000.0, 0.0, 1e30), 10_000, loop_device(adapter))
+    assert total == 10_001 and huge == pytest.approx(1e30, 1e-2)
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
+@pytest.mark.parametrize(
+    "grow",
+    [
+        lambda x: np.full(30, 1) @ (x * np.arange(30) // 10),
+        lambda x: x * x,
+        lambda x: -x - 2_100_000_000,
+        lambda x: x << 5,
+        lambda x: (x.astype("f") * 30).astype(np.int64),
+    ],
+    ids=["sum", "product", "difference", "shift", "cast"],
+)
+def test_an_int64_that_outgrows_32_bits_is_an_error(adapter, grow):
+    loop = sf.Loop(lambda _, x: ((), grow(x)), loop_device(adapter))
+    fitting = np.int64([0, 1, -46_340, 46_340])
+    assert loop.run((), inputs=fitting)[1].tolist() == list(map(grow, fitting))
+    with pytest.raises(ValueError, match="int64 value beyond"):
+        loop.run((), inputs=np.int64([1, 74_000_000, 1]))

@@ -116,12 +116,11 @@ def test_an_operation_and_its_gradient(name):
 
 def test_every_unsupported_primitive_is_named():
     def step(x):
-        x = jnp.convolve(jnp.sort(x), x, "same") + jax.random.normal(jax.random.key(0), x.shape)
-        return lax.while_loop(lambda v: v[0] < 1, lambda v: v + 1, x)
+        return lax.while_loop(lambda v: v[0] < 1, lax.bessel_i0e, lax.digamma(x))
 
     with pytest.raises(sf.SurefootError) as caught:
         sj.loop(step, jnp.zeros(4), 3, "cpu")
-    for name in ("sort", "conv_general_dilated", "random_bits", "while"):
+    for name in ("digamma", "bessel_i0e"):
         assert name in str(caught.value)
 
 

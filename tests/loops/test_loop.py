@@ -121,9 +121,9 @@ def test_a_delay_on_every_submission_costs_under_a_tenth(solo_work, monkeypatch)
         clock.now += clock.delay
         submit(commands)
 
-    def working(self, steps):
+    def working(self, steps, prepare):
         clock.now += steps * 40e-6
-        return submissions(self, steps)
+        return submissions(self, steps, prepare)
 
     monkeypatch.setattr(runtime, "submit", delayed)
     monkeypatch.setattr(runner.WgslRunner, "submissions", working)
@@ -174,8 +174,8 @@ def test_a_step_that_keeps_a_value_outside_the_state_is_refused():
 
 
 def test_every_unsupported_function_is_named():
-    with pytest.raises(sf.SurefootError, match=r"numpy\.sort.*numpy\.cbrt.*numpy\.linalg\.inv"):
-        sf.loop(lambda x: np.linalg.inv(np.cbrt(np.sort(x))), np.eye(3), 2, "cpu")
+    with pytest.raises(sf.SurefootError, match=r"numpy\.sinc.*numpy\.cbrt.*numpy\.linalg\.inv"):
+        sf.loop(lambda x: np.linalg.inv(np.cbrt(np.sinc(x))), np.eye(3), 2, "cpu")
 
 
 @pytest.mark.parametrize(

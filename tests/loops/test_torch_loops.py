@@ -171,11 +171,11 @@ def test_every_unsupported_operator_is_named_and_the_model_is_untouched():
     model = nn.Sequential(nn.Conv1d(1, 1, 1), nn.Dropout())
     before = copy.deepcopy(model.state_dict())
     step = training_step(
-        model, sgd(model.parameters()), lambda a, b: a.sort().values.sum() * b.sum().item()
+        model, sgd(model.parameters()), lambda a, b: a.lgamma().sum() * b.sum().item()
     )
     with pytest.raises(sf.SurefootError) as caught:
         st.Loop(step, "cpu").run((), inputs=(torch.randn(2, 3, 1, 4), torch.ones(2, 3)))
-    for name in ("aten.convolution", "aten.sort", "bernoulli", ".item()"):
+    for name in ("aten.lgamma", "aten.digamma", "bernoulli", ".item()"):
         assert name in str(caught.value)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert all(parameter.grad is None for parameter in model.parameters())

@@ -99,7 +99,7 @@ def test_a_product_takes_another_layouts_kernel(which, device_of):
 
 
 def test_a_loop_does_without_the_product_kernel(which, roomy):
-    runtime = mocks.refusing(which, ["A_ALONG_INNER"]).runtime
+    runtime = mocks.refusing(which, ["var<workgroup> panels"]).runtime
     device = with_engine(roomy, WgslCompiler(runtime, Tuning(product_work=1, unroll=1)))
     with pytest.warns(RuntimeWarning, match="fused kernels"):
         _, found = sf.Loop(lambda x, _: (-x, x @ x.T), device).run(WHOLE, 1)

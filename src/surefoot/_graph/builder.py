@@ -152,6 +152,14 @@ class Value:
         axes = tuple(sorted(axis for axis in axes if self.shape[axis] > 1))
         return self._view("flip", self.shape, axes) if axes else self
 
+    def windows(self, axis: int, size: int, step: int, dilation: int) -> "Value":
+        """As many as fit along an axis. A new last axis runs through each."""
+        count = max(0, (self.shape[axis] - (size - 1) * dilation - 1) // step + 1)
+        shape = (*self.shape[:axis], count, *self.shape[axis + 1 :], size)
+        if size == 1:
+            return self.slice(axis, range(0, self.shape[axis], step)).reshape(shape)
+        return self._view("windows", shape, (axis, step, dilation))
+
     def reduce(self, op: str, axes: Iterable[int], keep: bool = False) -> "Value":
         axes = sorted(axes)
         shape = tuple(n for axis, n in enumerate(self.shape) if axis not in axes)
@@ -178,10 +186,12 @@ class Value:
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, outer: "Builder | None" = None) -> None:
+        """With `outer`, it builds a loop's body, and leaves refusals to that builder."""
         self.values: list[Value] = []
         self._made: dict[Node, Value] = {}
-        self._unsupported: dict[str, None] = {}
+        self._unsupported: dict[str, None] = {} if outer is None else outer._unsupported
+        self._is_outermost = outer is None
 
     def source(self, op: str, spec: Spec) -> Value:
         """A new array of the state, or a new input."""
@@ -215,7 +225,7 @@ class Builder:
         if node.size == 0:
             return self.constant(np.zeros(shape, dtype))
         arrays = [operand.known for operand in operands]
-        if dtype not in DTYPES or any(array is None for array in arrays):
+        if op == "loop" or dtype not in DTYPES or any(array is None for array in arrays):
             return self._intern(node, None)
         if op not in VIEWS and node.size > max(_FOLDED_SIZE, *(o.size for o in operands)):
             return self._intern(node, None)
@@ -249,7 +259,8 @@ class Builder:
             if value.dtype not in DTYPES and value.node.op != "unsupported":
                 advice = "float32" if "float" in value.dtype else "int32 or float32"
                 self._unsupported[f"the dtype {value.dtype} (cast it to {advice})"] = None
-        self.refuse_unsupported()
+        if self._is_outermost:
+            self.refuse_unsupported()
         new = {value.node_id: node_id for node_id, value in enumerate(kept)}
         return Graph(
             tuple(v.node._replace(operands=tuple(new[o] for o in v.node.operands)) for v in kept),
@@ -273,7 +284,7 @@ class Builder:
         if node not in self._made:
             if len(self.values) >= _MOST_NODES:
                 raise UnsupportedError(
-                    f"the step has over {_MOST_NODES:,} operations once its inner loops are "
+                    f"the step has over {_MOST_NODES:,} operations once its Python loops are "
                     "unrolled; make the inner loop's body the step"
                 )
             self._made[node] = Value(self, len(self.values), node, known)

@@ -6,6 +6,7 @@ roundings added to every inexact operation, in pairs of opposite sign. Each elem
 differ by a multiple of how far those errors moved it.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ from surefoot._util.arrays import HostArray
 # The roundings added to each operation, the multiple of their effect that is allowed, and the
 # pairs of runs with them.
 _NOISE, _MARGIN, _PAIRS = 32, 8, 4
+# With those errors, a loop is ended after twice its own repeats and this many more.
+_EXTRA_REPEATS = 8
 _SUMS = frozenset(("sum", "matmul", "scatter_add"))
 _INEXACT = FUNCTIONS | _SUMS | {"add", "subtract", "multiply", "divide", "fmod", "prod"}
 
@@ -40,8 +43,16 @@ def find_mismatch(
 ) -> Mismatch | None:
     """`found` is the device's next state, followed by its outputs."""
 
+    longest: dict[int, int] = defaultdict(int)
+
+    def may_repeat(exact: bool, loop: Node, repeats: int) -> bool:
+        if exact:
+            longest[id(loop)] = max(longest[id(loop)], repeats)
+        return repeats <= 2 * longest[id(loop)] + _EXTRA_REPEATS
+
     def run(make: Any) -> list[HostArray]:
-        after, outputs = Interpreter(graph, NUMPY, make).step(state, inputs)
+        interpreter = Interpreter(graph, NUMPY, make, partial(may_repeat, make is operation))
+        after, outputs = interpreter.step(state, inputs)
         return [np.asarray(array) for array in (*after, *outputs)]
 
     with NUMPY.in_use():

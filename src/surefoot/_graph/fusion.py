@@ -8,16 +8,19 @@ Nodes are visited last to first, so that every read of a node is known when it i
 2. Otherwise, if that repeats little work, each reader computes what it needs. That is how
    elementwise work moves into the loop of a reduction.
 3. Otherwise it is stored, by a kernel one stage before its earliest reader.
+
+A product's operands are always stored, and read through their views. A loop has a stage to itself,
+after one that copies its operands.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from surefoot._graph.positions import Algebra, Position
 from surefoot._protocols.ir import ELEMENTWISE, FLOATS, REDUCTIONS, SOURCES, VIEWS, Graph, Node
-from surefoot._protocols.loop import Product, Slot
+from surefoot._protocols.loop import Slot
 
 # A reduction this short is unrolled, and then fuses like an elementwise operation.
 _UNROLLED = 4
@@ -27,7 +30,7 @@ _COPIES, _EVALUATIONS = 4, 4096
 
 
 class KernelKey(NamedTuple):
-    """Identifies a kernel: a stage has one for each array size."""
+    """Identifies a kernel: a stage has one for each array size. Size 0 reads products' operands."""
 
     stage: int
     size: int
@@ -52,17 +55,35 @@ class Evaluation(NamedTuple):
     """For a concatenation, where each read's part ends."""
 
 
+class Loop(NamedTuple):
+    node: Node
+    stage: int
+    slots: list[Slot]
+    """For its body's state, and then its stacked outputs."""
+
+
+Use: TypeAlias = tuple[KernelKey, Position]
+
+
 class Fusion:
-    def __init__(self, graph: Graph, changing: Sequence[int]) -> None:
+    """`results` says where to put which nodes. Temporaries are numbered from `first_temporary`."""
+
+    def __init__(
+        self, graph: Graph, results: Sequence[tuple[Slot, int]], first_temporary: int
+    ) -> None:
         self.graph = graph
         self.algebra = Algebra()
         self.evaluations: dict[int, list[Evaluation]] = {}
         self.puts: list[tuple[KernelKey, Slot, Read]] = []
-        self.products: list[tuple[int, Product]] = []
+        self.loops: list[Loop] = []
         self.stored: dict[int, Slot] = {}
         self.temporaries: list[tuple[int, int, int]] = []
         """The size of each, the stage that writes it, and the last that reads it."""
-        self._uses: dict[int, dict[tuple[KernelKey, Position], None]] = defaultdict(dict)
+        self._first_temporary = first_temporary
+        self._uses: dict[int, dict[Use, int]] = defaultdict(lambda: defaultdict(int))
+        """With a bit for each put of that kernel that depends on the use."""
+        self._puts_of_products = self._puts_of_folds = 0
+        self._loop_results: dict[int, dict[int, int]] = defaultdict(dict)
         self._compared = {
             self._base_of(operand)
             for node in graph.nodes
@@ -70,13 +91,18 @@ class Fusion:
             for operand in node.operands
             if graph.nodes[operand].dtype in FLOATS
         }
-        for number in changing:
-            self._put(0, Slot("next", number), graph.next_state[number])
-        for number, node_id in enumerate(graph.outputs):
-            self._put(0, Slot("output", number), node_id)
-        for node_id in reversed(range(len(graph.nodes))):
-            if node_id in self._uses and graph.nodes[node_id].op not in SOURCES:
-                self._assign_kernel(node_id, list(self._uses.pop(node_id)))
+        for slot, node_id in results:
+            self._put(0, slot, node_id)
+        for node_id, node in reversed(list(enumerate(graph.nodes))):
+            if node_id not in self._uses or node.op in SOURCES:
+                continue
+            if node.op == "result":
+                self._loop_results[node.operands[0]][node.parameters[0]] = node_id
+                self._uses[node.operands[0]].update(self._uses.pop(node_id))
+            elif node.op == "loop":
+                self._place_loop(node_id, [key.stage for key, _ in self._uses.pop(node_id)])
+            else:
+                self._assign_kernel(node_id, self._uses.pop(node_id))
 
     def read(self, node_id: int, at: Position) -> Read:
         """Resolves a chain of views to an element of the node beneath them."""
@@ -93,38 +119,47 @@ class Fusion:
                 elif node.op == "slice":
                     steps = zip(coordinates, node.parameters, strict=True)
                     coordinates = [algebra.total([(c, step)], start) for c, (start, step) in steps]
+                elif node.op == "windows":
+                    axis, step, dilation = node.parameters
+                    within = coordinates.pop()
+                    coordinates[axis] = algebra.total(
+                        [(coordinates[axis], step), (within, dilation)]
+                    )
                 else:
                     for axis in node.parameters:
                         coordinates[axis] = algebra.mirror(coordinates[axis], shape[axis])
                 at = algebra.join(coordinates, shape)
         return Read(node_id, at)
 
-    def _assign_kernel(self, node_id: int, uses: list[tuple[KernelKey, Position]]) -> None:
+    def _assign_kernel(self, node_id: int, uses: dict[Use, int]) -> None:
         node = self.graph.nodes[node_id]
         stages = [key.stage for key, _ in uses]
         earliest, latest = max(stages), min(stages)
-        own = self.algebra.element(node.size)
-        if node.op == "matmul":
-            self._multiply(node_id, earliest + 1, latest)
-            return
-        key = KernelKey(earliest, node.size)
-        if stages.count(earliest) > 1 or (key, own) not in uses:
-            if self._may_recompute(node_id, uses):
-                self.evaluations[node_id] = [self._evaluation(node, *each) for each in uses]
+        key, own = KernelKey(earliest, node.size), self.algebra.element(node.size)
+        is_product, is_fold = node.op == "matmul", self._extent(node) > _UNROLLED
+        taken = self._puts_of_products if is_product or is_fold else 0
+        taken |= self._puts_of_folds if is_product else 0
+        puts = uses.get((key, own), 0)
+        if stages.count(earliest) > 1 or not puts or puts & taken:
+            if not is_product and not is_fold and self._may_recompute(node_id, list(uses)):
+                self.evaluations[node_id] = [self._evaluation(node, *u, uses[u]) for u in uses]
                 return
-            key = KernelKey(earliest + 1, node.size)
-        self.evaluations[node_id] = [self._evaluation(node, key, own)]
+            key, puts = KernelKey(earliest + 1, node.size), 0
         if latest < key.stage:
+            puts |= 1 << len(self.puts)
             self.stored[node_id] = self._temporary(node.size, key.stage, latest)
             self.puts.append((key, self.stored[node_id], Read(node_id, own)))
+        self._puts_of_products |= puts * is_product
+        self._puts_of_folds |= puts * is_fold
+        self.evaluations[node_id] = [self._evaluation(node, key, own, puts)]
 
-    def _may_recompute(self, node_id: int, uses: list[tuple[KernelKey, Position]]) -> bool:
+    def _may_recompute(self, node_id: int, uses: list[Use]) -> bool:
         nodes = self.graph.nodes
         node = nodes[node_id]
-        if self._extent(node) > _UNROLLED or any(at.indirect for _, at in uses):
+        if any(at.indirect or not key.size for key, at in uses):
             return False
         count = sum(key.size * (at.fold.high + 1 if at.fold else 1) for key, at in uses)
-        if len(uses) == 1 and count <= node.size:
+        if len(uses) == 1 and 2 * count <= 3 * node.size:  # as when it is padded
             return True
         # Two copies of a formula may round differently, and then x == max(x) would find nothing.
         if len(uses) > _COPIES or node_id in self._compared:
@@ -133,9 +168,11 @@ class Fusion:
         grows = node.op in ELEMENTWISE and node.size > sum(nodes[o].size for o in node.operands)
         return grows or count <= max(node.size, _EVALUATIONS)
 
-    def _evaluation(self, node: Node, key: KernelKey, at: Position) -> Evaluation:
+    def _evaluation(self, node: Node, key: KernelKey, at: Position, puts: int) -> Evaluation:
         algebra, nodes = self.algebra, self.graph.nodes
         operands, first = node.operands, nodes[node.operands[0]]
+        if node.op == "matmul":
+            return self._product(node, key)
         if node.op in ELEMENTWISE:
             reads = [self.read(o, self._before_broadcast(at, node, nodes[o])) for o in operands]
             evaluation = Evaluation(key, at, reads)
@@ -148,10 +185,10 @@ class Fusion:
             which = self.read(operands[1], algebra.join([group, row], node.shape[:2]))
             row = algebra.lookup(*which, first.shape[1])
             source = self.read(operands[0], algebra.join([group, row, column], first.shape))
-            self._uses[which.node_id][key, which.at] = None
+            self._uses[which.node_id][key, which.at] |= puts
             evaluation = Evaluation(key, at, [source])
         for read in evaluation.reads:
-            self._uses[read.node_id][key, read.at] = None
+            self._uses[read.node_id][key, read.at] |= puts
         return evaluation
 
     def _reduction(self, node: Node, key: KernelKey, at: Position) -> Evaluation:
@@ -183,26 +220,41 @@ class Fusion:
             start = end
         return Evaluation(key, at, reads, along, tuple(ends))
 
-    def _multiply(self, node_id: int, stage: int, last_read: int) -> None:
-        nodes = self.graph.nodes
+    def _product(self, node: Node, key: KernelKey) -> Evaluation:
+        algebra, (a, b) = self.algebra, node.operands
+        (groups, rows, inner), columns = self.graph.nodes[a].shape, node.shape[2]
+        group, k = algebra.axis("group", groups), algebra.axis("inner", inner)
+        row, column = algebra.axis("line", rows), algebra.axis("line", columns)
+        reads = [
+            self.read(a, algebra.join([group, row, k], (groups, rows, inner))),
+            self.read(b, algebra.join([group, k, column], (groups, inner, columns))),
+        ]
+        for read in reads:
+            self._uses[read.node_id][KernelKey(key.stage, 0), read.at] = 0
+        return Evaluation(key, algebra.element(node.size), reads)
+
+    def _place_loop(self, node_id: int, readers: Sequence[int]) -> None:
+        nodes, stage, last_read = self.graph.nodes, max(readers) + 1, min(readers)
         node = nodes[node_id]
-        a, b = (self._temporary(nodes[o].size, stage + 1, stage) for o in node.operands)
-        self._put(stage + 1, a, node.operands[0])
-        self._put(stage + 1, b, node.operands[1])
-        self.stored[node_id] = self._temporary(node.size, stage, last_read)
-        count, rows, inner = nodes[node.operands[0]].shape
-        shape = (count, rows, inner, node.shape[2])
-        self.products.append((stage, Product(a, b, self.stored[node_id], shape)))
+        body, length = node.parameters
+        slots = [self._temporary(nodes[o].size, stage + 1, last_read) for o in node.operands]
+        for slot, operand in zip(slots, node.operands, strict=True):
+            self._put(stage + 1, slot, operand)
+        slots += [
+            self._temporary(length * body.nodes[y].size, stage, last_read) for y in body.outputs
+        ]
+        self.stored |= {result: slots[n] for n, result in self._loop_results[node_id].items()}
+        self.loops.append(Loop(node, stage, slots))
 
     def _put(self, stage: int, slot: Slot, node_id: int) -> None:
         if size := self.graph.nodes[node_id].size:
             key, read = KernelKey(stage, size), self.read(node_id, self.algebra.element(size))
-            self._uses[read.node_id][key, read.at] = None
+            self._uses[read.node_id][key, read.at] |= 1 << len(self.puts)
             self.puts.append((key, slot, read))
 
     def _temporary(self, size: int, written: int, last_read: int) -> Slot:
         self.temporaries.append((size, written, last_read))
-        return Slot("temporary", len(self.temporaries) - 1)
+        return Slot("temporary", self._first_temporary + len(self.temporaries) - 1)
 
     def _before_broadcast(self, at: Position, node: Node, operand: Node) -> Position:
         if operand.size == node.size:

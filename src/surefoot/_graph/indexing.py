@@ -8,8 +8,9 @@ import numpy as np
 
 from surefoot._errors import BadValueError
 from surefoot._graph.builder import Value, apply, broadcast_shapes, concat, where
-from surefoot._graph.maths import clip, iota
-from surefoot._graph.shapes import place_axes
+from surefoot._graph.maths import clip, identity_of
+from surefoot._graph.shapes import place_axes, take_rows
+from surefoot._graph.sorting import last_updates, scatter
 from surefoot._protocols.ir import FLOATS
 from surefoot._util.arrays import HostArray
 
@@ -106,7 +107,7 @@ class Selection:
 
     def take(self, fill: Any = None) -> Value:
         """Dropped positions give `fill`."""
-        taken = self._marked(_take(self._rows, self._flat), fill)
+        taken = self._marked(take_rows(self._rows, self._flat), fill)
         return taken.reshape(self._shape).untranspose(self._places)
 
     def add(self, values: Value) -> Value:
@@ -116,6 +117,15 @@ class Selection:
             return self._x
         added = rows.builder.add("scatter_add", [rows, self._flat, values], rows.shape, rows.dtype)
         return self._restored(added)
+
+    def combine(self, op: str, values: Value) -> Value:
+        """As `add`, for any reduction."""
+        if op == "sum":
+            return self.add(values)
+        values = self._marked(self._flattened(values), identity_of(op, values.dtype))
+        return (
+            self._restored(scatter(op, self._rows, self._flat, values)) if values.size else self._x
+        )
 
     def put(self, values: Value) -> Value:
         """Where a position is repeated, its last value wins."""
@@ -133,11 +143,9 @@ class Selection:
             table[np.arange(groups)[:, None], flat.known] = np.arange(count)
             last = flat.builder.constant(table[:, :rows])
         else:
-            shape = (groups, rows, count)
-            hits = apply("equal", flat.reshape((groups, 1, count)), iota(flat, shape, 1))
-            last = where(hits, iota(flat, shape, 2), -1).reduce("max", [2])
+            last = last_updates(flat, rows)
         written = (last >= 0).reshape((groups, rows, 1))
-        return self._restored(where(written, _take(values, clip(last, 0, None)), self._rows))
+        return self._restored(where(written, take_rows(values, clip(last, 0, None)), self._rows))
 
     def _flattened(self, values: Value) -> Value:
         shape = (length for _, length in sorted(zip(self._places, self._shape, strict=True)))
@@ -168,19 +176,20 @@ def put_flat(x: Value, positions: HostArray, values: Value) -> Value:
     return selection.put(values).reshape(x.shape)
 
 
-def _take(rows: Value, positions: Value) -> Value:
-    shape = (*positions.shape, rows.shape[2])
-    if rows.shape[1] == 1:
-        return rows.broadcast(shape)
-    return rows.builder.add("take", [rows, positions], shape, rows.dtype)
+def take_axis(x: Value, axis: int, positions: Value) -> Value:
+    """The positions, which are clipped, take the place of the axis."""
+    taken, rank = Selection(x, {axis: positions}, "clip").take(), positions.ndim
+    return taken.transpose(
+        (*range(rank, rank + axis), *range(rank), *range(rank + axis, taken.ndim))
+    )
 
 
 class Along(Selection):
     """One position along an axis for each element, as in `take_along_axis`."""
 
-    def __init__(self, x: Value, axis: int, positions: Value) -> None:
+    def __init__(self, x: Value, axis: int, positions: Value, outside: Outside = "poison") -> None:
         others = [other for other in range(x.ndim) if other != axis]
-        super().__init__(x, {axis: positions.transpose([*others, axis])}, "poison", others)
+        super().__init__(x, {axis: positions.transpose([*others, axis])}, outside, others)
         self._places = [*others, axis]
 
 

@@ -1,6 +1,8 @@
 """Runs a graph one operation at a time, on any library that follows the array API."""
 
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,14 +15,16 @@ from surefoot._util.arrays import Array, HostArray
 Operation: TypeAlias = Callable[..., Array]
 
 # A recording holds about this many operations: enough to hide the cost of replaying it.
-_RECORDED_OPERATIONS = 1000
+_RECORDED_OPERATIONS, _MOST_RECORDED_OPERATIONS = 1000, 100_000
 _RECORDED_BYTES = 16 << 20
+# A guess for a loop whose length depends on the data.
+_USUAL_REPEATS = 10
 
 
 def operation(node: Node, xp: Any) -> Operation:
     """The function from a node's operands to its value."""
     function = _operation(node, xp)
-    if node.dtype == "uint32" and xp.uint32 == xp.int64 and node.op not in VIEWS:
+    if node.dtype == "uint32" and xp.uint32 == xp.int64 and node.op not in (*VIEWS, "result"):
         return lambda *operands: function(*operands) & 0xFFFFFFFF
     return function
 
@@ -40,6 +44,10 @@ def _operation(node: Node, xp: Any) -> Operation:
             for (start, step), count in zip(parameters, shape, strict=True)
         )
         return lambda x: x[key]
+    if op == "windows":
+        axis, step, dilation = parameters
+        span = (shape[-1] - 1) * dilation + 1
+        return lambda x: xp.windows(x, axis, span, step)[..., ::dilation]
     if op in ("divide", "fmod") and node.dtype not in FLOATS:
 
         def divide(a: Array, b: Array) -> Array:
@@ -56,6 +64,8 @@ def _operation(node: Node, xp: Any) -> Operation:
         "concat": lambda *parts: xp.concat(parts, axis=parameters[0]),
         "cast": lambda x: xp.astype(x, dtype),
         "bitcast": lambda x: xp.bitcast(x, node.dtype),
+        "argsort": lambda x: xp.astype(xp.argsort(x, stable=True), dtype),
+        "result": lambda arrays: arrays[parameters[0]],
         "take": xp.take_rows,
         "scatter_add": xp.add_rows,
     }
@@ -63,14 +73,25 @@ def _operation(node: Node, xp: Any) -> Operation:
 
 
 class Interpreter:
-    """`make` gives each node's function, so that a check can add rounding errors of its own."""
+    """`make` gives each node's function, so that a check can add rounding errors of its own.
+
+    Those errors can keep a loop from converging, so `may_repeat` can end one. It is given the
+    loop's node and the repeats so far.
+    """
 
     def __init__(
         self,
         graph: Graph,
         library: ArrayLibrary,
         make: Callable[[Node, Any], Operation] = operation,
+        may_repeat: Callable[[Node, int], bool] = lambda node, repeats: True,
     ) -> None:
+        def function(node: Node) -> Operation:
+            if node.op != "loop":
+                return make(node, library.xp)
+            body = Interpreter(node.parameters[0], library, make, may_repeat)
+            return partial(body._repeat, library.xp, node.parameters[1], partial(may_repeat, node))
+
         self._graph = graph
         self._start: list[Array] = [None] * len(graph.nodes)
         for node_id, constant in graph.constants.items():
@@ -81,7 +102,7 @@ class Interpreter:
         self._program = [
             (
                 node_id,
-                make(node, library.xp),
+                function(node),
                 node.operands,
                 [o for o in node.operands if last_use.get(o) == node_id],
             )
@@ -102,6 +123,35 @@ class Interpreter:
                 values[operand] = None
         return [values[p] for p in graph.next_state], [values[p] for p in graph.outputs]
 
+    def _repeat(
+        self, xp: Any, length: int | None, may_repeat: Callable[[int], bool], *start: Array
+    ) -> list[Array]:
+        """A loop of fixed length reads no value, and so can be recorded."""
+        state, done = list(start), 0
+        stacks = _stacks(xp, self._graph, self._graph.outputs, length or 0)
+        while (state[0] and may_repeat(done)) if length is None else done < length:
+            state, outputs = self.step(state, ())
+            for stack, output in zip(stacks, outputs, strict=True):
+                stack[done] = output
+            done += 1
+            heartbeat.beat()
+        return [*state, *stacks]
+
+
+def _stacks(xp: Any, graph: Graph, node_ids: tuple[int, ...], steps: int) -> list[Array]:
+    return [
+        xp.zeros((steps, *shape), dtype=getattr(xp, dtype))
+        for shape, dtype in graph.specs(node_ids)
+    ]
+
+
+def _operations(graph: Graph) -> float:
+    """How many a step takes: infinity if that depends on the data."""
+    loops = [node.parameters for node in graph.nodes if node.op == "loop"]
+    return len(graph.nodes) + sum(
+        (length or math.inf) * _operations(body) for body, length in loops
+    )
+
 
 class InterpretedRunner:
     """A `Runner`. Where the library can record its work, several steps are replayed at a time."""
@@ -114,9 +164,10 @@ class InterpretedRunner:
         self._state: list[Array] = []
         self._recordings: dict[int, tuple[Callable[[], None], list[Array], list[Array]]] = {}
         streamed = sum(8 * graph.nodes[node_id].size for node_id in graph.inputs + graph.outputs)
+        operations = _operations(graph)
+        self._fits_recording = operations <= _MOST_RECORDED_OPERATIONS
         self._batch_steps = max(
-            1,
-            min(_RECORDED_OPERATIONS // (len(graph.nodes) + 1), _RECORDED_BYTES // (streamed + 1)),
+            1, min(int(_RECORDED_OPERATIONS / (operations + 1)), _RECORDED_BYTES // (streamed + 1))
         )
         self.method = f"interpreted in {library.name}"
 
@@ -135,7 +186,7 @@ class InterpretedRunner:
         with library.in_use():
             xs = [library.upload(x) for x in inputs]
             ys = self._stacks(self._graph.outputs, steps)
-            if library.can_record():
+            if self._fits_recording and library.can_record():
                 self._replay(steps, xs, ys)
                 self.method = f"interpreted in {library.name}, recorded and replayed"
             else:
@@ -150,11 +201,7 @@ class InterpretedRunner:
         return self._library.download(array).astype(self._graph.nodes[node_id].dtype, copy=False)
 
     def _stacks(self, node_ids: tuple[int, ...], steps: int) -> list[Array]:
-        xp = self._library.xp
-        return [
-            xp.zeros((steps, *shape), dtype=getattr(xp, dtype))
-            for shape, dtype in self._graph.specs(node_ids)
-        ]
+        return _stacks(self._library.xp, self._graph, node_ids, steps)
 
     def _run(self, steps: int, state: list[Array], xs: list[Array], ys: list[Array]) -> list[Array]:
         for step in range(steps):
@@ -206,4 +253,6 @@ def host_seconds(graph: Graph) -> float:
     computed = [node for node in nodes if node.op not in SOURCES]
     products = sum(n.size * nodes[n.operands[0]].shape[2] for n in computed if n.op == "matmul")
     elements = np.sum([n.size for n in computed if n.op not in ("reshape", "transpose")])
-    return float(1e-6 * len(computed) + 5e-10 * elements + 5e-11 * products)
+    loops = [node.parameters for node in computed if node.op == "loop"]
+    inner = sum((length or _USUAL_REPEATS) * host_seconds(body) for body, length in loops)
+    return float(1e-6 * len(computed) + 5e-10 * elements + 5e-11 * products + inner)

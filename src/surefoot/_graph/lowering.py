@@ -1,20 +1,47 @@
-"""Rewrites a graph in the operations that fuse: elementwise ones, takes and short reductions."""
+"""Rewrites a graph in the operations that fuse: elementwise ones, takes, and sums and products
+that are short enough for one workgroup."""
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from surefoot._graph.builder import Builder, Value, apply, where
-from surefoot._graph.maths import iota, product_by_sums
-from surefoot._protocols.ir import REDUCTIONS, Graph
+from surefoot._graph.builder import Builder, Value, apply
+from surefoot._graph.maths import product_by_sums
+from surefoot._graph.sorting import merge_sort, scatter
+from surefoot._protocols.ir import REDUCTIONS, Graph, Node
 
 # A longer reduction is split in two, so that many workgroups share it.
 _LONGEST, _CHUNK = 8192, 2048
+# A product is split along its inner axis, in parts of at least this length, until it has enough
+# results to fill a GPU with tiles.
+_SHORTEST_PART, _ENOUGH_RESULTS = 256, 1 << 20
 # A constant is copied into another layout only between this many rows and this many values.
 _FEWEST_ROWS, _MOST_COPIED = 128, 1 << 22
 
 
 def lower(graph: Graph, suits_product: Callable[..., bool]) -> Graph:
-    """Only the products that suit the product kernel are left as they are."""
+    """Only the products that suit a tiled kernel are left as products."""
+
+    def expanded(node: Node, operands: list[Value]) -> Value | None:
+        if node.op == "scatter_add":
+            return scatter("sum", *operands)
+        if node.op == "matmul" and suits_product(*operands[0].shape, node.shape[2]):
+            return _split_product(*operands)
+        return product_by_sums(*_coalesced(*operands)) if node.op == "matmul" else None
+
+    def shortened(node: Node, operands: list[Value]) -> Value | None:
+        if node.op == "loop":
+            body, length = node.parameters
+            parameters: tuple[Any, ...] = (lower(body, suits_product), length)
+            return operands[0].builder.add("loop", operands, (), "bool", parameters)
+        if node.op in REDUCTIONS:
+            return _split_reduction(node.op, operands[0], node.parameters)
+        return merge_sort(*operands) if node.op == "argsort" else None
+
+    return _rewritten(_rewritten(graph, expanded), shortened)
+
+
+def _rewritten(graph: Graph, rule: Callable[[Node, list[Value]], Value | None]) -> Graph:
     builder = Builder()
     values: list[Value] = []
     for node_id, node in enumerate(graph.nodes):
@@ -23,12 +50,8 @@ def lower(graph: Graph, suits_product: Callable[..., bool]) -> Graph:
             value = builder.constant(graph.constants[node_id])
         elif node.op in ("state", "input"):
             value = builder.source(node.op, node.spec)
-        elif node.op == "matmul" and not suits_product(*operands[0].shape, node.shape[2]):
-            value = _split_if_long(product_by_sums(*_coalesced(*operands)))
-        elif node.op == "scatter_add":
-            value = _scatter_by_sums(*operands)
         else:
-            value = _split_if_long(builder.add(node.op, operands, *node[2:]))
+            value = rule(node, operands) or builder.add(node.op, operands, *node[2:])
         values.append(value)
     parts = (graph.state, graph.inputs, graph.next_state, graph.outputs)
     return builder.finish(*([values[node_id] for node_id in part] for part in parts))
@@ -50,19 +73,26 @@ def _worth_a_copy(matrix: Value, rows: int) -> bool:
     return matrix.known is not None and rows >= _FEWEST_ROWS and matrix.size <= _MOST_COPIED
 
 
-def _scatter_by_sums(rows: Value, positions: Value, additions: Value) -> Value:
-    """As a masked sum for each row: no atomics, and the same order on every run."""
-    (groups, count, width), length = additions.shape, rows.shape[1]
-    targets = iota(rows, (groups, length, count, width), 1)
-    matches = apply("equal", positions.reshape((groups, 1, count, 1)), targets)
-    terms = where(matches, additions.reshape((groups, 1, count, width)), 0)
-    return rows + _split_if_long(terms.reduce("sum", [2]))
-
-
-def _split_if_long(value: Value) -> Value:
-    if value.node.op not in REDUCTIONS:
-        return value
-    return _split_reduction(value.node.op, value.operands[0], value.node.parameters)
+def _split_product(a: Value, b: Value) -> Value:
+    (count, rows, inner), columns = a.shape, b.shape[2]
+    shape = (count, rows, columns)
+    wanted = min(inner // _SHORTEST_PART, _ENOUGH_RESULTS // math.prod(shape))
+    fewest = -(-inner // _LONGEST)
+    if wanted <= 4 and fewest == 1:  # adding the parts up takes a stage
+        return a.builder.add("matmul", [a, b], shape, a.dtype)
+    wanted = max(wanted, fewest)
+    even = [n for n in range(max(fewest, wanted // 2), 2 * wanted) if inner % n == 0]
+    parts = min(even, key=lambda n: abs(n - wanted), default=wanted)
+    length = inner // parts
+    whole, rest = range(parts * length), range(parts * length, inner)
+    left = a.slice(2, whole).reshape((count, rows, parts, length)).transpose((0, 2, 1, 3))
+    operands = [
+        left.reshape((count * parts, rows, length)),
+        b.slice(1, whole).reshape((count * parts, length, columns)),
+    ]
+    sums = a.builder.add("matmul", operands, (count * parts, rows, columns), a.dtype)
+    result = sums.reshape((count, parts, rows, columns)).reduce("sum", [1])
+    return result + product_by_sums(a.slice(2, rest), b.slice(1, rest)) if rest else result
 
 
 def _split_reduction(op: str, x: Value, axes: Sequence[int]) -> Value:

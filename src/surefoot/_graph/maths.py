@@ -15,6 +15,16 @@ from surefoot._protocols.ir import FLOATS, REDUCTIONS, UNSIGNED
 _MULTIPLIED_POWERS = 16
 # Where erfc's tail starts, and where it has fallen below the smallest float64.
 _ERFC_TAIL, _ERFC_ZERO = 2, 28
+_ERFINV = (
+    (
+        *(2.81022636e-08, 3.43273939e-07, -3.5233877e-06, -4.39150654e-06, 0.00021858087),
+        *(-0.00125372503, -0.00417768164, 0.246640727, 1.50140941),
+    ),
+    (
+        *(-0.000200214257, 0.000100950558, 0.00134934322, -0.00367342844, 0.00573950773),
+        *(-0.0076224613, 0.00943887047, 1.00167406, 2.83297682),
+    ),
+)
 
 
 def isnan(x: Value) -> Value:
@@ -23,6 +33,16 @@ def isnan(x: Value) -> Value:
 
 def isfinite(x: Value) -> Value:
     return apply("isfinite", x) if x.dtype in FLOATS else x.builder.full(x.shape, True, "bool")
+
+
+def identity_of(op: str, dtype: str) -> Any:
+    """The value that leaves a reduction unchanged."""
+    if op in ("sum", "prod") or dtype == "bool":
+        return op in ("prod", "min")
+    if dtype in FLOATS:
+        return math.inf if op == "min" else -math.inf
+    limits = np.iinfo(dtype)
+    return limits.max if op == "min" else limits.min
 
 
 def sign(x: Value) -> Value:
@@ -102,6 +122,37 @@ def _erfc(x: Value) -> Value:
     return where(x > _ERFC_TAIL, small, 1 - apply("erf", x))
 
 
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """The highest power comes first."""
+    result = x.builder.constant(coefficients[0], x.dtype)
+    for coefficient in coefficients[1:]:
+        result = result * x + coefficient
+    return result
+
+
+def _erfinv(x: Value) -> Value:
+    """Giles's approximation (2010), as in XLA. Newton's method takes it on to float64."""
+    size = apply("abs", x)
+    w = -apply("log1p", -(x * x))
+    central, tail = _polynomial(w - 2.5, _ERFINV[0]), _polynomial(apply("sqrt", w) - 3, _ERFINV[1])
+    y = where(w < 5, central, tail) * size
+    for _ in range(8 if x.dtype == "float64" else 0):
+        excess = where(size < 0.5, apply("erf", y) - size, 1 - size - _erfc(y))
+        y = y - excess * apply("exp", y * y) * (math.sqrt(math.pi) / 2)
+    y = where(apply("equal", size, 1), math.inf, y)
+    return where(x < 0, -y, y)
+
+
+def _nextafter(x: Value, towards: Value) -> Value:
+    bits = x.bitcast(x.dtype.replace("float", "int"))
+    outwards = apply("equal", x < towards, x > 0)
+    moved = where(outwards, bits + 1, bits - 1).bitcast(x.dtype)
+    least = np.finfo(x.dtype).smallest_subnormal
+    from_zero = where(towards > 0, x.builder.constant(least, x.dtype), -least)
+    moved = where(apply("equal", x, 0), from_zero, moved)
+    return where(isnan(x), x, where(apply("equal", x, towards) | isnan(towards), towards, moved))
+
+
 def _asinh(x: Value) -> Value:
     size = apply("abs", x)
     excess = size * (size / (_hypot(size, x.builder.constant(1, x.dtype)) + 1))
@@ -142,6 +193,8 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "log10": lambda x: apply("log", x) / math.log(10),
     "logaddexp": _logaddexp,
     "erfc": _erfc,
+    "erfinv": _erfinv,
+    "nextafter": _nextafter,
     "tan": lambda x: apply("sin", x) / apply("cos", x),
     "atan": lambda x: apply("atan2", x, 1),
     "asin": lambda x: apply("atan2", x, _cosine_of_arcsine(x)),
@@ -190,11 +243,12 @@ def position_of(op: str, x: Value, axis: int, keep: bool = False) -> Value:
 
 
 def accumulate(op: str, x: Value, axis: int) -> Value:
-    """An inclusive prefix scan, by Hillis and Steele's doubling."""
+    """An inclusive prefix scan, by Hillis and Steele's doubling. `op` may also be "logsumexp"."""
+    combine = _logaddexp if op == "logsumexp" else partial(apply, REDUCTIONS[op])
     length, distance = x.shape[axis], 1
     while distance < length:
         earlier, later = range(length - distance), range(distance, length)
-        combined = apply(REDUCTIONS[op], x.slice(axis, earlier), x.slice(axis, later))
+        combined = combine(x.slice(axis, earlier), x.slice(axis, later))
         x = concat([x.slice(axis, range(distance)), combined], axis)
         distance *= 2
     return x

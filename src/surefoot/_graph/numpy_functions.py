@@ -12,6 +12,7 @@ from surefoot._graph.builder import UnsupportedError, Value, apply, concat, wher
 from surefoot._graph.indexing import Along, Fancy, from_end, pad, take_flat
 from surefoot._graph.maths import ELEMENTWISE
 from surefoot._graph.shapes import axes_of, axis_of
+from surefoot._graph.sorting import sorting_order
 from surefoot._protocols.ir import FLOATS
 
 
@@ -94,6 +95,16 @@ def _flattened(x: Value, axis: int | None) -> tuple[Value, int]:
 def _position(op: str, t: Tracing, a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
     found = maths.position_of(op, *_flattened(t.value(a), axis), keepdims).cast("int64")
     return found.reshape([1] * a.ndim) if keepdims and axis is None else found
+
+
+def _argsort(t: Tracing, a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Value:
+    """Stable, whatever the kind."""
+    return sorting_order(*_flattened(t.value(a), axis)).cast("int64")
+
+
+def _sort(t: Tracing, a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Value:
+    x, axis = _flattened(t.value(a), axis)
+    return Along(x, axis, sorting_order(x, axis), "clip").take()
 
 
 def _running(op: str, t: Tracing, a: Any, axis: Any = None, dtype: Any = None) -> Value:
@@ -310,6 +321,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: partial(_permuted, name) for name in ("transpose", "swapaxes", "moveaxis")},
     **{name: partial(_rearranged, name) for name in ("diag", "diagonal", "tril", "triu")},
     "count_nonzero": lambda t, a, *rest, **named: np.sum(a != 0, *rest, **named),
+    "sort": _sort,
+    "argsort": _argsort,
     "trace": _trace,
     "any": partial(_extreme, "max", bool),
     "all": partial(_extreme, "min", bool),

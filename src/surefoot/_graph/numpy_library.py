@@ -42,6 +42,15 @@ class _Namespace:
         return x.view(dtype)
 
     @staticmethod
+    def windows(x: HostArray, axis: int, span: int, step: int) -> HostArray:
+        every = np.lib.stride_tricks.sliding_window_view(x, span, axis)
+        return every[(slice(None),) * axis + (slice(None, None, step),)]
+
+    @staticmethod
+    def argsort(x: HostArray, stable: Any) -> HostArray:
+        return np.argsort(x, kind="stable" if stable else None)
+
+    @staticmethod
     def erf(x: HostArray) -> Any:
         from scipy.special import erf
 

@@ -72,6 +72,10 @@ class Algebra:
         """The loop counter of a new fold."""
         return self._atom("counter", Position((), len(self._atoms)), "fold", extent - 1)
 
+    def axis(self, name: str, length: int) -> Position:
+        """A coordinate in a product's operand."""
+        return self._atom("counter", ZERO, name, length - 1)
+
     def lookup(self, node: int, at: Position, length: int) -> Position:
         """The value of an integer node."""
         return self._atom("lookup", at, node, length - 1)

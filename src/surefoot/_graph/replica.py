@@ -6,7 +6,7 @@ from typing import Any
 from surefoot._errors import DeviceLostError, NoFloat64Error
 from surefoot._graph.interpreter import Interpreter
 from surefoot._graph.numpy_library import NUMPY
-from surefoot._graph.plan import make_plan
+from surefoot._graph.plan import compiled
 from surefoot._graph.stages import DeviceStep
 from surefoot._protocols.functions import Function, FunctionCompiler, Transfers
 from surefoot._protocols.ir import Graph
@@ -47,13 +47,15 @@ class CompiledStages:
     def __init__(self, backend: Any, step: DeviceStep) -> None:
         engine = backend.graphs() if hasattr(backend, "graphs") else NUMPY
         graphs = [stage.graph for stage in step.stages]
-        if not engine.has_float64 and any(n.dtype == "float64" for g in graphs for n in g.nodes):
+        if not engine.has_float64 and any(
+            n.dtype == "float64" for g in graphs for n in g.all_nodes()
+        ):
             raise NoFloat64Error("the device has no float64")
         compiles = isinstance(engine, FunctionCompiler)
 
         def function(graph: Graph) -> Function:
-            if compiles and graph.outputs:
-                return engine.function(make_plan(graph, engine.suits_product))
+            if isinstance(engine, FunctionCompiler) and graph.outputs:
+                return compiled(graph, engine, engine.function)
             return _InterpretedFunction(graph, NUMPY if compiles else engine)
 
         self.step, self.functions = step, list(map(function, graphs))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from surefoot._errors import NoFloat64Error
 from surefoot._graph.interpreter import InterpretedRunner
 from surefoot._graph.numpy_library import NUMPY
-from surefoot._graph.plan import make_plan
+from surefoot._graph.plan import compiled
 from surefoot._protocols.ir import Graph
 from surefoot._protocols.loop import Compiler, Runner
 from surefoot._util.arrays import HostArray
@@ -24,11 +24,11 @@ class ResidentStep:
 
     def __init__(self, backend: Any, graph: Graph) -> None:
         engine = backend.graphs() if hasattr(backend, "graphs") else NUMPY
-        if not engine.has_float64 and any(node.dtype == "float64" for node in graph.nodes):
+        if not engine.has_float64 and any(node.dtype == "float64" for node in graph.all_nodes()):
             raise NoFloat64Error("the device has no float64")
         self._runner: Runner
         if isinstance(engine, Compiler):
-            self._runner = engine.compile(make_plan(graph, engine.suits_product))
+            self._runner = compiled(graph, engine, engine.compile)
         else:
             self._runner = InterpretedRunner(graph, engine)
         self._loaded, self._narrows = False, isinstance(engine, Compiler)

@@ -37,6 +37,14 @@ def pick(x: Value, axis: int, position: int) -> Value:
     return part.reshape((*x.shape[:axis], *x.shape[axis + 1 :]))
 
 
+def take_rows(rows: Value, positions: Value) -> Value:
+    """The IR's take."""
+    shape = (*positions.shape, rows.shape[2])
+    if rows.shape[1] == 1:
+        return rows.broadcast(shape)
+    return rows.builder.add("take", [rows, positions], shape, rows.dtype)
+
+
 def tile(x: Value, counts: Sequence[int]) -> Value:
     """The shorter of the shape and the counts gains leading ones."""
     ndim = max(x.ndim, len(counts))

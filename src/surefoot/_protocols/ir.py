@@ -5,8 +5,8 @@ names and meanings from the array API standard, except where this module says ot
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from surefoot._util.arrays import HostArray
@@ -19,9 +19,10 @@ UNSIGNED = ("bool", "uint8", "uint32")
 
 SOURCES = frozenset(("state", "input", "constant"))
 
-VIEWS = frozenset(("reshape", "broadcast", "transpose", "slice", "flip"))
-"""Parameters: the order of the axes for transpose, (start, step) of each axis for slice, and the
-axes for flip."""
+VIEWS = frozenset(("reshape", "broadcast", "transpose", "slice", "flip", "windows"))
+"""Parameters: the order of the axes for transpose, (start, step) of each axis for slice, the axes
+for flip, and (axis, step, dilation) for windows. There the axis counts windows, which may overlap,
+and a new last axis runs through each."""
 
 FUNCTIONS = frozenset(
     ("sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "sigmoid", "pow", "atan2")
@@ -48,6 +49,12 @@ REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimu
 #   matmul       (g, m, k) and (g, k, n) give (g, m, n)
 #   take         rows (g, n, r) at positions (g, j) give (g, j, r)
 #   scatter_add  rows (g, n, r), positions (g, j) and additions (g, j, r) give (g, n, r)
+#   argsort      integers (g, n) give the int32 positions (g, n) that sort each row stably
+#   loop         repeats a graph without inputs, from the state that is its operands, while the
+#                first array of that state is true. Its parameters are the graph, and the number of
+#                repeats or None. With a number, the second array counts them from 0, and the graph
+#                may have outputs. Only `result` reads a loop.
+#   result       the array, numbered by its parameter, of a loop's last state and stacked outputs
 # Positions are always in range.
 
 
@@ -81,7 +88,8 @@ class Graph:
     """(state, inputs) -> (next_state, outputs). Each of the four holds indices into `nodes`."""
 
     nodes: tuple[Node, ...]
-    constants: Mapping[int, HostArray]
+    constants: Mapping[int, HostArray] = field(compare=False)
+    """Their nodes hold a hash of their values."""
     state: tuple[int, ...]
     inputs: tuple[int, ...]
     next_state: tuple[int, ...]
@@ -91,6 +99,13 @@ class Graph:
     def changing(self) -> list[int]:
         """Which arrays of the state a step replaces. The others are only uploaded."""
         return [i for i, node in enumerate(self.state) if self.next_state[i] != node]
+
+    def all_nodes(self) -> Iterator[Node]:
+        """Those within its loops too."""
+        for node in self.nodes:
+            yield node
+            if node.op == "loop":
+                yield from node.parameters[0].all_nodes()
 
     def specs(self, node_ids: tuple[int, ...]) -> list[Spec]:
         return [self.nodes[node_id].spec for node_id in node_ids]

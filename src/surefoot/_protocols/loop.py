@@ -25,7 +25,7 @@ class Let(NamedTuple):
 
     `op` is an elementwise operation of the IR, whose `detail` is the dtype of its last operand, or:
         literal  the `detail`
-        load     the slot `detail`, at an index
+        load     a slot at offset + an index, for `detail` = (slot, offset)
         before   whether an index is below `detail`
     These give the dtype "index", a whole number in [0, 2^31):
         linear   offset + the sum of factor * operand, for `detail` = (factors, offset)
@@ -56,48 +56,76 @@ class Fold(NamedTuple):
     """Whether the largest array that it reads is adjacent in memory along the counter."""
 
 
+class Operand(NamedTuple):
+    """An element of a product's operand, from the indices "group", "line" and "inner". A line is a
+    row of the first operand, or a column of the second."""
+
+    body: Sequence[Let]
+    term: str
+    contiguous: bool
+    """Whether it is adjacent in memory along the inner axis, rather than along the lines."""
+
+
+class Product(NamedTuple):
+    """name = element `i` of a b, in float32, for `shape` = (groups, rows, inner, columns)."""
+
+    name: str
+    shape: tuple[int, int, int, int]
+    a: Operand
+    b: Operand
+
+
 class Put(NamedTuple):
     slot: Slot
     name: str
     dtype: str
+    at: str = "i"
 
 
 @dataclass(eq=False)
 class Kernel:
-    """For each index `i` below `size`: run the body, and write element `i` of some slots."""
+    """For each index `i` below `size`: run the body, and write an element of some slots.
+
+    No put depends on two products, or on a product and a fold.
+    """
 
     size: int
-    body: list[Let | Fold] = field(default_factory=list)
+    body: list[Let | Fold | Product] = field(default_factory=list)
     puts: list[Put] = field(default_factory=list)
-
-
-class Product(NamedTuple):
-    """c = a b between float32 temporaries, for `shape` = (count, rows, inner, columns)."""
-
-    a: Slot
-    b: Slot
-    c: Slot
-    shape: tuple[int, int, int, int]
+    partitions: dict[Slot, int] = field(default_factory=dict)
+    """For each temporary that it reads: cut that and the kernel into this many equal ranges, and
+    each range of the kernel reads only the same range of the temporary."""
 
 
 @dataclass
 class Stage:
-    """Its parts read only what earlier stages wrote, so they may all run at once."""
+    """Its kernels read only what earlier stages wrote, so they may all run at once."""
 
-    kernels: list[Kernel] = field(default_factory=list)
-    products: list[Product] = field(default_factory=list)
+    number: int
+    """Stages are numbered as they are written, through the bodies of loops too."""
+    kernels: list[Kernel]
+
+
+class Repeat(NamedTuple):
+    """Runs its stages for as long as the boolean in `flag` is true."""
+
+    stages: Sequence["Stage | Repeat"]
+    flag: Slot
+    repeats: int | None
+    """How often that is, if the data do not decide it."""
 
 
 class Temporary(NamedTuple):
     size: int
     written: int
     last_read: int
-    """Both are indices into `Plan.stages`."""
+    """Both are numbers of stages."""
 
 
 @dataclass(frozen=True)
 class Plan:
-    stages: Sequence[Stage]
+    stages: Sequence[Stage | Repeat]
+    """The last is a stage."""
     state: Sequence[Spec]
     changing: Sequence[int]
     """The arrays of the state that have a "next" slot."""
@@ -130,7 +158,7 @@ class Compiler(Protocol):
     has_float64: bool
 
     def suits_product(self, count: int, rows: int, inner: int, columns: int) -> bool:
-        """Whether a `Product` of this shape beats a fused kernel."""
+        """Whether a `Product` of this shape beats a fold."""
 
     def compile(self, plan: Plan) -> Runner: ...
 
@@ -139,8 +167,8 @@ class ArrayLibrary(Protocol):
     name: str
     has_float64: bool
     xp: Any
-    """The array API's functions that the interpreter uses, and erf, fmod, bitcast, take_rows and
-    add_rows. Its uint32 may be int64, which the interpreter then wraps."""
+    """The array API's functions that the interpreter uses, and erf, fmod, bitcast, windows,
+    take_rows and add_rows. Its uint32 may be int64, which the interpreter then wraps."""
 
     def in_use(self) -> AbstractContextManager[Any]:
         """Surrounds every use of the library's arrays."""

@@ -9,7 +9,7 @@ import numpy as np
 from surefoot._graph.builder import Builder, Value
 from surefoot._loop.frontend import Argument, Captured, Frontend, OnLeaves
 from surefoot._util.arrays import HostArray
-from surefoot.jax._primitives import import_jaxpr
+from surefoot.jax._jaxpr import import_jaxpr
 
 
 class JaxFrontend(Frontend):

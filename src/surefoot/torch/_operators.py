@@ -1,6 +1,6 @@
 """torch's core operators as graph operations. torch's own decompositions supply the others.
 
-A rule takes a `_Result` and then the operator's own arguments, under torch's names. What it returns
+A rule takes a `Result` and then the operator's own arguments, under torch's names. What it returns
 is cast and broadcast to that result.
 """
 
@@ -28,14 +28,21 @@ from surefoot._graph.indexing import (
 )
 from surefoot._graph.maths import ELEMENTWISE
 from surefoot._graph.shapes import axes_of, axis_of
+from surefoot._graph.sorting import sorting_order
 from surefoot._protocols.ir import FLOATS, Spec
 from surefoot._util.arrays import HostArray, dtype_name
+from surefoot.torch import _layers, _spatial
+from surefoot.torch._result import Result
 
-_RENAMED = {**maths.ABBREVIATIONS, "bitwise_not": "bitwise_invert"}
+_RENAMED = {
+    **maths.ABBREVIATIONS,
+    "bitwise_not": "bitwise_invert",
+    "__lshift__": "bitwise_left_shift",
+    "__rshift__": "bitwise_right_shift",
+}
 # Core operators, which torch leaves whole unless it is asked.
 _ALSO_DECOMPOSED = (
-    *("_softmax", "_log_softmax", "addmm", "addmv", "gelu", "leaky_relu", "hardtanh", "elu"),
-    *("native_layer_norm", "native_layer_norm_backward", "native_group_norm", "linalg_vector_norm"),
+    *("addmv", "leaky_relu", "hardtanh", "elu", "native_group_norm", "linalg_vector_norm"),
     *("_native_batch_norm_legit_functional", "_native_batch_norm_legit_no_training"),
     *("_native_batch_norm_legit", "native_batch_norm", "native_batch_norm_backward", "var_mean"),
 )
@@ -91,7 +98,7 @@ def _import(builder: Builder, node: torch.fx.Node, args: Any, kwargs: Any) -> An
         rule = _rule(node.target)
         if rule is None:
             raise UnsupportedError
-        made = rule(_Result(builder, node, specs[0] or Spec((), "bool")), *args, **kwargs)
+        made = rule(Result(builder, node, specs[0] or Spec((), "bool")), *args, **kwargs)
         results = [
             value.cast(spec.dtype).broadcast(spec.shape) if spec else value
             for value, spec in zip(made if several else [made], specs, strict=True)
@@ -103,19 +110,6 @@ def _import(builder: Builder, node: torch.fx.Node, args: Any, kwargs: Any) -> An
     return results if several else results[0]
 
 
-class _Result:
-    """What torch says that an operator gives."""
-
-    def __init__(self, builder: Builder, node: torch.fx.Node, spec: Spec) -> None:
-        self.builder, self.node = builder, node
-        self.shape, self.dtype = spec
-
-    def of(self, x: Any, dtype: str | None = None) -> Value:
-        """A value or a Python number, by default in the result's dtype."""
-        dtype = dtype or self.dtype
-        return x.cast(dtype) if isinstance(x, Value) else self.builder.constant(x, dtype)
-
-
 def _common_dtype(*operands: Any) -> str:
     def example(x: Any) -> Any:
         if not isinstance(x, Value):
@@ -125,21 +119,21 @@ def _common_dtype(*operands: Any) -> str:
     return str(torch.result_type(*map(example, operands))).removeprefix("torch.")
 
 
-def _elementwise(name: str, r: _Result, *operands: Any) -> Value:
+def _elementwise(name: str, r: Result, *operands: Any) -> Value:
     dtype = r.dtype
     if dtype == "bool":  # a comparison is not made in the dtype of its result
         dtype = _common_dtype(operands[0], operands[-1])
     return ELEMENTWISE[name](*(r.of(x, dtype) for x in operands))
 
 
-def _divide(r: _Result, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
+def _divide(r: Result, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return maths.floor_divide(r.of(a), r.of(b))
     quotient = r.of(a) / r.of(b)
     return quotient if rounding_mode is None else maths.truncate(quotient)
 
 
-def _clamp(r: _Result, x: Value, min: Any = None, max: Any = None) -> Value:
+def _clamp(r: Result, x: Value, min: Any = None, max: Any = None) -> Value:
     return maths.clip(r.of(x), *(None if end is None else r.of(end) for end in (min, max)))
 
 
@@ -149,21 +143,19 @@ def _axes(dim: Any, x: Value) -> list[int]:
 
 
 def _reduce(
-    op: str, r: _Result, x: Value, dim: Any = None, keepdim: bool = False, **_: Any
+    op: str, r: Result, x: Value, dim: Any = None, keepdim: bool = False, **_: Any
 ) -> Value:
     x, axes = r.of(x), _axes(dim, x)
     return maths.mean(x, axes, keepdim) if op == "mean" else x.reduce(op, axes, keepdim)
 
 
-def _position(
-    op: str, _: _Result, x: Value, dim: int | None = None, keepdim: bool = False
-) -> Value:
+def _position(op: str, _: Result, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     if dim is None or not x.ndim:
         return maths.position_of(op, x.reshape([x.size]), 0)
     return maths.position_of(op, x, axis_of(dim, x.ndim), keepdim)
 
 
-def _extreme(op: str, r: _Result, x: Value, dim: Any = None, keepdim: bool = False) -> Any:
+def _extreme(op: str, r: Result, x: Value, dim: Any = None, keepdim: bool = False) -> Any:
     if isinstance(dim, Value):
         return _elementwise(f"{op}imum", r, x, dim)
     best = _reduce(op, r, x, dim, keepdim)
@@ -171,16 +163,16 @@ def _extreme(op: str, r: _Result, x: Value, dim: Any = None, keepdim: bool = Fal
 
 
 def _variance(
-    r: _Result, x: Value, dim: Any = None, correction: Any = None, keepdim: bool = False
+    r: Result, x: Value, dim: Any = None, correction: Any = None, keepdim: bool = False
 ) -> Value:
     return maths.variance(x, _axes(dim, x), 1 if correction is None else correction, keepdim)
 
 
-def _running(op: str, r: _Result, x: Value, dim: int, **_: Any) -> Value:
+def _running(op: str, r: Result, x: Value, dim: int, **_: Any) -> Value:
     return maths.accumulate(op, r.of(x), axis_of(dim, x.ndim)) if x.ndim else x
 
 
-def _swap(_: _Result, x: Value, first: int = 0, second: int = -1) -> Value:
+def _swap(_: Result, x: Value, first: int = 0, second: int = -1) -> Value:
     order = list(range(x.ndim))
     if order:
         order[first], order[second] = order[second], order[first]
@@ -192,13 +184,13 @@ def _span(x: Value, dim: int, start: Any, end: Any, step: int = 1) -> tuple[int,
 
 
 def _slice(
-    _: _Result, x: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+    _: Result, x: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Value:
     return x.slice(*_span(x, dim, start, end, step))
 
 
 def _slice_scatter(
-    r: _Result,
+    r: Result,
     x: Value,
     src: Value,
     dim: int = 0,
@@ -209,28 +201,28 @@ def _slice_scatter(
     return overwrite(x, *_span(x, dim, start, end, step), r.of(src))
 
 
-def _select(r: _Result, x: Value, dim: int, index: int) -> Value:
+def _select(r: Result, x: Value, dim: int, index: int) -> Value:
     return _slice(r, x, dim, index, index + 1 or None).reshape(r.shape)
 
 
-def _select_scatter(r: _Result, x: Value, src: Value, dim: int, index: int) -> Value:
+def _select_scatter(r: Result, x: Value, src: Value, dim: int, index: int) -> Value:
     shape = list(x.shape)
     shape[dim] = 1
     return _slice_scatter(r, x, src.reshape(shape), dim, index, index + 1 or None)
 
 
-def _cat(r: _Result, parts: Sequence[Value], dim: int = 0) -> Value:
+def _cat(r: Result, parts: Sequence[Value], dim: int = 0) -> Value:
     filled = [part for part in parts if part.size] or parts[:1]  # an empty one may have any shape
     return concat([r.of(part) for part in filled], axis_of(dim, len(r.shape)))
 
 
-def _pad(r: _Result, x: Value, amounts: Sequence[int], value: float = 0) -> Value:
+def _pad(r: Result, x: Value, amounts: Sequence[int], value: float = 0) -> Value:
     for n in range(len(amounts) // 2):
         x = pad(x, x.ndim - 1 - n, amounts[2 * n], amounts[2 * n + 1], r.of(value))
     return x
 
 
-def _diagonal(_: _Result, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
+def _diagonal(_: Result, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
     first, second = axes_of([dim1, dim2], x.ndim)
     rows, columns = x.shape[first], x.shape[second]
     x = x.transpose((*(a for a in range(x.ndim) if a not in (first, second)), first, second))
@@ -240,12 +232,12 @@ def _diagonal(_: _Result, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 
     return x.reshape((*x.shape[:-2], rows * columns)).slice(x.ndim - 2, positions)
 
 
-def _diagonal_scatter(r: _Result, x: Value, src: Value, *place: int) -> Value:
+def _diagonal_scatter(r: Result, x: Value, src: Value, *place: int) -> Value:
     return put_flat(x, torch.arange(x.size).view(x.shape).diagonal(*place).numpy(), r.of(src))
 
 
 def _strided_positions(
-    r: _Result, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
+    r: Result, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
 ) -> HostArray:
     """Strides count in the memory of the first operand, whose elements may lie in any order."""
     x = r.node.all_input_nodes[0].meta["val"]  # a tensor with a layout but no values
@@ -267,7 +259,7 @@ def _validation(*_: Any) -> Value:
     raise UnsupportedError("give torch.distributions validate_args=False")
 
 
-def _arange(r: _Result, *bounds: Any, **_: Any) -> Value:
+def _arange(r: Result, *bounds: Any, **_: Any) -> Value:
     return r.of(torch.arange(*bounds, dtype=getattr(torch, r.dtype)).numpy())
 
 
@@ -278,14 +270,14 @@ def _corner(x: Value, shape: Sequence[int], whole: int | None = None) -> Value:
     return x
 
 
-def _gather(r: _Result, x: Value, dim: int, index: Value, **_: Any) -> Value:
+def _gather(r: Result, x: Value, dim: int, index: Value, **_: Any) -> Value:
     x, index = x.reshape(x.shape or [1]), index.reshape(index.shape or [1])
     axis = axis_of(dim, x.ndim)
     return Along(_corner(x, index.shape, axis), axis, index).take().reshape(r.shape)
 
 
 def _scatter(
-    r: _Result, x: Value, dim: int, index: Value, src: Any, reduce: str | None = None
+    r: Result, x: Value, dim: int, index: Value, src: Any, reduce: str | None = None
 ) -> Value:
     x, index = x.reshape(x.shape or [1]), index.reshape(index.shape or [1])
     axis, src = axis_of(dim, x.ndim), r.of(src)
@@ -303,9 +295,7 @@ def _fancy(x: Value, indices: Sequence[Value | None]) -> Fancy:
     return Fancy(x, positions, max(positions) - min(positions) < len(positions))
 
 
-def _index_put(
-    r: _Result, x: Value, indices: Any, values: Value, accumulate: bool = False
-) -> Value:
+def _index_put(r: Result, x: Value, indices: Any, values: Value, accumulate: bool = False) -> Value:
     mask = indices[0]
     if len(indices) == 1 and mask.dtype == "bool" and values.size == 1:
         if accumulate:
@@ -315,21 +305,39 @@ def _index_put(
     return fancy.add(r.of(values)) if accumulate else fancy.put(r.of(values))
 
 
-def _index_select(r: _Result, x: Value, dim: int, index: Value) -> Value:
+def _index_select(r: Result, x: Value, dim: int, index: Value) -> Value:
     return _fancy(x, [*[None] * axis_of(dim, x.ndim), index]).take().reshape(r.shape)
 
 
-def _write(_: _Result, x: Value, src: Value, *__: Any) -> Value:
+def _sort(
+    _: Result, x: Value, dim: int = -1, descending: bool = False, stable: Any = None
+) -> list[Value]:
+    if not x.ndim:
+        return [x, x.builder.constant(0)]
+    axis = axis_of(dim, x.ndim)
+    order = sorting_order(x, axis, descending)
+    return [Along(x, axis, order, "clip").take(), order]
+
+
+def _topk(r: Result, x: Value, k: int, dim: int = -1, largest: bool = True, *_: Any) -> list[Value]:
+    return [_corner(each, r.shape) for each in _sort(r, x, dim, largest)]
+
+
+def _view(r: Result, x: Value, shape_or_dtype: Any) -> Value:
+    return x.bitcast(r.dtype).reshape(r.shape)
+
+
+def _write(_: Result, x: Value, src: Value, *__: Any) -> Value:
     """The trace ends by copying into its arguments, but returns the same values too."""
     return src
 
 
-def _round(r: _Result, x: Value, decimals: int = 0) -> Value:
+def _round(r: Result, x: Value, decimals: int = 0) -> Value:
     return maths.round_to(x, decimals) if x.dtype in FLOATS else x
 
 
 _SAME = ("alias", "detach", "clone", "_to_copy", "lift_fresh", "expand", "convert_element_type")
-_RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze")
+_RESHAPES = ("_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze")
 _ZEROS = ("zeros", "zeros_like", "new_zeros", "zero", "empty", "empty_like", "empty_strided")
 _RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_SAME, lambda r, x, *_, **__: x),
@@ -345,6 +353,12 @@ _RULES: dict[str, Callable[..., Any]] = {
     **{f"arg{op}": partial(_position, op) for op in ("max", "min")},
     **{op: partial(_extreme, op) for op in ("max", "min")},
     **{f"cum{op}": partial(_running, op) for op in ("sum", "prod")},
+    **_layers.RULES,
+    **_spatial.RULES,
+    "view": _view,
+    "unfold": lambda r, x, dim, size, step: x.windows(axis_of(dim, x.ndim), size, step, 1),
+    "sort": _sort,
+    "topk": _topk,
     "scalar_tensor": lambda r, value, **_: r.of(value),
     "arange": _arange,
     "add": lambda r, a, b, alpha=1: r.of(a) + r.of(b) * r.of(alpha),

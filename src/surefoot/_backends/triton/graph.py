@@ -23,6 +23,7 @@ class _Namespace:
     bitwise_invert = staticmethod(torch.bitwise_not)
     max = staticmethod(torch.amax)
     min = staticmethod(torch.amin)
+    windows = staticmethod(Tensor.unfold)
     uint32 = torch.int64  # torch's own has almost no operations
 
     def __init__(self, device: torch.device) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from surefoot._backends.wgpu.graph.layout import Record
+from surefoot._backends.wgpu.graph.layout import STATUS_WORDS, Record
 from surefoot._backends.wgpu.graph.runner import WgslCompiler, WgslRunner
 from surefoot._backends.wgpu.runtime import Command, Copy, Span
 from surefoot._errors import DeviceFaultError
@@ -50,16 +50,19 @@ class WgslFunction(WgslRunner):
         memory, given, made = (self._buffers[name] for name in ("memory", "inputs", "outputs"))
         self._side, self._started = 0, time.perf_counter()
         runtime.write(memory, np.zeros(2 * layout.state_words, np.int32))
+        runtime.write(made, np.zeros(STATUS_WORDS, np.int32))
         before = _copies(inputs, _parts(Span(given, 0, given.size), layout.inputs))
         for commands, _ in self.submissions(1):
             runtime.submit([*before, *commands])
             before = []
-        return _parts(Span(made, 4 * layout.state_words, made.size), layout.outputs)
+        return _parts(Span(made, 4 * layout.first_output, made.size), layout.outputs)
 
     def finish(self) -> None:
         runtime, count = self._runtime, 4 * self._layout.state_words * self._side
         if runtime.download(self._buffers["memory"], np.int32, 1, count)[0] != 1:
             raise DeviceFaultError(f"{runtime.adapter.model} did not finish the step it was given")
+        if self._may_overflow:
+            self._status()
         self._batch_sizer.observe(1, time.perf_counter() - self._started)
 
 

@@ -4,7 +4,8 @@ Four buffers serve any step, so that no limit on bindings restricts fusion:
     fixed    constants, and the arrays of the state that no step changes
     memory   two copies of the changing state, which steps read and write in turn; then temporaries
     inputs   a record for each step
-    outputs  a copy of the final state, to come back in the same download; then a record a step
+    outputs  the status words of step.wgsl; a copy of the final state, to come back in the same
+             download; then a record for each step
 Word 0 of the changing state counts the steps. It finds their records, and proves that all ran.
 """
 
@@ -18,6 +19,9 @@ from surefoot._errors import BadValueError
 from surefoot._protocols.ir import Spec
 from surefoot._protocols.loop import Plan, Slot, Temporary
 from surefoot._util.arrays import HostArray
+
+STATUS_WORDS = 32
+OVERFLOWED, RESUME_AT, STEPS_TAKEN = range(3)
 
 
 class Address(NamedTuple):
@@ -66,7 +70,8 @@ class Record:
 
 
 class Layout:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, overlapping: Sequence[range] = ()) -> None:
+        """The stages in each range may run at the same time, so their arrays share no memory."""
         self.steady = sorted(set(range(len(plan.state))) - set(plan.changing))
         self.constants = Record(Spec(array.shape, array.dtype.name) for array in plan.constants)
         self.steady_state = Record(plan.state[number] for number in self.steady)
@@ -74,7 +79,14 @@ class Layout:
         self.state = Record((plan.state[number] for number in plan.changing), start=1)
         self.state_words = _whole_lines(self.state.words)
         self.inputs, self.outputs = Record(plan.inputs), Record(plan.outputs)
-        offsets, words = _share_memory(plan.temporaries)
+        self.first_output = STATUS_WORDS + self.state_words
+        first = {number: stages.start for stages in overlapping for number in stages}
+        offsets, words = _share_memory(
+            [
+                each._replace(written=first.get(each.written, each.written))
+                for each in plan.temporaries
+            ]
+        )
         self.memory_words = 2 * self.state_words + words
         self.fixed_words = self.steady_start + self.steady_state.words
 

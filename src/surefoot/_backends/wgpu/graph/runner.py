@@ -1,28 +1,47 @@
 """Runs a compiled step: many to a submission, with one download at the end."""
 
+import itertools
+import math
 import time
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from surefoot._backends.gpu_common.product import SIDE, Matrices
-from surefoot._backends.wgpu.graph.layout import Layout
-from surefoot._backends.wgpu.graph.schedule import SOFTWARE, Launch, Tuning, schedule
+from surefoot._backends.wgpu.graph.layout import (
+    OVERFLOWED,
+    RESUME_AT,
+    STATUS_WORDS,
+    STEPS_TAKEN,
+    Layout,
+)
+from surefoot._backends.wgpu.graph.schedule import (
+    SOFTWARE,
+    HostLoop,
+    Launch,
+    Run,
+    Tuning,
+    launches,
+    schedule,
+)
 from surefoot._backends.wgpu.graph.shader import Shader
-from surefoot._backends.wgpu.product import product_dispatch, product_pipeline
 from surefoot._backends.wgpu.runtime import Buffer, Command, Copy, Runtime, Span
-from surefoot._errors import DeviceFaultError, OutOfMemoryError
-from surefoot._protocols.backend import CompileError
-from surefoot._protocols.loop import Plan, Product
+from surefoot._errors import BadValueError, DeviceFaultError, OutOfMemoryError
+from surefoot._protocols.loop import Plan, Slot
 from surefoot._util.arrays import HostArray
 from surefoot._util.timing import SUBMISSION_SECONDS, BatchSizer
 
-# Debian's lavapipe silently ends a shader's loops after 65,535 iterations in all.
-_ITERATIONS = 60_000
 # Metal lowers a pipeline's limit on threads as it needs more registers, and wgpu does not tell.
 _METAL_THREADS = 256
+# The least side and inner length of a tiled product.
+_LEAST_TILED = 8
+# A step that is too long for one submission is cut as if it were this many times longer, as its
+# dispatches differ.
+_UNEVENNESS = 8
+# The runtime sends a longer write by a submission of its own, to bound what is staged.
+_WRITTEN_WORDS, _STAGED_WORDS = 1 << 20, 1 << 24
+_UNIFORM_WORDS = 64  # no adapter asks for a coarser alignment
 
 
 class WgslCompiler:
@@ -36,20 +55,16 @@ class WgslCompiler:
         )
         most = 1 << (most.bit_length() - 1)
         self._tuning = replace(
-            tuning, threads=min(tuning.threads, most), solo_threads=min(tuning.solo_threads, most)
+            tuning,
+            threads=min(tuning.threads, most),
+            solo_threads=min(tuning.solo_threads, most),
+            # FXC refuses a barrier that depends on a value in memory.
+            loops_in_shaders=tuning.loops_in_shaders and runtime.adapter.api != "D3D12",
         )
 
     def suits_product(self, count: int, rows: int, inner: int, columns: int) -> bool:
-        fills_tiles = min(rows, columns) >= SIDE // 2 and count <= self._runtime.limits.grid
-        if not fills_tiles or count * rows * inner * columns < self._tuning.product_work:
-            return False
-        try:
-            product_pipeline(self._runtime, (True, False))  # a plan's matrices are in C order
-        except CompileError as error:
-            message = f"the loop's products run as slower, fused kernels, as {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
-            return False
-        return True
+        work = count * rows * inner * columns
+        return min(rows, inner, columns) >= _LEAST_TILED and work >= self._tuning.product_work
 
     def compile(self, plan: Plan) -> "WgslRunner":
         return WgslRunner(self._runtime, plan, self._tuning)
@@ -58,7 +73,10 @@ class WgslCompiler:
 class WgslRunner:
     def __init__(self, runtime: Runtime, plan: Plan, tuning: Tuning) -> None:
         self._runtime, self._plan = runtime, plan
-        self._layout = layout = Layout(plan)
+        self._parts = parts = schedule(plan.stages, tuning)
+        every = list(launches(parts))
+        runs = [launch for launch in every if isinstance(launch, Run)]
+        self._layout = layout = Layout(plan, [run.overlapping for run in runs])
         self._buffers = {
             "fixed": self._buffer(layout.fixed_words, "constants"),
             "memory": self._buffer(layout.memory_words, "state and intermediate arrays"),
@@ -66,30 +84,28 @@ class WgslRunner:
         self._buffers["home"] = self._buffers["memory"]
         runtime.write(self._buffers["fixed"], layout.constants.pack(plan.constants))
 
-        self._parts = parts = schedule(plan, tuning)
-        first = parts[0]
-        repeats = len(parts) == 1 and isinstance(first, Launch) and first.solo
-        near_words = layout.memory_words + tuning.solo_threads
-        near = repeats and 4 * near_words <= runtime.limits.workgroup_bytes
-        shaders = {
-            id(part): Shader(part, layout, tuning.unroll, part is parts[-1], repeats, near)
-            for part in parts
-            if isinstance(part, Launch)
+        self._whole = whole = parts == runs[:1] and runs[0].workgroups == 1
+        """Whether one dispatch takes many steps."""
+        near_words = layout.memory_words + tuning.solo_threads + STATUS_WORDS
+        near = whole and 4 * near_words <= runtime.limits.workgroup_bytes
+        self._shaders = {
+            launch: Shader(launch, layout, tuning.unroll, launch is parts[-1], whole, near)
+            for launch in every
         }
-        self._pipelines = {key: runtime.pipeline(each.source()) for key, each in shaders.items()}
-        self._repeats = max(1, _ITERATIONS // shaders[id(first)].iterations()) if repeats else 1
-        """The most steps in one dispatch."""
-        products = [part.shape for part in parts if isinstance(part, Product)]
-        largest = max((count * rows * columns for count, rows, _, columns in products), default=0)
-        self._product = self._buffer(largest, "largest product")
+        sources = list(dict.fromkeys(shader.source for shader in self._shaders.values()))
+        self._pipelines = dict(zip(sources, map(runtime.pipeline, sources), strict=True))
+        self._may_overflow = any(shader.may_overflow for shader in self._shaders.values())
 
         self._capacity = 0
-        self._commands: dict[tuple[int, int], list[Command]] = {}
+        self._dispatches: dict[tuple[int, int], dict[Launch, Command]] = {}
         self._side = 0
         """Which copy of the state is current."""
-        self._batch_sizer = BatchSizer()
+        self._batch_sizer, self._pause_sizer = BatchSizer(), BatchSizer()
         self.method = "WGSL, " + (
-            "many steps to a dispatch" if repeats else f"{len(parts)} dispatches a step"
+            "many steps to a dispatch"
+            if whole
+            else f"{len(every)} dispatches a step"
+            + ", some of them repeated" * any(isinstance(part, HostLoop) for part in parts)
         )
 
     def load(self, state: Sequence[HostArray]) -> None:
@@ -106,78 +122,151 @@ class WgslRunner:
         self._reserve(steps)
         memory, outputs = self._buffers["memory"], self._buffers["outputs"]
         half = layout.state_words
-        runtime.write(self._buffers["inputs"], layout.inputs.pack(inputs, steps))
         runtime.write(memory, np.zeros(1, np.int32), 4 * half * self._side)
-        runtime.write(outputs, np.zeros(1, np.int32))
+        runtime.write(outputs, np.zeros(STATUS_WORDS + 1, np.int32))
 
         started = time.perf_counter()
-        for commands, last in self.submissions(steps):
+        for commands, last in self.submissions(steps, partial(self._write_inputs, inputs)):
             if last:
-                commands.append(Copy(Span(memory, 4 * half * self._side, 4 * half), outputs))
+                state = Span(memory, 4 * half * self._side, 4 * half)
+                commands.append(Copy(state, outputs, 4 * STATUS_WORDS))
             runtime.submit(commands)
-        words = runtime.download(outputs, np.int32, half + steps * layout.outputs.words)
+        size = layout.first_output + steps * layout.outputs.words
+        words = runtime.download(outputs, np.int32, size)
         self._batch_sizer.observe(steps, time.perf_counter() - started)
 
-        if words[0] != steps:
+        if (taken := words[STATUS_WORDS]) != steps:
             raise DeviceFaultError(
-                f"{runtime.adapter.model} finished {words[0]:,} of the {steps:,} steps it was given"
+                f"{runtime.adapter.model} finished {taken:,} of the {steps:,} steps it was given"
             )
-        state = [array[0, ...] for array in layout.state.unpack(words[None, :half])]
-        return state, layout.outputs.unpack(words[half:].reshape(steps, layout.outputs.words))
+        _refuse_overflow(words)
+        after = layout.state.unpack(words[None, STATUS_WORDS : layout.first_output])
+        records = words[layout.first_output :].reshape(steps, layout.outputs.words)
+        return [array[0, ...] for array in after], layout.outputs.unpack(records)
 
-    def submissions(self, steps: int) -> Iterator[tuple[list[Command], bool]]:
-        """The commands of each, and whether it is the last."""
-        while steps:
-            count = min(steps, self._batch_sizer.steps_in(SUBMISSION_SECONDS))
-            steps -= count
+    def submissions(
+        self, steps: int, prepare: Callable[[range], None] = lambda steps: None
+    ) -> Iterator[tuple[list[Command], bool]]:
+        """The commands of each, and whether it is the last. Submit each before taking the next.
+
+        `prepare` is called with some of the steps, before their commands are given.
+        """
+        if self._whole and (shader := next(iter(self._shaders.values()))).pauses:
+            prepare(range(steps))
+            yield from self._until_all_are_taken(steps)
+            return
+        most = shader.passes if self._whole else 1
+        sizer, done = self._batch_sizer, 0
+        while done < steps:
+            count = min(steps - done, sizer.steps_in(SUBMISSION_SECONDS))
+            prepare(range(done, done + count))
+            done += count
             commands: list[Command] = []
-            for done in range(0, count, self._repeats):
-                together = min(self._repeats, count - done)
-                commands += self._commands.get((self._side, together)) or self._bind(together)
+            for start in range(0, count, most):
+                together = min(most, count - start)
+                yield from self._step(self._parts, self._bound(together), commands)
                 self._side ^= together & 1
-            if self._batch_sizer.step_seconds > SUBMISSION_SECONDS:  # one step may be too long
-                yield from (([command], False) for command in commands[:-1])
-                commands = commands[-1:]
-            yield commands, not steps
+            yield commands, done == steps
+
+    def _step(
+        self,
+        parts: Sequence[Launch | HostLoop],
+        dispatches: dict[Launch, Command],
+        commands: list[Command],
+    ) -> Iterator[tuple[list[Command], bool]]:
+        """Adds to `commands`, and yields them when a flag is read or they would take too long."""
+        seconds = self._batch_sizer.step_seconds
+        most = math.inf
+        if seconds > SUBMISSION_SECONDS:
+            most = _dispatch_count(self._parts) * SUBMISSION_SECONDS / (_UNEVENNESS * seconds)
+
+        def flush() -> tuple[list[Command], bool]:
+            taken, commands[:] = commands.copy(), []
+            return taken, False
+
+        for part in parts:
+            if not isinstance(part, HostLoop):
+                if commands and len(commands) >= most:
+                    yield flush()
+                commands.append(dispatches[part])
+                while self._shaders[part].pauses:
+                    yield flush()
+                    if not self._status()[RESUME_AT]:
+                        break
+                    commands.append(dispatches[part])
+                continue
+            for _ in itertools.count() if part.repeats is None else range(part.repeats):
+                if part.repeats is None:
+                    yield flush()
+                    if not self._is_set(part.flag):
+                        break
+                yield from self._step(part.parts, dispatches, commands)
+
+    def _until_all_are_taken(self, steps: int) -> Iterator[tuple[list[Command], bool]]:
+        """For a whole step with loops. A dispatch after the last step does nothing."""
+        dispatch, taken = list(self._bound(steps).values()), 0
+        while taken < steps:
+            count, started = self._pause_sizer.steps_in(SUBMISSION_SECONDS), time.perf_counter()
+            yield dispatch * count, False
+            if (taken := self._status()[STEPS_TAKEN]) < steps:
+                self._pause_sizer.observe(count, time.perf_counter() - started)
+        self._side ^= steps & 1
+        yield [], True
+
+    def _status(self) -> HostArray:
+        words = self._runtime.download(self._buffers["outputs"], np.int32, STATUS_WORDS)
+        _refuse_overflow(words)
+        return words
+
+    def _is_set(self, flag: Slot) -> bool:
+        offset = 4 * self._layout.addresses[flag].offset
+        return bool(self._runtime.download(self._buffers["memory"], np.int32, 1, offset)[0])
+
+    def _write_inputs(self, inputs: Sequence[HostArray], steps: range) -> None:
+        """A submission's own, while the device is busy with the one before."""
+        record = self._layout.inputs
+        words = record.pack([x[steps.start : steps.stop] for x in inputs], len(steps)).ravel()
+        piece = _WRITTEN_WORDS if words.size <= _STAGED_WORDS else words.size
+        for start in range(0, words.size, piece):
+            offset = 4 * (steps.start * record.words + start)
+            self._runtime.write(self._buffers["inputs"], words[start : start + piece], offset)
 
     def _reserve(self, steps: int) -> None:
         layout = self._layout
         if steps > self._capacity:
             self._capacity = 0
-            self._commands.clear()
+            self._dispatches.clear()
             self._buffers["inputs"] = self._buffer(steps * layout.inputs.words, "inputs")
-            words = layout.state_words + steps * layout.outputs.words
+            words = layout.first_output + steps * layout.outputs.words
             self._buffers["outputs"] = self._buffer(words, "state and outputs")
             self._capacity = steps
 
-    def _bind(self, steps: int) -> list[Command]:
-        """The commands that take so many steps from the current copy of the state."""
-        runtime, grid = self._runtime, self._runtime.limits.grid
-        words = np.array([self._side * self._layout.state_words, steps, 0], np.uint32)
-        buffers = {**self._buffers, "control": runtime.upload(words, uniform=True)}
-        commands: list[Command] = []
-        for part in self._parts:
-            if isinstance(part, Product):
-                commands += self._multiply(part)
-            else:
-                shape = (min(part.workgroups, grid), -(-part.workgroups // grid))
-                commands.append(runtime.dispatch(self._pipelines[id(part)], buffers, shape))
-        if len(self._commands) > 16:
-            self._commands.clear()
-        self._commands[self._side, steps] = commands
-        return commands
+    def _bound(self, steps: int) -> dict[Launch, Command]:
+        """Each launch's dispatch, for so many steps from the current copy of the state."""
+        if (self._side, steps) not in self._dispatches:
+            if len(self._dispatches) > 16:
+                self._dispatches.clear()
+            self._dispatches[self._side, steps] = self._bind(steps)
+        return self._dispatches[self._side, steps]
 
-    def _multiply(self, product: Product) -> list[Command]:
-        memory, (count, rows, inner, columns) = self._buffers["memory"], product.shape
-        a, b, c = (self._layout.addresses[slot].offset for slot in product[:3])
-        dispatch = product_dispatch(
-            self._runtime,
-            Matrices(memory, a, rows * inner, inner, 1),
-            Matrices(memory, b, inner * columns, columns, 1),
-            Matrices(self._product, 0, rows * columns, columns, 1),
-            product.shape,
-        )
-        return [dispatch, Copy(Span(self._product, 0, 4 * count * rows * columns), memory, 4 * c)]
+    def _bind(self, steps: int) -> dict[Launch, Command]:
+        runtime, grid = self._runtime, self._runtime.limits.grid
+        words: list[int] = []
+        spans = []
+        for shader in self._shaders.values():
+            control = [self._side * self._layout.state_words, steps, 0, 0]
+            control += shader.offsets or [0] * 4
+            spans.append((4 * len(words), 4 * len(control)))
+            words += control + [0] * (-len(control) % _UNIFORM_WORDS)
+        controls = runtime.upload(np.array(words, np.uint32), uniform=True)
+        return {
+            launch: runtime.dispatch(
+                self._pipelines[shader.source],
+                {**self._buffers, "control": Span(controls, *span)},
+                (min(launch.workgroups, grid), -(-launch.workgroups // grid)),
+            )
+            for (launch, shader), span in zip(self._shaders.items(), spans, strict=True)
+        }
 
     def _buffer(self, words: int, contents: str) -> Buffer:
         most = self._runtime.limits.binding_bytes
@@ -187,3 +276,18 @@ class WgslRunner:
                 f"{self._runtime.adapter.model} binds at most {most:,}"
             )
         return self._runtime.buffer(4 * words)
+
+
+def _dispatch_count(parts: Sequence[Launch | HostLoop]) -> int:
+    """Of a step, if each loop that depends on the data runs once."""
+    return sum(
+        (part.repeats or 1) * _dispatch_count(part.parts) if isinstance(part, HostLoop) else 1
+        for part in parts
+    )
+
+
+def _refuse_overflow(status: HostArray) -> None:
+    if status[OVERFLOWED]:
+        raise BadValueError(
+            "wgpu holds integers in 32 bits, and the step computes an int64 value beyond them"
+        )

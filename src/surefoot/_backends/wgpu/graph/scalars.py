@@ -1,12 +1,11 @@
 """WGSL for one scalar instruction. Functions that are not built in are in maths.wgsl."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from surefoot._backends.wgpu.graph.layout import Address
 from surefoot._errors import BadValueError
 from surefoot._protocols.loop import Let, Slot
 
@@ -46,6 +45,19 @@ _TEMPLATES = {
     | {"negative": "0u - {0}", "bitwise_right_shift": "select(0u, {0} >> {1}, {1} < 32u)"},
     "bool": _COMMON | {"bitwise_xor": "{0} != {1}", "bitwise_invert": "!{0}"},
 }
+_LONG = {
+    "add": "long_add({0}, {1})",
+    "subtract": "long_subtract({0}, {1})",
+    "multiply": "long_multiply({0}, {1})",
+    "negative": "long_subtract(0, {0})",
+    "abs": "narrow(abs({0}), {0} < -2147483647)",
+    "divide": "narrow({0} / {1}, ({0} < -2147483647) & ({1} == -1))",
+    "bitwise_left_shift": "long_shift({0}, {1})",
+}
+_TOO_LONG = {
+    "uint32": "{0} > 0x7fffffffu",
+    "float32": "real_isfinite({0}) & (({0} >= 2147483648.0) | ({0} < -2147483648.0))",
+}
 # Narrow integers are held in 32 bits, and wrapped after each operation.
 _WRAPS = {"uint8": "({}) & 255", "int8": "(({}) << 24u) >> 24u", "int16": "(({}) << 16u) >> 16u"}
 
@@ -79,14 +91,11 @@ def identity(op: str, dtype: str) -> str:
 
 def arithmetic(op: str, dtype: str, *operands: str) -> str:
     """`dtype` is that of the operands."""
+    if dtype == "int64" and op in _LONG:
+        return _LONG[op].format(*operands)
     text = _TEMPLATES[scalar_type(dtype)][op].format(*operands)
     compares = op in ("equal", "not_equal", "less", "less_equal")
     return text if compares else _WRAPS.get(dtype, "{}").format(text)
-
-
-def element(address: Address, index: str) -> str:
-    terms = (address.base, f"{address.offset}u" if address.offset else "", index)
-    return f"{address.buffer}[{' + '.join(filter(None, terms))}]"
 
 
 def to_word(name: str, dtype: str) -> str:
@@ -97,14 +106,15 @@ def from_word(word: str, dtype: str) -> str:
     return f"{word} != 0u" if dtype == "bool" else f"bitcast<{scalar_type(dtype)}>({word})"
 
 
-def expression(let: Let, addresses: Mapping[Slot, Address]) -> str:
+def expression(let: Let, element: Callable[[Slot, int, str], str]) -> str:
+    """`element` names the word of a slot at an offset and an index."""
     op, operands, detail = let.op, let.operands, let.detail
     x = operands[0] if operands else ""
     match op:
         case "literal":
             return literal(detail, let.dtype)
         case "load":
-            return from_word(element(addresses[detail], x), let.dtype)
+            return from_word(element(detail[0], detail[1], x), let.dtype)
         case "before":
             return f"{x} < {detail}u"
         case "linear":
@@ -124,6 +134,8 @@ def expression(let: Let, addresses: Mapping[Slot, Address]) -> str:
             return f"bitcast<{scalar_type(let.dtype)}>({x})"
         case "cast" if let.dtype == "bool":
             return arithmetic("not_equal", detail, x, literal(0, detail))
+        case "cast" if let.dtype == "int64" and detail in _TOO_LONG:
+            return f"narrow(i32({x}), {_TOO_LONG[detail].format(x)})"
         case "cast":
             return _WRAPS.get(let.dtype, "{}").format(f"{scalar_type(let.dtype)}({x})")
     return arithmetic(op, detail, *operands)

@@ -1,57 +1,116 @@
 """WGSL for one launch."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
-from surefoot._backends.wgpu.graph import scalars
+from surefoot._backends.wgpu.graph.kernels import KernelSource, iterations
 from surefoot._backends.wgpu.graph.layout import Layout
-from surefoot._backends.wgpu.graph.schedule import Launch, Task, folds
+from surefoot._backends.wgpu.graph.schedule import Launch, Loop, Run, Stages, Task, TileTask, Wide
 from surefoot._backends.wgpu.runtime import read_wgsl
-from surefoot._protocols.loop import Fold, Let
+from surefoot._protocols.loop import Slot
 
-# One thread adds up this many lanes' results between barriers.
-_RADIX = 16
-# Copies of a fold's body beyond this many instructions only slow the compiler down.
-_UNROLLED_INSTRUCTIONS = 128
+# Debian's lavapipe silently ends a shader's loops after 65,535 iterations in all.
+_ITERATIONS = 60_000
+# A dispatch with loops returns after about this many stages, each of at most a few microseconds.
+_STAGES = 4096
+# Every adapter binds a uniform buffer of 16 KiB.
+_MOST_OFFSETS = 4000
+_CHECKED = re.compile(r"\b(long_\w+|narrow)\(")
+
+
+@dataclass
+class _Section:
+    """Stages with no loop among them. Then `flag` says whether to go to `body` or `onward`."""
+
+    stages: list[list[Task]] = field(default_factory=list)
+    flag: Slot | None = None
+    body: int = 0
+    onward: int = 0
 
 
 class Shader:
     """last: it ends the step, and so counts it.
-    repeats: it is the whole step, and takes as many as it is told to.
-    near: it repeats, with `memory` kept in the workgroup's own.
+    whole: it is the whole step in one workgroup, and takes as many steps as it is told to.
+    near: it is that, with `memory` kept in the workgroup's own.
     """
 
     def __init__(
-        self, launch: Launch, layout: Layout, unroll: int, last: bool, repeats: bool, near: bool
+        self, launch: Launch, layout: Layout, unroll: int, last: bool, whole: bool, near: bool
     ) -> None:
         self._launch, self._layout, self._unroll = launch, layout, unroll
-        self._last, self._repeats, self._near = last, repeats, near
-        self._tasks = [task for stage in launch.stages for task in stage]
-        self._names = {id(task): f"kernel_{number}" for number, task in enumerate(self._tasks)}
+        self._last, self._whole, self._near = last, whole, near
+        self._sections = [_Section()]
+        if isinstance(launch, Run):
+            self._add_sections(launch.stages)
+        stages = [stage for section in self._sections for stage in section.stages]
+        in_turn = [task for stage in stages for task in stage]
+        self._tasks = launch.tasks if isinstance(launch, Wide) else in_turn
+        self._sources = self._kernels(tabled=not whole)
+        if sum(len(source.offsets) for source in self._sources.values()) > _MOST_OFFSETS:
+            self._sources = self._kernels(tabled=False)
+        self._functions: dict[str, str] = {}
+        self.offsets: list[int] = []
+        """The table, for `Control`."""
 
-    def source(self) -> str:
-        layout, threads = self._layout, self._launch.threads
+        each = 2 + sum(iterations(task, unroll) for task in in_turn)
+        self.passes = max(1, _ITERATIONS // each)
+        """How often a dispatch may go through its stages."""
+        self.pauses = False
+        """Whether a dispatch may return before it has finished, to go on in the next."""
+        if isinstance(launch, Run) and len(self._sections) > 1:
+            self.passes = max(1, min(self.passes, _STAGES // len(stages)))
+            self.pauses = whole or _passes(launch.stages) > self.passes
+        self.source = self._source()
+        self.may_overflow = any(_CHECKED.search(text) for text in self._functions)
+        """Whether it computes an int64."""
+
+    def _kernels(self, tabled: bool) -> dict[int, KernelSource]:
+        addresses = self._layout.addresses
+        return {id(t): KernelSource(t, addresses, self._unroll, tabled) for t in self._tasks}
+
+    def _add_sections(self, stages: Stages) -> None:
+        sections = self._sections
+        for stage in stages:
+            if not isinstance(stage, Loop):
+                sections[-1].stages.append(stage)
+                continue
+            entry, body = sections[-1], len(sections)
+            sections.append(_Section())
+            self._add_sections(stage.stages)
+            for section in (entry, sections[-1]):
+                section.flag, section.body, section.onward = stage.flag, body, len(sections)
+            sections.append(_Section())
+
+    def _source(self) -> str:
+        layout, main = self._layout, list(self._main())
         lines = [
             read_wgsl("graph", "step", "maths"),
             f"const STATE_WORDS = {layout.state_words}u;",
             f"const INPUT_WORDS = {layout.inputs.words}u;",
             f"const OUTPUT_WORDS = {layout.outputs.words}u;",
-            f"const THREADS = {threads}u;",
+            f"const FIRST_OUTPUT = {layout.first_output}u;",
+            f"const THREADS = {self._launch.threads}u;",
+            f"const OFFSETS = {max(1, len(self.offsets) // 4)}u;",
             "@group(0) @binding(4) var<storage, read_write> "
             f"{'home' if self._near else 'memory'}: array<u32>;",
         ]
         if self._near:
             lines.append(f"var<workgroup> memory: array<u32, {layout.memory_words}>;")
-        for task in self._tasks:
-            lines += self._kernel(task)
-        return "\n".join([*lines, *self._main()])
+        if panels := [task.tiling.vectors for task in self._tasks if isinstance(task, TileTask)]:
+            lines.append(f"var<workgroup> panels: array<vec4<f32>, {max(panels)}>;")
+        if len(self._sections) > 1:
+            lines.append(read_wgsl("graph", "loops"))
+        for text, name in self._functions.items():
+            lines.append(f"fn {name}(range: u32, block: u32, thread: u32, table: u32) {{\n{text}}}")
+        return "\n".join([*lines, *main])
 
-    def iterations(self) -> int:
-        """An upper limit on one thread's loop iterations in a step."""
-        total = 2
-        for task in self._tasks:
-            inner = sum(self._rounds(task, fold)[0] + 1 for fold in folds(task.kernel))
-            total += (inner + 1) * (task.blocks if self._launch.solo else 1) + 1
-        return total
+    def _function(self, task: Task | TileTask) -> tuple[str, int]:
+        """Its name, and where its offsets are now in the table."""
+        source, start = self._sources[id(task)], len(self.offsets) // 4
+        self.offsets += source.offsets
+        return self._functions.setdefault(source.text, f"kernel_{len(self._functions)}"), start
 
     def _main(self) -> Iterator[str]:
         yield "@compute @workgroup_size(THREADS)"
@@ -60,121 +119,98 @@ class Shader:
         yield "        @builtin(num_workgroups) grid: vec3<u32>) {"
         yield "let block = at.x + at.y * grid.x;"
         yield "zero = control.zero;"
-        each_word = "for (var w = thread; w < STATE_WORDS; w += THREADS)"
+        # FXC can refuse a barrier in a loop whose condition reads a buffer.
+        yield "let steps = control.steps;"
+        looping = len(self._sections) > 1
+        words, start = (self._layout.memory_words, "") if looping else ("STATE_WORDS", "now + ")
+        each_word = f"for (var w = thread; w < {words}; w += THREADS)"
+        yield "now = control.now;"
         if self._near:
-            yield f"{each_word} {{ memory[control.now + w] = home[control.now + w]; }}"
+            yield f"{each_word} {{ memory[{start}w] = home[{start}w]; }}"
             yield "workgroupBarrier();"
-        yield "let first = memory[control.now];"
-        yield "begin_step(control.now, first);"
-        if self._repeats:
-            # FXC can refuse a barrier in a loop whose condition reads a buffer.
-            yield "let steps = control.steps;"
-            yield "for (var taken = 1u; taken <= steps; taken++) {"
-            yield from self._solo()
-            yield "begin_step(then, first + taken);"
-            yield "}"
-            yield "if thread == 0u { memory[now] = first + steps; }"
-            if self._near:
-                yield "workgroupBarrier();"
-                yield f"{each_word} {{ home[now + w] = memory[now + w]; }}"
+        if self._whole:
+            yield from self._steps_with_loops() if looping else self._steps()
         else:
-            yield from self._solo() if self._launch.solo else self._wide()
+            yield "let first = memory[now];"
+            yield "begin_step(now, first);"
+            if looping:
+                yield from self._once_with_loops()
+            else:
+                yield from self._wide() if isinstance(self._launch, Wide) else self._in_turn(0)
             if self._last:
                 yield "if block == 0u && thread == 0u { memory[then] = first + 1u; }"
+        if self._near:
+            yield "workgroupBarrier();"
+            yield f"{each_word} {{ home[{start}w] = memory[{start}w]; }}"
         yield "}"
 
-    def _solo(self) -> Iterator[str]:
-        for stage in self._launch.stages:
+    def _wide(self) -> Iterator[str]:
+        alike: dict[tuple[str, int], list[Task | TileTask]] = defaultdict(list)
+        for task in self._tasks:
+            alike[self._sources[id(task)].text, task.blocks].append(task)
+        start = 0
+        for (_, blocks), tasks in alike.items():
+            (name, table), *_ = [self._function(task) for task in tasks]
+            own, vectors = f"(block - {start}u)", len(self._sources[id(tasks[0])].offsets) // 4
+            call = f"{name}(0u, {own}, thread, {table}u);"
+            if len(tasks) > 1:
+                entry = f"{table}u + {own} / {blocks}u * {vectors}u"
+                call = f"{name}(0u, {own} % {blocks}u, thread, {entry});"
+            yield f"if {own} < {blocks * len(tasks)}u {{ {call} }}"
+            start += blocks * len(tasks)
+
+    def _in_turn(self, section: int) -> Iterator[str]:
+        own = "block" if self._launch.workgroups > 1 else "0u"
+        for stage in self._sections[section].stages:
             for task in stage:
-                name = self._names[id(task)]
+                name, table = self._function(task)
                 if task.blocks == 1:
-                    yield f"{name}(0u, thread);"
+                    yield f"{name}({own}, 0u, thread, {table}u);"
                 else:
-                    yield f"for (var b = 0u; b < {task.blocks}u; b++) {{ {name}(b, thread); }}"
+                    call = f"{name}({own}, b, thread, {table}u);"
+                    yield f"for (var b = 0u; b < {task.blocks}u; b++) {{ {call} }}"
             yield "workgroupBarrier();" if self._near else "storageBarrier();"
 
-    def _wide(self) -> Iterator[str]:
-        start = 0
-        for task in self._tasks:
-            call = f"{self._names[id(task)]}(block - {start}u, thread);"
-            yield f"{'else ' * (start > 0)}if block < {start + task.blocks}u {{ {call} }}"
-            start += task.blocks
+    def _steps(self) -> Iterator[str]:
+        yield "let first = memory[now];"
+        yield "begin_step(now, first);"
+        yield "for (var taken = 1u; taken <= steps; taken++) {"
+        yield from self._in_turn(0)
+        yield "begin_step(then, first + taken);"
+        yield "}"
+        yield "if thread == 0u { memory[now] = first + steps; }"
 
-    def _kernel(self, task: Task) -> Iterator[str]:
-        kernel, addresses = task.kernel, self._layout.addresses
-        yield f"fn {self._names[id(task)]}(block: u32, thread: u32) {{"
-        if task.lanes_adjacent:
-            yield f"let lane = thread % {task.lanes}u;"
-            yield f"let element = block * {task.elements}u + thread / {task.lanes}u;"
-        else:
-            yield f"let lane = thread / {task.elements}u;"
-            yield f"let element = block * {task.elements}u + thread % {task.elements}u;"
-        # Threads without an element must still reach the barriers.
-        yield f"let i = min(element, {kernel.size - 1}u);"
-        together = 0
-        if task.lanes > 1:
-            together = 1 + max(n for n, part in enumerate(kernel.body) if isinstance(part, Fold))
-        yield from self._lines(task, kernel.body[:together])
-        yield f"if lane == 0u && element < {kernel.size}u {{"
-        yield from self._lines(task, kernel.body[together:])
-        for slot, name, dtype in kernel.puts:
-            yield f"{scalars.element(addresses[slot], 'i')} = {scalars.to_word(name, dtype)};"
-        yield "}}"
+    def _once_with_loops(self) -> Iterator[str]:
+        yield "var section = agreed(thread, outputs[RESUME_AT]);"
+        yield f"for (var passes = 0u; passes < {self.passes}u; passes++) {{"
+        yield from self._sections_in_turn()
+        yield "break; }}"
+        yield "if thread == 0u { outputs[RESUME_AT] = section; }"
 
-    def _lines(self, task: Task, body: Sequence[Let | Fold]) -> Iterator[str]:
-        for part in body:
-            if isinstance(part, Fold):
-                yield from self._fold(task, part)
+    def _steps_with_loops(self) -> Iterator[str]:
+        """Each dispatch goes on from the last, until all of the batch's steps are taken."""
+        yield "var section = agreed(thread, outputs[RESUME_AT]);"
+        yield "var taken = agreed(thread, outputs[STEPS_TAKEN]);"
+        yield "begin_step(select(now, STATE_WORDS - now, taken % 2u == 1u), taken);"
+        yield f"for (var passes = 0u; passes < {self.passes}u && taken < steps; passes++) {{"
+        yield from self._sections_in_turn()
+        yield "taken++; begin_step(then, taken); }}"
+        yield "if thread == 0u {"
+        yield "outputs[RESUME_AT] = section; outputs[STEPS_TAKEN] = taken; memory[now] = taken; }"
+
+    def _sections_in_turn(self) -> Iterator[str]:
+        """It leaves the last section's braces open."""
+        for number, section in enumerate(self._sections):
+            yield f"if section == {number}u {{"
+            yield from self._in_turn(number)
+            if section.flag is None:
+                yield "section = 0u;"
             else:
-                yield f"let {part.name} = {scalars.expression(part, self._layout.addresses)};"
-
-    def _rounds(self, task: Task, fold: Fold) -> tuple[int, int]:
-        """The iterations of a fold's loop, and the terms that a thread takes in each."""
-        terms = fold.extent // task.lanes
-        copies = max(1, min(self._unroll, terms, _UNROLLED_INSTRUCTIONS // (len(fold.body) + 1)))
-        return terms // copies, copies
-
-    def _fold(self, task: Task, fold: Fold) -> Iterator[str]:
-        """Loops are unrolled here: wgpu's guard against endless ones stops drivers doing it."""
-        lanes, name = task.lanes, fold.name
-        body = " ".join(self._lines(task, fold.body))
-        body += f" {name} = {scalars.arithmetic(fold.op, fold.dtype, name, fold.term)};"
-
-        def term(counter: str) -> str:
-            return f"{{ let {fold.counter} = {counter}; {body} }}"
-
-        rounds, copies = self._rounds(task, fold)
-        looped = rounds * copies * lanes if rounds > 1 else 0
-        yield f"var {name} = {scalars.identity(fold.op, fold.dtype)};"
-        if looped:
-            yield f"for (var k = 0u; k < {looped}u; k += {copies * lanes}u) {{"
-            yield from (term(f"k + lane + {copy * lanes}u") for copy in range(copies))
-            yield "}"
-        for start in range(looped, fold.extent, lanes):
-            guard = f"if lane < {fold.extent - start}u " * (start + lanes > fold.extent)
-            yield guard + term(f"lane + {start}u")
-        yield from _combine_lanes(task, fold)
+                flag = f"agreed(thread, memory[{self._layout.addresses[section.flag].offset}u])"
+                yield f"section = select({section.onward}u, {section.body}u, {flag} != 0u); }}"
 
 
-def _combine_lanes(task: Task, fold: Fold) -> Iterator[str]:
-    """Every lane ends with the whole result, which a later fold may need."""
-    name, left = fold.name, task.lanes
-    gap = 1 if task.lanes_adjacent else task.elements
-    share = f"partial[thread] = {scalars.to_word(name, fold.dtype)};"
-
-    def gather(first: str, count: int, stride: int) -> Iterator[str]:
-        for n in range(count):
-            word = scalars.from_word(f"partial[{first} + {n * stride * gap}u]", fold.dtype)
-            yield f"{name} = {scalars.arithmetic(fold.op, fold.dtype, name, word) if n else word};"
-
-    if left == 1:
-        return
-    yield f"{share} workgroupBarrier();"
-    while left > _RADIX:
-        count = min(_RADIX, left // 4)
-        left //= count
-        yield f"if lane < {left}u {{"
-        yield from gather("thread", count, left)
-        yield f"{share} }} workgroupBarrier();"
-    yield from gather(f"thread - lane * {gap}u", left, 1)
-    yield "workgroupBarrier();"
+def _passes(stages: Stages) -> float:
+    """An upper limit on how often a launch goes through its sections."""
+    loops = [stage for stage in stages if isinstance(stage, Loop)]
+    return 1 + sum((loop.repeats or float("inf")) * _passes(loop.stages) for loop in loops)
