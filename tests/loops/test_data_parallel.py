@@ -288,6 +288,32 @@ def test_any_loss_gives_one_devices_weights(kind, second):
     assert_same_weights(model, alone, atol=1e-5)
 
 
+@pytest.mark.parametrize("across_rows", [False, True])
+def test_an_inner_loop_is_split_if_its_rows_are_separate(across_rows):
+    jax = pytest.importorskip("jax")
+    import surefoot.jax
+
+    def loss(w, xs):
+        def cell(h, x):
+            h = jax.numpy.tanh(h @ w + x)
+            return (h - h.mean(0) if across_rows else h), h
+
+        return jax.lax.scan(cell, jax.numpy.zeros_like(xs[:, 0]), xs.swapaxes(0, 1))[1].std()
+
+    def gradient(w, xs):
+        return jax.value_and_grad(loss)(w, xs)[::-1]
+
+    w, xs = RANDOM.random((3, 3), "f") / 3, RANDOM.random((7, 40, 3), "f")
+    trainer = surefoot.jax.DataParallel(gradient, update, [host("a"), loop_device("lavapipe")])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        found, ys = trainer.run(w, [xs])
+    assert ["loop cannot be split" in str(each.message) for each in caught] == [True] * across_rows
+    grad, y = jax.jit(gradient)(w, xs)
+    np.testing.assert_allclose(found, update(w, grad), atol=1e-5)
+    np.testing.assert_allclose(ys, [y], rtol=1e-5)
+
+
 @pytest.fixture(scope="module")
 def two_adapters(tmp_path_factory):
     """Two copies of lavapipe's driver file are two adapters, each in a worker of its own."""

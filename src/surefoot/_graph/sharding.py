@@ -7,7 +7,7 @@ work, and an operation without one takes whole operands.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from surefoot._protocols.ir import ELEMENTWISE, REDUCTIONS, SOURCES, Graph, Node, Shape
@@ -35,6 +35,12 @@ class Sharding(NamedTuple):
 
     operands: Sequence[Layout]
     result: Layout
+    body: Sequence["Sharding"] = ()
+    """Of a loop that each device runs on its own rows."""
+
+    def is_exchanged_for(self, needed: Layout) -> bool:
+        """A whole array can be laid out in any way without an exchange."""
+        return self.result not in (None, needed)
 
 
 class _Operation(NamedTuple):
@@ -50,22 +56,55 @@ _SUM = Partial("add")
 _LINEAR = ("reshape", "transpose", "add")
 
 
-def shardings(graph: Graph, batch: Sequence[int], rows: int) -> list[Sharding]:
-    """For each node. `batch` lists the inputs whose first axis has the batch's rows."""
+def shardings(
+    graph: Graph, sources: Mapping[int, Layout], rows: int, in_loop: bool = False
+) -> list[Sharding]:
+    """For each node, given how the state and the inputs lie."""
     found: list[Sharding] = []
     for node_id, node in enumerate(graph.nodes):
         layouts = [found[operand].result for operand in node.operands]
         splits = [layout if isinstance(layout, Split) else None for layout in layouts]
         shapes = [graph.nodes[operand].shape for operand in node.operands]
+        # A loop adds its partial sums to a total that starts out whole.
+        summands = {_SUM, None} if in_loop and node.op == "add" else {_SUM}
         sharding = None
         if node.op in SOURCES:
-            sharding = Sharding((), Split(0) if node_id in batch and node.size else None)
-        elif node.op in _LINEAR and all(layout == _SUM for layout in layouts):
-            sharding = Sharding(layouts, _SUM)
+            sharding = Sharding((), sources.get(node_id))
+        elif node.op in _LINEAR and _SUM in layouts and summands.issuperset(layouts):
+            sharding = Sharding([_SUM] * len(layouts), _SUM)
         elif any(splits) and node.op in RULES:
             sharding = RULES[node.op](_Operation(node, shapes, splits, rows))
+        elif any(splits) and node.op == "loop":
+            sharding = _loop(node.parameters[0], splits, rows)
+        elif node.op == "result" and (loop := found[node.operands[0]]).body:
+            body = graph.nodes[node.operands[0]].parameters[0]
+            sharding = Sharding([None], _loop_results(body, loop)[node.parameters[0]])
         found.append(sharding or Sharding([None] * len(layouts), None))
     return found
+
+
+def _loop(body: Graph, splits: Sequence[Split | None], rows: int) -> Sharding | None:
+    """Each device runs the loop on its own rows, if the body then needs no exchange."""
+    state: list[Layout] = list(splits)
+    while True:
+        inner = shardings(body, dict(zip(body.state, state, strict=True)), rows, in_loop=True)
+        after = [old or inner[n].result for old, n in zip(state, body.next_state, strict=True)]
+        if after == state:
+            break
+        state = after
+    uses = list(zip(body.next_state, state, strict=True))
+    for node, sharding in zip(body.nodes, inner, strict=True):
+        uses += zip(node.operands, sharding.operands, strict=True)
+    other_than_sums = any(isinstance(each, Partial) and each != _SUM for each in state)
+    if state[0] or other_than_sums or any(inner[n].is_exchanged_for(need) for n, need in uses):
+        return None
+    return Sharding(state, None, inner)
+
+
+def _loop_results(body: Graph, loop: Sharding) -> list[Layout]:
+    outputs = [loop.body[node_id].result for node_id in body.outputs]
+    stacked = [Split(y.axis + 1, y.inner) if isinstance(y, Split) else y for y in outputs]
+    return [*loop.operands, *stacked]
 
 
 def _first(splits: Sequence[Split | None]) -> Split:
@@ -112,6 +151,11 @@ def _slice(o: _Operation) -> Sharding | None:
 def _flip(o: _Operation) -> Sharding | None:
     split = _first(o.splits)
     return None if split.axis in o.node.parameters else Sharding([split], split)
+
+
+def _windows(o: _Operation) -> Sharding | None:
+    split = _first(o.splits)
+    return None if split.axis == o.node.parameters[0] else Sharding([split], split)
 
 
 def _concat(o: _Operation) -> Sharding | None:
@@ -164,7 +208,9 @@ RULES: dict[str, Callable[[_Operation], Sharding | None]] = {
     "transpose": _transpose,
     "slice": _slice,
     "flip": _flip,
+    "windows": _windows,
     "concat": _concat,
+    "argsort": _by_letters("gn->gn", "n"),
     "matmul": _by_letters("gmk,gkn->gmn"),
     "take": _by_letters("gnr,gj->gjr", "n"),
     "scatter_add": _scatter_add,

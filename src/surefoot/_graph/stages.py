@@ -6,15 +6,16 @@ order of the backward pass, so that one bucket travels while the devices compute
 
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from surefoot._graph.builder import Builder, Value
+from surefoot._graph.local_graph import LocalGraph
 from surefoot._graph.numpy_library import NUMPY
-from surefoot._graph.sharding import RULES, Layout, Partial, Sharding, Split, shardings
-from surefoot._protocols.ir import VIEWS, Graph, Node, Shape
+from surefoot._graph.sharding import RULES, Split, shardings
+from surefoot._protocols.ir import VIEWS, Graph, Node
 from surefoot._util.arrays import HostArray
 
 # Each bucket costs a submission and a call to the worker. torch's first bucket is as large.
@@ -48,15 +49,17 @@ class Partition:
 
     def __init__(self, graph: Graph, batch_inputs: int, rows: int) -> None:
         self.graph, self._rows = graph, rows
-        self._shardings = shardings(graph, graph.inputs[: batch_inputs * (rows > 1)], rows)
+        batch = [n for n in graph.inputs[:batch_inputs] if rows > 1 and graph.nodes[n].size]
+        self._shardings = shardings(graph, dict.fromkeys(batch, Split(0)), rows)
         self._rounds = self._schedule()
 
-    def operations_without_rule(self) -> set[str]:
-        """Those that depend on the batch, and that every device nonetheless computes in full."""
+    def unsplit_operations(self) -> set[str]:
+        """Those that every device computes for the whole batch, as there is no rule for them."""
         return {
             node.op
-            for node in self.graph.nodes
+            for node, sharding in zip(self.graph.nodes, self._shardings, strict=True)
             if node.op not in RULES
+            and not sharding.body
             and any(isinstance(self._shardings[o].result, Split) for o in node.operands)
         }
 
@@ -81,8 +84,13 @@ class Partition:
 
     def for_share(self, share: range) -> DeviceStep:
         """The step of the device that has these rows."""
-        local, received = self._local_graph(share)
+        rewritten = LocalGraph(self.graph, self._shardings, self._rows, share)
+        local = rewritten.finish([*itertools.chain(*self._rounds)])
         outputs, held = iter(local.outputs), {*local.state, *local.inputs}
+        loop_results = defaultdict(list)
+        for node_id, node in enumerate(local.nodes):
+            if node.op == "result":
+                loop_results[node.operands[0]].append(node_id)
         plans = []
         for sent in self._rounds:
             sends = {node_id: next(outputs) for node_id in sent}
@@ -90,6 +98,8 @@ class Partition:
             if sent is self._rounds[-1]:
                 results |= {local.next_state[i] for i in local.changing}
             members, reads = ancestors(local, results, held)
+            # Only a loop's results can be kept.
+            members |= {n for loop in members for n in loop_results[loop]}
             # A view is cheaper to make again than to keep.
             held |= {m for m in members if local.nodes[m].op not in (*VIEWS, "constant")}
             plans.append((members, reads, results, sends))
@@ -99,11 +109,8 @@ class Partition:
             writes = sorted(members & later | results)
             stages.append(Stage(subgraph(local, reads, writes), reads, writes, sends))
         count = len(self.graph.inputs)
-        receives = dict(zip(received, local.inputs[count:], strict=True))
+        receives = dict(zip(rewritten.received, local.inputs[count:], strict=True))
         return DeviceStep(stages, local.state, local.inputs[:count], local.next_state, receives)
-
-    def _is_exchanged(self, node_id: int, needed: Layout) -> bool:
-        return self._shardings[node_id].result not in (None, needed)
 
     def _schedule(self) -> list[list[int]]:
         """The nodes that each stage sends. Each goes as late as its first use allows."""
@@ -111,7 +118,7 @@ class Partition:
         # Counted backwards: 0 is the last stage, whose exchange only the host receives.
         computed = dict.fromkeys((*graph.next_state, *graph.outputs), 0)
         sent = dict.fromkeys(graph.outputs, 0)
-        sent |= {node_id: 1 for node_id in graph.next_state if self._is_exchanged(node_id, None)}
+        sent |= {n: 1 for n in graph.next_state if self._shardings[n].is_exchanged_for(None)}
         for node_id in reversed(range(len(graph.nodes))):
             if node_id not in computed:
                 continue
@@ -119,7 +126,7 @@ class Partition:
             needs = self._shardings[node_id].operands
             for operand, needed in zip(graph.nodes[node_id].operands, needs, strict=True):
                 computed[operand] = max(computed.get(operand, 0), stage)
-                if self._is_exchanged(operand, needed):
+                if self._shardings[operand].is_exchanged_for(needed):
                     sent[operand] = max(sent.get(operand, 0), stage + 1)
         rounds = []
         for stage in range(max(sent.values(), default=0), 0, -1):
@@ -138,61 +145,6 @@ class Partition:
             buckets[-1].append(node_id)
             filled += size
         return buckets
-
-    def _local_graph(self, share: range) -> tuple[Graph, list[int]]:
-        """It has one more input for each node that it receives, and outputs those that it sends."""
-        graph, builder = self.graph, Builder()
-        values: list[Value] = []
-        received: dict[int, Value] = {}
-
-        def as_needed(node_id: int, needed: Layout) -> Value:
-            value, layout = values[node_id], self._shardings[node_id].result
-            if layout == needed:
-                return value
-            if layout is not None:
-                if node_id not in received:
-                    received[node_id] = builder.source("input", graph.nodes[node_id].spec)
-                value = received[node_id]
-            if isinstance(needed, Partial) and share.start:
-                return builder.full(value.shape, 0, value.dtype)
-            return self._rows_of(value, needed, share) if isinstance(needed, Split) else value
-
-        for node_id, (node, sharding) in enumerate(zip(graph.nodes, self._shardings, strict=True)):
-            local = self._local_node(node, sharding, len(share))
-            if node.op == "constant":
-                values.append(builder.constant(graph.constants[node_id]))
-            elif node.op in ("state", "input"):
-                values.append(builder.source(node.op, local.spec))
-            else:
-                operands = list(map(as_needed, node.operands, sharding.operands))
-                values.append(builder.add(node.op, operands, *local[2:]))
-        next_state = [as_needed(node_id, None) for node_id in graph.next_state]
-        state, inputs, sent = (
-            [values[node_id] for node_id in part]
-            for part in (graph.state, graph.inputs, itertools.chain(*self._rounds))
-        )
-        return builder.finish(state, [*inputs, *received.values()], next_state, sent), [*received]
-
-    def _local_node(self, node: Node, sharding: Sharding, rows: int) -> Node:
-        if not isinstance(sharding.result, Split):
-            return node
-        axis, parameters = sharding.result.axis, node.parameters
-        if node.op == "slice":
-            start = parameters[axis][0] // self._rows * rows
-            parameters = (*parameters[:axis], (start, 1), *parameters[axis + 1 :])
-        shape = _with_axis(node.shape, axis, node.shape[axis] // self._rows * rows)
-        return node._replace(shape=shape, parameters=parameters)
-
-    def _rows_of(self, whole: Value, split: Split, share: range) -> Value:
-        axis, inner = split
-        outer = whole.shape[axis] // (self._rows * inner)
-        rows = whole.reshape(_with_axis(whole.shape, axis, outer, self._rows, inner))
-        shape = _with_axis(whole.shape, axis, outer * len(share) * inner)
-        return rows.slice(axis + 1, share).reshape(shape)
-
-
-def _with_axis(shape: Shape, axis: int, *lengths: int) -> Shape:
-    return (*shape[:axis], *lengths, *shape[axis + 1 :])
 
 
 def ancestors(

@@ -18,7 +18,8 @@ def after_float64(graph: Graph) -> set[int]:
     """The nodes of that type, and all that are computed from them."""
     found: set[int] = set()
     for node_id, node in enumerate(graph.nodes):
-        if node.dtype == "float64" or not found.isdisjoint(node.operands):
+        within = node.parameters[0].all_nodes() if node.op == "loop" else [node]
+        if any(each.dtype == "float64" for each in within) or not found.isdisjoint(node.operands):
             found.add(node_id)
     return found
 

@@ -219,7 +219,7 @@ class SharedStep:
     def _partitioned(self, rows: int) -> Partition:
         if rows not in self._partitions:
             self._partitions[rows] = Partition(self._graph, self._batch_inputs, rows)
-            if whole := self._partitions[rows].operations_without_rule():
+            if whole := self._partitions[rows].unsplit_operations():
                 warn(
                     f"the step's {' and '.join(sorted(whole))} cannot be split by rows, so every "
                     "device computes that part for the whole batch"

@@ -49,17 +49,22 @@ class _Checker(ProductRewriter):
         c = lax.optimization_barrier(dot(a, b))
         rounding = _rounding(dot, platform, a, b, c)
         assert rounding is not None
+        verified = functools.partial(self._verified, dot, platform, rounding)
+        sharding = getattr(c.aval, "sharding", None)
+        if getattr(getattr(sharding, "mesh", None), "explicit_axes", None):
+            # Under explicit sharding, each of the check's own products would have to name one.
+            return jax.sharding.auto_axes(verified, out_sharding=sharding)(a, b, c)
+        return verified(a, b, c)
 
-        def stacks(a: Any, b: Any, c: Any) -> tuple[Any, Any, Any]:
-            x, y = dot.stacks(a, b)
-            return x, y, c.reshape(*x.shape[:2], y.shape[2])
-
+    def _verified(self, dot: Dot, platform: str, rounding: Rounding, a: Any, b: Any, c: Any) -> Any:
         def repaired(c: Any) -> Any:
+            # Its stacks are made here, so that a right product does not pay for copies.
+            x, y = dot.stacks(a, b)
             repair = functools.partial(self._repair, platform, rounding)
-            x, y, z = stacks(a, b, c)
-            return _like(c, jax.pure_callback(repair, _shape_of(z), x, y, z))
+            return _like(c, jax.pure_callback(repair, _shape_of(z), x, y, c.reshape(z.shape)))
 
-        x, y, z = stacks(a, b, c)
+        x, y = dot.stacks(a, b)
+        z = c.reshape(*x.shape[:2], y.shape[2])
         library = Library(jnp, _sampler(summed_in(a.dtype.name)))
         passes = framework.passes(x, y, z, rounding, _project, library=library)
         return lax.cond(passes, lambda c: c, repaired, c)
@@ -91,16 +96,12 @@ def _rounding(dot: Dot, platform: str, a: Any, b: Any, c: Any) -> Rounding | Non
         return framework.rounding_of(stored, _ALGORITHM_TYPES[operands], _ALGORITHM_TYPES[summed])
     if isinstance(precision, lax.DotAlgorithm):
         return None
-    if a.dtype != c.dtype or b.dtype != c.dtype:  # which XLA converts in either direction
-        coarsest = max((x.dtype.name for x in (a, b, c)), key=FORMATS.__getitem__)
-        summed = summed_in(coarsest)
-        if coarsest != summed:
-            return framework.rounding_of(stored, coarsest, summed)
-    else:
-        summed = summed_in(stored)
-    exact = platform == "cpu" or stored != "float32" or precision == (lax.Precision.HIGHEST,) * 2
-    lowest = "tf32" if platform in ("cuda", "rocm") else "bfloat16"
-    return framework.rounding_of(stored, None if exact else lowest, summed)
+    types = {x.dtype.name for x in (a, b, c)}
+    coarsest = max(types, key=FORMATS.__getitem__)
+    narrowed = coarsest if len(types) > 1 else None
+    if coarsest == "float32" and platform != "cpu" and precision != (lax.Precision.HIGHEST,) * 2:
+        narrowed = "tf32" if platform in ("cuda", "rocm") else "bfloat16"
+    return framework.rounding_of(stored, narrowed, summed_in(coarsest))
 
 
 def _project(x: Any, vectors: Any) -> Any:

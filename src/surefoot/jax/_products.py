@@ -71,10 +71,10 @@ class ProductRewriter(ABC):
 
     def _rewrite(self, value: Any) -> Any:
         """A jaxpr or an equation's parameter. The same object, if it has nothing to replace."""
-        if type(value) in (tuple, list):
+        if type(value) in (tuple, list) or hasattr(value, "_make"):
             parts = list(map(self._rewrite, value))
             same = all(new is old for new, old in zip(parts, value, strict=True))
-            return value if same else type(value)(parts)
+            return value if same else getattr(value, "_make", type(value))(parts)
         if not isinstance(value, core.Jaxpr | core.ClosedJaxpr):
             return value
         if value not in self._rewritten:
