@@ -111,7 +111,7 @@ def test_an_operation_and_its_gradient(name):
             jax.grad(lambda x: jnp.sin(operation(x, state[1])).sum())(state[0]),
         )
 
-    agrees_with_scan(step, (normal(5, 6), where), 1, None, loop_device("cpu"))
+    agrees_with_scan(step, (normal(5, 6), where), 1, None, loop_device("reference"))
 
 
 def test_every_unsupported_primitive_is_named():
@@ -119,11 +119,6 @@ def test_every_unsupported_primitive_is_named():
         return lax.while_loop(lambda v: v[0] < 1, lax.bessel_i0e, lax.digamma(x))
 
     with pytest.raises(sf.SurefootError) as caught:
-        sj.loop(step, jnp.zeros(4), 3, "cpu")
+        sj.loop(step, jnp.zeros(4), 3, "reference")
     for name in ("digamma", "bessel_i0e"):
         assert name in str(caught.value)
-
-
-def test_a_random_key_in_the_state_is_explained():
-    with pytest.raises(sf.SurefootError, match="random key; pass the noise as inputs"):
-        sj.loop(lambda key: jax.random.split(key)[0], jax.random.key(0), 3, "cpu")

@@ -12,6 +12,7 @@ from surefoot._devices import registry, selection
 from surefoot._errors import DeviceFaultError
 from surefoot._graph.resident import ResidentStep
 from surefoot._loop import loop as loop_module
+from surefoot._loop import run as run_module
 
 ONES = np.ones(3, "f")
 
@@ -93,8 +94,8 @@ def test_a_miscompiled_kernel_is_an_error(miscompiled):
 
 
 def test_auto_leaves_a_device_that_computes_wrongly(miscompiled, monkeypatch):
-    monkeypatch.setattr(selection, "worth_a_gpu", lambda work: True)
-    monkeypatch.setattr(registry, "open_best", lambda unless: None if unless else miscompiled)
+    monkeypatch.setattr(selection, "worth_a_gpu", lambda *_: True)
+    monkeypatch.setattr(registry, "open_best", lambda unless, **_: None if unless else miscompiled)
     loop = sf.Loop(count)
     with pytest.warns(RuntimeWarning, match="computes the step wrongly.*going on with cpu"):
         assert loop.run(ONES, 100)[0][0] == 101
@@ -127,7 +128,7 @@ def test_a_delay_on_every_submission_costs_under_a_tenth(solo_work, monkeypatch)
 
     monkeypatch.setattr(runtime, "submit", delayed)
     monkeypatch.setattr(runner.WgslRunner, "submissions", working)
-    for module in (runner, loop_module):
+    for module in (runner, loop_module, run_module):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     loop = sf.Loop(count, device)
     loop.run(ONES, 3)

@@ -4,6 +4,7 @@ import functools
 import pytest
 import torch
 from support.loop_devices import loop_device
+from support.training import close, training_step
 from torch import nn
 from torch.nn import functional
 
@@ -14,22 +15,6 @@ import surefoot.torch as st
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-def close(found, expected):
-    scale = float(expected.detach().abs().max())
-    torch.testing.assert_close(found, expected, rtol=0, atol=2e-5 * scale)
-
-
-def training_step(model, optimizer, loss):
-    def step(state, batch):
-        optimizer.zero_grad()
-        value = loss(model(batch[0]), batch[1])
-        value.backward()
-        optimizer.step()
-        return state, value
-
-    return step
 
 
 def trains_as_torch_does(model, optimizers, loss, batches, device):
@@ -95,7 +80,7 @@ def test_embeddings_norms_and_running_statistics():
         *(nn.GELU(), nn.LayerNorm(8), nn.Tanh(), nn.Linear(8, 2)),
     )
     batches = torch.randint(0, 9, (10, 16, 3)), torch.randn(10, 16, 2)
-    trains_as_torch_does(model, (sgd, sgd), functional.mse_loss, batches, loop_device("cpu"))
+    trains_as_torch_does(model, (sgd, sgd), functional.mse_loss, batches, loop_device("reference"))
 
 
 class Recurrent(nn.Module):
@@ -122,7 +107,9 @@ def clipping_sgd(parameters):
 def test_an_lstm_with_clipped_gradients():
     batches = torch.randint(0, 4, (10, 8, 3)), torch.randn(10, 8, 6)
     optimizers = clipping_sgd, clipping_sgd
-    trains_as_torch_does(Recurrent(), optimizers, functional.mse_loss, batches, loop_device("cpu"))
+    trains_as_torch_does(
+        Recurrent(), optimizers, functional.mse_loss, batches, loop_device("reference")
+    )
 
 
 @pytest.mark.parametrize(
@@ -135,7 +122,9 @@ def test_an_operation_and_its_gradient(operation):
         return x, (y, torch.autograd.grad(y.sin().sum(), x)[0])
 
     x = torch.randn(4, 5, requires_grad=True)
-    for found, expected in zip(st.Loop(step, "cpu").run(x, 1)[1], step(x, None)[1], strict=True):
+    for found, expected in zip(
+        st.Loop(step, "reference").run(x, 1)[1], step(x, None)[1], strict=True
+    ):
         close(found[0], expected)
 
 
@@ -149,7 +138,7 @@ def test_writing_in_place_and_indexing():
         return {"i": (i + 1) % 6, "x": torch.cat(x.roll(1, 0).split(3, 1)[::-1], 1).clamp(min=-1)}
 
     expected = {"x": torch.randn(4, 6), "i": torch.tensor([5, 2])}
-    found = st.loop(step, expected, 5, "cpu")
+    found = st.loop(step, expected, 5, "reference")
     for _ in range(5):
         expected = step(expected)
     torch.testing.assert_close(found, expected)
@@ -158,7 +147,7 @@ def test_writing_in_place_and_indexing():
 def test_changes_between_runs_are_seen():
     model = nn.Linear(3, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    loop = st.Loop(training_step(model, optimizer, functional.mse_loss), "cpu")
+    loop = st.Loop(training_step(model, optimizer, functional.mse_loss), "reference")
     batches = torch.randn(4, 5, 3), torch.ones(4, 5, 1)
     loop.run((), inputs=batches)
     optimizer.param_groups[0]["lr"] = 0.0
@@ -167,42 +156,30 @@ def test_changes_between_runs_are_seen():
     assert loop.run(None, inputs=batches)[1].tolist() == [1.0] * 4
 
 
-def test_every_unsupported_operator_is_named_and_the_model_is_untouched():
-    model = nn.Sequential(nn.Conv1d(1, 1, 1), nn.Dropout())
+@pytest.mark.parametrize(
+    ("loss", "names"),
+    [
+        (lambda y: y.lgamma().sum() + y.digamma().sum(), ["lgamma", "digamma"]),
+        (lambda y: y.sum() * y.sum().item(), [".item()"]),
+    ],
+)
+def test_what_is_unsupported_is_named_and_the_model_is_untouched(loss, names):
+    model = nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2))
     before = copy.deepcopy(model.state_dict())
-    step = training_step(
-        model, sgd(model.parameters()), lambda a, b: a.lgamma().sum() * b.sum().item()
-    )
+    step = training_step(model, sgd(model.parameters()), lambda y, _: loss(y))
     with pytest.raises(sf.SurefootError) as caught:
-        st.Loop(step, "cpu").run((), inputs=(torch.randn(2, 3, 1, 4), torch.ones(2, 3)))
-    for name in ("aten.lgamma", "aten.digamma", "bernoulli", ".item()"):
-        assert name in str(caught.value)
+        st.Loop(step, "reference").run((), inputs=(torch.randn(2, 3, 4), torch.ones(2, 3)))
+    assert all(name in str(caught.value) for name in names)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert all(parameter.grad is None for parameter in model.parameters())
-
-
-def test_stock_adam_points_to_ours():
-    model = nn.Linear(3, 1)
-    step = training_step(model, torch.optim.Adam(model.parameters()), functional.mse_loss)
-    with pytest.raises(sf.SurefootError, match=r"surefoot\.torch\.Adam"):
-        st.Loop(step, "cpu").run((), inputs=(torch.randn(2, 5, 3), torch.ones(2, 5, 1)))
-
-
-def test_fused_sgd_is_explained():
-    model = nn.Linear(3, 1)
-    optimizer = sgd(model.parameters())
-    optimizer.param_groups[0]["fused"] = True
-    step = training_step(model, optimizer, functional.mse_loss)
-    with pytest.raises(sf.SurefootError, match="fused=True"):
-        st.Loop(step, "cpu").run((), inputs=(torch.randn(2, 5, 3), torch.ones(2, 5, 1)))
 
 
 def test_a_state_that_requires_a_gradient_still_does():
     def step(w):
         return w - 0.25 * torch.autograd.grad((w**2).sum(), w)[0]
 
-    w = st.loop(step, torch.ones(2, requires_grad=True), 2, "cpu")
-    assert st.loop(step, w, 1, "cpu").tolist() == [0.125] * 2
+    w = st.loop(step, torch.ones(2, requires_grad=True), 2, "reference")
+    assert st.loop(step, w, 1, "reference").tolist() == [0.125] * 2
 
 
 @pytest.mark.parametrize("zeroes", [True, False])
@@ -217,10 +194,10 @@ def test_gradients_may_not_accumulate(zeroes):
         return state
 
     if zeroes:
-        st.loop(step, (), 3, "cpu")
+        st.loop(step, (), 3, "reference")
     else:
         with pytest.raises(sf.SurefootError, match="zero it before backward"):
-            st.loop(step, (), 3, "cpu")
+            st.loop(step, (), 3, "reference")
     assert w.tolist() == [0.125 if zeroes else 1.0] * 2
 
 
@@ -231,7 +208,7 @@ def test_the_states_gradients_may_not_accumulate():
         return w
 
     with pytest.raises(sf.SurefootError, match="zero it before backward"):
-        st.loop(step, torch.ones(2, requires_grad=True), 3, "cpu")
+        st.loop(step, torch.ones(2, requires_grad=True), 3, "reference")
 
 
 def test_an_optimisers_parameter_in_the_state_is_refused():
@@ -245,7 +222,7 @@ def test_an_optimisers_parameter_in_the_state_is_refused():
         return w
 
     with pytest.raises(sf.SurefootError, match="an optimiser's parameter in the state"):
-        st.loop(step, parameter, 3, "cpu")
+        st.loop(step, parameter, 3, "reference")
 
 
 @pytest.mark.parametrize("every", [1, 100])
@@ -262,17 +239,17 @@ def test_a_scheduler_may_step_only_between_runs(every):
 
     batches = torch.randn(2, 5, 3), torch.ones(2, 5, 1)
     with pytest.raises(sf.SurefootError, match="a scheduler's step"):
-        st.Loop(step, "cpu").run((), inputs=batches)
+        st.Loop(step, "reference").run((), inputs=batches)
     assert (scheduler.last_epoch, optimizer.param_groups[0]["lr"]) == (0, 0.1)
-    st.Loop(train, "cpu").run((), inputs=batches)
+    st.Loop(train, "reference").run((), inputs=batches)
 
 
 def test_a_step_that_fetches_its_own_batch_is_refused():
     batches = iter(torch.arange(9.0))
     with pytest.raises(sf.SurefootError, match="different each time"):
-        st.loop(lambda total: total + next(batches), torch.zeros(()), 3, "cpu")
+        st.loop(lambda total: total + next(batches), torch.zeros(()), 3, "reference")
 
 
 def test_a_step_may_fill_a_cache():
     ramp = functools.cache(lambda: torch.arange(3.0) * 2)
-    assert st.loop(lambda x: x + ramp(), torch.zeros(3), 2, "cpu").tolist() == [0, 4, 8]
+    assert st.loop(lambda x: x + ramp(), torch.zeros(3), 2, "reference").tolist() == [0, 4, 8]

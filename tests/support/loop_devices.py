@@ -12,7 +12,8 @@ from surefoot._devices.device import Device
 from surefoot._protocols.backend import DeviceInfo
 
 GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("card", "torch-gpu")]
-DEVICES = ["cpu", "lavapipe", *GPUS]
+# On "cpu" a JAX or torch step runs in its own framework. "reference" interprets its graph.
+DEVICES = ["reference", "lavapipe", *GPUS]
 
 
 class _Engine:
@@ -28,6 +29,8 @@ def with_engine(device, engine, name=None):
 def loop_device(name):
     if name == "cpu":
         return registry.open_cpu()
+    if name == "reference":
+        return registry.open_device(name)
     if name == "torch-gpu":
         gpu = next(gpu for gpu in sf.devices() if gpu.backend == "triton")
         return registry.open_device(gpu.name, host_data=False)

@@ -1,7 +1,9 @@
 """What differs between NumPy, JAX and torch: pytrees, arrays, and how a step is traced."""
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -11,11 +13,9 @@ from surefoot._errors import BadTypeError, BadValueError
 from surefoot._graph import tracer
 from surefoot._graph.builder import Builder, Value
 from surefoot._loop import pytree
-from surefoot._protocols.ir import DTYPES, Spec
+from surefoot._loop.stepper import Stepper
+from surefoot._protocols.ir import DTYPES, Graph, Spec
 from surefoot._util.arrays import HostArray
-
-OnLeaves = Callable[..., Sequence[Any]]
-"""A step as a function from leaves to leaves."""
 
 
 class Captured:
@@ -25,29 +25,29 @@ class Captured:
     """
 
     names: Sequence[str] = ()
-    before: Sequence[Value] = ()
-    after: Sequence[Value] = ()
+    draws = False
+    """Whether the step draws random numbers. Its last input is then a key, of two uint32."""
 
-    def read(self) -> list[HostArray]:
-        """Copies of their present values."""
+    def read(self, last: Sequence[HostArray] = ()) -> list[HostArray]:
+        """Copies of their present values, or the arrays of `last` where those are the same."""
         return []
 
     def write(self, arrays: Sequence[HostArray]) -> None:
         """Set those that the step changes."""
 
+    def only_changing(self) -> "Captured":
+        return self
+
+    def random_keys(self, steps: int, generator: Any = None) -> list[HostArray]:
+        """That last input, if there is one, by default from the framework's own generator."""
+        return []
+
+    def copy_of_generator(self) -> Any:
+        return None
+
     def is_stale(self) -> bool:
-        """Whether something that the trace took as fixed has changed since."""
+        """Whether something about them that the trace took as fixed has changed since."""
         return False
-
-
-class Argument(NamedTuple):
-    """One leaf of what a step is traced with."""
-
-    value: Value
-    example: Any
-    """A host array, or a Python number."""
-    tracked: bool
-    """Whether it is a tensor that requires a gradient."""
 
 
 class Frontend:
@@ -70,13 +70,13 @@ class Frontend:
         """It takes ownership of the array."""
         return array
 
-    def trace(
-        self, function: OnLeaves, builder: Builder, arguments: Sequence[Argument]
-    ) -> tuple[list[Value], Captured]:
-        """Record the function in the builder, and return its results."""
-        values = [argument.value for argument in arguments]
-        weak = [type(argument.example) in (int, float) for argument in arguments]
-        return tracer.trace(function, builder, values, weak), Captured()
+    def held_by(self, structure: Any) -> list[Any]:
+        """The objects that pass through a pytree as they are."""
+        return []
+
+    def record(self, step: "FlatStep", previous: Any) -> "Recording":
+        """Call the step once. `previous` is the recording of the call just before, or None."""
+        return _NumpyRecording(step)
 
 
 @dataclass(frozen=True)
@@ -102,8 +102,6 @@ class Flat:
                     raise BadTypeError(f"{label}{path} must be an array or a number, not {leaf!r}")
                 leaf = np.asarray(leaf)
             dtype = str(getattr(leaf, "dtype", "bool")).removeprefix("torch.")
-            if dtype.startswith("key<"):
-                raise BadTypeError(f"{label}{path} is a random key; pass the noise as inputs")
             if dtype not in DTYPES:
                 raise BadTypeError(
                     f"{label}{path} has the dtype {dtype}; cast it to one of {', '.join(DTYPES)}"
@@ -125,11 +123,6 @@ class Flat:
     @property
     def examples(self) -> list[Any]:
         return [a.item() if n else a for a, n in zip(self.arrays, self.numbers, strict=True)]
-
-    def arguments(self, builder: Builder, source: str) -> list[Argument]:
-        """Each array as a new "state" or "input" of a graph."""
-        values = [builder.source(source, spec) for spec in self.specs]
-        return list(map(Argument, values, self.examples, self.tracked))
 
     def with_arrays(self, arrays: Sequence[HostArray]) -> "Flat":
         return replace(self, arrays=list(arrays))
@@ -159,6 +152,101 @@ class Flat:
                     f"{len(self.arrays[0]):,}"
                 )
         return len(self.arrays[0]) if self.arrays else None
+
+
+class FlatStep:
+    """A step as a function from leaves to leaves, with the arguments that it is traced for."""
+
+    def __init__(
+        self, frontend: Frontend, function: Callable[[Any, Any], Any], state: Flat, x: Flat
+    ) -> None:
+        self.frontend, self.function, self.state, self.x = frontend, function, state, x
+        self.output_names: list[str] = []
+        self.output_structure: Any = None
+
+    def __call__(self, *leaves: Any) -> list[Any]:
+        frontend, state, count = self.frontend, self.state, len(self.state.arrays)
+        result = self.function(
+            frontend.unflatten(state.structure, leaves[:count]),
+            frontend.unflatten(self.x.structure, leaves[count:]),
+        )
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise BadTypeError("the step must return a pair: (state, output), or (state, None)")
+        (after, structure), (outputs, self.output_structure) = map(frontend.flatten, result)
+        if structure != state.structure:
+            raise BadTypeError(
+                f"the step was given the state {state.structure}, but returns {structure}"
+            )
+        self.output_names = [f"output{path}" for path, _ in outputs]
+        return [leaf for _, leaf in (*after, *outputs)]
+
+
+class Lowered(NamedTuple):
+    """What a recording adds to the graph, besides the step's arguments."""
+
+    results: Sequence[Value]
+    captured_before: Sequence[Value] = ()
+    captured_after: Sequence[Value] = ()
+    keys: Sequence[Value] = ()
+
+
+class Recording(ABC):
+    """One call of a step, in its framework's terms. It becomes a graph only when that is needed."""
+
+    captured = Captured()
+    results: list[Spec]
+    """Of the next state, followed by the outputs."""
+    used: Sequence[tuple[str, Any]] = ()
+    """Objects that the call was seen to use, with their names."""
+    runs_natively = False
+
+    def __init__(self, step: FlatStep) -> None:
+        self.step = step
+
+    @abstractmethod
+    def _lower(self, builder: Builder, arguments: list[Value]) -> Lowered: ...
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        return self._build()
+
+    def _build(self) -> Graph:
+        builder, state = Builder(), self.step.state
+        before = [builder.source("state", spec) for spec in state.specs]
+        inputs = [builder.source("input", spec) for spec in self.step.x.specs]
+        results, captured, changed, keys = self._lower(builder, before + inputs)
+        builder.refuse_unsupported()
+        after = [new.cast(old.dtype) for old, new in zip(before, results, strict=False)]
+        return builder.finish(
+            [*before, *captured], [*inputs, *keys], [*after, *changed], results[len(before) :]
+        )
+
+    @functools.cached_property
+    def digest(self) -> Hashable:
+        """Recordings with equal digests have the same graph. A constant's node holds its hash."""
+        return self.graph.nodes, self.graph.next_state, self.graph.outputs
+
+    def repeats(self, other: Any) -> bool:
+        """Whether another call did the same, and to the same captured arrays."""
+        return bool(self.digest == other.digest)
+
+    def native(self) -> Stepper:
+        """The step on the CPU in its own framework, with `captured.only_changing()`."""
+        raise NotImplementedError
+
+
+class _NumpyRecording(Recording):
+    """Its tracers build the graph as the step runs."""
+
+    def __init__(self, step: FlatStep) -> None:
+        super().__init__(step)
+        self.graph = self._build()
+
+    def _lower(self, builder: Builder, arguments: list[Value]) -> Lowered:
+        weak = [type(x) in (int, float) for x in self.step.state.examples + self.step.x.examples]
+        results = tracer.trace(self.step, builder, arguments, weak)
+        self.results = [value.node.spec for value in results]
+        return Lowered(results)
 
 
 def starting_state(frontend: Frontend, given: Any, last: Flat | None) -> Flat:

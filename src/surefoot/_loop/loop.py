@@ -1,36 +1,37 @@
 """`Loop` and `loop`."""
 
+import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
-
+from surefoot._devices import registry
 from surefoot._devices.device_set import Attempt, DeviceSet
-from surefoot._devices.selection import CORE_RATE, Wanted, parse, select
-from surefoot._errors import BadValueError, ResultTooLargeError
+from surefoot._devices.selection import CORE_RATE, Automatic, Wanted, parse, select
+from surefoot._errors import BadValueError
+from surefoot._graph.builder import UnsupportedError
 from surefoot._graph.interpreter import host_seconds
+from surefoot._loop.feeds import Feed, feed_of
 from surefoot._loop.frontend import Flat, Frontend, starting_state
-from surefoot._loop.non_finite import non_finite_error, turned_non_finite
+from surefoot._loop.non_finite import non_finite_error
 from surefoot._loop.placed import PlacedProgram
-from surefoot._loop.program import Program, check_callable, trace
+from surefoot._loop.program import Trace, check_callable
+from surefoot._loop.run import Run
+from surefoot._loop.stepper import Stepper
 from surefoot._util.arrays import HostArray
+from surefoot._util.eager import eager_methods
 from surefoot._util.failures import warn
 from surefoot._util.locks import Lock
 from surefoot._util.progress import advance, progress_bar
 from surefoot._util.settings import threads
-from surefoot._util.timing import SUBMISSION_SECONDS
-from surefoot._util.validation import as_integer
 
-# The state comes back after each batch of steps. That moves the progress bar, shows a NaN, and is
-# what a lost device or an interrupt falls back to.
-_BATCH_SECONDS = 0.5
-_BATCH_BYTES = 32 << 20
-_BATCH_STEPS = 1 << 30
-# A large state comes back less often, at a download rate of 1.6 GB/s (wgpu, H200).
-_SECONDS_PER_STATE_BYTE = 20 / 1.6e9
-_KEPT_PROGRAMS = 4
+_KEPT_TRACES = 8
+# What a GPU costs besides its start: compiling and checking a step, and the least that one step
+# takes on it (`surefoot bench loop`, Vulkan on an H100).
+_COMPILE_SECONDS, _LEAST_GPU_STEP_SECONDS = 3.0, 7e-6
+# A stepper's first batches are too short to show its speed.
+_BATCHES_TO_TIME = 3
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,29 @@ class LoopReport:
     seconds: float
 
 
+@dataclass(eq=False)
+class _Entry:
+    """A trace, and what has run it."""
+
+    trace: Trace
+    native: Stepper | None = None
+    placed: PlacedProgram | None = None
+    stays_on_cpu: str = ""
+    """Why "auto" does not use a GPU for it."""
+
+    @functools.cached_property
+    def step_seconds(self) -> float:
+        """An estimate for the CPU. A framework's steps are timed instead."""
+        recording = self.trace.recording
+        return 0 if recording.runs_natively else host_seconds(recording.graph)
+
+
+@eager_methods
 class Loop:
     """Runs `step(state, x) -> (state, y)` many times on one device, as `jax.lax.scan` does.
 
     The state, x and y are pytrees of arrays: tuples, lists, dicts or dataclasses, or None. The step
-    is traced for each new set of shapes. Arrays that it refers to are copied at that time.
+    is traced for each new set of shapes, and again when something that it refers to has changed.
 
     check_finite: whether a state that gains a NaN or an infinity is an error.
     progress: whether a run that takes long shows a bar on standard error.
@@ -75,10 +94,14 @@ class Loop:
         self._step, self._wanted = step, device
         self._check_finite, self._progress = check_finite, progress
         self._lock = Lock()
-        self._programs: dict[Program, PlacedProgram | None] = {}
-        """The latest ones, each with its copy on the device that last ran it."""
+        self._entries: list[_Entry] = []
+        self._placed: dict[Hashable, PlacedProgram] = {}
+        """By digest, as a new trace often has the graph of an old one. The latest come first."""
         self._devices: DeviceSet | None = None
         self._host_seconds = 0.0
+        """What the steps so far took on the CPU, or would have."""
+        self._where: tuple[str, str, str] | None = None
+        """The device of the latest batch, the reason for it, and the method."""
         self._state: Flat | None = None
         self._captured: list[HostArray] = []
         self.report: LoopReport | None = None
@@ -90,149 +113,131 @@ class Loop:
         state: None goes on from where the last run ended, without sending the state again.
         steps: by default, as many as there are inputs.
         inputs: a pytree of arrays with a leading axis of `steps`. Step i is given row i of each.
+            Or any other iterable, such as a `DataLoader`, with an item for each step.
         """
         with self._lock:
-            started, frontend = time.perf_counter(), self._frontend
-            given = starting_state(frontend, state, self._state)
-            xs = Flat.of(frontend, inputs, "inputs")
-            steps = _step_count(steps, xs)
-            program = self._traced(given, _first_row(xs, steps))
-            devices = self._devices = self._devices or select(self._wanted)
-            self._host_seconds += steps * host_seconds(program.graph)
-            run = _Run(program, given.arrays + self._read_captured(program), steps, xs.arrays)
-            try:
-                self._finish(run, program, devices)
-            finally:
-                count = len(given.arrays)
-                self._state = given.with_arrays(run.state[:count])
-                self._captured = run.state[count:]
-                program.captured.write(self._captured)
-                if (placed := self._programs[program]) is not None:
-                    where = placed.device.name, devices.why(), placed.method
-                    self.report = LoopReport(*where, run.done, time.perf_counter() - started)
-            final = self._state.to_pytree(frontend)
+            run = self._run(state, feed_of(self._frontend, inputs, steps))
+            final = run.state.to_pytree(self._frontend)
+            outputs = run.outputs and run.outputs.to_pytree(run.done)
             if run.non_finite:
-                names = [program.state_names[i] for i in run.non_finite]
-                outputs = program.output_pytree([y[: run.done] for y in run.outputs])
-                raise non_finite_error(names, run.bad_steps, final, outputs)
-            return final, program.output_pytree(run.outputs)
+                raise non_finite_error(run.non_finite, run.bad_steps, final, outputs)
+            return final, outputs
 
-    def _traced(self, state: Flat, x: Flat) -> Program:
-        program = next((each for each in self._programs if each.suits(state, x)), None)
-        if program is None:
-            program = trace(self._frontend, self._step, state, x)
-            self._programs = dict([(program, None), *self._programs.items()][:_KEPT_PROGRAMS])
-        return program
-
-    def _read_captured(self, program: Program) -> list[HostArray]:
-        """The same objects as after the last run if nothing has changed, so that none is sent."""
-        now, last = program.captured.read(), self._captured
-        same = len(now) == len(last) and all(
-            a.dtype == b.dtype and np.array_equal(a, b) for a, b in zip(now, last, strict=True)
-        )
-        return last if same else now
-
-    def _finish(self, run: "_Run", program: Program, devices: DeviceSet) -> None:
-        """A run of no steps still goes to its device, which may refuse the program."""
-        work = self._host_seconds * CORE_RATE * threads()
-        with progress_bar(None, " steps", self._progress):
-            devices.begin(work)
-            while True:
-                with Attempt(devices) as device:
-                    placed = self._programs[program]
-                    if placed is None or placed.device != device:
-                        placed = self._programs[program] = PlacedProgram(program, device)
-                    if run.done < run.steps:
-                        run.take_batch(placed, self._check_finite)
-                    if run.done == run.steps or run.non_finite:
-                        return
-                    advance(run.done, run.steps)
-                    devices.begin(work)
-
-
-class _Run:
-    """One call's progress. `state` is always the finite state after `done` steps."""
-
-    def __init__(
-        self, program: Program, state: list[HostArray], steps: int, inputs: Sequence[HostArray]
-    ) -> None:
-        self.state, self.steps, self.done = state, steps, 0
-        self.non_finite: list[int] = []
-        """The arrays of the state that turned non-finite, in one of the steps `bad_steps`."""
-        self.bad_steps = range(0)
-        self._inputs = inputs
-        graph = program.graph
-        self._changing = graph.changing
-        try:
-            self.outputs = [
-                np.empty((steps, *s.shape), s.dtype) for s in graph.specs(graph.outputs)
-            ]
-        except (MemoryError, ValueError):
-            raise ResultTooLargeError(
-                f"the outputs of {steps:,} steps do not fit in memory"
-            ) from None
-        words = sum(graph.nodes[place].size for place in graph.inputs + graph.outputs)
-        self._most = max(1, _BATCH_BYTES // (4 * words)) if words else _BATCH_STEPS
-        state_bytes = sum(state[i].nbytes for i in self._changing)
-        self._seconds = max(_BATCH_SECONDS, state_bytes * _SECONDS_PER_STATE_BYTE)
-
-    def take_batch(self, placed: PlacedProgram, check_finite: bool) -> None:
-        self._placed = placed
-        # Until a batch has been long enough to time, the next is a single submission.
-        seconds = self._seconds if placed.timed else SUBMISSION_SECONDS
-        count = min(placed.sizer.steps_in(seconds), self._most, self.steps - self.done)
-        count = 1 if placed.unchecked else count
+    def _run(self, state: Any, feed: Feed) -> Run:
         started = time.perf_counter()
-        if non_finite := self._take(count, check_finite):
-            self._bisect(self.done + count, non_finite)
-        elapsed = time.perf_counter() - started
-        placed.sizer.observe(count, elapsed)
-        placed.timed |= count > 1 and elapsed > SUBMISSION_SECONDS / 2
+        given = starting_state(self._frontend, state, self._state)
+        run = Run(given, self._captured, feed, self._check_finite)
+        devices = self._devices = self._devices or select(self._wanted, loops=True)
+        try:
+            with progress_bar(None, " steps", self._progress):
+                self._finish(run, devices)
+            self._state = run.state
+        finally:
+            run.close()
+            if run.outputs is not None:  # a state that was refused does not replace the last
+                self._state, self._captured = run.state, run.captured
+            if self._where is not None:
+                self.report = LoopReport(*self._where, run.done, time.perf_counter() - started)
+        return run
 
-    def _take(self, count: int, check_finite: bool = True) -> list[int]:
-        """Keeps the steps' results, unless some arrays turn non-finite, which it then returns."""
-        batch = slice(self.done, self.done + count)
-        state, outputs = self._placed.advance(self.state, count, [x[batch] for x in self._inputs])
-        non_finite = turned_non_finite(self.state, state, self._changing) if check_finite else []
-        if not non_finite:
-            for stack, output in zip(self.outputs, outputs, strict=True):
-                stack[batch] = output
-            self.state, self.done = state, batch.stop
-        return non_finite
+    def _finish(self, run: Run, devices: DeviceSet) -> None:
+        """A run of no steps still goes to its device, which may refuse the program."""
+        feed, entry = run.feed, None
+        x = feed.next_x() or feed.example()
+        while x is not None:
+            if entry is None or entry.trace.signature[1] != x.signature:
+                entry = self._entry(run.state, x)
+            devices.begin(self._cpu_seconds(entry, run) * CORE_RATE * threads())
+            if self._is_for_its_framework(entry, devices):
+                self._batch_in_framework(entry, run, devices)
+            elif not self._batch_on_device(entry, run, devices):
+                continue
+            advance(run.done, feed.steps)
+            x = None if run.non_finite else feed.next_x()
 
-    def _bisect(self, end: int, non_finite: list[int]) -> None:
-        """Finds the step by halving. If it does not happen again, the whole range stands."""
-        start, state, first = self.done, self.state, (non_finite, range(self.done, end))
-        while self.done < end:
-            count = max(1, (end - self.done) // 2)
-            if non_finite := self._take(count):
-                end = self.done + count
-                if count == 1:
-                    self.non_finite, self.bad_steps = non_finite, range(self.done, end)
-                    return
-        self.done, self.state = start, state
-        self.non_finite, self.bad_steps = first
+    def _batch_in_framework(self, entry: _Entry, run: Run, devices: DeviceSet) -> None:
+        """It runs the user's code, so an error here is no device's failure."""
+        recording = entry.trace.recording
+        native = entry.native = entry.native or recording.native()
+        run.use(entry.trace, recording.captured.only_changing())
+        self._where = "cpu", entry.stays_on_cpu or devices.why(), native.method
+        count, inputs = self._next_inputs(entry.trace, run, native)
+        self._host_seconds += run.take_batch(native, count, inputs)
 
+    def _batch_on_device(self, entry: _Entry, run: Run, devices: DeviceSet) -> bool:
+        """Returns whether the device did not fail."""
+        trace, digest = entry.trace, entry.trace.recording.digest
+        placed = self._placed.get(digest)
+        program = placed.program if placed else trace.program
+        run.use(trace, trace.recording.captured)
+        count, inputs = self._next_inputs(trace, run, placed)
+        with Attempt(devices) as device:
+            if placed is None or placed.device != device:
+                placed, count = PlacedProgram(program, device), min(count, 1)
+            entry.placed = placed
+            others = [pair for pair in self._placed.items() if pair[1].program is not program]
+            self._placed = dict([(digest, placed), *others][:_KEPT_TRACES])
+            try:
+                run.take_batch(placed, count, inputs)
+            finally:
+                self._where = device.name, devices.why(), placed.method
+            self._host_seconds += count * entry.step_seconds
+            return True
+        return False
 
-def _first_row(inputs: Flat, steps: int) -> Flat:
-    """A run of no steps is still traced, for the shapes of its outputs."""
-    if steps:
-        return inputs.at(0)
-    return inputs.with_arrays([np.zeros(array.shape[1:], array.dtype) for array in inputs.arrays])
+    def _next_inputs(
+        self, trace: Trace, run: Run, stepper: Stepper | None
+    ) -> tuple[int, list[HostArray]]:
+        count, inputs = run.feed.peek(run.batch_steps(trace, stepper))
+        if run.feed.runs_user_code and trace.is_stale():
+            again = Trace(self._frontend, self._step, run.state, trace.step.x)
+            if not again.recording.repeats(trace.recording):
+                raise BadValueError(
+                    "reading the inputs changed what the step does, but they are read ahead of "
+                    "the steps. Make such changes between runs, or yield the value as an input"
+                )
+            trace.snapshot = again.snapshot
+        return count, inputs
 
+    def _entry(self, state: Flat, x: Flat) -> _Entry:
+        entry = next((each for each in self._entries if each.trace.suits(state, x)), None)
+        entry = entry or _Entry(Trace(self._frontend, self._step, state, x))
+        others = [each for each in self._entries if each is not entry]
+        self._entries = [entry, *others][:_KEPT_TRACES]
+        return entry
 
-def _step_count(steps: int | None, inputs: Flat) -> int:
-    length = inputs.length()
-    if steps is None:
-        if length is None:
-            raise BadValueError("give the number of steps, or inputs to count them by")
-        return length
-    steps = as_integer(steps, "steps")
-    if steps < 0:
-        raise BadValueError(f"steps must be at least 0, not {steps}")
-    if length not in (None, steps):
-        raise BadValueError(f"the inputs have a leading axis of {length:,}, but steps is {steps:,}")
-    return steps
+    def _is_for_its_framework(self, entry: _Entry, devices: DeviceSet) -> bool:
+        if not entry.trace.recording.runs_natively:
+            return False
+        if entry.stays_on_cpu or devices.available()[0].info == registry.cpu_info():
+            return True
+        if isinstance(devices, Automatic):
+            entry.stays_on_cpu = self._why_no_gpu(entry)
+        return bool(entry.stays_on_cpu)
+
+    def _why_no_gpu(self, entry: _Entry) -> str:
+        placed, native = entry.placed, entry.native
+        if placed is None:
+            try:
+                if entry.trace.recording.digest not in self._placed:
+                    _ = entry.trace.program
+            except UnsupportedError as error:
+                warn(f"{error}; going on with cpu")
+                return str(error)
+        elif native is not None and placed.batches >= _BATCHES_TO_TIME:
+            is_slower = placed.sizer.step_seconds > native.sizer.step_seconds
+            return f"{placed.device.name} was slower" if is_slower else ""
+        return ""
+
+    def _cpu_seconds(self, entry: _Entry, run: Run) -> float:
+        """What a GPU could save. Steps that are past count, as a sign of those to come."""
+        left, native = max(0, (run.feed.steps or 0) - run.done), entry.native
+        if not entry.trace.recording.runs_natively:
+            return self._host_seconds + left * entry.step_seconds
+        if native is None or not (native.timed or native.batches >= _BATCHES_TO_TIME):
+            return 0
+        saved = max(0, 1 - _LEAST_GPU_STEP_SECONDS / native.sizer.step_seconds)
+        return saved * (self._host_seconds + left * native.sizer.step_seconds) - _COMPILE_SECONDS
 
 
 def loop_function(kind: type[Loop], module: str) -> Callable[..., Any]:

@@ -19,7 +19,7 @@ from surefoot._errors import BadTypeError, BadValueError
 from surefoot._loop.frontend import Flat, Frontend, starting_state
 from surefoot._loop.host_update import HostUpdate, after_float64
 from surefoot._loop.non_finite import non_finite_error, turned_non_finite
-from surefoot._loop.placed import _about_float64
+from surefoot._loop.placed import explain_float64
 from surefoot._loop.program import Program, check_callable, trace
 from surefoot._loop.shared_step import SharedStep, StepsLostError
 from surefoot._loop.shares import BatchShares
@@ -144,7 +144,7 @@ class DataParallel:
         ys, grads = outputs[: len(leaves)], outputs[len(leaves) :]
 
         def share(graph: Graph, inputs: int) -> SharedStep:
-            about_float64 = partial(_about_float64, program)
+            about_float64 = partial(explain_float64, program)
             return SharedStep(graph, inputs, rows, self._devices, self._speeds, about_float64)
 
         graph, inputs = replace(program.graph, outputs=ys), len(batch.arrays)

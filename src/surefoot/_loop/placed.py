@@ -9,35 +9,29 @@ from surefoot._errors import DeviceFaultError, NoFloat64Error
 from surefoot._graph.check import find_mismatch
 from surefoot._graph.resident import Outcome, ResidentStep
 from surefoot._loop.program import Program
+from surefoot._loop.stepper import Stepper
 from surefoot._util.arrays import HostArray
-from surefoot._util.timing import BatchSizer
 
 # An optimiser's first step starts from zeros, which can hide a wrong kernel.
 _CHECKED_STEPS = 3
 
 
-class PlacedProgram:
+class PlacedProgram(Stepper):
     """A program on a device. It sends a state only if the device does not hold it already."""
 
     def __init__(self, program: Program, device: Device) -> None:
+        super().__init__(program.graph.changing)
         self.program, self.device = program, device
-        self.sizer = BatchSizer()
-        self.timed = False
-        """Whether `sizer` has seen a batch of steps that was long enough to time."""
-        self.method = ""
         self.unchecked = 0 if device.info.kind == "cpu" else _CHECKED_STEPS
-        """How many more steps must be taken one at a time, to be compared with the CPU's."""
-        self._changing = program.graph.changing
         self._held: Sequence[HostArray] | None = None
         try:
             self._resident = device.host(ResidentStep, program.graph)
         except NoFloat64Error:
-            raise NoFloat64Error(_about_float64(program, device.info.name)) from None
+            raise NoFloat64Error(explain_float64(program, device.info.name)) from None
 
     def advance(
         self, state: Sequence[HostArray], steps: int, inputs: Sequence[HostArray]
     ) -> tuple[list[HostArray], list[HostArray]]:
-        """The next state and the stacked outputs. No array of a state is ever written to."""
         held, self._held = self._held, None
         outcome: Outcome | None = None
         if held is not None and all(a is b for a, b in zip(held, state, strict=True)):
@@ -45,7 +39,7 @@ class PlacedProgram:
         outcome = outcome or self._resident.advance(state, steps, inputs)
         assert outcome is not None
         after = list(state)
-        for i, array in zip(self._changing, outcome.changed, strict=True):
+        for i, array in zip(self.changing, outcome.changed, strict=True):
             after[i] = array
         if self.unchecked and steps == 1:
             self._check(state, [x[0] for x in inputs], after + [y[0] for y in outcome.outputs])
@@ -71,7 +65,7 @@ class PlacedProgram:
             raise DeviceFaultError(message)
 
 
-def _about_float64(program: Program, device: str) -> str:
+def explain_float64(program: Program, device: str) -> str:
     graph = program.graph
     named = zip(program.state_names + program.input_names, graph.state + graph.inputs, strict=True)
     culprits = [name for name, place in named if graph.nodes[place].dtype == "float64"]

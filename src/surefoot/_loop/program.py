@@ -1,17 +1,61 @@
-"""Traces a step into a graph, and keeps the names and pytree structure of its results."""
+"""Traces a step, makes sure that one trace can stand for every call, and notices when it cannot."""
 
-import hashlib
+import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from surefoot._errors import BadTypeError
-from surefoot._graph.builder import Builder, UnsupportedError
-from surefoot._loop.frontend import Captured, Flat, Frontend
+from surefoot._graph.builder import UnsupportedError
+from surefoot._loop.frontend import Captured, Flat, FlatStep, Frontend, Recording
+from surefoot._loop.reachable import Change, Snapshot, global_generators
 from surefoot._protocols.ir import Graph
 from surefoot._util.arrays import HostArray
+
+_NAMES_LISTED = 3
+_REMEDY = (
+    "Pass random numbers, batches and schedules as inputs, return what is to be logged as an "
+    "output, and keep whatever else changes in the state"
+)
+
+
+class Trace:
+    """A recording that is valid for every step, until the Python state that it read changes."""
+
+    def __init__(
+        self, frontend: Frontend, function: Callable[[Any, Any], Any], state: Flat, x: Flat
+    ) -> None:
+        self.step = FlatStep(frontend, function, state, x)
+        self.signature = state.signature, x.signature
+        held = frontend.held_by(state.structure) + frontend.held_by(x.structure)
+        roots = [("step", function), *((type(each).__name__, each) for each in held)]
+        self.recording, rewritten = _repeatable(self.step, roots)
+        self.snapshot = Snapshot([*roots, *self.recording.used], {c.place for c in rewritten})
+        self.outputs = self.recording.results[len(state.arrays) :]
+        streamed = sum(math.prod(spec.shape) for spec in (*x.specs, *self.outputs))
+        self.words = streamed + 2 * self.recording.captured.draws
+        """The elements that go to a device, and come from it, for each step."""
+
+    def is_stale(self) -> bool:
+        return self.snapshot.has_changed() or self.recording.captured.is_stale()
+
+    def suits(self, state: Flat, x: Flat) -> bool:
+        return self.signature == (state.signature, x.signature) and not self.is_stale()
+
+    @functools.cached_property
+    def program(self) -> "Program":
+        step, captured = self.step, self.recording.captured
+        return Program(
+            step.frontend,
+            self.recording.graph,
+            captured,
+            self.suits,
+            [*step.state.names, *captured.names],
+            [*step.x.names, *["the random key"] * captured.draws],
+            step.output_names,
+            step.output_structure,
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,14 +65,12 @@ class Program:
     frontend: Frontend
     graph: Graph
     captured: Captured
-    signature: tuple[Any, ...]
+    suits: Callable[[Flat, Flat], bool]
+    """Whether it is still valid, and for this state and x."""
     state_names: list[str]
     input_names: list[str]
     output_names: list[str]
     output_structure: Any
-
-    def suits(self, state: Flat, x: Flat) -> bool:
-        return self.signature == (state.signature, x.signature) and not self.captured.is_stale()
 
     def output_pytree(self, arrays: Sequence[HostArray]) -> Any:
         leaves = [self.frontend.from_host(array) for array in arrays]
@@ -41,70 +83,54 @@ def check_callable(function: Any, name: str) -> None:
 
 
 def trace(frontend: Frontend, step: Callable[[Any, Any], Any], state: Flat, x: Flat) -> Program:
-    """One trace is reused for every step, so two consecutive traces must be identical.
+    return Trace(frontend, step, state, x).program
 
-    The first call alone may differ, as it does when it fills a cache.
+
+def _repeatable(step: FlatStep, roots: list[tuple[str, Any]]) -> tuple[Recording, list[Change]]:
+    """A call that repeats the one before it, and the arrays that it left behind for inspection.
+
+    The first call alone may change other Python state, as it does when it fills a cache.
     """
-    last = _digest(_trace_once(frontend, step, state, x))
+
+    def call(previous: Recording | None) -> tuple[Recording, list[Change]]:
+        snapshot = Snapshot([*roots, *global_generators(), *(previous.used if previous else ())])
+        recording = step.frontend.record(step, previous)
+        _check_next_state(step.state, recording)
+        return recording, list(snapshot.changes())
+
+    last, first_changes = call(None)
     for _ in range(2):
-        program = _trace_once(frontend, step, state, x)
-        before, last = last, _digest(program)
-        if last == before:
-            return program
+        recording, changes = call(last)
+        if lasting := [change for change in changes if not change.of_arrays]:
+            raise UnsupportedError(
+                f"the step changes {_listed(lasting)}, so it may do something different each time "
+                f"that it is called, but a loop calls it only to trace it. {_REMEDY}"
+            )
+        if recording.repeats(last):
+            return recording, changes
+        if switches := [c for c in first_changes if not c.fills and not c.of_arrays]:
+            raise UnsupportedError(
+                f"the step's first call changed {_listed(switches)} and did something that later "
+                "calls do not, which tracing has lost. Set that back, and take the first step "
+                "before the loop"
+            )
+        last = recording
     raise UnsupportedError(
         "the step does something different each time that it is called with the same arguments, "
-        "and a loop would repeat just one of those calls. Pass random numbers, batches and "
-        "schedules as inputs, and keep whatever else changes in the state"
+        f"and a loop would repeat just one of those calls. {_REMEDY}"
     )
 
 
-def _digest(program: Program) -> tuple[Any, ...]:
-    """A constant's node holds a hash of its values already."""
-    graph = program.graph
-    captured = [hashlib.blake2b(array.tobytes()).digest() for array in program.captured.read()]
-    return graph.nodes, graph.next_state, graph.outputs, captured
+def _listed(changes: list[Change]) -> str:
+    return ", ".join(list(dict.fromkeys(change.path for change in changes))[:_NAMES_LISTED])
 
 
-def _trace_once(
-    frontend: Frontend, step: Callable[[Any, Any], Any], state: Flat, x: Flat
-) -> Program:
-    count = len(state.arrays)
-    seen: dict[str, Any] = {}
-
-    def on_leaves(*leaves: Any) -> list[Any]:
-        result = step(
-            frontend.unflatten(state.structure, leaves[:count]),
-            frontend.unflatten(x.structure, leaves[count:]),
-        )
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise BadTypeError("the step must return a pair: (state, output), or (state, None)")
-        (after, structure), (outputs, seen["structure"]) = map(frontend.flatten, result)
-        if structure != state.structure:
+def _check_next_state(state: Flat, recording: Recording) -> None:
+    """A Python number may come back in any dtype of its kind, and is cast."""
+    for i, (old, new) in enumerate(zip(state.specs, recording.results, strict=False)):
+        castable = state.numbers[i] and new.dtype.startswith(old.dtype.rstrip("0123456789"))
+        if old.shape != new.shape or not (old.dtype == new.dtype or castable):
             raise BadTypeError(
-                f"the step was given the state {state.structure}, but returns {structure}"
-            )
-        seen["names"] = [f"output{path}" for path, _ in outputs]
-        return [leaf for _, leaf in (*after, *outputs)]
-
-    builder = Builder()
-    given, rows = state.arguments(builder, "state"), x.arguments(builder, "input")
-    results, captured = frontend.trace(on_leaves, builder, given + rows)
-    builder.refuse_unsupported()
-    before, inputs = [each.value for each in given], [each.value for each in rows]
-    after = results[:count]
-    for i, (old, new) in enumerate(zip(before, after, strict=True)):
-        if state.numbers[i] and np.dtype(old.dtype).kind == np.dtype(new.dtype).kind:
-            after[i] = new = new.cast(old.dtype)
-        if old.node.spec != new.node.spec:
-            raise BadTypeError(
-                f"{state.names[i]} is {old.node.spec}, but the step returns {new.node.spec}; "
+                f"{state.names[i]} is {old}, but the step returns {new}; "
                 "the state must keep its shapes and dtypes"
             )
-    graph = builder.finish(
-        [*before, *captured.before], inputs, [*after, *captured.after], results[count:]
-    )
-    names = [*state.names, *captured.names]
-    signature = (state.signature, x.signature)
-    return Program(
-        frontend, graph, captured, signature, names, x.names, seen["names"], seen["structure"]
-    )

@@ -15,6 +15,10 @@ class Structure:
     original: Any = dataclasses.field(default=None, compare=False)
     """What is fixed, or an emptied copy of a dict or a dataclass."""
 
+    def fixed(self) -> list[Any]:
+        own = [self.original] if self.kind == "fixed" else []
+        return own + [each for child in self.children for each in child.fixed()]
+
     def __str__(self) -> str:
         if isinstance(self.kind, str):
             return "array" if self.kind == "leaf" else type(self.original).__name__

@@ -1,12 +1,13 @@
-"""Loops whose step is a PyTorch function. Modules, autograd and SGD work inside it as they are.
+"""PyTorch steps and functions on any GPU, with their modules, autograd and optimisers.
 
-torch only traces the step, so any build of it will do, from 2.2.2 on. Tensors that the step
-reaches through a module or an optimiser join the state, and are updated when a run ends.
+For a GPU torch only traces the step, so any build of it will do, from 2.2.2 on. Tensors that the
+step reaches through a module or an optimiser join the state, and are updated when a run ends.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+from surefoot._util import failures as _failures
 from surefoot._util import install_advice
 
 try:
@@ -14,6 +15,7 @@ try:
 except ImportError as error:
     raise install_advice.import_error("surefoot.torch", "torch", error) from error
 
+from surefoot._loop import jit as _jit
 from surefoot._loop import loop as _loop
 from surefoot._loop import parallel as _parallel
 from surefoot.torch._adam import Adam
@@ -21,7 +23,7 @@ from surefoot.torch._checked import checked
 from surefoot.torch._frontend import TorchFrontend as _TorchFrontend
 from surefoot.torch._matmul import matmul
 
-__all__ = ["Adam", "DataParallel", "Loop", "checked", "loop", "matmul"]
+__all__ = ["Adam", "DataParallel", "Loop", "checked", "jit", "loop", "matmul"]
 
 
 class Loop(_loop.Loop):
@@ -68,6 +70,29 @@ class DataParallel(_parallel.DataParallel):
             return state
 
         return cls(gradient, update, device, check_finite=check_finite, progress=progress)
+
+
+class _Jitted(_jit.Jitted):
+    _loop = Loop
+
+    def _call(self, args: Any, kwargs: Any) -> Any:
+        with torch.no_grad():
+            return super()._call(args, kwargs)
+
+    def _is_traced(self, leaf: Any) -> bool:
+        if getattr(leaf, "requires_grad", False) is True and torch.is_grad_enabled():
+            _failures.warn("no gradient flows through surefoot.torch.jit; detach the argument")
+        return super()._is_traced(leaf)
+
+
+def jit(module_or_function: Callable[..., Any], device: str | Sequence[str] = "auto") -> Any:
+    """The module or function, run on a device as under `torch.no_grad()`.
+
+    It is traced for each new set of shapes and of arguments that are not tensors, and again when
+    something that it refers to has changed. Weights stay on the device until they change. The
+    result's `report` says where the last call ran.
+    """
+    return _Jitted(module_or_function, device)
 
 
 loop = _loop.loop_function(Loop, __name__)

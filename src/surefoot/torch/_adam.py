@@ -1,16 +1,16 @@
-"""An Adam that can be traced."""
+"""An Adam that keeps its count in a tensor."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from surefoot._errors import BadValueError
+from surefoot.torch._optimizers import adam
 
 
 class Adam(torch.optim.Optimizer):
-    """The update of `torch.optim.Adam`, whose own step reads its counter as a Python number.
+    """The update of `torch.optim.Adam`, which a loop also takes as it is.
 
     With `decoupled_weight_decay` it is that of `torch.optim.AdamW`.
     """
@@ -50,25 +50,5 @@ class Adam(torch.optim.Optimizer):
             for group in self.param_groups:
                 for parameter in group["params"]:
                     if parameter.grad is not None:
-                        _update(parameter, parameter.grad, self.state[parameter], group)
+                        adam(parameter, parameter.grad, self.state[parameter], group, group["lr"])
         return loss
-
-
-def _update(
-    parameter: torch.Tensor, grad: torch.Tensor, state: dict[str, Any], group: dict[str, Any]
-) -> None:
-    (first, second), decay = group["betas"], group["weight_decay"]
-    if decay and group["decoupled_weight_decay"]:
-        parameter.mul_(1 - group["lr"] * decay)
-    elif decay:
-        grad = grad + decay * parameter
-    count = state["step"].add_(1).to(parameter.dtype)
-    mean = state["exp_avg"].mul_(first).add_(grad, alpha=1 - first)
-    square = state["exp_avg_sq"].mul_(second).add_(grad * grad, alpha=1 - second)
-    denominator = square.sqrt() / _bias_correction(second, count).sqrt() + group["eps"]
-    parameter.sub_(group["lr"] / _bias_correction(first, count) * mean / denominator)
-
-
-def _bias_correction(beta: float, count: torch.Tensor) -> torch.Tensor:
-    """1 - beta^count, without the cancellation that costs float32 three digits at 0.999."""
-    return -torch.expm1(count * math.log(beta)) if beta else torch.ones_like(count)

@@ -1,13 +1,15 @@
-"""Tracks what a step does to the tensors, modules and optimisers that it closes over."""
+"""Runs a step once, records its operators, and then undoes what it did.
+
+The tensors that the step reaches without being given them, such as a module's, are "captured".
+"""
 
 import contextlib
 import gc
-import operator
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import (
@@ -16,25 +18,18 @@ from torch.optim.optimizer import (
 )
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_flatten
 
-from surefoot._graph.builder import Builder, UnsupportedError, Value
-from surefoot._loop.frontend import Captured
-from surefoot._util.arrays import HostArray
+from surefoot._graph.builder import UnsupportedError
+from surefoot._protocols.ir import Shape
+from surefoot.torch import _random
+from surefoot.torch._gradients import Gradients, is_nonzero
+from surefoot.torch._optimizers import restore_update, substitute_update
+from surefoot.torch._tape import Slot, Tape, memory_of, tensors_in, written_by
 
 _READING = "reading a tensor's value in Python (.item(), .numpy(), or an if; use torch.where)"
-
-
-def _tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_flatten(tree)[0] if isinstance(leaf, torch.Tensor)]
-
-
-class _Original(NamedTuple):
-    """A captured tensor as the step found it."""
-
-    alias: torch.Tensor
-    values: torch.Tensor
-    grad: torch.Tensor | None
+_ASSIGNING = "assigning to a tensor's .data (change it in place)"
+_TRACING_SEED = 0x5EED_0F_7ACE
+_aten = torch.ops.aten
 
 
 class _Schedule:
@@ -44,47 +39,91 @@ class _Schedule:
         self._groups = [(group, group.get("lr")) for group in optimizer.param_groups]
         # A scheduler leaves this mark, but the optimiser does not refer to it and it has no hook.
         scheduled = any("initial_lr" in group for group in optimizer.param_groups)
+        referrers = gc.get_referrers(optimizer) if scheduled else []
+        attributes = (vars(x) if issubclass(type(x), LRScheduler) else x for x in referrers)
         self._schedulers = [
-            (each, dict(vars(each)))
-            for each in (gc.get_objects() if scheduled else ())
-            if issubclass(type(each), LRScheduler) and getattr(each, "optimizer", None) is optimizer
+            (x, dict(x)) for x in attributes if type(x) is dict and "last_epoch" in x
         ]
 
     def undo(self) -> bool:
         """Returns whether a scheduler had moved on."""
-        if all(
-            vars(each).get("last_epoch") == old.get("last_epoch") for each, old in self._schedulers
-        ):
+        if all(now["last_epoch"] == old["last_epoch"] for now, old in self._schedulers):
             return False
-        for scheduler, attributes in self._schedulers:
-            vars(scheduler).update(attributes)
+        for now, old in self._schedulers:
+            now.update(old)
         for group, rate in self._groups:
             group["lr"] = rate
         return True
 
 
-class CaptureTracker:
-    """Tracing really runs the step. This records what it captures, and restores that afterwards."""
+class Capture:
+    """One call. `previous` is the call before it, which shows what gradients a step leaves."""
 
-    def __init__(self, builder: Builder) -> None:
-        self.builder = builder
+    def __init__(self, arguments: Sequence[Tensor], previous: "Capture | None") -> None:
+        self.tape, self.arguments = Tape(), arguments
+        self.argument_slots = [self.tape.add(tensor) for tensor in arguments]
+        self.captured: dict[Slot, Tensor] = {}
+        self.rates: dict[tuple[float, torch.dtype], Tensor] = {}
+        """Learning rates, which are captured too, so that a new one gives the same graph."""
+        self.draws: dict[Slot, tuple[_random.Draw, Tensor]] = {}
         self.modules: dict[int, torch.nn.Module] = {}
         self.optimizers: dict[int, torch.optim.Optimizer] = {}
-        self.zeroed: set[int] = set()
-        """The tensors whose .grad the step looks at before any backward pass, as zero_grad does."""
-        self._own: dict[int, torch.Tensor] = {}
-        self._arguments: Sequence[torch.Tensor] = ()
+        self.gradients = Gradients()
+        self.written: set[int] = set()
+        """The memory that the step writes to."""
+        self.relied_on: list[Tensor] = []
+        """The leaves whose gradients must be zero when a step starts."""
+        self.refused: dict[str, None] = {}
+        self._previous = previous
+        self._left: list[tuple[Tensor | int, bool]] = []
+        """Each leaf, or position in the state, and whether the step leaves a gradient there."""
+        self._saved: list[tuple[Tensor, Tensor]] = []
+        self._by_memory: dict[int, list[Tensor]] = {}
+        """The captured tensors whose values are not saved yet."""
         self._schedules: list[_Schedule] = []
-        self._captured: dict[int, torch.Tensor] = {}
-        self._originals: dict[int, _Original] = {}
+        self._starts: dict[tuple[int, Shape], int] = {}
+        self._drawn = 0
+        self._shapes_vary = False
+        self.generators: list[tuple[torch.Generator, Tensor]] = []
+        """The user's own that the step drew from, each with the state that it had."""
 
-    def has_captured(self, tensor: torch.Tensor) -> bool:
-        return id(tensor) in self._captured
+    def run(self, function: Callable[..., Sequence[Any]]) -> list[Tensor]:
+        """What a loop could not repeat is refused, once all is as it was."""
+        results: list[Tensor] = []
+        try:
+            with torch.enable_grad(), torch.random.fork_rng([]):  # type: ignore[no-untyped-call, unused-ignore]
+                torch.default_generator.manual_seed(_TRACING_SEED)
+                self._set_incoming_gradients()
+                with self._watching():
+                    results += map(torch.as_tensor, function(*self.arguments))
+                    self._note_all(results)
+                self.tape.results = [self.tape.slot(tensor) for tensor in results]
+                self._inspect(results)
+        except Exception:
+            self._raise_refusal()  # which is then the likely cause
+            raise
+        finally:
+            self._undo()
+        self._raise_refusal()
+        return results
+
+    def refuse(self, what: str) -> None:
+        self.refused[what] = None
+
+    def _raise_refusal(self) -> None:
+        if self.refused:
+            raise UnsupportedError(
+                f"the step uses what loops do not support: {', '.join(self.refused)}"
+            )
+
+    def _set_incoming_gradients(self) -> None:
+        previous, self._previous = self._previous, None
+        for place, was_left in previous._left if previous else ():
+            leaf = self.arguments[place] if isinstance(place, int) else place
+            self.gradients.set_incoming(leaf, was_left and leaf.requires_grad)
 
     @contextlib.contextmanager
-    def watching(self, arguments: Sequence[torch.Tensor]) -> Iterator[None]:
-        self._arguments = arguments
-        self.made(arguments)
+    def _watching(self) -> Iterator[None]:
         with (
             register_module_forward_pre_hook(self._note_module),
             register_optimizer_step_pre_hook(self._note_optimizer),
@@ -95,90 +134,135 @@ class CaptureTracker:
         ):
             yield
 
-    def made(self, results: Any) -> None:
-        for tensor in _tensors_in(results):
-            if id(tensor) not in self._captured:
-                self._own[id(tensor)] = tensor
+    def dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Runs an operator, and records it."""
+        if func.namespace == "profiler":  # optimisers mark their steps
+            return func(*args, **kwargs)
+        if func is _aten.resize_.default and list(args[0].shape) == list(args[1]):  # for `out=`
+            return args[0]
+        if func is _aten.lift_fresh.default:  # a tensor literal in the step
+            literal = args[0].clone()
+            self.tape.constants[self.tape.add(literal)] = literal
+            self.tape.append(_aten.lift_fresh_copy.default, [literal], {}, args[0])
+            return args[0]
+        self._note_all((args, kwargs))
+        written = written_by(func, args, kwargs)
+        for tensor in written:
+            self._save(memory_of(tensor))
+        if (generator := kwargs.get("generator")) is not None:
+            self.generators.append((generator, generator.get_state()))
+        result = func(*args, **kwargs)
+        if torch.Tag.data_dependent_output in func.tags:
+            self.refuse(_READING)
+        self._shapes_vary |= _has_varying_shape(func, args)
+        self.tape.append(func, args, kwargs, result)
+        self.gradients.follow(func, (args, kwargs), written, result)
+        return result
 
-    def used(self, arguments: Any) -> None:
-        for tensor in _tensors_in(arguments):
-            if id(tensor) not in self._own and id(tensor) not in self._captured:
-                with _disable_current_modes(), torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call, unused-ignore]
-                    alias = tensor.detach()
-                    grad = tensor.grad if tensor.is_leaf else None
-                    self._originals[id(tensor)] = _Original(alias, alias.clone(), grad)
-                self._captured[id(tensor)] = tensor
+    def draw(self, kind: _random.Kind, shape: Shape) -> Tensor:
+        """Where torch's generator is set back, as checkpointing does, the draws repeat too."""
+        with _unwatched():
+            key = _random.new_keys(1, None)
+            start = self._starts.setdefault((int(key[0, 0]), shape), self._drawn)
+            draw = _random.Draw(kind, start, shape)
+            example = next(_random.on_host(draw, key))
+            self._drawn = max(self._drawn, start + example.numel())
+            self.draws[self.tape.add(example)] = draw, example.clone()
+        return example
 
-    def undo(self, results: Sequence[torch.Tensor]) -> None:
-        """It also notes what the step did that a loop could not repeat."""
-        while self._originals:
-            key, (alias, values, grad) = self._originals.popitem()
-            tensor = self._captured[key]
-            if tensor.data_ptr() != alias.data_ptr():
-                self.builder.unsupported("assigning to a tensor's .data (change it in place)")
-                tensor.data = alias
-            if not torch.equal(alias, values):
-                alias.copy_(values)
-            if tensor.is_leaf:
-                self._refuse_carried_gradient(tensor, grad)
-                tensor.grad = grad
-        for result in results:  # the next step is given these, with their gradients
-            if any(result is argument for argument in self._arguments) and result.is_leaf:
-                self._refuse_carried_gradient(result, None)
-        for schedule in reversed(self._schedules):
-            if schedule.undo():
-                self.builder.unsupported("a scheduler's step (take it between runs)")
+    def note_leaf(self, tensor: Tensor) -> None:
+        is_new = id(tensor) not in self.gradients.leaves
+        if is_new and tensor.requires_grad and not self._is_own(tensor):
+            with _unwatched():
+                self.gradients.note(tensor)
+
+    def _note_all(self, operands: Any) -> None:
+        for tensor in tensors_in(operands):
+            if self.tape.knows(tensor):
+                continue
+            if id(tensor) in self.gradients.stand_ins:
+                layout = {"dtype": tensor.dtype, "device": tensor.device}
+                self.tape.append(_aten.zeros.default, [tensor.shape], layout, tensor)
+                continue
+            self.captured[self.tape.add(tensor)] = tensor
+            self.note_leaf(tensor)
+            self._by_memory.setdefault(memory_of(tensor), []).append(tensor)
+
+    def _save(self, memory: int) -> None:
+        self.written.add(memory)
+        self._saved += [(each, each.detach().clone()) for each in self._by_memory.pop(memory, ())]
+
+    def _inspect(self, results: Sequence[Tensor]) -> None:
+        """Notes what the step did that a loop could not repeat."""
+        if torch.initial_seed() != _TRACING_SEED:
+            self.refuse("seeding torch (call torch.manual_seed before the run)")
+        if self.draws and self._shapes_vary:
+            self.refuse("shapes that depend on data, beside random numbers (use torch.where)")
+        self._inspect_gradients(results)
         for module in self.modules.values():
-            if any(id(tensor) in self._own for tensor in module.buffers(recurse=False)):
-                name = type(module).__name__
-                self.builder.unsupported(f"replacing a buffer of {name} (change it in place)")
+            if any(map(self._is_own, module.buffers(recurse=False))):
+                self.refuse(f"replacing a buffer of {type(module).__name__} (change it in place)")
         for optimizer in self.optimizers.values():
-            if any(
-                id(tensor) in self._own for tensor in _tensors_in(list(optimizer.state.values()))
-            ):
-                self.builder.unsupported(
+            if any(map(self._is_own, tensors_in(list(optimizer.state.values())))):
+                self.refuse(
                     f"{type(optimizer).__name__} making its state during a step (make it "
                     "beforehand, and change it in place)"
                 )
-        self._own, self._arguments, self._schedules = {}, (), []
 
-    def _refuse_carried_gradient(self, tensor: torch.Tensor, before: torch.Tensor | None) -> None:
-        """A second step must find .grad as the traced one did."""
-        grad = tensor.grad
-        if before is not None:
-            carried = grad is not before and id(before) in self._captured
-        else:
-            carried = id(tensor) not in self.zeroed and grad is not None and bool(grad.any())
-        if carried:
-            self.builder.unsupported(
-                "a .grad that lasts from one step to the next (zero it before backward)"
+    def _is_own(self, tensor: Tensor) -> bool:
+        return self.tape.knows(tensor) and self.tape.slot(tensor) not in self.captured
+
+    def _inspect_gradients(self, results: Sequence[Tensor]) -> None:
+        # The next step's argument is this one's result, with its gradient.
+        passed = {
+            id(argument): (position, result.grad if result.is_leaf else None)
+            for position, (argument, result) in enumerate(
+                zip(self.arguments, results, strict=False)
             )
+        }
+        leaves = [leaf for key, leaf in self.gradients.leaves.items() if key not in passed]
+        self._left = [(leaf, leaf.grad is not None) for leaf in leaves]
+        self._left += [(position, True) for position, grad in passed.values() if grad is not None]
+        changed = [t for t in self.captured.values() if memory_of(t) in self.written]
+        relied_on = self.gradients.relied_on([*results, *changed])
+        for leaf in relied_on:
+            left = passed[id(leaf)][1] if id(leaf) in passed else leaf.grad
+            if is_nonzero(left) or self.gradients.came_nonzero(leaf):
+                self.refuse(
+                    "a .grad that lasts from one step to the next (zero it before backward)"
+                )
+        self.relied_on = [leaf for leaf in relied_on if id(leaf) not in passed]
 
-    def fingerprint(self) -> list[Any]:
-        """All that a trace takes as fixed, as far as it can be seen."""
+    def _undo(self) -> None:
+        while self._saved:
+            tensor, values = self._saved.pop()
+            tensor.detach().copy_(values)
+        self.gradients.restore()
+        for generator, state in reversed(self.generators):
+            generator.set_state(state)
+        for schedule in reversed(self._schedules):
+            if schedule.undo():
+                self.refuse("a scheduler's step (take it between runs)")
+        for optimizer in self.optimizers.values():
+            restore_update(optimizer)
+        self._schedules = []
+        self.tape.close()
 
-        def identities(tree: Any) -> list[Any]:
-            leaves = tree_flatten(tree)[0]
-            return [(id(x), x.requires_grad) if isinstance(x, torch.Tensor) else x for x in leaves]
-
-        modules, optimizers = self.modules.values(), self.optimizers.values()
-        return [
-            [(m.training, identities([*m.parameters(False), *m.buffers(False)])) for m in modules],
-            [identities([o.param_groups, list(o.state.values())]) for o in optimizers],
-            [(tensor.shape, tensor.dtype) for tensor in self._captured.values()],
-        ]
-
-    def name_of(self, tensor: torch.Tensor) -> str:
+    def names(self) -> list[str]:
+        """Of the captured tensors."""
+        known = {id(rate): "a learning rate" for rate in self.rates.values()}
         for module in self.modules.values():
-            for name, own in (*module.named_parameters(), *module.named_buffers()):
-                if own is tensor:
-                    return f"{type(module).__name__}.{name}"
+            for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+                known.setdefault(id(tensor), f"{type(module).__name__}.{name}")
+
+        def name_of(tensor: Tensor) -> str:
+            unknown = f"a tensor of shape {tuple(tensor.shape)} that the step refers to"
+            return known.get(id(tensor), unknown)
+
         for optimizer in self.optimizers.values():
             for parameter, state in optimizer.state.items():
-                for key, own in state.items():
-                    if own is tensor:
-                        return f"{key} of {self.name_of(parameter)}"
-        return f"a tensor of shape {tuple(tensor.shape)} that the step refers to"
+                known |= {id(own): f"{key} of {name_of(parameter)}" for key, own in state.items()}
+        return [name_of(tensor) for tensor in self.captured.values()]
 
     def _note_module(self, module: torch.nn.Module, _: Any) -> None:
         self.modules[id(module)] = module
@@ -186,30 +270,35 @@ class CaptureTracker:
     def _note_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self.optimizers[id(optimizer)] = optimizer
         self._schedules.append(_Schedule(optimizer))
-        for group in optimizer.param_groups:
-            fresh = [
-                p for p in group["params"] if p.grad is not None and not optimizer.state.get(p)
-            ]
-            if isinstance(optimizer, torch.optim.SGD):
-                if group.get("fused"):
-                    raise UnsupportedError("SGD cannot be traced with fused=True; leave that out")
-                if fresh and group["momentum"]:
-                    _start_momentum(optimizer, fresh, group["dampening"])
-            elif type(optimizer).__module__.startswith("torch."):
-                raise UnsupportedError(
-                    f"torch.optim.{type(optimizer).__name__} cannot be traced, as it keeps its "
-                    "count in Python; use surefoot.torch.Adam or torch.optim.SGD"
-                )
+        substitute_update(optimizer, self._rate)
+
+    def _rate(self, rate: float, dtype: torch.dtype) -> Tensor:
+        if (rate, dtype) not in self.rates:
+            with _unwatched():
+                self.rates[rate, dtype] = torch.tensor(rate, dtype=dtype)
+        return self.rates[rate, dtype]
 
     def _check_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         """Gradients went to the copies that the step was handed, so it would train nothing."""
         with torch._C.DisableTorchFunction():
             idle = all(p.grad is None for group in optimizer.param_groups for p in group["params"])
-            if idle and any(x.is_leaf and x.grad is not None for x in self._arguments):
-                self.builder.unsupported(
+            if idle and any(x.is_leaf and x.grad is not None for x in self.arguments):
+                self.refuse(
                     "an optimiser's parameter in the state, which holds copies (refer to it "
                     "directly, or put its module in the state)"
                 )
+
+
+def _has_varying_shape(func: Any, args: Any) -> bool:
+    if func is _aten.index.Tensor:
+        return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
+    return torch.Tag.dynamic_output_shape in func.tags
+
+
+@contextlib.contextmanager
+def _unwatched() -> Iterator[None]:
+    with _disable_current_modes(), torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call, unused-ignore]
+        yield
 
 
 @contextlib.contextmanager
@@ -223,54 +312,44 @@ def _without_mkldnn() -> Iterator[None]:
         mkldnn.enabled = enabled
 
 
-def _start_momentum(
-    optimizer: torch.optim.SGD, fresh: list[torch.Tensor], dampening: float
-) -> None:
-    """SGD's first step copies the gradient. From a buffer of zeros, every step is the same."""
-    if dampening:
-        raise UnsupportedError("with dampening, SGD's first step differs: take it before the loop")
-    with _disable_current_modes():  # type: ignore[no-untyped-call, unused-ignore]
-        for parameter in fresh:
-            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-
-
 class _Operators(TorchDispatchMode):
-    def __init__(self, tracker: CaptureTracker) -> None:
+    def __init__(self, capture: Capture) -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
-        self._tracker = tracker
+        self._capture = capture
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.ops.aten.lift_fresh.default:  # a tensor literal in the step
-            self._tracker.made(args)
-        self._tracker.used((args, kwargs))
-        if func is torch.ops.aten._local_scalar_dense.default:
-            with _disable_current_modes():  # type: ignore[no-untyped-call, unused-ignore]
-                self._tracker.builder.unsupported(_READING)
-                return func(*args)
-        result = func(*args, **kwargs)
-        self._tracker.made(result)
-        return result
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            with _Operators(self._capture):
+                result = _random.replacement(func, args, kwargs, self._capture.draw)
+            if result is not None:
+                return result
+        return self._capture.dispatch(func, args, kwargs)
 
 
 class _Functions(TorchFunctionMode):
-    """Intercepts calls that dispatch no operator, and so do not appear in the trace."""
+    """Intercepts calls that dispatch no operator, and so do not appear on the tape."""
 
-    _went_backward = False
-
-    def __init__(self, tracker: CaptureTracker) -> None:
+    def __init__(self, capture: Capture) -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
-        self._tracker = tracker
+        self._capture = capture
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__):
-            self._tracker.builder.unsupported(_READING)
-        if func is torch.nn.functional.one_hot:
+        attribute = getattr(func, "__self__", None)
+        if func in (Tensor.numpy, Tensor.tolist, Tensor.__array__):
+            self._capture.refuse(_READING)
+        elif func is torch.nn.functional.one_hot:
             return _one_hot(*args, **(kwargs or {}))
-        self._went_backward |= func in (torch.Tensor.backward, torch.autograd.backward)
-        if getattr(func, "__self__", None) is torch.Tensor.grad and not self._went_backward:
-            self._tracker.zeroed.add(id(args[0]))
+        elif attribute is Tensor.grad:
+            self._capture.note_leaf(args[0])
+        elif attribute is Tensor.data and len(args) == 2 and not _is_alias(*args):
+            self._capture.refuse(_ASSIGNING)
+            return None
         return func(*args, **(kwargs or {}))
+
+
+def _is_alias(a: Tensor, b: Tensor) -> bool:
+    return (a.data_ptr(), a.shape, a.stride()) == (b.data_ptr(), b.shape, b.stride())
 
 
 def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
@@ -278,32 +357,3 @@ def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     if num_classes < 0:
         raise UnsupportedError("one_hot has no fixed shape without num_classes")
     return (tensor.unsqueeze(-1) == torch.arange(num_classes, device=tensor.device)).long()
-
-
-class CapturedTensors(Captured):
-    def __init__(
-        self,
-        tensors: list[torch.Tensor],
-        before: Sequence[Value],
-        after: Sequence[Value],
-        tracker: CaptureTracker,
-    ) -> None:
-        self.names, self.before, self.after = list(map(tracker.name_of, tensors)), before, after
-        self._tensors, self._changes = tensors, list(map(operator.is_not, before, after))
-        memories = [tensor.untyped_storage().data_ptr() for tensor in tensors]
-        for name, memory, changes in zip(self.names, memories, self._changes, strict=True):
-            if changes and memories.count(memory) > 1:
-                tracker.builder.unsupported(f"changing {name}, which shares its memory")
-        self._fingerprint = tracker.fingerprint
-        self._traced = self._fingerprint()
-
-    def read(self) -> list[HostArray]:
-        return [np.array(tensor.detach().cpu().numpy(), order="C") for tensor in self._tensors]
-
-    def write(self, arrays: Sequence[HostArray]) -> None:
-        for tensor, array, changes in zip(self._tensors, arrays, self._changes, strict=True):
-            if changes:
-                tensor.detach().copy_(torch.from_numpy(np.array(array)))
-
-    def is_stale(self) -> bool:
-        return self._fingerprint() != self._traced

@@ -1,22 +1,31 @@
-"""torch's tensors, and tracing through make_fx.
+"""torch's tensors, and tracing in two passes.
 
-A trace has two passes. The first runs the step as it is, autograd and all. The second runs that
-graph, with the tensors that it captured as arguments, and removes all writing in place.
+The first runs the step as it is, autograd and all, and records its operators on a tape. The second,
+which only a device needs, replays the tape under make_fx, and removes all writing in place.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+import hashlib
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from surefoot._graph.builder import Builder, Value
 from surefoot._loop import pytree
-from surefoot._loop.frontend import Argument, Captured, Frontend, OnLeaves
+from surefoot._loop.frontend import FlatStep, Frontend, Lowered, Recording
+from surefoot._loop.stepper import Stepper
+from surefoot._protocols.ir import Spec
 from surefoot._util.arrays import HostArray
-from surefoot.torch._capture import CapturedTensors, CaptureTracker
+from surefoot.torch import _random
+from surefoot.torch._capture import Capture
+from surefoot.torch._captured import CapturedTensors
+from surefoot.torch._native import Eager, Replayed
 from surefoot.torch._operators import decompositions, import_graph, spec_of
+from surefoot.torch._tape import memory_of
 
 
 class TorchFrontend(Frontend):
@@ -35,71 +44,88 @@ class TorchFrontend(Frontend):
     def from_host(self, array: HostArray) -> Any:
         return torch.from_numpy(array)
 
-    def trace(
-        self, function: OnLeaves, builder: Builder, arguments: Sequence[Argument]
-    ) -> tuple[list[Value], Captured]:
-        def examples() -> list[torch.Tensor]:
-            return [torch.from_numpy(np.array(a.example, a.value.dtype)) for a in arguments]
+    def held_by(self, structure: Any) -> list[Any]:
+        return list(structure.fixed())
 
-        tracker = CaptureTracker(builder)
-        returned: list[torch.Tensor] = []
+    def record(self, step: FlatStep, previous: Any) -> Recording:
+        return _TorchRecording(step, previous)
 
-        def watched(leaves: list[torch.Tensor]) -> list[torch.Tensor]:
-            with tracker.watching(leaves):
-                returned.extend(map(torch.as_tensor, function(*leaves)))
-            return list(returned)
 
-        try:
-            with torch.enable_grad(), torch.random.fork_rng([]):  # type: ignore[no-untyped-call, unused-ignore]
-                pairs = zip(examples(), arguments, strict=True)
-                module = make_fx(watched)([x.requires_grad_(a.tracked) for x, a in pairs])
-        except Exception:
-            builder.refuse_unsupported()  # which is then the likely cause
-            raise
-        finally:
-            tracker.undo(returned)
-        tensors, run = _with_captured_as_arguments(module, tracker)
+class _TorchRecording(Recording):
+    runs_natively = True
+
+    def __init__(self, step: FlatStep, previous: "_TorchRecording | None") -> None:
+        super().__init__(step)
+        tracked = step.state.tracked + step.x.tracked
+        arguments = [x.requires_grad_(t) for x, t in zip(self._examples(), tracked, strict=True)]
+        capture = self._capture = Capture(arguments, previous._capture if previous else None)
+        results = capture.run(step)
+        self.results = [spec_of(tensor) for tensor in results]
+        self.captured = CapturedTensors.of(capture)
+        used = (*capture.modules.values(), *capture.optimizers.values())
+        self.used = [(type(each).__name__, each) for each in used]
+        after, captured = results[: len(step.state.arrays)], capture.captured.values()
+        aliases = {*map(memory_of, after)} & {*map(memory_of, captured)}
+        self._needs_copies = any(tensor.requires_grad for tensor in (*after, *arguments)) or bool(
+            capture.written & {*aliases, *map(memory_of, arguments)}
+        )
+
+    def _examples(self) -> list[Tensor]:
+        arrays = self.step.state.arrays + self.step.x.arrays
+        return [torch.from_numpy(np.array(array, order="C")) for array in arrays]
+
+    @functools.cached_property
+    def digest(self) -> Hashable:
+        capture = self._capture
+        tape, given = capture.tape, (*capture.arguments, *capture.captured.values())
+        layouts = [(t.shape, t.stride(), t.storage_offset(), t.dtype) for t in given]
+        draws = [(slot, draw) for slot, (draw, _) in capture.draws.items()]
+        counts = len(self.step.state.arrays), [*capture.captured], torch.get_default_dtype()
+        digest = hashlib.blake2b(repr((tape.calls, tape.results, layouts, draws, counts)).encode())
+        for constant in tape.constants.values():
+            digest.update(repr(spec_of(constant)).encode())
+            digest.update(constant.cpu().reshape(-1).view(torch.uint8).numpy())
+        return digest.digest()
+
+    def repeats(self, other: Any) -> bool:
+        return super().repeats(other) and self._identities() == other._identities()
+
+    def _identities(self) -> list[Any]:
+        rates = {id(tensor): rate for rate, tensor in self._capture.rates.items()}
+        return [rates.get(id(t), id(t)) for t in self._capture.captured.values()]
+
+    def native(self) -> Stepper:
+        if self.captured.draws:
+            return Replayed(self, self._capture)
+        return Eager(self, list(self._capture.gradients.leaves.values()), self._needs_copies)
+
+    def _lower(self, builder: Builder, arguments: list[Value]) -> Lowered:
+        capture, tensors = self._capture, list(self._capture.captured.values())
+        if capture.generators:
+            builder.unsupported("drawing from a torch.Generator (seed with torch.manual_seed)")
+            builder.refuse_unsupported()
+        slots = [*capture.argument_slots, *capture.captured, *capture.draws]
+        play = capture.tape.player(slots, [*capture.tape.results, *capture.captured], _traceable)
+        noise = [example for _, example in capture.draws.values()]
+        examples = self._examples() + [t.detach().clone() for t in (*tensors, *noise)]
         with torch.no_grad(), torch.random.fork_rng([]):
-            pure = make_fx(torch.func.functionalize(run), decomposition_table=decompositions())(
-                examples(), [tensor.detach().clone() for tensor in tensors]
-            )
+            pure = torch.func.functionalize(lambda given: play(given))
+            module = make_fx(pure, decomposition_table=decompositions())(examples)
         before = [builder.source("state", spec_of(tensor)) for tensor in tensors]
-        results = import_graph(builder, pure, [argument.value for argument in arguments] + before)
-        count = len(results) - len(tensors)
-        return results[:count], CapturedTensors(tensors, before, results[count:], tracker)
+        keys = [builder.source("input", Spec((2,), "uint32"))] if noise else []
+        draws = [_random.in_graph(draw, *keys) for draw, _ in capture.draws.values()]
+        results = import_graph(builder, module, [*arguments, *before, *draws])
+        count = len(self.results)
+        return Lowered(results[:count], before, results[count:], keys)
 
 
-def _with_captured_as_arguments(
-    module: torch.fx.GraphModule, tracker: CaptureTracker
-) -> tuple[list[torch.Tensor], Callable[..., list[torch.Tensor]]]:
-    """The tensors, and the graph as a function that also takes and returns them."""
-    fetched = {
-        node.target: getattr(module, node.target)
-        for node in module.graph.nodes
-        if node.op == "get_attr"
-    }
-    tensors = list({id(t): t for t in fetched.values() if tracker.has_captured(t)}.values())
-
-    def run(leaves: list[torch.Tensor], captured: list[torch.Tensor]) -> list[torch.Tensor]:
-        stand_ins = {id(t): own for t, own in zip(tensors, captured, strict=True)}
-
-        class Interpreter(torch.fx.Interpreter):
-            def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
-                return stand_ins.get(id(fetched[target]), fetched[target])
-
-            def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-                if getattr(target, "namespace", None) == "profiler":  # optimisers mark their steps
-                    return None
-                if getattr(target, "__name__", "").startswith("_foreach_"):
-                    return _one_at_a_time(target, args, kwargs)
-                return super().call_function(target, args, kwargs)
-
-        return [*Interpreter(module).run(leaves), *captured]
-
-    return tensors, run
+def _traceable(operator: Any) -> Any:
+    if operator.__name__.startswith("_foreach_"):
+        return functools.partial(_one_at_a_time, operator)
+    return operator
 
 
-def _one_at_a_time(foreach: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+def _one_at_a_time(foreach: Any, *args: Any, **kwargs: Any) -> list[Tensor]:
     """An operator on lists of tensors, such as gradient clipping uses, as one call for each."""
     name = foreach.overloadpacket.__name__.removeprefix("_foreach_")
     count = next(len(each) for each in args if isinstance(each, list))
