@@ -1,48 +1,25 @@
 """The same programs, run on FAISS and on surefoot.faiss."""
 
+import importlib
+import io
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.faiss_programs import IDS, QUERIES, ROWS, assert_same, build
 from support.shared import shared_file
 
 import surefoot.faiss as ours
 
 faiss = pytest.importorskip("faiss")
 
-RANDOM = np.random.default_rng(0)
-ROWS, QUERIES = RANDOM.standard_normal((2000, 12), np.float32), RANDOM.standard_normal((30, 12))
-IDS = RANDOM.permutation(6000)[:2000]
 METRICS = {"METRIC_L2": 10, "METRIC_INNER_PRODUCT": 7, "METRIC_L1": 9, "METRIC_Linf": 1.6}
 KINDS = ["Flat", "IDMap,Flat", "Flat,IDMap2"]
 
 
-def assert_same(found, wanted):
-    if isinstance(wanted, list | tuple):
-        for pair in zip(found, wanted, strict=True):
-            assert_same(*pair)
-    elif isinstance(wanted, np.ndarray):
-        assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape)
-        if wanted.dtype.kind == "f":
-            np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-5)
-        else:
-            np.testing.assert_array_equal(found, wanted)
-    else:
-        assert found == wanted
-
-
 def agree(program):
     assert_same(program(ours), program(faiss))
-
-
-def build(lib, kind="Flat", metric="METRIC_L2", count=2000):
-    index = lib.index_factory(12, kind, getattr(lib, metric))
-    index.train(ROWS)
-    if kind == "Flat":
-        index.add(ROWS[:count])
-    else:
-        index.add_with_ids(ROWS[:count], IDS[:count])
-    return index
 
 
 @pytest.mark.parametrize("count", [0, 3, 2000])
@@ -270,3 +247,110 @@ def test_objects_of_real_faiss_are_refused():
     for use in (ours.IndexIDMap, ours.serialize_index):
         with pytest.raises(RuntimeError, match=r"faiss\..*IndexFlatL2 is not supported"):
             use(faiss.IndexFlatL2(4))
+
+
+def test_every_other_index_type_can_be_named():
+    for name in dir(faiss):
+        kind = getattr(faiss, name)
+        if name.startswith("Index") and isinstance(kind, type) and issubclass(kind, faiss.Index):
+            assert isinstance(getattr(ours, name), type)
+
+
+@pytest.mark.parametrize("count", [0, 2000])
+@pytest.mark.parametrize("kind", KINDS)
+def test_streams(tmp_path, kind, count):
+    def program(lib):
+        file, path, vector = io.BytesIO(), str(tmp_path / lib.__name__), lib.VectorIOWriter()
+        for make in (
+            lambda: lib.BufferedIOWriter(lib.PyCallbackIOWriter(file.write, 1000)),
+            lambda: lib.FileIOWriter(path),
+            lambda: vector,
+        ):
+            writer = make()
+            lib.write_index(build(lib, kind, count=count), writer)
+            lib.write_index(build(lib, count=3), writer)
+            del writer
+        data, from_vector = lib.vector_to_array(vector.data), lib.VectorIOReader()
+        assert data.tobytes() == file.getvalue() == (tmp_path / lib.__name__).read_bytes()
+        lib.copy_array_to_vector(data, from_vector.data)
+        file.seek(0)
+        callback = lib.PyCallbackIOReader(lambda size: file.read(min(size, 777)))
+        readers = lib.BufferedIOReader(callback), lib.FileIOReader(path), from_vector
+        return data, [lib.read_index(each).search(QUERIES, 2) for each in readers for _ in "ab"]
+
+    agree(program)
+
+
+@pytest.mark.parametrize("count", [1, 50])
+def test_the_rows_and_ids_as_vectors(count):
+    def program(lib):
+        index, mapped = build(lib, count=count + 1), build(lib, "IDMap2,Flat", count=count)
+        index.remove_ids(np.array([0]))
+        lib.copy_array_to_vector(np.arange(count) + 7, mapped.id_map)
+        mapped.construct_rev_map()
+        return [
+            lib.rev_swig_ptr(index.get_xb(), count * 12).copy(),
+            lib.vector_to_array(index.codes),
+            (index.codes.size(), index.codes.at(5)),
+            mapped.reconstruct(7),
+        ]
+
+    agree(program)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_pairwise_distances(metric):
+    agree(lambda lib: lib.pairwise_distances(QUERIES, ROWS, getattr(lib, metric)))
+    agree(
+        lambda lib: lib.pairwise_distances(ROWS[:200], np.tile(ROWS, (3, 1)), getattr(lib, metric))
+    )
+    index = build(ours, metric=metric)
+    distances, ids = index.search(QUERIES, 9)
+    every = ours.pairwise_distances(QUERIES, ROWS, index.metric_type)
+    assert np.array_equal(np.take_along_axis(every, ids, 1), distances)
+
+
+def test_which_metrics_are_similarities():
+    codes = [getattr(faiss, name) for name in dir(faiss) if name.startswith("METRIC_")]
+    agree(lambda lib: list(map(lib.is_similarity_metric, codes)))
+
+
+@settings(max_examples=30)
+@given(st.integers(0, 2**32), st.integers(1, 12), st.booleans())
+def test_result_heaps(seed, k, keep_max):
+    def program(lib):
+        random, heap = np.random.default_rng(seed), lib.ResultHeap(5, k, keep_max)
+        distances = random.permutation(60).astype(np.float32).reshape(3, 5, 4) - 30
+        ids = random.integers(99, size=(3, 5, 4))
+        heap.add_result(distances[0], ids[0])
+        heap.add_result_subset(np.array([4, 1]), distances[1, :2], ids[1, :2])
+        heap.add_result_subset(np.array([1, 0]), distances[2, :2], ids[2, 0])
+        heap.finalize()
+        ordered = np.sort(distances)[..., :: -1 if keep_max else 1].copy()
+        return heap.D, heap.I, lib.merge_knn_results(ordered, ids, keep_max)
+
+    agree(program)
+
+
+@pytest.mark.parametrize("metric", ["METRIC_L2", "METRIC_INNER_PRODUCT"])
+def test_exhaustive_search(metric):
+    def program(lib):
+        module = importlib.import_module(f"{lib.__name__}.contrib.exhaustive_search")
+        index, radius, blocks = build(lib, metric=metric), METRICS[metric], np.split(ROWS, [2, 900])
+        code, queries = index.metric_type, QUERIES.astype(np.float32)
+        batches = list(module.exponential_query_iterator(queries, 2, 7))
+        found, keep_max = index.range_search(queries, radius), lib.is_similarity_metric(code)
+        limited = [
+            module.range_search_max_results(index, iter(batches), radius, **limits)
+            for limits in ({"max_results": 99}, {"min_results": 50, "clip_to_min": True})
+        ]
+        return [
+            batches,
+            module.knn_ground_truth(queries, iter(blocks), 5, code, ngpu=0),
+            module.range_ground_truth(queries, iter(blocks), radius, code, ngpu=0),
+            module.threshold_radius(*found, 8.5, keep_max),
+            module.range_search_gpu(queries, radius, index, index, gpu_k=5)[0],
+            [(np.array(each[0]), *each[1:]) for each in limited],
+        ]
+
+    agree(program)

@@ -1,6 +1,7 @@
 """What surefoot.faiss does beyond FAISS, or instead of it."""
 
 import copy
+import io
 import pickle
 import subprocess
 import sys
@@ -105,6 +106,19 @@ def test_values_that_are_not_finite_are_refused(value):
         (lambda: faiss.IDSelectorBatch([1.5]), "whole numbers"),
         (lambda: faiss.IDSelectorBitmap(np.ones(8, bool)), "packbits"),
         (lambda: faiss.index_cpu_to_gpu(None, 99, faiss.IndexFlat(8)), "no GPU 99"),
+        (
+            lambda: faiss.index_cpu_to_gpus_list(faiss.IndexFlat(8), gpus=[]),
+            "list of GPUs is empty",
+        ),
+        (lambda: faiss.read_index(faiss.VectorIOReader()), "the stream: .* cut short"),
+        (lambda: faiss.FileIOReader("missing.faiss"), "missing.faiss"),
+        (lambda: faiss.rev_swig_ptr(filled(faiss.IndexFlat(8)).get_xb(), 4001), "there are 4000"),
+        (
+            lambda: faiss.copy_array_to_vector(np.uint8([]), faiss.IndexFlat(8).codes),
+            "only be read",
+        ),
+        (lambda: faiss.ResultHeap(2, 1).add_result_subset([1, 1], ROWS[:2], ROWS[0]), "distinct"),
+        (lambda: faiss.ResultHeap(2, 1).add_result(ROWS, ROWS), "for 2 queries"),
         (lambda: filled(faiss.IndexFlat(8, device="cuda:99")).search(ROWS, 1), "cuda:99"),
     ],
 )
@@ -113,10 +127,25 @@ def test_clear_errors(mistake, message):
         mistake()
 
 
+def test_a_stream_that_ends_early_anywhere_is_refused():
+    index = faiss.index_factory(8, "IDMap,Flat", faiss.METRIC_L1)
+    index.add_with_ids(ROWS[:1], [7])
+    data = faiss.serialize_index(index).tobytes()
+    for size in range(len(data)):
+        with pytest.raises(RuntimeError, match="cut short"):
+            faiss.read_index(faiss.PyCallbackIOReader(io.BytesIO(data[:size]).read))
+
+
+def test_the_rows_cannot_be_written_through_a_pointer():
+    with pytest.raises(ValueError, match="read-only"):
+        faiss.rev_swig_ptr(filled(faiss.IndexFlatL2(8)).get_xb(), 8)[0] = 1
+
+
 def test_other_names_can_be_probed():
     assert not isinstance(faiss.IndexFlatL2(8), faiss.IndexIVF)
-    with pytest.raises(AttributeError, match="only FAISS's flat indexes"):
-        _ = faiss.Kmeans
+    for name in ("Kmeans", "IndexFlatL3", "pairwise_distance_gpu"):
+        with pytest.raises(AttributeError, match=f"has no '{name}'. It has only a part of FAISS's"):
+            getattr(faiss, name)
 
 
 def test_adding_behind_an_id_maps_back_is_noticed():
@@ -141,11 +170,18 @@ def check_a_gpu_program(name):
     for index in (
         faiss.index_cpu_to_gpu(resources, 0, on_cpu),
         faiss.index_cpu_to_all_gpus(on_cpu, ngpu=1),
+        faiss.index_cpu_to_gpus_list(on_cpu, faiss.GpuMultipleClonerOptions(), [0]),
+        faiss.index_cpu_to_gpu_multiple_py([resources], on_cpu),
+        filled(faiss.GpuIndexFlat(resources, 8, faiss.METRIC_L2)),
         filled(faiss.GpuIndexFlatL2(resources, 8, faiss.GpuIndexFlatConfig())),
     ):
         np.testing.assert_array_equal(index.search(ROWS, 5), on_cpu.search(ROWS, 5))
         assert index.report.device == name
         np.testing.assert_array_equal(faiss.index_gpu_to_cpu(index).reconstruct_n(), ROWS)
+    ids = np.empty((500, 5), np.int32)
+    found = faiss.knn_gpu(resources, ROWS, ROWS, 5, I=ids, vectorsMemoryLimit=1 << 30)
+    np.testing.assert_array_equal(found, on_cpu.search(ROWS, 5))
+    assert found[1] is ids
 
 
 def test_a_gpu_program_on_a_stand_in(monkeypatch):

@@ -5,7 +5,10 @@ import importlib.util
 import os
 import runpy
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
+
+from surefoot._errors import SurefootError
 
 
 @dataclass(frozen=True)
@@ -47,3 +50,23 @@ def parse_program(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, 
     if args.module and not importlib.util.find_spec(argv[0].partition(".")[0]):
         parser.error(f"there is no module {argv[0]}")
     return args, Program(argv, bool(args.module))
+
+
+def run_patched(
+    parser: argparse.ArgumentParser,
+    patch: Callable[[argparse.Namespace], object],
+    summary: Callable[[], object],
+) -> None:
+    """Adds --device and --quiet, patches, runs the program, and prints the summary in any case."""
+    parser.add_argument("--device", default="auto", help="auto, cpu, gpu, or a device's name")
+    parser.add_argument("--quiet", action="store_true", help="print no summary at the end")
+    args, program = parse_program(parser)
+    try:
+        patch(args)
+    except SurefootError as error:
+        parser.exit(2, f"{parser.prog}: {error}\n")
+    try:
+        program.run()
+    finally:
+        if not args.quiet:
+            print(summary(), file=sys.stderr)

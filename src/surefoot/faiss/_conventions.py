@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from surefoot._errors import BadTypeError, BadValueError
-from surefoot._util.arrays import HostArray, to_host
+from surefoot._util.arrays import Array, HostArray, beside, to_host
 from surefoot._util.validation import as_array, as_integer, as_matrix, check_values
 from surefoot.formats._faiss import METRIC_NAMES
 
@@ -13,6 +13,8 @@ METRIC_INNER_PRODUCT = 0
 METRIC_L2 = 1
 METRIC_L1 = 2
 METRIC_Linf = 3
+METRIC_CODES = {name: code for code, name in METRIC_NAMES.items()}
+_METRIC_JACCARD = 23
 
 
 class FaissError(BadValueError, RuntimeError):
@@ -30,6 +32,11 @@ def metric_name(metric: int) -> str:
             "METRIC_L1 or METRIC_Linf"
         )
     return METRIC_NAMES[metric]
+
+
+def is_similarity_metric(metric_type: int) -> bool:
+    """Whether larger values are nearer."""
+    return metric_type in (METRIC_INNER_PRODUCT, _METRIC_JACCARD)
 
 
 def as_vectors(value: Any, dims: int | None, name: str, copy: bool = False) -> HostArray:
@@ -78,11 +85,11 @@ def padded(
     return all_distances, all_ids
 
 
-def into(out: HostArray | None, values: HostArray, name: str) -> HostArray:
+def into(out: Array | None, values: HostArray, name: str) -> Array:
     """FAISS's methods may be handed the array for a result."""
     if out is None:
         return values
     if out.shape != values.shape:
-        raise ShapeError(f"{name} must have shape {values.shape}, not {out.shape}")
-    out[...] = values
+        raise ShapeError(f"{name} must have shape {values.shape}, not {tuple(out.shape)}")
+    out[...] = beside(values, out)
     return out

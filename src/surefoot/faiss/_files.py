@@ -2,81 +2,83 @@
 
 import io
 import struct
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import IO, Any
+from os import PathLike
+from typing import Any, cast
 
 import numpy as np
 
-from surefoot._errors import BadValueError
 from surefoot._util.arrays import HostArray
 from surefoot._util.files import Path, path_name, replacing
-from surefoot.faiss._conventions import METRIC_INNER_PRODUCT, METRIC_L2, FaissError
+from surefoot.faiss._conventions import METRIC_CODES, METRIC_INNER_PRODUCT, METRIC_L2
 from surefoot.faiss._indexes import (
     Index,
     IndexFlat,
-    IndexFlatIP,
-    IndexFlatL2,
     IndexIDMap,
     IndexIDMap2,
+    flat_index,
 )
-from surefoot.faiss._missing import full_name, not_flat
-from surefoot.formats._faiss import METRIC_NAMES, parse_flat_index
+from surefoot.faiss._missing import full_name, not_supported
+from surefoot.faiss._streams import (
+    BLOCK_BYTES,
+    IOReader,
+    IOWriter,
+    as_faiss_errors,
+    parsed_bytes,
+    parsed_stream,
+)
+from surefoot.formats._faiss import FlatIndex, parse_flat_index
 from surefoot.formats._source import Source
 
 IO_FLAG_READ_ONLY = 2
 IO_FLAG_MMAP = 0x646F0008
+IO_FLAG_MMAP_IFC = 1 << 9
 
 _FLAT_KINDS = {METRIC_L2: b"IxF2", METRIC_INNER_PRODUCT: b"IxFI"}
-_FLAT_CLASSES = {METRIC_L2: IndexFlatL2, METRIC_INNER_PRODUCT: IndexFlatIP}
-_METRIC_CODES = {name: code for code, name in METRIC_NAMES.items()}
 # What FAISS writes in two fields of the header that it never reads.
 _UNUSED = 1 << 20
 
 
-def read_index(fname: Path, io_flags: int = 0, *, device: str = "auto") -> Index:
-    """Read a flat index that FAISS or `write_index` wrote. It is read whole, whatever the flags."""
-    name = path_name(fname)
-    with _as_faiss_errors(), open(name, "rb") as file:
-        return _read(Source(name, "", file), device)
+def read_index(fname: Path | IOReader, io_flags: int = 0, *, device: str = "auto") -> Index:
+    """Read a flat index from a file or a reader. It is read whole, whatever the flags."""
+    # FAISS's own readers have this method too, and so has a pathlib.Path.
+    if not isinstance(fname, str | PathLike) and hasattr(fname, "read_bytes"):
+        with parsed_stream(fname) as saved:
+            return _built(saved, device)
+    name = path_name(cast(Path, fname))
+    with as_faiss_errors(), open(name, "rb") as file:
+        return _built(parse_flat_index(Source(name, "", file)), device)
 
 
-def write_index(index: Index, fname: Path, io_flags: int = 0) -> None:
-    """Write the file that FAISS would. It appears whole or not at all."""
-    with _as_faiss_errors(), replacing(fname) as file:
-        _write(index, file)
+def write_index(index: Index, fname: Path | IOWriter, io_flags: int = 0) -> None:
+    """Write what FAISS would, to a writer or to a file. A file appears whole or not at all."""
+    if not isinstance(fname, str | PathLike) and hasattr(fname, "write_bytes"):
+        with as_faiss_errors():
+            for piece in _pieces(index):
+                for start in range(0, len(piece), BLOCK_BYTES):
+                    block = bytes(piece[start : start + BLOCK_BYTES])
+                    if fname.write_bytes(block) != len(block):
+                        raise OSError("the writer took only a part of the index")
+        return
+    with as_faiss_errors(), replacing(cast(Path, fname)) as file:
+        file.writelines(_pieces(index))
 
 
 def serialize_index(index: Index, io_flags: int = 0) -> HostArray:
     """The bytes of `write_index`, as uint8."""
     file = io.BytesIO()
-    _write(index, file)
+    file.writelines(_pieces(index))
     return np.frombuffer(file.getbuffer(), np.uint8)
 
 
 def deserialize_index(data: Any, io_flags: int = 0, *, device: str = "auto") -> Index:
     """The reverse of `serialize_index`."""
-    with _as_faiss_errors(), tempfile.TemporaryFile() as file:
-        file.write(np.ascontiguousarray(data).data if isinstance(data, np.ndarray) else data)
-        return _read(Source("the serialized index", "", file), device)
+    with parsed_bytes(data) as saved:
+        return _built(saved, device)
 
 
-@contextmanager
-def _as_faiss_errors() -> Iterator[None]:
-    try:
-        yield
-    except (OSError, BadValueError) as error:
-        raise FaissError(str(error)) from error
-
-
-def _read(source: Source, device: str) -> Index:
-    saved = parse_flat_index(source)
-    dims, metric = saved.rows.shape[1], _METRIC_CODES[saved.metric]
-    if metric in _FLAT_CLASSES:
-        flat: IndexFlat = _FLAT_CLASSES[metric](dims, device=device)
-    else:
-        flat = IndexFlat(dims, metric, device=device)
+def _built(saved: FlatIndex, device: str) -> Index:
+    flat = flat_index(saved.rows.shape[1], METRIC_CODES[saved.metric], device)
     if saved.wrapper is None:
         flat.add(saved.rows)
         return flat
@@ -85,19 +87,24 @@ def _read(source: Source, device: str) -> Index:
     return mapped
 
 
-def _write(index: Index, file: IO[bytes]) -> None:
+def _pieces(index: Index) -> Iterator[bytes | memoryview]:
+    """An index that cannot be written raises before the first piece."""
     if isinstance(index, IndexIDMap):
-        file.write(_header(b"IxM2" if isinstance(index, IndexIDMap2) else b"IxMp", index))
-        _write(index.index, file)
-        file.write(struct.pack("<Q", index.ntotal))
-        file.write(np.ascontiguousarray(index._ids(), "<i8").data)
+        ids = index._ids()
+        yield _header(b"IxM2" if isinstance(index, IndexIDMap2) else b"IxMp", index)
+        yield from _pieces(index.index)
+        yield struct.pack("<Q", index.ntotal)
+        yield _bytes_of(ids, "<i8")
     elif isinstance(index, IndexFlat):
-        file.write(_header(_FLAT_KINDS.get(index.metric_type, b"IxFl"), index))
-        file.write(struct.pack("<Q", index.ntotal * index.d))
-        for block in index._rows.blocks():
-            file.write(np.ascontiguousarray(block, "<f4").data)
+        yield _header(_FLAT_KINDS.get(index.metric_type, b"IxFl"), index)
+        yield struct.pack("<Q", index.ntotal * index.d)
+        yield from (_bytes_of(block, "<f4") for block in index._rows.blocks())
     else:
-        raise not_flat(full_name(index))
+        raise not_supported(full_name(index))
+
+
+def _bytes_of(values: HostArray, dtype: str) -> memoryview:
+    return np.ascontiguousarray(values, dtype).ravel().view(np.uint8).data
 
 
 def _header(kind: bytes, index: Index) -> bytes:

@@ -1,16 +1,22 @@
 """FAISS's GPU calls, for a GPU of any vendor."""
 
+# ruff: noqa: E741 (FAISS names an argument I)
+
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from surefoot._devices.registry import gpus
-from surefoot.faiss._conventions import FaissError
-from surefoot.faiss._indexes import Index, IndexFlatIP, IndexFlatL2
-from surefoot.faiss._missing import full_name, not_flat
+from surefoot._util.arrays import Array
+from surefoot.faiss._conventions import METRIC_L2, FaissError, into
+from surefoot.faiss._functions import nearest
+from surefoot.faiss._indexes import Index, IndexFlat, IndexFlatIP, IndexFlatL2
+from surefoot.faiss._missing import full_name, not_supported
+from surefoot.faiss._tensors import like
 
 
 class StandardGpuResources:
-    """surefoot manages a GPU's memory itself, so there is nothing to hold or to set."""
+    """surefoot manages a GPU's memory and streams itself, so there is nothing to hold or to set."""
 
     def noTempMemory(self) -> None:
         pass
@@ -18,12 +24,53 @@ class StandardGpuResources:
     def setTempMemory(self, size: int) -> None:
         pass
 
+    def setPinnedMemory(self, size: int) -> None:
+        pass
+
+    def setDefaultNullStreamAllDevices(self) -> None:
+        pass
+
+    def syncDefaultStreamCurrentDevice(self) -> None:
+        """Every call has finished when it returns."""
+
 
 @dataclass
 class GpuIndexFlatConfig:
     device: int = 0
     useFloat16: bool = False
     """Ignored: answers are exact either way."""
+
+
+@dataclass
+class GpuClonerOptions:
+    """None of these changes a flat index here, whose answers are always exact."""
+
+    useFloat16: bool = False
+    useFloat16CoarseQuantizer: bool = False
+    usePrecomputed: bool = False
+    reserveVecs: int = 0
+    storeTransposed: bool = False
+    verbose: bool = False
+    use_cuvs: bool = False
+
+
+@dataclass
+class GpuMultipleClonerOptions(GpuClonerOptions):
+    shard: bool = False
+    """Ignored: the rows are always sharded."""
+    shard_type: int = 1
+    common_ivf_quantizer: bool = False
+
+
+class GpuIndexFlat(IndexFlat):
+    def __init__(
+        self,
+        resources: Any,
+        d: int,
+        metric: int = METRIC_L2,
+        config: GpuIndexFlatConfig | None = None,
+    ) -> None:
+        super().__init__(d, metric, device=_gpu(config.device if config else 0))
 
 
 class GpuIndexFlatL2(IndexFlatL2):
@@ -47,8 +94,25 @@ def index_cpu_to_gpu(resources: Any, device: int, index: Index, options: Any = N
 
 def index_cpu_to_all_gpus(index: Index, co: Any = None, ngpu: int = -1) -> Index:
     """A copy that is shared out among every GPU, or the first `ngpu`."""
-    count = get_num_gpus() if ngpu == -1 else ngpu
-    return _copy_to(",".join(_gpu(number) for number in range(max(1, count))), index)
+    return index_cpu_to_gpus_list(index, co, None, ngpu)
+
+
+def index_cpu_to_gpus_list(
+    index: Index, co: Any = None, gpus: Iterable[int] | None = None, ngpu: int = -1
+) -> Index:
+    """A copy that is shared out among the GPUs with these numbers; by default as above."""
+    if gpus is None:
+        gpus = range(max(1, get_num_gpus() if ngpu == -1 else ngpu))
+    if not (names := dict.fromkeys(map(_gpu, gpus))):
+        raise FaissError("the list of GPUs is empty")
+    return _copy_to(",".join(names), index)
+
+
+def index_cpu_to_gpu_multiple_py(
+    resources: Sequence[Any], index: Index, co: Any = None, gpus: Iterable[int] | None = None
+) -> Index:
+    """As `index_cpu_to_gpus_list`; by default on one GPU for each of the resources."""
+    return index_cpu_to_gpus_list(index, co, gpus, len(resources))
 
 
 def index_gpu_to_cpu(index: Index) -> Index:
@@ -56,9 +120,31 @@ def index_gpu_to_cpu(index: Index) -> Index:
     return _copy_to("cpu", index)
 
 
+def knn_gpu(
+    res: Any,
+    xq: Any,
+    xb: Any,
+    k: int,
+    D: Array | None = None,
+    I: Array | None = None,
+    metric: int = METRIC_L2,
+    device: int = -1,
+    use_cuvs: bool = False,
+    vectorsMemoryLimit: int = 0,
+    queriesMemoryLimit: int = 0,
+) -> tuple[Array, Array]:
+    """`knn` on the GPU with this number; -1 is the first.
+
+    If `vectorsMemoryLimit` is given, the sum of the two limits is the search's `memory_limit`.
+    """
+    limit = vectorsMemoryLimit + queriesMemoryLimit if vectorsMemoryLimit else None
+    distances, ids = nearest(xq, xb, k, metric, _gpu(0 if device == -1 else device), limit)
+    return like(xq, into(D, distances, "D")), like(xq, into(I, ids, "I"))
+
+
 def _copy_to(device: str, index: Index) -> Index:
     if not isinstance(index, Index):
-        raise not_flat(full_name(index))
+        raise not_supported(full_name(index))
     return index._clone(device)
 
 

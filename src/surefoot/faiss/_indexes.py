@@ -2,7 +2,7 @@
 
 # ruff: noqa: E741 (FAISS names an argument I)
 
-from abc import ABC, abstractmethod
+from abc import ABCMeta, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,9 +10,10 @@ import numpy as np
 
 from surefoot._errors import BadTypeError
 from surefoot._index.results import SearchReport
-from surefoot._util.arrays import HostArray, join
+from surefoot._util.arrays import Array, HostArray
 from surefoot._util.validation import as_integer
 from surefoot.faiss._conventions import (
+    METRIC_CODES,
     METRIC_INNER_PRODUCT,
     METRIC_L2,
     FaissError,
@@ -25,12 +26,16 @@ from surefoot.faiss._conventions import (
     padded,
     rounded,
 )
-from surefoot.faiss._missing import full_name, not_flat
+from surefoot.faiss._missing import full_name, not_supported
 from surefoot.faiss._rows import Rows
 from surefoot.faiss._selectors import IDSelector, IDSelectorBatch, SearchParameters, selected
+from surefoot.faiss._streams import parsed_bytes
+from surefoot.faiss._tensors import like, reconstructed
+from surefoot.faiss._vectors import CodeVector, IdVector
 
 
-class Index(ABC):
+# With ABC as a base, Python would not let the patch exchange an index's class for one of FAISS's.
+class Index(metaclass=ABCMeta):
     """The methods that every index has. Subclasses differ in how ids relate to positions."""
 
     is_trained = True
@@ -64,12 +69,12 @@ class Index(ABC):
         k: int,
         *,
         params: SearchParameters | None = None,
-        D: HostArray | None = None,
-        I: HostArray | None = None,
-    ) -> tuple[HostArray, HostArray]:
+        D: Array | None = None,
+        I: Array | None = None,
+    ) -> tuple[Array, Array]:
         """The distances and ids of the k nearest rows to each query. L2 distances are squared."""
         distances, positions = self._nearest(x, k, params)
-        return into(D, distances, "D"), into(I, self._ids_at(positions), "I")
+        return like(x, into(D, distances, "D")), like(x, into(I, self._ids_at(positions), "I"))
 
     def search_and_reconstruct(
         self,
@@ -77,23 +82,27 @@ class Index(ABC):
         k: int,
         *,
         params: SearchParameters | None = None,
-        D: HostArray | None = None,
-        I: HostArray | None = None,
-        R: HostArray | None = None,
-    ) -> tuple[HostArray, HostArray, HostArray]:
+        D: Array | None = None,
+        I: Array | None = None,
+        R: Array | None = None,
+    ) -> tuple[Array, Array, Array]:
         """As `search`, and the rows themselves, which are NaN for padding."""
         distances, positions = self._nearest(x, k, params)
         rows = np.full((*positions.shape, self.d), np.nan, np.float32)
         rows[positions >= 0] = self._flat._rows.read(positions[positions >= 0])
-        return into(D, distances, "D"), into(I, self._ids_at(positions), "I"), into(R, rows, "R")
+        return (
+            like(x, into(D, distances, "D")),
+            like(x, into(I, self._ids_at(positions), "I")),
+            like(x, into(R, rows, "R")),
+        )
 
-    def assign(self, x: Any, k: int, labels: HostArray | None = None) -> HostArray:
+    def assign(self, x: Any, k: int, labels: Array | None = None) -> Array:
         """The ids of `search`."""
         return self.search(x, k, I=labels)[1]
 
     def range_search(
         self, x: Any, thresh: float, *, params: SearchParameters | None = None
-    ) -> tuple[HostArray, HostArray, HostArray]:
+    ) -> tuple[Array, Array, Array]:
         """(lims, D, I) of the rows strictly nearer than `thresh`, in the order they were added."""
         queries = as_vectors(x, self.d, "x")
         limit = rounded(np.array(float(thresh)))
@@ -104,7 +113,7 @@ class Index(ABC):
         owners = np.repeat(np.arange(len(queries)), np.diff(offsets))[kept]
         order = kept[np.argsort(owners * self.ntotal + positions[kept])]
         lims = np.searchsorted(kept, offsets).astype(np.uint64)
-        return lims, distances[order], self._ids_at(positions[order])
+        return like(x, lims), like(x, distances[order]), like(x, self._ids_at(positions[order]))
 
     def remove_ids(self, x: Any) -> int:
         """Remove the rows that a selector or an array of ids names, and return how many."""
@@ -113,20 +122,22 @@ class Index(ABC):
         self._remove(mask)
         return int(np.count_nonzero(mask))
 
-    def reconstruct(self, key: int, x: HostArray | None = None) -> HostArray:
+    def reconstruct(self, key: int, x: Array | None = None) -> Array:
         """The row with this id."""
-        return into(x, self.reconstruct_batch([as_integer(key, "key")])[0], "x")
+        row = self.reconstruct_batch([as_integer(key, "key")])[0]
+        return reconstructed(row) if x is None else into(x, row, "x")
 
-    def reconstruct_batch(self, key: Any, x: HostArray | None = None) -> HostArray:
+    def reconstruct_batch(self, key: Any, x: Array | None = None) -> Array:
         """The rows with these ids."""
         return into(x, self._flat._rows.read(self._positions_of(as_keys(key, "key"))), "x")
 
-    def reconstruct_n(self, n0: int = 0, ni: int = -1, x: HostArray | None = None) -> HostArray:
+    def reconstruct_n(self, n0: int = 0, ni: int = -1, x: Array | None = None) -> Array:
         """The `ni` rows with ids from `n0` on."""
         count = self.ntotal - n0 if ni == -1 else ni
         if not 0 <= count <= self.ntotal:
             raise FaissError(f"cannot reconstruct {count} rows of an index of {self.ntotal}")
-        return self.reconstruct_batch(np.arange(n0, n0 + count), x)
+        rows = self.reconstruct_batch(np.arange(n0, n0 + count), x)
+        return reconstructed(rows) if x is None else rows
 
     @abstractmethod
     def add(self, x: Any) -> None: ...
@@ -203,6 +214,15 @@ class IndexFlat(Index):
     def code_size(self) -> int:
         return 4 * self.d
 
+    @property
+    def codes(self) -> CodeVector:
+        """The bytes of the rows, for `vector_to_array`."""
+        return CodeVector(self._rows)
+
+    def get_xb(self) -> HostArray:
+        """For `rev_swig_ptr`: a copy of the rows on one axis, which cannot be written to."""
+        return self.codes.data().view(np.float32)
+
     def add(self, x: Any) -> None:
         """Add a copy of these rows."""
         self._rows.add(as_vectors(x, self.d, "x", copy=True))
@@ -253,8 +273,13 @@ class IndexFlat(Index):
         return {"d": self.d, "metric": self._metric, "rows": list(self._rows.blocks())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        IndexFlat.__init__(self, state["d"], state["metric"])
-        self._take(state["rows"])
+        if "this" in state:  # FAISS's own pickle
+            with parsed_bytes(state["this"]) as saved:
+                IndexFlat.__init__(self, saved.rows.shape[1], METRIC_CODES[saved.metric])
+                self.add(saved.rows)
+        else:
+            IndexFlat.__init__(self, state["d"], state["metric"])
+            self._take(state["rows"])
 
 
 class IndexFlatL2(IndexFlat):
@@ -271,36 +296,13 @@ class IndexFlatIP(IndexFlat):
         super().__init__(d, METRIC_INNER_PRODUCT, device=device)
 
 
-class IdVector:
-    """An id map's `id_map`, with the reading methods of FAISS's Int64Vector."""
-
-    def __init__(self, ids: HostArray | None = None) -> None:
-        self._pieces = [np.empty(0, np.int64) if ids is None else ids]
-        self._order: HostArray | None = None
-
-    def size(self) -> int:
-        return len(self._array())
-
-    def at(self, position: int) -> int:
-        return int(self._array()[position])
-
-    def _array(self) -> HostArray:
-        whole: HostArray = join(self._pieces)
-        self._pieces = [whole]
-        return whole
-
-    def _extend(self, ids: HostArray) -> None:
-        self._pieces.append(ids)
-        self._order = None
-
-    def _last_positions(self, keys: HostArray) -> HostArray:
-        ids = self._array()
-        if self._order is None:
-            self._order = np.argsort(ids, kind="stable")
-        ends = np.searchsorted(ids, keys, "right", self._order)
-        if len(missing := keys[ends == np.searchsorted(ids, keys, "left", self._order)]):
-            raise FaissError(f"key {missing[0]} not found")
-        return np.asarray(self._order[ends - 1])
+def flat_index(d: int, metric: int, device: str) -> IndexFlat:
+    """Of the class that FAISS gives one that it has read."""
+    if metric == METRIC_L2:
+        return IndexFlatL2(d, device=device)
+    if metric == METRIC_INNER_PRODUCT:
+        return IndexFlatIP(d, device=device)
+    return IndexFlat(d, metric, device=device)
 
 
 class IndexIDMap(Index):
@@ -310,7 +312,7 @@ class IndexIDMap(Index):
 
     def __init__(self, index: IndexFlat) -> None:
         if not isinstance(index, IndexFlat):
-            raise not_flat(f"an id map around {full_name(index)}")
+            raise not_supported(f"an id map around {full_name(index)}")
         if index.ntotal:
             raise FaissError("the index must be empty on input")
         self.index = index
@@ -368,9 +370,21 @@ class IndexIDMap(Index):
         clone.index, clone.id_map = self.index._clone(device), IdVector(self._ids())
         return clone
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "this" in state:  # FAISS's own pickle
+            with parsed_bytes(state["this"]) as saved:
+                self.index = flat_index(saved.rows.shape[1], METRIC_CODES[saved.metric], "auto")
+                self.id_map = IdVector()
+                self.add_with_ids(saved.rows, saved.ids)
+        else:
+            vars(self).update(state)
+
 
 class IndexIDMap2(IndexIDMap):
     """An IndexIDMap that can also reconstruct a row from its id: the latest, if the id repeats."""
+
+    def construct_rev_map(self) -> None:
+        """The map from ids to rows is always up to date here."""
 
     def _positions_of(self, ids: HostArray) -> HostArray:
         self._ids()  # Raises if the inner index was changed behind the map.

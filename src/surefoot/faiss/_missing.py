@@ -2,15 +2,27 @@
 
 import functools
 import re
+import sys
 from typing import Any, NoReturn
 
 from surefoot.faiss._conventions import FaissError
 
+_REMEDY = "With FAISS installed, surefoot.faiss.patch() leaves what surefoot lacks to FAISS"
+# Where FAISS defines its classes. Its pickles name the one for the processor that wrote them.
+CLASS_MODULES = re.compile(r"swigfaiss\w*|loader")
+# The families of FAISS 1.16's other index types.
+_OTHER_INDEXES = re.compile(
+    "(Gpu)?Index(2Layer|AdditiveQuantizer|Binary|Cagra|EDEN|FastScan|Flat1D|FlatCodes|HNSW|IVF|LSH"
+    "|Flat(IP|L2)?Panorama|Lattice|LocalSearchQuantizer|NNDescent|NSG|NeuralNetCodec|PQ|PiPNN"
+    "|PreTransform|Product|Proxy|QINCo|RaBitQ|Random|Refine|Replicas|Residual|RowwiseMinMax|SQ|SVS"
+    "|ScalarQuantizer|Shards|SplitVectors)"
+)
 
-def not_flat(what: str) -> FaissError:
+
+def not_supported(what: str) -> FaissError:
     return FaissError(
-        f"{what} is not supported: surefoot.faiss has only the exact, flat indexes (IndexFlat, "
-        "IndexFlatL2 and IndexFlatIP, alone or in an IndexIDMap or IndexIDMap2)"
+        f"{what} is not supported: surefoot.faiss's indexes are its own IndexFlat, IndexFlatL2 and "
+        f"IndexFlatIP, alone or in an IndexIDMap or IndexIDMap2. {_REMEDY}"
     )
 
 
@@ -19,13 +31,20 @@ def full_name(value: object) -> str:
     return f"{type(value).__module__}.{type(value).__name__}"
 
 
+def no_such(name: str) -> str:
+    """It does not claim that FAISS has the name, nor that the name is no part of flat search."""
+    return f"surefoot.faiss has no {name!r}. It has only a part of FAISS's names. {_REMEDY}"
+
+
 @functools.cache
-def attribute(name: str) -> type:
+def attribute(name: str) -> Any:
     """Other index types can be named, as in annotations and `isinstance`, but not built."""
-    if not re.match("(Gpu)?Index[A-Z0-9]", name):
-        raise AttributeError(f"surefoot.faiss has no {name!r}; it covers only FAISS's flat indexes")
+    if CLASS_MODULES.fullmatch(name):
+        return sys.modules["surefoot.faiss"]
+    if not _OTHER_INDEXES.match(name):
+        raise AttributeError(no_such(name))
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise not_flat(name)
+        raise not_supported(name)
 
     return type(name, (), {"__new__": refuse, "__module__": "surefoot.faiss"})

@@ -8,6 +8,7 @@ from surefoot._index.index import Index, snapshot_of
 from surefoot._index.results import SearchReport
 from surefoot._util.arrays import HostArray, join, to_host
 from surefoot._util.locks import Lock
+from surefoot.faiss import _routing
 
 _VALUES_PER_BLOCK = 1 << 23
 
@@ -21,7 +22,7 @@ class Rows:
     def __init__(self, dims: int, metric: str, device: str) -> None:
         self.dims = dims
         self.metric = metric
-        self.device = device
+        self.device = _routing.chosen_device(device)
         self.count = 0
         self.report: SearchReport | None = None
         self._waiting: list[HostArray] = []
@@ -51,7 +52,7 @@ class Rows:
         if not self.count:
             return np.empty((len(queries), 0)), np.empty((len(queries), 0), np.int64)
         result = self._settled().search(queries, min(k, self.count), self._allowed(mask))
-        self.report = result.report
+        self._record(result.report)
         return result.distances, self._positions(result.ids)
 
     def within(
@@ -61,7 +62,7 @@ class Rows:
         if not self.count or (radius < 0 and self.metric != "inner_product"):
             return np.zeros(len(queries) + 1, np.int64), np.empty(0), np.empty(0, np.int64)
         result = self._settled().radius(queries, radius, self._allowed(mask))
-        self.report = result.report
+        self._record(result.report)
         return result.offsets, result.distances, self._positions(result.ids)
 
     def read(self, positions: HostArray) -> HostArray:
@@ -82,6 +83,10 @@ class Rows:
             for rows, _ in snapshot.blocks(max(1, _VALUES_PER_BLOCK // self.dims)):
                 yield to_host(rows)
         yield from waiting
+
+    def _record(self, report: SearchReport) -> None:
+        self.report = report
+        _routing.count_served(report.device)
 
     def _settled(self) -> Index:
         with self._settling:

@@ -1,10 +1,8 @@
 """`python -m surefoot.sklearn script.py`: run a program under the patch."""
 
 import argparse
-import sys
 
-from surefoot._errors import SurefootError
-from surefoot._util.programs import parse_program
+from surefoot._util.programs import run_patched
 from surefoot.sklearn import patch, summary
 
 
@@ -13,22 +11,10 @@ def main() -> None:
         prog="python -m surefoot.sklearn",
         description="Run a program with scikit-learn's neighbour searches sent to surefoot.",
     )
-    parser.add_argument("--device", default="auto", help="auto, cpu, gpu, or a device's name")
     parser.add_argument(
         "--force", action="store_true", help="also take searches that scikit-learn does sooner"
     )
-    parser.add_argument("--quiet", action="store_true", help="print no summary at the end")
-    args, program = parse_program(parser)
-    try:
-        patch(args.device, force=args.force)
-    except SurefootError as error:
-        parser.exit(2, f"{parser.prog}: {error}\n")
-
-    try:
-        program.run()
-    finally:
-        if not args.quiet:
-            print(summary(), file=sys.stderr)
+    run_patched(parser, lambda args: patch(args.device, force=args.force), summary)
 
 
 if __name__ == "__main__":

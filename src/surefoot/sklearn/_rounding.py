@@ -30,7 +30,7 @@ def kneighbors(estimator: Any, X: Any, distances: HostArray, ids: HostArray) -> 
     """scikit-learn's answer, with the formula's distances."""
     if _sums_as_the_formula(estimator) and _SQUARES_ARE_ROUNDED:
         return distances, ids
-    offsets = np.arange(0, ids.size + 1, ids.shape[1], np.int64)
+    offsets = np.arange(0, ids.size + 1, ids.shape[1], dtype=np.int64)
     queries = _queries(estimator, X)
     exact, ordered, finite = _exact(estimator, queries, offsets, ids, sort=True)
     if finite:

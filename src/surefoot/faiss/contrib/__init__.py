@@ -1,0 +1,1 @@
+"""The parts of `faiss.contrib` that concern flat indexes."""
