@@ -24,6 +24,9 @@ from surefoot._util.files import replacing
 from surefoot._util.progress import progress_bar
 from surefoot.formats._folders import shard_paths
 
+# Under a smaller memory limit, Python and its libraries alone take the other half.
+_WORTH_SHARING = 200 * 10**6
+
 _EPILOG = """\
 input formats:
   .npy .npz .fvecs .bvecs .ivecs .fbin .f16bin .u8bin .i8bin .ibin, HDF5, .h5ad, Parquet, Arrow,
@@ -117,7 +120,7 @@ def run(args: argparse.Namespace) -> int:
     _check_extent(args, given)
     if output and writer:
         writers.check_fit(output, writer, given)
-    with given.index(args.device, args.memory_limit, args.scheduler) as index:
+    with given.index(args.device, _limit_for_index(args, given), args.scheduler) as index:
         if args.save_index:
             with _unwind_on_sigterm():
                 index.save(args.save_index, labels=given.data.labels)
@@ -133,6 +136,14 @@ def run(args: argparse.Namespace) -> int:
     else:
         writers.write_csv(sys.stdout.buffer, found)
     return 0
+
+
+def _limit_for_index(args: argparse.Namespace, given: Inputs) -> int | None:
+    """Rows that pass through anyway gain little from room, and Python and their pages need some."""
+    limit: int | None = args.memory_limit
+    if limit is None or args.scheduler or not _WORTH_SHARING <= limit < given.data.rows.nbytes:
+        return limit
+    return limit // 2
 
 
 @contextmanager

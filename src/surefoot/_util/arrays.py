@@ -21,6 +21,8 @@ Array: TypeAlias = Any
 """A NumPy array, a torch tensor or a `DeviceArray`; torch cannot be named, as it is optional."""
 
 _RELEASABLE = (mmap.mmap, bytearray, python_array)
+# Reading one page may map its neighbours too, up to a huge page.
+_MAPPED_AT_ONCE = 2 << 20
 
 
 class DeviceArray(Protocol):
@@ -176,16 +178,20 @@ def is_file_map(array: Array) -> bool:
 
 
 def release_pages(array: Array) -> None:
-    """Unmap the pages of a read-only memory map, which count as resident once they were read.
+    """Unmap the pages under a view of a read-only map, which count as resident once read.
 
     They stay in the system's cache, and come back when they are next read.
     """
-    if on_host(array) and hasattr(mmap, "MADV_DONTNEED"):
-        *_, owner = _bases(array)
-        # A writable map may be copy-on-write, and would lose its changes.
-        if type(owner) is mmap.mmap and memoryview(owner).readonly:
-            with contextlib.suppress(OSError):  # locked pages stay
-                owner.madvise(mmap.MADV_DONTNEED)
+    if not (on_host(array) and array.size and hasattr(mmap, "MADV_DONTNEED")):
+        return
+    *_, owner = _bases(array)
+    # A writable map may be copy-on-write, and would lose its changes.
+    if type(owner) is mmap.mmap and memoryview(owner).readonly and min(array.strides) >= 0:
+        start = array.ctypes.data - np.frombuffer(owner, np.uint8).ctypes.data
+        stop = start + int(np.dot(np.subtract(array.shape, 1), array.strides)) + array.itemsize
+        start -= start % _MAPPED_AT_ONCE
+        with contextlib.suppress(OSError):  # locked pages stay
+            owner.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
 
 class _Pin:

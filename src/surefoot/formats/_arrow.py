@@ -49,13 +49,17 @@ def read_arrow(source: Source, options: Options) -> Vectors:
             found = map(file.get_batch, range(file.num_record_batches))
         else:
             found = open_file()
+        read = 0
         for batch in found:
             # Offsets are read straight from the file, and a damaged one would crash the process.
             for column in columns:
                 batch.column(column).validate(full=True)
             for start in range(0, len(batch), step):
                 yield batch.slice(start, step)
+            read += batch.nbytes
+            if options.memory_bytes and read > options.memory_bytes:
                 release_pages(mapped)
+                read = 0
 
     try:
         file = open_file()

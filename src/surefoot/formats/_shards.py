@@ -92,7 +92,7 @@ class _Joined:
         step = block_rows(rows.shape[1])
         for start in range(0, len(rows), step):
             self._spool.append(rows[start : start + step, order])
-            release_pages(rows)
+            release_pages(rows[start : start + step])
 
     def _column_order(self, source: Source, shard: Vectors) -> slice | list[int]:
         """How to put the shard's columns in the first shard's order. Raises if it is unlike it."""

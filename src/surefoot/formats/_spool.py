@@ -55,7 +55,7 @@ class Spool:
         step = block_rows(rows[0].size)
         for start in range(0, len(rows), step):
             self.append(rows[start : start + step].astype(dtype))
-            release_pages(rows)
+            release_pages(rows[start : start + step])
 
     def finish(self) -> NDArray[Any]:
         shape = (self.count, *self._like.shape[1:])
