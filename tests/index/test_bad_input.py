@@ -93,6 +93,7 @@ def test_a_complex_tensor():
         (ROWS, 0, ValueError, "at least 1, not 0"),
         (ROWS, 31, ValueError, "k is 31, but the index has only 30 rows"),
         (None, 30, ValueError, "29 others"),
+        pytest.param(ROWS, 10**5000, ValueError, "far too large", id="huge"),
         (ROWS, 2.0, TypeError, "integer"),
         (ROWS, True, TypeError, "integer"),
     ],

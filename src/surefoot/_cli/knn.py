@@ -139,9 +139,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _limit_for_index(args: argparse.Namespace, given: Inputs) -> int | None:
-    """Rows that pass through anyway gain little from room, and Python and their pages need some."""
+    """On the CPU, a large index leaves half to Python and to the pages of the rows."""
     limit: int | None = args.memory_limit
-    if limit is None or args.scheduler or not _WORTH_SHARING <= limit < given.data.rows.nbytes:
+    in_this_process = not args.scheduler and {"auto", "all", "cpu"} & set(args.device.split(","))
+    if limit is None or not in_this_process:
+        return limit
+    if not _WORTH_SHARING <= limit < 4 * given.data.rows.nbytes:
         return limit
     return limit // 2
 

@@ -170,6 +170,8 @@ def as_matrix(value: Any, name: str) -> Array:
 
 
 def as_integer(value: Any, name: str) -> int:
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise BadValueError(f"{name} is an integer of {value.bit_length():,} bits, far too large")
     try:
         if not isinstance(value, bool | np.bool_):
             return operator.index(value)
