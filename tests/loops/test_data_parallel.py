@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -329,6 +330,50 @@ def two_adapters(tmp_path_factory):
         yield ["wgpu:0", "wgpu:1"]
     registry.forget()
     registry._isolated.clear()
+
+
+def test_a_cnn_trains_to_one_devices_weights_and_outlives_an_adapter(two_adapters):
+    cnn_trains_alike(two_adapters, channels=2, rows=12, steps=7)
+
+
+def cnn_trains_alike(devices, channels, rows, steps):
+    """The first device's worker is killed before the last step but one."""
+    torch = pytest.importorskip("torch")
+    import surefoot.torch
+
+    nn = torch.nn
+    torch.manual_seed(0)
+    batches = torch.rand(steps, rows, 1, 28, 28), torch.randint(10, (steps, rows))
+    model = nn.Sequential(
+        *(nn.Conv2d(1, channels, 3), nn.ReLU(), nn.Conv2d(channels, 2 * channels, 3), nn.ReLU()),
+        *(nn.MaxPool2d(2), nn.Dropout(0.25), nn.Flatten(), nn.Linear(288 * channels, 4 * channels)),
+        *(nn.ReLU(), nn.Dropout(0.5), nn.Linear(4 * channels, 10), nn.LogSoftmax(1)),
+    )
+    alone = copy.deepcopy(model)
+    optimizer, own = (torch.optim.Adadelta(each.parameters()) for each in (model, alone))
+
+    def step(alone, batch):
+        own.zero_grad()
+        loss = nn.functional.nll_loss(alone(batch[0]), batch[1])
+        loss.backward()
+        own.step()
+        return alone, loss
+
+    def unplugging():
+        for number, batch in enumerate(zip(*batches, strict=True)):
+            if number == steps - 2:
+                psutil.Process(registry.open_device(devices[0]).worker.pid).kill()
+            yield batch
+
+    torch.manual_seed(1)
+    _, expected = surefoot.torch.Loop(step, "cpu").run(alone, inputs=batches)
+    torch.manual_seed(1)
+    trainer = surefoot.torch.DataParallel.from_module(model, nn.NLLLoss(), optimizer, devices)
+    with pytest.warns(RuntimeWarning, match=f"{devices[0]} failed.*going on with") as caught:
+        _, losses = trainer.run(model, unplugging())
+    assert len(caught) == 1 and trainer.report.shares == {devices[1]: rows}
+    np.testing.assert_allclose(losses, expected, rtol=1e-4)
+    assert_same_weights(model, alone, atol=1e-4)
 
 
 def digits_reach_95_percent(framework, devices):

@@ -47,19 +47,21 @@ class CompiledStages:
     def __init__(self, backend: Any, step: DeviceStep) -> None:
         engine = backend.graphs() if hasattr(backend, "graphs") else NUMPY
         graphs = [stage.graph for stage in step.stages]
-        if not engine.has_float64 and any(
-            n.dtype == "float64" for g in graphs for n in g.all_nodes()
-        ):
+        dtypes = {node.dtype for graph in graphs for node in graph.all_nodes()}
+        if "float64" in dtypes and not engine.has_float64:
             raise NoFloat64Error("the device has no float64")
-        compiles = isinstance(engine, FunctionCompiler)
 
         def function(graph: Graph) -> Function:
-            if isinstance(engine, FunctionCompiler) and graph.outputs:
-                return compiled(graph, engine, engine.function)
-            return _InterpretedFunction(graph, NUMPY if compiles else engine)
+            if not isinstance(engine, FunctionCompiler):
+                return _InterpretedFunction(graph, engine)
+            if not graph.outputs:  # there is nothing to compile
+                return _InterpretedFunction(graph, NUMPY)
+            return compiled(graph, engine, engine.function)
 
         self.step, self.functions = step, list(map(function, graphs))
-        self.transfers: Transfers = engine if compiles else _LibraryTransfers(engine)
+        self.transfers: Transfers = (
+            engine if isinstance(engine, FunctionCompiler) else _LibraryTransfers(engine)
+        )
 
 
 class Replica:

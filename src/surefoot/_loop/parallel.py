@@ -181,8 +181,10 @@ class _Run:
         self._traced, self._captured = traced, traced.program.captured.read()
 
     def take(self, batch: Flat) -> None:
+        assert self._traced is not None
+        keys = [stack[0] for stack in self._traced.program.captured.random_keys(1)]
         # Copied, as a loader may fill the same memory again.
-        self._batches.append([np.array(array, order="C") for array in batch.arrays])
+        self._batches.append([np.array(array, order="C") for array in batch.arrays] + keys)
         kept = len(self._batches) * sum(array.nbytes for array in batch.arrays)
         self._catch_up(kept >= _KEPT_BYTES or time.monotonic() >= self._due)
 

@@ -163,8 +163,8 @@ class _Multiplier(_Checker):
             return super().multiply(dot, platform, a, b)
         c = jax.eval_shape(dot.__call__, a, b)
 
-        def on_host(*stacks: Any) -> HostArray:
-            product = functions.matmul(*map(np.asarray, stacks), self._device, self._precision)
+        def on_host(x: Any, y: Any) -> HostArray:
+            product = functions.matmul(np.asarray(x), np.asarray(y), self._device, self._precision)
             return np.asarray(product, c.dtype).reshape(c.shape)
 
         return jax.pure_callback(on_host, _shape_of(c), *dot.stacks(a, b))

@@ -11,6 +11,7 @@ from surefoot._matmul import framework
 from surefoot._matmul.floats import FORMATS, Rounding, cast, summed_in
 from surefoot._matmul.framework import ProductCounts
 from surefoot._matmul.freivalds import project_on_host
+from surefoot._matmul.tiles import Tile
 from surefoot._util.arrays import dtype_name, to_host
 from surefoot._util.failures import warn
 
@@ -58,27 +59,29 @@ class Call:
             if not framework.has_finite_values(x, y):
                 self.count("uncheckable")
                 return c
-            self._repair(x, y, z, rounding, _stack(a), _stack(b))
+            tiles = _repair(x, y, z, rounding)
+            if tiles:
+                self.count("repaired")
+                on_cpu = len(tiles) > _TRIES_ON_THE_DEVICE
+                framework.warn_of_repair(str(c.device), _stack(a), _stack(b), tiles[0], on_cpu)
         self.count("checked")
         return c
 
-    def _repair(self, x: Any, y: Any, z: Any, rounding: Rounding, *named: Any) -> None:
-        def on_the_device(*operands: Any) -> Any:
-            p, q = (torch.as_tensor(each, device=z.device).to(z.dtype) for each in operands)
-            product = torch.matmul(p, q)
-            return product if z.is_cuda else to_host(product)
 
-        ways = [on_the_device] * _TRIES_ON_THE_DEVICE + [framework.on_the_cpu]
-        if z.is_cuda:
-            tiles = framework.repair(x, y, z, rounding, _project, ways)
-        else:  # where the device may lack float64
-            a, b, c = map(to_host, (x, y, z))
-            tiles = framework.repair(a, b, c, rounding, project_on_host, ways)
-            for tile in map(tuple, tiles):
-                z[tile] = torch.from_numpy(c[tile].copy()).to(z.device)
-        if tiles:
-            self.count("repaired")
-            framework.warn_of_repair(str(z.device), *named, tiles[0], len(tiles) == len(ways))
+def _repair(x: Any, y: Any, z: Any, rounding: Rounding) -> list[Tile]:
+    def on_the_device(*operands: Any) -> Any:
+        p, q = (torch.as_tensor(each, device=z.device).to(z.dtype) for each in operands)
+        product = torch.matmul(p, q)
+        return product if z.is_cuda else to_host(product)
+
+    ways = [on_the_device] * _TRIES_ON_THE_DEVICE + [framework.on_the_cpu]
+    if z.is_cuda:
+        return framework.repair(x, y, z, rounding, _project, ways)
+    a, b, c = map(to_host, (x, y, z))  # as the device may lack float64
+    tiles = framework.repair(a, b, c, rounding, project_on_host, ways)
+    for tile in map(tuple, tiles):
+        z[tile] = torch.from_numpy(c[tile].copy()).to(z.device)
+    return tiles
 
 
 def _stack(x: Any) -> Any:
@@ -147,7 +150,7 @@ def _sum_and_product(multiply: str, call: Call, in_place: bool, activated: bool 
 
 
 def _is_row(addend: Any, b: Any) -> bool:
-    return b.ndim > 1 and addend.shape[-1:] == b.shape[-1:] == (addend.numel(),)
+    return bool(b.ndim > 1 and addend.shape[-1:] == b.shape[-1:] == (addend.numel(),))
 
 
 def _rows(x: Any) -> Any:
@@ -155,7 +158,8 @@ def _rows(x: Any) -> Any:
 
 
 def _linear(call: Call) -> Any:
-    x, weight, bias = (*call.args, None)[:3]
+    x, weight, *rest = call.args
+    bias = rest[0] if rest else None
     if weight.ndim != 2 or not (bias is None or _is_row(bias, weight.T)):
         return call.unchecked()
     result = call.run().contiguous()
