@@ -2,7 +2,10 @@
 
 import numpy as np
 
+from surefoot._graph import control
 from surefoot._graph.builder import Builder, apply
+from surefoot._graph.maths import matmul
+from surefoot._graph.windows import Window, convolve, max_pool
 from surefoot._loop.frontend import Flat, Frontend
 from surefoot._loop.program import trace
 from surefoot._protocols import ir
@@ -21,6 +24,9 @@ def graphs():
     """(name, graph) pairs."""
     for dtype in _DTYPES:
         yield f"operations-{dtype}", _every_operation(dtype)
+    yield "convolution", _convolution()
+    for width in (8, 200_000):
+        yield f"inner-loops-{width}", _inner_loops(width)
     frontend = Frontend()
     for step, state, x in _steps():
         flat = Flat.of(frontend, state, "state"), Flat.of(frontend, x, "input")
@@ -40,6 +46,34 @@ def _every_operation(dtype):
         results += [x.bitcast(other) for other in _WORDS]
     results += [x.reduce(op, [1]) for op in ir.REDUCTIONS]
     return builder.finish([x], [y], [apply("where", x < y, x, y)], results)
+
+
+def _convolution():
+    """Tiles of several sizes, which read their operands through windows."""
+    builder = Builder()
+    x, w, wide = (
+        builder.source("state", ir.Spec(shape, "float32"))
+        for shape in ((64, 30, 17, 17), (50, 30, 3, 3), (2000, 2000))
+    )
+    y = convolve(x, w, [Window(3, 2, 1, 1)] * 2, [range(4)] * 3)
+    state = [x, w, wide]
+    return builder.finish(state, [], state, [max_pool(y, {2: Window(2, 2)})[0], matmul(wide, wide)])
+
+
+def _inner_loops(width):
+    """A while loop within a scan: as the whole step, or as one dispatch among others."""
+    builder = Builder()
+    x, stack = (builder.source("state", ir.Spec(s, "float32")) for s in ((width,), (6, 5)))
+
+    def halve(inner, fixed, state):
+        return [state[1].reduce("max", [0]) > 1, state[1] / 2], []
+
+    def accumulate(inner, fixed, now):
+        total = control.while_loop(halve, [], [inner.constant(True), now[0] + now[1]])[1]
+        return [total], [total]
+
+    results = control.scan(builder, accumulate, [], [x.slice(0, range(5))], [stack], 6)
+    return builder.finish([x, stack], [], [x * 2, results[1]], [])
 
 
 def _steps():
@@ -84,6 +118,13 @@ def _steps():
         np.add.at(table, rows, table[rows[::-1]])
         return table, np.where(table > 0, table, -np.inf).argmax(1)
 
+    def rows_apart(w, x):
+        """Stages that several workgroups share, and a long sort."""
+        hidden = np.tanh(x @ w)
+        hidden -= hidden.mean(1, keepdims=True)
+        return w - x.T @ hidden, np.sort(x[:, :5], None)
+
+    yield rows_apart, ones(64, 64), ones(128, 64)
     yield pendulum, (ones(), ones()), None
     yield power_iteration, ones(200), None
     yield recurrence, ones(5000), ones(5000)

@@ -1,13 +1,15 @@
 """Time loops of small steps beside JAX and torch, where they are installed.
 
-Tracing and compiling are not counted; sending the state and fetching the result are. "error" is
-the greatest difference from surefoot's CPU interpreter after the first steps, relative to the
-largest value. With a wgpu device, the loop is also timed with a delay added to every submission,
-as a busy display may add, beside a loop that submits each step and waits for it.
+Tracing, compiling and checking count only in "first step"; sending the state and the batches, and
+fetching the result, count always. Eager torch has its batches on the card beforehand. "error" is
+the greatest difference from the CPU after the first steps, relative to the largest value. With a
+wgpu device, the loop is also timed with a delay added to every submission, as a busy display may
+add, beside a loop that submits each step and waits for it.
 """
 
 import argparse
 import importlib.util
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -29,8 +31,12 @@ from surefoot._loop.loop import Loop
 from surefoot._loop.program import trace
 from surefoot._protocols.ir import Graph
 
-_WORKLOADS = ("logistic", "mlp", "rk4")
-_COMPARED_STEPS, _WRONG = 50, 1e-3
+_JAX, _TORCH = ("jax", "optax"), ("torch",)
+_WORKLOADS = {"logistic": (), "mlp": _JAX, "rk4": _JAX, "cnn": _TORCH, "gpt": _TORCH}
+"""Each with the packages that it needs."""
+_COMPARED_STEPS, _COMPARED_LOSSES, _WRONG = 50, 4, 1e-3
+# A model's step is far longer than the others, so it takes one for this many of theirs.
+_SHORT_STEPS = 5
 # Contenders that take one step at a time are timed for this long, not for every step.
 _SAMPLE_SECONDS = 0.3
 
@@ -41,27 +47,41 @@ Line = tuple[str, float]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("workloads", nargs="*", metavar="NAME", help=", ".join(_WORKLOADS))
     parser.add_argument("--device", help="by default the best wgpu GPU, or else the best device")
-    parser.add_argument("--steps", type=int, default=10_000, help="10,000 by default")
+    parser.add_argument(
+        "--steps", type=int, default=10_000, help="10,000 by default; a fifth for cnn and gpt"
+    )
     parser.add_argument("--delay", type=float, default=8, metavar="MS", help="8 by default; or 0")
 
 
 def run(args: argparse.Namespace) -> int:
-    has_jax = all(importlib.util.find_spec(name) for name in ("jax", "optax"))
     for name in args.workloads:
         if name not in _WORKLOADS:
             raise BadValueError(
                 f"there is no workload {name!r}; choose from {', '.join(_WORKLOADS)}"
             )
-        if name != "logistic" and not has_jax:
-            raise BadValueError(f"the workload {name} needs jax and optax")
+        if not _can_run(name):
+            raise BadValueError(f"the workload {name} needs {' and '.join(_WORKLOADS[name])}")
     if args.steps < 1 or not args.delay >= 0:
         raise BadValueError("--steps must be at least 1, and --delay at least 0")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the card
     device = _open(args.device)
-    names = args.workloads or (_WORKLOADS if has_jax else _WORKLOADS[:1])
-    runs = (_measure(name, device, args) for name in names)
+    names = args.workloads or [name for name in _WORKLOADS if _is_default(name, device)]
+    runs = (
+        (_measure_model if _WORKLOADS[name] == _TORCH else _measure)(name, device, args)
+        for name in names
+    )
     results = publish(runs, _describe, args.json, ("torch", "jax"))
     return int(not all(result["error"] < _WRONG for result in results))
+
+
+def _can_run(name: str) -> bool:
+    return all(map(importlib.util.find_spec, _WORKLOADS[name]))
+
+
+def _is_default(name: str, device: Device) -> bool:
+    """Without a real GPU, the models would take many minutes."""
+    is_slow = _WORKLOADS[name] == _TORCH and device.info.kind in ("cpu", "software")
+    return _can_run(name) and not is_slow
 
 
 def _open(name: str | None) -> Device:
@@ -91,6 +111,7 @@ def _measure(name: str, device: Device, args: argparse.Namespace) -> dict[str, A
         return Flat.of(kind._frontend, tree, "state")
 
     loop, on_cpu = (kind(step, where, progress=False) for where in (device, "cpu"))  # type: ignore[arg-type]
+    first_step = _seconds(lambda: loop.run(workload.state, 1))
     found, expected = (
         flat(each.run(workload.state, _COMPARED_STEPS)[0]) for each in (loop, on_cpu)
     )
@@ -103,27 +124,84 @@ def _measure(name: str, device: Device, args: argparse.Namespace) -> dict[str, A
         return float(args.steps / timed(lambda: loop.run(workload.state, args.steps), 0.5)[0])
 
     lines = [("surefoot", rate())]
-    if benchmarks := (driver := registry.driver_of(device.info)).benchmarks():
+    if (driver := registry.driver_of(device.info)).benchmarks():
         state = flat(workload.state)
         graph = trace(kind._frontend, step, state, flat(None)).graph
         one_by_one = partial(device.run, _submit_and_wait, driver, graph, state.arrays)
         lines += one_by_one()
         if args.delay:
-            device.run(benchmarks.delay, args.delay / 1e3)
-            try:
-                late = [("surefoot", rate()), one_by_one()[0]]
-            finally:
-                device.run(benchmarks.delay, 0)
-            lines += [(f"{label}, {args.delay:g} ms delay", value) for label, value in late]
+            lines += _delayed(device, args.delay, lambda: [("surefoot", rate()), one_by_one()[0]])
     if not args.no_peers:
         lines += _peers(name, args.steps, device)
+    return _result(name, loop, device, first_step, error, lines)
+
+
+def _measure_model(name: str, device: Device, args: argparse.Namespace) -> dict[str, Any]:
+    import torch
+
+    from surefoot import torch as surefoot_torch
+    from surefoot._bench import loop_models
+
+    steps = max(_COMPARED_LOSSES, args.steps // _SHORT_STEPS)
+    make = partial(getattr(loop_models, name), steps)
+
+    def begun(where: Any) -> tuple[Loop, Any, float, Any]:
+        step, batches = make()
+        loop, first = surefoot_torch.Loop(step, where, progress=False), [x[:1] for x in batches]
+        seconds = _seconds(lambda: loop.run((), inputs=first))
+        return (
+            loop,
+            batches,
+            seconds,
+            loop.run((), inputs=[x[1:_COMPARED_LOSSES] for x in batches])[1],
+        )
+
+    loop, batches, first_step, found = begun(device)
+    expected = begun("cpu")[3]
+    error = (found - expected).abs().max() / expected.abs().max()
+
+    def rate() -> list[Line]:
+        return [("surefoot", steps / timed(lambda: loop.run((), inputs=batches))[0])]
+
+    lines = rate()
+    if args.delay and registry.driver_of(device.info).benchmarks():
+        lines += _delayed(device, args.delay, rate)
+    if not args.no_peers and (card := registry.torch_device(device.info)):
+        step, on_card = make(str(card))
+        rows = itertools.cycle(zip(*on_card, strict=True))
+        finish = partial(getattr(torch, torch.device(card).type).synchronize, card)
+        eager = partial(_sampled, lambda: step((), next(rows)), finish)
+        lines.append(("torch eager, GPU", max(eager() for _ in range(3))))
+    return _result(name, loop, device, first_step, error, lines)
+
+
+def _seconds(call: Callable[[], Any]) -> float:
+    started = time.perf_counter()
+    call()
+    return time.perf_counter() - started
+
+
+def _delayed(device: Device, milliseconds: float, measure: Callable[[], list[Line]]) -> list[Line]:
+    benchmarks = registry.driver_of(device.info).benchmarks()
+    assert benchmarks is not None
+    device.run(benchmarks.delay, milliseconds / 1e3)
+    try:
+        return [(f"{label}, {milliseconds:g} ms delay", rate) for label, rate in measure()]
+    finally:
+        device.run(benchmarks.delay, 0)
+
+
+def _result(
+    name: str, loop: Loop, device: Device, first_step: float, error: Any, lines: list[Line]
+) -> dict[str, Any]:
     assert loop.report is not None
     return {
         "workload": name,
-        "steps": args.steps,
+        "steps": loop.report.steps,
         "device": device.info.name,
         "model": device.info.model,
         "method": loop.report.method,
+        "first_step_seconds": first_step,
         "error": float(error),
         "steps_per_second": dict(lines),
     }
@@ -205,6 +283,7 @@ def _describe(result: dict[str, Any]) -> str:
     rows = [(name, f"{r:,.0f}", f"{rates['surefoot'] / r:.2f}") for name, r in rates.items()]
     title = (
         f"{result['workload']}, {result['steps']:,} steps on {result['device']} ({result['model']})"
-        f"\n{result['method']}; error {result['error']:.1e}"
+        f"\n{result['method']}; error {result['error']:.1e}; "
+        f"first step after {result['first_step_seconds']:.1f} s"
     )
     return f"{title}\n{format_table(('', 'steps/s', 'surefoot / this'), rows)}\n"

@@ -102,8 +102,12 @@ def _noisy_operation(random: np.random.Generator, sign: int, node: Node, xp: Any
         size = np.abs(exact(*map(np.abs, operands)) if node.op in _SUMS else result)
         if node.op in ("sin", "cos"):  # an error in reducing the angle is not relative
             size = size + np.abs(operands[0]) / _NOISE
-        draws = random.uniform(-0.5, 0.5, node.shape)
-        error = unit * size * (draws + np.sign(draws) / 2)
-        return np.where(np.isfinite(error), result + error, result).astype(node.dtype)
+        error = random.random(node.shape or 1, np.float32).astype(node.dtype, copy=False)
+        error -= 0.5
+        error += np.copysign(0.5, error)
+        error *= size
+        error *= unit
+        error[~np.isfinite(error)] = 0
+        return result + error.reshape(node.shape)
 
     return perturbed

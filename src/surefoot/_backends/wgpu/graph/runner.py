@@ -4,6 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -41,6 +42,7 @@ _LEAST_TILED = 8
 _UNEVENNESS = 8
 # The runtime sends a longer write by a submission of its own, to bound what is staged.
 _WRITTEN_WORDS, _STAGED_WORDS = 1 << 20, 1 << 24
+_COMPILING_THREADS = 8
 _UNIFORM_WORDS = 64  # no adapter asks for a coarser alignment
 
 
@@ -93,7 +95,8 @@ class WgslRunner:
             for launch in every
         }
         sources = list(dict.fromkeys(shader.source for shader in self._shaders.values()))
-        self._pipelines = dict(zip(sources, map(runtime.pipeline, sources), strict=True))
+        with ThreadPoolExecutor(_COMPILING_THREADS) as pool:
+            self._pipelines = dict(zip(sources, pool.map(runtime.pipeline, sources), strict=True))
         self._may_overflow = any(shader.may_overflow for shader in self._shaders.values())
 
         self._capacity = 0
