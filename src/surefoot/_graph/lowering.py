@@ -2,6 +2,7 @@
 that are short enough for one workgroup."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -38,7 +39,35 @@ def lower(graph: Graph, suits_product: Callable[..., bool]) -> Graph:
             return _split_reduction(node.op, operands[0], node.parameters)
         return merge_sort(*operands) if node.op == "argsort" else None
 
-    return _rewritten(_rewritten(graph, expanded), shortened)
+    return _rewritten(_rewritten(_without_transposed_products(graph), expanded), shortened)
+
+
+def _without_transposed_products(graph: Graph) -> Graph:
+    """(a b)^T becomes b^T a^T, which fuses with its readers. JAX writes a weight's gradient so."""
+    nodes = graph.nodes
+    readers = Counter(o for node in nodes for o in node.operands)
+    readers.update((*graph.next_state, *graph.outputs))
+
+    def turned(node: Node, operands: list[Value]) -> Value | None:
+        if node.op != "transpose":
+            return None
+        chain, (product,) = [node.operands[0]], operands
+        if nodes[chain[0]].op == "reshape" == product.node.op:
+            chain, product = [*chain, nodes[chain[0]].operands[0]], product.operands[0]
+        if product.node.op != "matmul" or any(readers[each] > 1 for each in chain):
+            return None
+        order, shape = list(node.parameters), operands[0].shape
+        first = next(axis for axis, source in enumerate(order) if source != axis)
+        middle = order[first]
+        swapped = order[first:] == [*range(middle, len(order)), *range(first, middle)]
+        sizes = math.prod(shape[:first]), math.prod(shape[first:middle])
+        if not swapped or sizes != product.shape[:2]:
+            return None
+        b, a = (x.transpose((0, 2, 1)) for x in product.operands)
+        result = a.builder.add("matmul", [a, b], (*a.shape[:2], b.shape[2]), node.dtype)
+        return result.reshape(node.shape)
+
+    return _rewritten(graph, turned)
 
 
 def _rewritten(graph: Graph, rule: Callable[[Node, list[Value]], Value | None]) -> Graph:
