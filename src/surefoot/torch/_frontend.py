@@ -1,7 +1,7 @@
 """torch's tensors, and tracing in two passes.
 
 The first runs the step as it is, autograd and all, and records its operators on a tape. The second,
-which only a device needs, replays the tape under make_fx, and removes all writing in place.
+which only a device needs, replays the tape without any writing in place, and builds the graph.
 """
 
 import functools
@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from surefoot._graph.builder import Builder, Value
 from surefoot._loop import pytree
@@ -23,8 +22,9 @@ from surefoot._util.arrays import HostArray
 from surefoot.torch import _random
 from surefoot.torch._capture import Capture
 from surefoot.torch._captured import CapturedTensors
+from surefoot.torch._importer import import_function
 from surefoot.torch._native import Eager, Replayed
-from surefoot.torch._operators import decompositions, import_graph, spec_of
+from surefoot.torch._operators import spec_of
 from surefoot.torch._tape import memory_of
 
 
@@ -108,13 +108,12 @@ class _TorchRecording(Recording):
         play = capture.tape.player(slots, [*capture.tape.results, *capture.captured], _traceable)
         noise = [example for _, example in capture.draws.values()]
         examples = self._examples() + [t.detach().clone() for t in (*tensors, *noise)]
-        with torch.no_grad(), torch.random.fork_rng([]):
-            pure = torch.func.functionalize(lambda given: play(given))
-            module = make_fx(pure, decomposition_table=decompositions())(examples)
         before = [builder.source("state", spec_of(tensor)) for tensor in tensors]
         keys = [builder.source("input", Spec((2,), "uint32"))] if noise else []
         draws = [_random.in_graph(draw, *keys) for draw, _ in capture.draws.values()]
-        results = import_graph(builder, module, [*arguments, *before, *draws])
+        with torch.no_grad(), torch.random.fork_rng([]):
+            pure = torch.func.functionalize(play)
+            results = import_function(builder, pure, examples, [*arguments, *before, *draws])
         count = len(self.results)
         return Lowered(results[:count], before, results[count:], keys)
 

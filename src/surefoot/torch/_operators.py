@@ -4,18 +4,15 @@ A rule takes a `Result` and then the operator's own arguments, under torch's nam
 is cast and broadcast to that result.
 """
 
-import functools
-import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch._decomp import core_aten_decompositions, get_decompositions
 
 from surefoot._graph import maths, shapes
-from surefoot._graph.builder import Builder, UnsupportedError, Value, apply, concat, where
+from surefoot._graph.builder import UnsupportedError, Value, apply, concat, where
 from surefoot._graph.indexing import (
     Along,
     Fancy,
@@ -40,45 +37,13 @@ _RENAMED = {
     "__lshift__": "bitwise_left_shift",
     "__rshift__": "bitwise_right_shift",
 }
-# Core operators, which torch leaves whole unless it is asked.
-_ALSO_DECOMPOSED = (
-    *("addmv", "leaky_relu", "hardtanh", "elu", "native_group_norm", "linalg_vector_norm"),
-    *("_native_batch_norm_legit_functional", "_native_batch_norm_legit_no_training"),
-    *("_native_batch_norm_legit", "native_batch_norm", "native_batch_norm_backward", "var_mean"),
-)
-
-
-@functools.cache
-def decompositions() -> dict[Any, Any]:
-    """For every operator that has no rule here."""
-    more = get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED])
-    table = {**dict(core_aten_decompositions().items()), **more}
-    return {op: function for op, function in table.items() if _rule(op) is None}
 
 
 def spec_of(tensor: Any) -> Spec:
     return Spec(tuple(map(int, tensor.shape)), dtype_name(tensor))
 
 
-def import_graph(
-    builder: Builder, module: torch.fx.GraphModule, arguments: list[Value]
-) -> list[Value]:
-    values: dict[torch.fx.Node, Any] = {}
-    given = iter(arguments)
-    for node in module.graph.nodes:
-        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-        if node.op == "placeholder":
-            values[node] = next(given, None)
-        elif node.op == "get_attr":
-            values[node] = builder.constant(getattr(module, node.target).detach().cpu().numpy())
-        elif node.target is operator.getitem:
-            values[node] = args[0][args[1]]
-        elif node.op != "output":
-            values[node] = _import(builder, node, args, kwargs)
-    return list(args[0])
-
-
-def _rule(op: Any) -> Callable[..., Any] | None:
+def rule_for(op: Any) -> Callable[..., Any] | None:
     name = getattr(getattr(op, "overloadpacket", op), "__name__", "")
     if name not in _RULES and name != "index_copy":
         name = name.removesuffix("_copy")  # here a view is the same as its copy
@@ -86,28 +51,6 @@ def _rule(op: Any) -> Callable[..., Any] | None:
         return _RULES[name]
     standard = _RENAMED.get(name, name)
     return partial(_elementwise, standard) if standard in ELEMENTWISE else None
-
-
-def _import(builder: Builder, node: torch.fx.Node, args: Any, kwargs: Any) -> Any:
-    example: Any = node.meta.get("val")
-    several = isinstance(example, list | tuple)
-    specs = [
-        None if each is None else spec_of(each) for each in (example if several else [example])
-    ]
-    try:
-        rule = _rule(node.target)
-        if rule is None:
-            raise UnsupportedError
-        made = rule(Result(builder, node, specs[0] or Spec((), "bool")), *args, **kwargs)
-        results = [
-            value.cast(spec.dtype).broadcast(spec.shape) if spec else value
-            for value, spec in zip(made if several else [made], specs, strict=True)
-        ]
-    except TypeError as error:  # also an overload that the rule's signature does not cover
-        label = str(getattr(node.target, "overloadpacket", node.target))
-        label = f"{label} ({error})" if str(error) else label
-        results = [builder.unsupported(label, spec) for spec in specs]
-    return results if several else results[0]
 
 
 def _common_dtype(*operands: Any) -> str:
@@ -240,7 +183,7 @@ def _strided_positions(
     r: Result, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
 ) -> HostArray:
     """Strides count in the memory of the first operand, whose elements may lie in any order."""
-    x = r.node.all_input_nodes[0].meta["val"]  # a tensor with a layout but no values
+    x = r.arguments[0]
     start = x.storage_offset() if storage_offset is None else storage_offset
     layouts = (x.shape, x.stride(), x.storage_offset()), (size, stride, start)
     extent = max(

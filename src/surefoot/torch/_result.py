@@ -1,8 +1,7 @@
 """The first argument of every rule for a torch operator."""
 
+from collections.abc import Sequence
 from typing import Any
-
-import torch
 
 from surefoot._graph.builder import Builder, Value
 from surefoot._protocols.ir import Spec
@@ -11,8 +10,9 @@ from surefoot._protocols.ir import Spec
 class Result:
     """What torch says that an operator gives; of several results, the first."""
 
-    def __init__(self, builder: Builder, node: torch.fx.Node, spec: Spec) -> None:
-        self.builder, self.node = builder, node
+    def __init__(self, builder: Builder, arguments: Sequence[Any], spec: Spec) -> None:
+        self.builder, self.arguments = builder, arguments
+        """As torch has them, with their strides."""
         self.shape, self.dtype = spec
 
     def of(self, x: Any, dtype: str | None = None) -> Value:

@@ -145,7 +145,9 @@ def schedule(stages: Sequence[Stage | Repeat], tuning: Tuning) -> list[Launch | 
     while start < len(stages):
         end, partitions = start + 1, 1
         for stop, count in enumerate(_partitions(stages[start:], tuning.cores), start + 1):
-            if max(works[start:stop]) > max(small, tuning.solo_work * tuning.partition_threads * count):
+            if max(works[start:stop]) > max(
+                small, tuning.solo_work * tuning.partition_threads * count
+            ):
                 break
             end, partitions = stop, count
         first = stages[start]
