@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 
 from surefoot._errors import BadValueError
 from surefoot._util.arrays import HostArray
-from surefoot._util.files import Path, path_name
+from surefoot._util.files import Path, path_name, spill_folder
 from surefoot.faiss._conventions import FaissError
 from surefoot.faiss._vectors import ByteVector
 from surefoot.formats._faiss import FlatIndex, parse_flat_index
@@ -141,14 +141,14 @@ def as_faiss_errors() -> Iterator[None]:
 @contextmanager
 def parsed_stream(reader: IOReader) -> Iterator[FlatIndex]:
     """The next index of a stream, of which nothing more is read. Its rows last for the block."""
-    with as_faiss_errors(), tempfile.TemporaryFile() as file:
+    with as_faiss_errors(), tempfile.TemporaryFile(dir=spill_folder()) as file:
         yield parse_flat_index(_StreamSource(reader, file))
 
 
 @contextmanager
 def parsed_bytes(data: Any) -> Iterator[FlatIndex]:
     """The index that these bytes are. Its rows last for the block."""
-    with as_faiss_errors(), tempfile.TemporaryFile() as file:
+    with as_faiss_errors(), tempfile.TemporaryFile(dir=spill_folder()) as file:
         file.write(np.ascontiguousarray(data).data if isinstance(data, np.ndarray) else data)
         yield parse_flat_index(Source("the serialized index", "", file))
 
