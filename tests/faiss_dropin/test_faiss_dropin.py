@@ -103,6 +103,7 @@ def test_values_that_are_not_finite_are_refused(value):
         (lambda: faiss.index_factory(8, "IDMap,HNSW32"), "'IDMap,HNSW32' is not supported"),
         (lambda: faiss.IndexFlat(8, 20), "metric 20 is not supported"),
         (lambda: faiss.IndexFlat(0), "at least 1"),
+        (lambda: faiss.IndexFlat(8).range_search(ROWS, 10**400), "thresh"),
         (lambda: faiss.IDSelectorBatch([1.5]), "whole numbers"),
         (lambda: faiss.IDSelectorBitmap(np.ones(8, bool)), "packbits"),
         (lambda: faiss.index_cpu_to_gpu(None, 99, faiss.IndexFlat(8)), "no GPU 99"),

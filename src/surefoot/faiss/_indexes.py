@@ -11,7 +11,7 @@ import numpy as np
 from surefoot._errors import BadTypeError
 from surefoot._index.results import SearchReport
 from surefoot._util.arrays import Array, HostArray
-from surefoot._util.validation import as_integer
+from surefoot._util.validation import as_float, as_integer
 from surefoot.faiss._conventions import (
     METRIC_CODES,
     METRIC_INNER_PRODUCT,
@@ -105,7 +105,9 @@ class Index(metaclass=ABCMeta):
     ) -> tuple[Array, Array, Array]:
         """(lims, D, I) of the rows strictly nearer than `thresh`, in the order they were added."""
         queries = as_vectors(x, self.d, "x")
-        limit = rounded(np.array(float(thresh)))
+        # float() also takes an array or a tensor of one value.
+        radius = as_float(thresh, "thresh") if type(thresh) is int else float(thresh)
+        limit = rounded(np.array(radius))
         rows = self._flat._rows
         offsets, exact, positions = rows.within(queries, float(limit), self._allowed(params))
         distances = rounded(exact)
