@@ -112,7 +112,7 @@ def choose(monkeypatch, machine, isolated, trigger):
             failing = isolated(FailingBackend, trigger, info=info)
         others = [Device(paced.unique_info("wgpu:1"), CpuBackend())] * (way == "list")
         machine(failing, *others)
-        monkeypatch.setattr(selection, "worth_a_gpu", lambda work: True)
+        monkeypatch.setattr(selection, "worth_a_gpu", lambda *_: True)
         paced.dictate(monkeypatch, {"wgpu:0": 1, "wgpu:1": 1})
         ways = {"named": ("wgpu:0", None), "auto": ("auto", "cpu")}
         return ways.get(way, (["wgpu:0", "wgpu:1"], "wgpu:1"))

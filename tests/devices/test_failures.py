@@ -42,7 +42,7 @@ def trigger(tmp_path):
 
 @pytest.fixture
 def every_job_is_big(monkeypatch):
-    monkeypatch.setattr(selection, "worth_a_gpu", lambda work: True)
+    monkeypatch.setattr(selection, "worth_a_gpu", lambda *_: True)
 
 
 def assert_right(result, rows):
@@ -93,10 +93,10 @@ def test_auto_finishes_on_the_cpu_and_says_why(
 def test_auto_tries_each_gpu_once_before_the_cpu(
     isolated, machine, every_job_is_big, rows, trigger
 ):
-    names = ["cuda:0", "wgpu:0"]
+    names = ["wgpu:0", "cuda:0"]  # for so few rows, the one that starts sooner comes first
     machine(*(isolated(Sabotaged, trigger, info=gpu_info(name)) for name in names))
     index = sf.Index(rows)
-    for lost, following in zip(names, ["wgpu:0", "cpu"], strict=True):
+    for lost, following in zip(names, ["cuda:0", "cpu"], strict=True):
         trigger.write_text("kill")
         with pytest.warns(RuntimeWarning, match=f"{lost} failed.*going on with {following}"):
             result = index.search(rows[:40], 5)

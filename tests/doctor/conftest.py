@@ -77,6 +77,7 @@ class Machine:
         for name, seconds in (("SETTLE", 0.1), ("WINDOW", 0.3), ("LONGEST", 0.6)):
             monkeypatch.setattr(idle, f"{name}_SECONDS", seconds)
         self.finds("triton", "torch is not installed")
+        self.finds("opencl", "no OpenCL driver is installed")
         self.finds("wgpu", "wgpu finds no GPU")
 
     def finds(self, backend, problem, *usable):

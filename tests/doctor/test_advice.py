@@ -20,7 +20,9 @@ from surefoot._cli.main import main
 from surefoot._doctor import packages
 from surefoot._doctor.packages import Package
 from surefoot._doctor.privacy import Scrubber
+from surefoot._protocols.backend import Findings
 from surefoot._util import install_advice as advice
+from surefoot._util import pci
 from surefoot._util.install_advice import System
 
 UBUNTU = System("linux", "x86_64", ("ubuntu", "debian"), python=(3, 12))
@@ -208,3 +210,20 @@ def test_a_device_that_is_asked_for_and_the_list_of_devices_advise_too(
     machine.finds("wgpu", None, planted.RADEON_BY_WGPU)
     main(["devices"])
     assert "Triton" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("system", "said"), [(UBUNTU, None), (ARCH, "`pacman -S vulkan-radeon`")])
+def test_what_lavapipe_shows_to_be_installed_is_not_advised(monkeypatch, system, said):
+    pretend(monkeypatch, system)
+    lavapipe = sf.DeviceInfo("wgpu:0", "software", "Mesa", "llvmpipe", "wgpu", None)
+    (text,) = planted_drivers.driver_named("wgpu").remedies(["AMD"], Findings((lavapipe,)))
+    assert "mesa" not in text.lower() and "loader" not in text and "/dev/dri" in text
+    assert said in text if said else "install" not in text
+
+
+def test_an_intel_max_is_sent_to_opencl_and_not_to_vulkan(machine, monkeypatch, capsys):
+    pretend(monkeypatch, UBUNTU)
+    monkeypatch.setattr(pci, "cards", lambda: [pci.PciCard("0000:29:00.0", 0x8086, 0xBDA, 0, None)])
+    main(["devices"])
+    out = capsys.readouterr().out
+    assert "no Vulkan" in out and "`apt install intel-opencl-icd`" in out and "mesa" not in out

@@ -142,8 +142,9 @@ def test_which_devices_a_name_stands_for(machine, monkeypatch):
     def names(name):
         return [device.name for device in inventory.resolve(name)]
 
-    assert names("all") == ["rocm:0", "cpu"]
-    assert names("auto") == names("gpu") == names("rocm") == ["rocm:0"]
+    assert names("all") == ["rocm:0", "wgpu:0", "cpu"]
+    assert "rocm:0 for long jobs, wgpu:0 for shorter ones" in inventory.automatic().summary
+    assert names("gpu") == names("rocm") == ["rocm:0"]
     assert names("wgpu:0, wgpu:1") == ["wgpu:0", "wgpu:1"]
     assert names("cuda:0") == names("cpu,cuda:0") == []
     assert inventory.listing().summary == "1 GPU and the CPU"

@@ -107,7 +107,9 @@ def test_a_missing_backend_matters_only_where_there_is_a_card(machine, only):
     assert {result.status for result in results.values()} == {Status.WARN}
     assert "Vulkan" in results["wgpu backend"].remedies[0]
     machine.finds("triton", None, planted.RADEON)
-    assert [result.status for result in only().values()] == [Status.PASS, Status.NOT_APPLICABLE]
+    assert "ROCm's OpenCL" in results["opencl backend"].remedies[0]
+    triton, *others = (result.status for result in only().values())
+    assert (triton, others) == (Status.PASS, [Status.NOT_APPLICABLE] * 2)
     machine.finds("wgpu", "wgpu failed to start: it died of signal 6")
     assert only()["wgpu backend"].status is Status.FAIL
 

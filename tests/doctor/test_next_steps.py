@@ -79,12 +79,14 @@ def test_no_usable_gpu_is_a_warning_with_the_cause(machine, monkeypatch):
     planted_drivers.torch_is(monkeypatch, None)
     bare = inventory.listing()
     assert bare.status is Status.WARN
-    assert bare.summary == "no GPU can be used: torch is not installed; wgpu finds no GPU"
+    causes = "torch is not installed; no OpenCL driver is installed; wgpu finds no GPU"
+    assert bare.summary == f"no GPU can be used: {causes}"
     assert "nothing is wrong" in bare.remedies[0] and "torch" not in " ".join(bare.remedies)
 
     planted.pci_card(machine.pci, 0x8086)
-    vulkan, triton = inventory.listing().remedies
-    assert "mesa-vulkan-drivers" in vulkan and "XPU build" in triton
+    vulkan, opencl, triton = inventory.listing().remedies
+    assert "mesa-vulkan-drivers" in vulkan and "intel-opencl-icd" in opencl
+    assert "XPU build" in triton
 
     machine.finds("wgpu", None, planted.RADEON_BY_WGPU)
     assert inventory.listing().status is Status.PASS
@@ -112,6 +114,6 @@ def test_a_radeon_that_triton_does_not_drive(machine, monkeypatch, system, build
     machine.finds("wgpu", None, planted.RADEON_BY_WGPU)
     if variable:
         monkeypatch.setenv(variable, "-1")
-    triton, _ = install.checks()
+    triton, *_ = install.checks()
     assert triton.status is (Status.WARN if words else Status.NOT_APPLICABLE)
     assert [words in remedy for remedy in triton.remedies] == [True] * bool(words)

@@ -53,6 +53,7 @@ def machine(monkeypatch, tmp_path):
     monkeypatch.setattr(hotplug, "_monitor", hotplug.Monitor())
     planted_drivers.bare_registry(monkeypatch)
     planted_drivers.finds(monkeypatch, "triton", lambda: Findings(machine.driven))
+    planted_drivers.finds(monkeypatch, "opencl", lambda: Findings(()))
     planted_drivers.finds(monkeypatch, "wgpu", machine.find)
     planted_drivers.opens(monkeypatch, machine.open)
     yield machine
@@ -234,9 +235,9 @@ from surefoot._protocols.backend import DeviceInfo
 
 card = DeviceInfo("wgpu:0", "external", "AMD", "eGPU", "wgpu", None)
 rescan.FOLDERS = [sys.argv[1]]
-triton, wgpu = registry.gpu_drivers()
-triton.finds_in_worker = wgpu.finds_in_worker = lambda: False
-triton.find = lambda: Findings(())
+triton, opencl, wgpu = registry.gpu_drivers()
+triton.finds_in_worker = opencl.finds_in_worker = wgpu.finds_in_worker = lambda: False
+triton.find = opencl.find = lambda: Findings(())
 wgpu.find = lambda: Findings((card,) * len(os.listdir(sys.argv[1])))
 sys.exit(main(["devices", "--watch", "--json"]))
 """

@@ -37,6 +37,9 @@ class NumpyRuntime:
     def download(self, buffer, dtype, count, offset=0):
         return np.frombuffer(buffer, dtype, count, offset).copy()
 
+    def download_heads(self, *heads):
+        return [buffer[:size].copy() for buffer, size in heads]
+
     def launches(self, steps, params):
         return zip(steps, params, strict=True)
 
@@ -128,6 +131,8 @@ class _Launch:
             groups = np.flatnonzero(keys_of(uppers) >= threshold)
             kept = groups[: self.max_groups]
             self.view("lists", "u4", self.max_groups, 2)[slot, : len(kept), 0] = kept
+            whole = len(groups) * (len(groups) <= self.max_groups)
+            self.view("tasks", TASK)[slot] = slot, slot * self.max_groups, whole, threshold
             runs = self.view("runs", "u4", self.runs, 4)[held]
             self.view("group_reports", GROUP_REPORT)[slot] = self.tagged(
                 *(len(groups), threshold, groups.sum(), runs[:, 0].sum()),
@@ -138,7 +143,9 @@ class _Launch:
     def rescan(self):
         tasks = self.view("tasks", TASK)[: self.tasks]
         for item in range(self.first, min(self.last, self.first + self.grid[0] * RESCAN_THREADS)):
-            slot, first, _, _ = tasks[np.searchsorted(tasks["first"], item, "right") - 1].item()
+            slot, first, count, _ = tasks[np.searchsorted(tasks["first"], item, "right") - 1].item()
+            if item >= first + count:
+                continue
             group = int(self.view("lists", "u4", self.max_groups, 2)[slot, item - first, 0])
             tile, half = group // 2, slice(group % 2 * 32, group % 2 * 32 + 32)
             if tile % self.stripes == self.stripe:

@@ -12,7 +12,15 @@ def driver_named(name):
 
 def bare_registry(monkeypatch):
     """Nothing has been found or opened, and no scheduler hides a card."""
-    for name in ("_found", "_keys", "_isolated", "_leaving", "_unopenable"):
+    for name in (
+        "_found",
+        "_found_at_once",
+        "_proved_slow",
+        "_keys",
+        "_isolated",
+        "_leaving",
+        "_unopenable",
+    ):
         monkeypatch.setattr(registry, name, {})
     monkeypatch.setattr(registry, "_fingerprint", None)
     for variable in set().union(*visibility.VARIABLES.values()):
@@ -24,6 +32,7 @@ def finds(monkeypatch, backend, find):
     driver = type(driver_named(backend))
     monkeypatch.setattr(driver, "find", lambda self: find())
     monkeypatch.setattr(driver, "finds_in_worker", lambda self: False)
+    monkeypatch.setattr(driver, "find_at_once", lambda self: None)
     monkeypatch.setattr(registry, "_found", {})
 
 
@@ -37,8 +46,8 @@ def opens(monkeypatch, open_gpu):
     monkeypatch.setattr(registry, "_device", device)
 
 
-def plant(monkeypatch, *entries, no_triton=None):
-    """Entries are open devices, or bare infos, which fail to open."""
+def plant(monkeypatch, *entries, no_triton=None, slow=()):
+    """Entries are open devices, or bare infos, which fail to open. `slow` holds names."""
     devices = {getattr(entry, "info", entry): entry for entry in entries}
 
     def open_gpu(info):
@@ -46,10 +55,11 @@ def plant(monkeypatch, *entries, no_triton=None):
             raise RuntimeError("the driver is too old")
         return devices[info]
 
-    for backend in ("triton", "wgpu"):
+    for backend in (driver.name for driver in registry.gpu_drivers()):
         usable = tuple(info for info in devices if info.backend == backend)
         problem = no_triton if backend == "triton" else None
-        found = Findings(usable, problem or (None if usable else f"{backend} finds no GPU"))
+        problem = problem or (None if usable else f"{backend} finds no GPU")
+        found = Findings(usable, problem, slow=frozenset(i for i in usable if i.name in slow))
         finds(monkeypatch, backend, lambda found=found: found)
     opens(monkeypatch, open_gpu)
 

@@ -80,7 +80,9 @@ class Sabotaged(CpuBackend):
 
 
 def gpu_info(name="wgpu:0", kind="discrete", vendor="AMD", model="Stand-in", memory=None):
-    return DeviceInfo(name, kind, vendor, model, "wgpu" if "wgpu" in name else "triton", memory)
+    prefix = name.partition(":")[0]
+    backend = prefix if prefix in ("wgpu", "opencl") else "triton"
+    return DeviceInfo(name, kind, vendor, model, backend, memory)
 
 
 def isolated(opener=CpuBackend, *arguments, info=None):
@@ -151,3 +153,13 @@ def mapped_files():
 
 def any_card(name):
     return CpuBackend()
+
+
+class Pieced(CpuBackend):
+    """A `Filler`."""
+
+    def reserve(self, shape, dtype):
+        return np.empty(shape, dtype)
+
+    def fill(self, own, start, rows):
+        own[start : start + len(rows)] = rows

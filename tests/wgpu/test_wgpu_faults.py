@@ -154,6 +154,27 @@ def test_work_that_is_dropped_leaves_stale_data(index, metric, plant, kernel, fa
     assert_repaired(index, metric)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "fault"),
+    [
+        *((kernel, lambda runtime, step: None) for kernel in KERNELS.values()),
+        ("list_groups", overwriting("tasks", 0, 0, 64)),
+        ("list_groups", overwriting("lists", 0, 0, 2048)),
+        ("rescan", overwriting("rescanned", NAN, 0, 36 * 400)),
+    ],
+)
+def test_one_query_takes_one_wait_and_is_checked_as_well(roomy, plant, monkeypatch, kernel, fault):
+    runtime, reads = roomy.backend.runtime, []
+    index, read = sf.Index(DATA, device=roomy), runtime._read
+    monkeypatch.setattr(runtime, "_read", lambda *parts: reads.append(read(*parts)))
+    index.search(QUERIES[1:2], K)
+    assert len(reads) == 1
+    plant(kernel, fault)
+    with pytest.warns(RuntimeWarning, match="done again"):
+        found = index.search(QUERIES[:1], K)
+    assert np.array_equal(found.ids, sf.knn(DATA, QUERIES[:1], K, device="cpu").ids)
+
+
 TILE_DONE = (
     "        let tile = tiles[at];\n        let allowed = select(tile.allowed.x, tile.allowed.y, q"
 )

@@ -13,7 +13,7 @@ import numpy as np
 import surefoot._native as _native
 from surefoot._errors import DeviceFaultError, DeviceUnavailableError
 from surefoot._protocols.bounds import TILE_FACTORS, Normalization, Precision, rounding
-from surefoot._protocols.metrics import PARTIALS, Measure, exact_keys, widen
+from surefoot._protocols.metrics import PARTIALS, Measure, reproduces_formula
 from surefoot._protocols.search import Certificate, Nearest, Prepared, Shortlist, Within
 from surefoot._util.arrays import Array, HostArray, to_host
 from surefoot._util.copying import copied
@@ -42,23 +42,19 @@ def choose_kernel(name: str | None = None) -> Any:
 
 @functools.cache
 def _check_formula(kernel: Any) -> None:
-    """Refuse a build whose compiler fused or reordered the exact formula.
+    """Refuse a build whose compiler fused or reordered the exact formula."""
 
-    The known answer is NumPy's, where each operation is a call of its own and cannot be fused.
-    """
-    values = (1 / np.arange(3, 3 + 17 * 3 * PARTIALS) * 1000 % 1 - 0.5).reshape(17, -1)
-    query, rows = values[:1], values[1:]
-    for measure in (Measure.SQUARED, Measure.CHORD, Measure.PRODUCT):
-        known = exact_keys(widen(query, measure), widen(rows, measure), measure)
+    def keys(query: HostArray, rows: HostArray, measure: Measure) -> Any:
         stored = (rows, np.arange(len(rows), dtype=np.int64), measure)
-        keys = kernel.compare_all(*stored, query, None, len(rows), np.inf, 1)[1]
-        if keys.tolist() != sorted(known.tolist()):
-            raise DeviceUnavailableError(
-                f"this build of surefoot would not give exact answers: its {kernel.name} kernel "
-                "rounds a known distance wrongly, so the compiler fused or reordered the "
-                "arithmetic. Build it again without options such as -ffast-math, "
-                "-ffp-contract=fast or /fp:fast, with GCC, clang or Visual Studio 2022 or later"
-            )
+        return kernel.compare_all(*stored, query, None, len(rows), np.inf, 1)[1]
+
+    if not reproduces_formula(keys):
+        raise DeviceUnavailableError(
+            f"this build of surefoot would not give exact answers: its {kernel.name} kernel "
+            "rounds a known distance wrongly, so the compiler fused or reordered the "
+            "arithmetic. Build it again without options such as -ffast-math, "
+            "-ffp-contract=fast or /fp:fast, with GCC, clang or Visual Studio 2022 or later"
+        )
 
 
 def packed_bytes(dims: int, deepest: int = 1) -> dict[Precision, int]:
@@ -87,6 +83,37 @@ class PackedQueries:
     """(m,) int32: what each sum starts from, to cancel the rows' offset."""
     factors: HostArray
     """(3, m) float32: step, length, residual."""
+
+
+@dataclass(frozen=True)
+class RowPacker:
+    """Packs any of a store's rows for one scan. It does not keep the store alive."""
+
+    kernel: Any
+    rows: HostArray
+    order: HostArray
+    form: Any
+    normalization: tuple[HostArray, float, float]
+
+    @property
+    def tiles(self) -> int:
+        return -(-len(self.order) // TILE_ROWS)
+
+    @property
+    def words(self) -> int:
+        return int(self.form.words(self.rows.shape[1]))
+
+    def pack(self, positions: HostArray, out: PackedRows | None = None) -> PackedRows:
+        """The rows at these int32 positions, in that order."""
+        tiles = -(-len(positions) // TILE_ROWS)
+        out = out or PackedRows(
+            _aligned_words(tiles * self.words * TILE_ROWS).reshape(tiles, -1, TILE_ROWS),
+            np.empty((tiles, TILE_ROWS), np.float32),
+            np.empty((tiles, len(TILE_FACTORS)), np.float32),
+        )
+        arrays = (positions, out.codes, out.bias, out.tiles)
+        self.kernel.pack_rows(self.rows, self.form, *self.normalization, *arrays, threads())
+        return out
 
 
 class HostStore:
@@ -138,18 +165,12 @@ class HostStore:
         return longest
 
     def pack_rows(self, normalization: Normalization, precision: Precision) -> PackedRows:
+        return self.packer(normalization, precision).pack(self.order)
+
+    def packer(self, normalization: Normalization, precision: Precision) -> RowPacker:
         self._normalization = _padded(normalization.centre), normalization.scale, normalization.grid
-        count, dims = self.rows.shape
         form = self.format(precision)
-        tiles = -(-count // TILE_ROWS)
-        packed = PackedRows(
-            _aligned_words(tiles * form.words(dims) * TILE_ROWS).reshape(tiles, -1, TILE_ROWS),
-            np.empty((tiles, TILE_ROWS), np.float32),
-            np.empty((tiles, len(TILE_FACTORS)), np.float32),
-        )
-        arrays = (self.order, packed.codes, packed.bias, packed.tiles)
-        self._kernel.pack_rows(self.rows, form, *self._normalization, *arrays, threads())
-        return packed
+        return RowPacker(self._kernel, self.rows, self.order, form, self._normalization)
 
     def format(self, precision: Precision) -> Any:
         error = rounding(precision, self.rows.shape[1])

@@ -8,7 +8,7 @@ import queue
 import time
 from typing import NoReturn
 
-from surefoot._devices import hotplug, registry, remedies
+from surefoot._devices import hotplug, registry, remedies, routes
 from surefoot._protocols.backend import DeviceInfo
 
 _HEADINGS = ("NAME", "KIND", "VENDOR", "MODEL", "BACKEND", "MEMORY")
@@ -74,6 +74,8 @@ def _notes(devices: list[DeviceInfo]) -> list[str]:
     if not gpus:
         return [f"No GPU can be used: {registry.why_no_gpu()}.", *remedies.for_no_gpu()]
     notes = [f'The best GPU is {gpus[0].name}. "auto" keeps small jobs on the CPU.']
+    if (quickest := routes.for_short_jobs()) and quickest != gpus[0]:
+        notes.append(f"Short jobs on host data take {quickest.name}, which starts sooner.")
     for driver in registry.gpu_drivers()[:-1]:  # the last is the one that the others fall back on
         vendors = remedies.drivable(driver, {gpu.vendor for gpu in gpus})
         if vendors and (why := registry.why_not(driver)):

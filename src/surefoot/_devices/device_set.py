@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping
 
+from surefoot._devices import idle
 from surefoot._devices.device import Device
 from surefoot._errors import DEVICE_FAILURES, NoFloat64Error, SurefootError
 from surefoot._protocols.backend import DeviceInfo
@@ -57,6 +58,7 @@ class DeviceSet(ABC):
                 }
 
     def succeed(self, device: Device) -> None:
+        idle.note_use(device)
         if self._backoffs and device.info not in self.failures:
             self._backoffs.pop(device.info, None)
 

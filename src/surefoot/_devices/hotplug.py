@@ -150,7 +150,8 @@ class Monitor:
         current = [gpu for gpu in registry.every_gpu() if registry.driver_of(gpu).sees_hotplug]
         for gpu in listed:
             if not registry.driver_of(gpu).sees_hotplug:
-                seen = sum(registry.alike(gpu, other) for other in current)
+                counts = Counter(other.backend for other in current if registry.alike(gpu, other))
+                seen = max(counts.values(), default=0)
                 most = self._most_seen[gpu.model] = max(self._most_seen[gpu.model], seen)
                 later = sum(other.model == gpu.model for other in listed[listed.index(gpu) :])
                 if later <= most - seen:

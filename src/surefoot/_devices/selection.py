@@ -1,13 +1,15 @@
 """Parses `device=`, and makes the set of devices that it stands for."""
 
 import contextlib
+import functools
+import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
-from surefoot._devices import hotplug, registry
+from surefoot._devices import hotplug, registry, routes
 from surefoot._devices.device import Device
 from surefoot._devices.device_set import DeviceSet, Shares, notes, shared_as
 from surefoot._errors import (
@@ -18,7 +20,7 @@ from surefoot._errors import (
     DeviceUnavailableError,
     OutOfMemoryError,
 )
-from surefoot._protocols.backend import DeviceInfo
+from surefoot._protocols.backend import DeviceInfo, Driver
 from surefoot._util import settings
 from surefoot._util.arrays import Array, on_host
 
@@ -30,6 +32,8 @@ CORE_RATE = 5e10
 """One core's multiply-adds a second in the int8 scan, on the low side (AVX2)."""
 # No GPU starts sooner, so a job this short asks no driver.
 _LEAST_START_SECONDS = 0.005
+# Rows that are on a GPU go to a faster backend only to save this long, as moving them takes time.
+_WORTH_A_MOVE_SECONDS = 1.0
 _LIKELY_SPEED = ("discrete", "external", "cpu", "integrated", "software")
 
 
@@ -90,20 +94,36 @@ def select(
     settings.check_environment()
     selection = configured(wanted)
     if selection == "auto":
-        return Automatic(data)
+        return Automatic(data, loops)
     reason = "asked for all" if selection == "all" else "asked for by name"
     if isinstance(wanted, str) and wanted == "auto":
         reason = "set by configure or SUREFOOT_DEVICE"
     if selection == "all":
-        if not all_has_cpu and not registry.gpus():
+        if not all_has_cpu and not registry.gpus(loops):
             raise DeviceUnavailableError(f"no GPU can be used: {registry.why_no_gpu()}")
-        return Listed([registry.open_cpu()] if all_has_cpu else [], reason, every_gpu=True)
+        cpu = [registry.open_cpu()] if all_has_cpu else []
+        return Listed(cpu, reason, every_gpu=True, loops=loops)
+    if loops:
+        _refuse_without_loops(selection)
     host_data = data is None or on_host(data) or len(selection) > 1
+    among = None
+    if "gpu" in selection:
+        among = routes.soonest_first(work if host_data else math.inf, loops)
     devices = [
-        e if isinstance(e, Device) else registry.open_device(e, host_data) for e in selection
+        e if isinstance(e, Device) else registry.open_device(e, host_data, among) for e in selection
     ]
     _refuse_repeats([device.name for device in devices])  # "gpu" and "cuda:0" may be one card
     return Named(devices[0], reason) if len(devices) == 1 else Listed(devices, reason)
+
+
+def _refuse_without_loops(entries: Sequence[str | Device]) -> None:
+    for driver in (driver for driver in registry.drivers() if not driver.runs_loops):
+        for name in (entry.name if isinstance(entry, Device) else entry for entry in entries):
+            if name.partition(":")[0] in driver.prefixes:
+                raise DeviceUnavailableError(
+                    f"{name} cannot run loops, as the {driver.name} backend only searches and "
+                    'multiplies; pass device="gpu", or another name that `surefoot devices` shows'
+                )
 
 
 def _refuse_repeats(names: list[str]) -> None:
@@ -126,20 +146,38 @@ class Named(DeviceSet):
 
 
 class Automatic(DeviceSet):
-    """One device at a time: the CPU until a job is worth a GPU, then the best GPU that is left."""
+    """One device at a time: the CPU until a job is worth a GPU, then the best GPU that is left.
 
-    def __init__(self, data: Array) -> None:
+    Of the backends whose start the job repays, it takes the one that would finish first.
+    """
+
+    def __init__(self, data: Array, loops: bool = False) -> None:
         super().__init__("")
         self._home = None if data is None else registry.holder(data)
-        self._wants_gpu = self._home is not None
+        self._loops = loops
+        self._work = 0.0 if self._home is None else math.inf
+        """The largest job so far."""
+        self._drivers: list[Driver] = []
+        """Those that a job has been worth, the soonest first."""
         self._chosen: tuple[Device, ...] = ()
         self._chosen_without: set[DeviceInfo] = set()
 
     def begin(self, work: float) -> None:
         super().begin(work)
-        if self._may_reopen() if self._wants_gpu else worth_a_gpu(work):
+        if self._may_reopen() or self._has_sooner_route(work):
             with self._lock:
-                self._wants_gpu, self._chosen = True, ()
+                self._work, self._chosen = max(self._work, work), ()
+        self._work = max(self._work, work)
+
+    def _has_sooner_route(self, work: float) -> bool:
+        current = self._chosen[0].info if self._chosen else None
+        if current is None or current.kind == "cpu":
+            unasked = (driver for driver in self._all() if driver not in self._drivers)
+            return any(worth_a_gpu(work, driver) for driver in unasked)
+        if work <= self._work:
+            return False
+        to_beat = work / registry.driver_of(current).rate - _WORTH_A_MOVE_SECONDS
+        return to_beat > 0 and any(routes.seconds(each, work) < to_beat for each in self._all())
 
     def available(self) -> tuple[Device, ...]:
         with self._lock:
@@ -160,7 +198,12 @@ class Automatic(DeviceSet):
         return True
 
     def _choose(self) -> tuple[Device, str]:
-        if not self._wants_gpu:
+        self._drivers = [
+            driver
+            for driver in routes.soonest_first(self._work, self._loops)
+            if driver in self._drivers or worth_a_gpu(self._work, driver)
+        ]
+        if not self._drivers:
             return registry.open_cpu(), "the CPU finishes before a GPU would start"
         if self._home and self._home not in self.failures | registry.backing_off():
             with contextlib.suppress(DeviceUnavailableError):  # the next choice says why
@@ -169,25 +212,50 @@ class Automatic(DeviceSet):
         unless = set(self.failures)
         for info, error in self.failures.items():
             if isinstance(error, OutOfMemoryError | DeviceFaultError):  # the card may be the cause
-                unless.update(registry.aliases(info))
-        if (best := registry.open_best(unless=unless)) is None:
-            why = "" if self.failures else registry.why_no_gpu()
-            return registry.open_cpu(), f"no GPU can be used: {why}"
-        for driver in registry.gpu_drivers():
-            if driver.name == best.info.backend:
-                break
-            vendors, problem = driver.vendors(), registry.why_not(driver)
-            if problem and (vendors is None or best.info.vendor in vendors):
-                return best, f"the best GPU, through {best.info.backend} because {problem}"
+                unless.update(registry.aliases(info, self._drivers))
+        if (best := registry.open_best(unless=unless, among=self._drivers)) is None:
+            whys = () if self.failures else map(self._why_not, self._all())
+            return registry.open_cpu(), f"no GPU can be used: {'; '.join(filter(None, whys))}"
+        taken = best.info.backend
+        for driver in itertools.takewhile(lambda each: each.name != taken, self._all()):
+            vendors = driver.vendors()
+            suits = vendors is None or best.info.vendor in vendors
+            if suits and (why := self._why_not(driver, taken)):
+                return best, f"the best GPU, through {taken} because {why}"
         return best, "the best GPU"
 
+    def _all(self) -> list[Driver]:
+        return registry.gpu_drivers(self._loops)
 
-def worth_a_gpu(work: float) -> bool:
-    """Whether the CPU would take longer than a GPU's start-up. It looks for no device."""
+    def _why_not(self, driver: Driver, taken: str | None = None) -> str | None:
+        """Without starting a driver that the choice itself has not asked."""
+        if driver in itertools.takewhile(lambda each: each.name != taken, self._drivers):
+            return registry.why_not(driver)
+        too_late = f"{driver.name} takes too long to start for a job this short"
+        if registry.has_looked(driver):
+            return registry.why_not(driver) or too_late
+        if driver.start_seconds() is not None:
+            return too_late
+        return None if driver.finds_in_worker() else registry.why_not(driver)
+
+
+def worth_a_gpu(work: float, driver: Driver) -> bool:
+    """Whether the CPU would take longer than this driver's start-up. It looks for no device."""
     if work <= CORE_RATE * _LEAST_START_SECONDS:
         return False
-    start = registry.start_seconds()
-    return start is not None and work > CORE_RATE * settings.threads() * start
+    return work > CORE_RATE * settings.threads() * routes.start_seconds(driver)
+
+
+def open_early(wanted: Wanted, work: float) -> Callable[[], Device | None] | None:
+    """What opens the GPU that such a job on host data would take, and may run on another thread.
+
+    None unless the choice is surefoot's, and falls on a driver that `starts_early`.
+    """
+    if configured(wanted) != "auto":
+        return None
+    worthwhile = (driver for driver in routes.soonest_first(work) if worth_a_gpu(work, driver))
+    early = list(itertools.takewhile(lambda driver: driver.starts_early, worthwhile))
+    return functools.partial(registry.open_best, among=early) if early else None
 
 
 class Listed(DeviceSet):
@@ -195,10 +263,12 @@ class Listed(DeviceSet):
 
     shared = True
 
-    def __init__(self, listed: Sequence[Device], reason: str, every_gpu: bool = False) -> None:
+    def __init__(
+        self, listed: Sequence[Device], reason: str, every_gpu: bool = False, loops: bool = False
+    ) -> None:
         super().__init__(reason)
         self._listed = [(device, registry.key_when_opened(device)) for device in listed]
-        self._every_gpu = every_gpu
+        self._every_gpu, self._loops = every_gpu, loops
         self._present = _by_likely_speed(listed)
         self._absent: list[str] = []
         self._generation = -1 if every_gpu else registry.generation
@@ -233,7 +303,7 @@ class Listed(DeviceSet):
                 self._generation, self._unopened = generation, registry.backing_off()
 
     def _reopen(self) -> list[Device]:
-        kept, wanted = [], registry.gpus() if self._every_gpu else []
+        kept, wanted = [], registry.gpus(self._loops) if self._every_gpu else []
         for device, key in self._listed:
             if key is None:
                 kept.append(device)
@@ -242,7 +312,7 @@ class Listed(DeviceSet):
             else:
                 self._absent.append(f"{device.name} ({device.info.model}) was removed")
         # Workers start side by side. A library is loaded into this process on this thread alone.
-        isolated = [g for g in wanted if settings.isolate(registry.driver_of(g).isolates(True))]
+        isolated = [g for g in wanted if settings.isolate(registry.driver_of(g).isolates(g, True))]
         with ThreadPoolExecutor(max(1, len(isolated))) as pool:
             starting = {gpu: pool.submit(self._open, gpu) for gpu in isolated}
             opened = [starting[g].result() if g in starting else self._open(g) for g in wanted]
@@ -255,7 +325,8 @@ class Listed(DeviceSet):
             self._absent.append(str(error))
         if self._every_gpu:  # another driver may still reach the card
             with contextlib.suppress(IndexError, DeviceUnavailableError):
-                return registry.open_found(registry.aliases(gpu)[registry.twin_of(gpu)])
+                aliases = registry.aliases(gpu, registry.gpu_drivers(self._loops))
+                return registry.open_found(aliases[registry.twin_of(gpu)])
         return None
 
 

@@ -117,7 +117,7 @@ class Monitor:
 
 
 def _is_rocm(info: DeviceInfo) -> bool:
-    return info.name.startswith("rocm")
+    return registry.driver_of(info).uses_rocm(info)
 
 
 @contextmanager
@@ -157,7 +157,7 @@ def _may_be(a: Card, b: Card) -> bool:
 
 
 def _identify(traces: list[Trace], card: Card, phases: list[Phase]) -> Trace | None:
-    """wgpu gives no address, so among identical cards take the one whose memory use rose."""
+    """Without an address, among identical cards take the one whose memory use rose."""
     traces = [trace for trace in traces if _may_be(trace.card, card)]
     if len(traces) > 1:
         used = [[level(trace, phase).memory or 0 for phase in phases] for trace in traces]
@@ -229,7 +229,7 @@ def _assess_load(
     if len(loads) < len(readings):
         return result(Status.NOT_APPLICABLE, _unreadable(trace, "load"), [])
     if TWO not in loads:
-        details.append("wgpu has only one queue")
+        details.append(f"{info.backend} has only one queue")
     elif _is_rocm(info) and rocm.VARIABLE in os.environ:
         details.append(f"with your {rocm.VARIABLE}={os.environ[rocm.VARIABLE]} throughout")
     return result(Status.PASS, f"the card rests while it is open ({trace.card.source})", [])

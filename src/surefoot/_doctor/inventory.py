@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from surefoot._devices import registry, remedies, selection
+from surefoot._devices import registry, remedies, routes, selection
 from surefoot._doctor.results import Result, Status
 from surefoot._errors import SurefootError
 from surefoot._protocols.backend import DeviceInfo
@@ -39,6 +39,12 @@ def automatic() -> Result:
         summary = f"takes {name}, because SUREFOOT_DEVICE says so"
     elif name == "cpu":
         summary = "takes cpu, as no GPU can be used"
+    elif len(found) > 1:
+        name = found[0].name
+        summary = (
+            f"takes {name} for long jobs, {found[1].name} for shorter ones on host data, and cpu "
+            "for those that finish before a GPU would start"
+        )
     else:
         summary = f"takes {name}, and cpu for jobs that finish before a GPU would start"
     return Result("auto", Status.PASS, summary, figures={"device": name})
@@ -49,13 +55,19 @@ def resolve(name: str) -> list[DeviceInfo]:
     try:
         wanted = selection.configured(name)
         if wanted == "all":
-            return [device for device in registry.devices() if device.kind != "software"]
+            listed = [device for device in registry.devices() if device.kind != "software"]
+            return _with_quickest(listed[:-1]) + listed[-1:]
         best = list(registry.candidates())[:1]
         if wanted == "auto":
-            return best or [registry.cpu_info()]
+            return _with_quickest(best) or [registry.cpu_info()]
         return [best[0] if each == "gpu" else registry.named(str(each)) for each in wanted]
     except (SurefootError, IndexError):
         return []
+
+
+def _with_quickest(gpus: list[DeviceInfo]) -> list[DeviceInfo]:
+    """Short jobs may reach a card under another name than the one that it is listed by."""
+    return list(dict.fromkeys(filter(None, [*gpus, routes.for_short_jobs()])))
 
 
 def missing(names: Sequence[str]) -> list[Result]:

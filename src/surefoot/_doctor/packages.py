@@ -13,9 +13,20 @@ from surefoot._doctor.results import Result, Status
 from surefoot._util import install_advice
 from surefoot._util.install_advice import sentence
 
-_SHOWN = ("surefoot", "numpy", "wgpu", "torch", "triton", "jax", "jaxlib", "scikit-learn")
+_SHOWN = (
+    "surefoot",
+    "numpy",
+    "wgpu",
+    "pyopencl",
+    "torch",
+    "triton",
+    "jax",
+    "jaxlib",
+    "scikit-learn",
+)
 _WATCHED = re.compile(
-    r"surefoot|numpy|scipy|wgpu|cffi|torch|(pytorch-)?triton.*|jax|jaxlib|jax-(cuda|rocm|metal).*"
+    r"surefoot|numpy|scipy|wgpu|pyopencl|pytools|cffi|torch|(pytorch-)?triton.*"
+    r"|jax|jaxlib|jax-(cuda|rocm|metal).*"
     r"|scikit-learn.*|daal(4py)?|dpctl|dpnp|faiss-.*|mkl|onemkl-.*|dpcpp-cpp-rt"
     r"|intel-(cmplr|sycl|opencl|openmp|extension-for).*|nvidia-.*|rocm.*"
 )

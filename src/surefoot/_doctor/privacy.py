@@ -17,7 +17,7 @@ _T = TypeVar("_T")
 # Default accounts and hosts. They name nobody, and the doctor needs the words.
 _GENERIC = re.compile(
     "amd|apple|auto|cpu|cuda|debian|doctor|gpu|intel|jax|linux|localhost|nvidia|python|render|rocm"
-    "|root|surefoot|test|torch|triton|ubuntu|user|video|wgpu|worker|xpu",
+    "|opencl|pyopencl|root|surefoot|test|torch|triton|ubuntu|user|video|wgpu|worker|xpu",
     re.IGNORECASE,
 )
 _SYSTEM_FOLDERS = ("/dev/", "/sys/", "/proc/")

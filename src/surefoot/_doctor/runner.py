@@ -39,6 +39,7 @@ _VARIABLES = (
     *("GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK"),
     *("GPU_MAX_HW_QUEUES", "HSA_OVERRIDE_GFX_VERSION", "OMP_NUM_THREADS"),
     *("CUDA_LAUNCH_BLOCKING", "NVIDIA_TF32_OVERRIDE", "VK_DRIVER_FILES", "VK_ICD_FILENAMES"),
+    *("OCL_ICD_VENDORS", "OCL_ICD_FILENAMES"),
 )
 
 
@@ -146,6 +147,8 @@ class Doctor:
 
     def _steps(self, device: IsolatedDevice) -> list[Result]:
         info = device.info
+        if not registry.driver_of(info).runs_loops:
+            return [Result("small steps", Status.NOT_APPLICABLE, f"{info.backend} runs no loops")]
         timings = workers.on_device(device, steps.measure)
         result = steps.assess(timings, self._displays, on_gpu=info.kind != "cpu")
         if self.earlier is None:

@@ -25,15 +25,17 @@ from surefoot._search.budget import as_memory_limit
 from surefoot._search.searcher import Workload
 from surefoot._search.stats import Stats
 from surefoot._util.arrays import Array, HostArray, filled, is_file_map, to_host
+from surefoot._util.eager import eager, eager_methods
 from surefoot._util.failures import host_errors, warn
 from surefoot._util.files import Path, replacing
 from surefoot._util.validation import as_integer, as_matrix, check_angles
 
 # What "auto" expects of an index, whose searches are not known when it is built.
-_EXPECTED_QUERIES = 10_000
+EXPECTED_QUERIES = 10_000
 _NO_SCAN = Stats()
 
 
+@eager_methods
 class Index:
     """Exact nearest-neighbour search over the rows of a matrix.
 
@@ -248,7 +250,7 @@ def _of_width(matrix: Array, name: str, dims: int) -> Array:
 
 
 def _lasting(memory_limit: Any) -> Workload:
-    return Workload(as_memory_limit(memory_limit), _EXPECTED_QUERIES, once=False)
+    return Workload(as_memory_limit(memory_limit), EXPECTED_QUERIES, once=False)
 
 
 def _by_name(device: Any) -> Any:
@@ -257,6 +259,7 @@ def _by_name(device: Any) -> Any:
     return device if isinstance(device, str) else device.name
 
 
+@eager
 def knn(
     data: Any,
     queries: Any,

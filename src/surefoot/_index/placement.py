@@ -29,8 +29,9 @@ _T = TypeVar("_T")
 def segments_on(wanted: Wanted, data: Array, metric: Metric, workload: Workload) -> SegmentList:
     """An empty list, on the devices that suit `data`."""
     count, dims = data.shape
-    devices = select(wanted, data)
-    devices.begin(float(count) * dims * workload.queries)
+    work = float(count) * dims * workload.queries
+    devices = select(wanted, data, work=work)
+    devices.begin(work)
     if devices.shared:  # each sharded segment fails over by itself
         return SegmentList(ShardedFactory(devices, workload), metric, dims, workload, devices)
     return _OnOneDevice(devices, metric, dims, workload)

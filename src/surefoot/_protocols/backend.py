@@ -39,6 +39,8 @@ class Findings:
     """Why there are none, or why some are left out."""
     remedy: str | None = None
     """What to do about it, where that does not depend on which other cards are here."""
+    slow: frozenset[DeviceInfo] = frozenset()
+    """Those of `usable` that any other driver would run faster, if one reaches them."""
 
 
 class CompileError(DeviceLostError):
@@ -57,23 +59,31 @@ class CompileError(DeviceLostError):
         return cls(f"{device} cannot compile a kernel: {brief}")
 
 
-class Backend(Protocol):
-    """One open device. `_protocols.search` explains *own* arrays.
-
-    For loops it may also have `graphs()`: see `_protocols.loop`. One that never waits for a
-    driver sets `driverless = True`, and a worker then lets it compute without a deadline.
-    """
+class SearchBackend(Protocol):
+    """What a segment needs of a backend. `_protocols.search` explains *own* arrays."""
 
     def limits(self, measure: Measure, dims: int) -> Limits: ...
-
-    def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:
-        """For rows of the dtype of this name."""
 
     def place(self, array: Array) -> Array:
         """A host or device matrix as an own one; the same object if it is one already."""
 
     def store(self, rows: Array, ids: HostArray | range, measure: Measure, copy: bool) -> Store:
         """Take at least one row. Without `copy`, the store may keep reading the caller's array."""
+
+
+class Backend(SearchBackend, Protocol):
+    """One open device. These are optional:
+
+    graphs(): for loops; see `_protocols.loop`.
+    warm(measure, dims, dtype): compile what a search of such rows needs. It is called on another
+        thread, while the rows are uploaded.
+    driverless = True: it never waits for a driver, so a worker lets it compute without a deadline.
+    front: for one whose stores keep their rows on the host, an importable class. `front(host)` is
+        a `SearchBackend` in the caller's process, which reaches this one through a `Host`.
+    """
+
+    def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:
+        """For rows of the dtype of this name."""
 
     def multiplier(self) -> Multiplier: ...
 
@@ -89,6 +99,17 @@ class Stager(Protocol):
         """As `place`, but on a second queue if one is allowed, and in another thread."""
 
 
+@runtime_checkable
+class Filler(Protocol):
+    """A backend that can take rows a piece at a time, so that a worker needs no copy of them."""
+
+    def reserve(self, shape: tuple[int, int], dtype: str) -> Array:
+        """An own matrix, not yet filled, for host rows of the dtype of this name."""
+
+    def fill(self, own: Array, start: int, rows: HostArray) -> None:
+        """Set its rows from `start` on. `rows` may be changed as soon as this returns."""
+
+
 class Driver(Protocol):
     """Finds and opens one backend's devices. Subclass it, to get the defaults.
 
@@ -100,11 +121,20 @@ class Driver(Protocol):
     prefixes: tuple[str, ...]
     """Its devices are called "prefix" or "prefix:N"."""
     rank: int
-    """A card that several drivers reach goes to the one with the lowest."""
+    """A card that several drivers reach is listed under the lowest, which is the fastest."""
+    rate: float = 1e13
+    """Multiply-adds a second in a long search, on a card a quarter as fast as an H100."""
+    runs_loops: bool = True
+    starts_early: bool = False
+    """Whether a device may be opened on another thread, before it is sure to be needed."""
+    releases_when_idle: bool = False
+    """Whether a backend in the user's process may be told to `release` from another thread."""
     on_host: bool = False
     """Whether its one device is the CPU. Of such drivers only the best is listed."""
     obeys_visibility: bool = False
     """Whether it lists only the cards that CUDA_VISIBLE_DEVICES and its like leave, in order."""
+    visibility_exceptions: tuple[str, ...] = ()
+    """The vendors for whose cards it may not, all the same."""
     sees_hotplug: bool = True
     """Whether `find` notices cards that came or went after it was first called."""
     most_queues: int = 1
@@ -113,11 +143,22 @@ class Driver(Protocol):
     def find(self) -> Findings:
         """Its devices. The result is kept until a card comes or goes."""
 
+    def find_at_once(self) -> Findings | None:
+        """The first of `find`'s devices, if some can be found here without waiting for a worker.
+
+        It is asked only when one is about to be opened.
+        """
+        return None
+
     def open(self, info: DeviceInfo, twin: int) -> Backend:
         """Open a device in this process. `twin` counts the cards of its model before it.
 
         Any exception makes the device unavailable, with its text as the reason.
         """
+
+    def proves_slow(self, backend: Any) -> bool:
+        """Beside an open backend: whether its device belongs in `Findings.slow` after all."""
+        return False
 
     def start_seconds(self) -> float | None:
         """About how long a first job would wait for a GPU, or None if it surely has none.
@@ -130,13 +171,17 @@ class Driver(Protocol):
         """Whether `find` must be called in a process of its own."""
         return False
 
-    def isolates(self, host_data: bool) -> bool:
-        """Whether its devices run in a worker, unless the user says otherwise."""
+    def isolates(self, info: DeviceInfo, host_data: bool) -> bool:
+        """Whether this device runs in a worker, unless the user says otherwise."""
         return False
 
     def worker_environment(self) -> Mapping[str, str]:
         """Variables to add for a worker, each time that one starts."""
         return {}
+
+    def uses_rocm(self, info: DeviceInfo) -> bool:
+        """For the doctor: whether ROCm's fault with idle queues can strike this device."""
+        return False
 
     def vendors(self) -> Collection[str] | None:
         """Those whose cards it can drive on this system; None for all."""
@@ -172,7 +217,10 @@ class Driver(Protocol):
 
 
 class KernelBenchmarks(Protocol):
-    """Lets `surefoot bench` time kernels without transfers. It runs beside the backend."""
+    """Lets `surefoot bench` time kernels without transfers. It runs beside the backend.
+
+    A driver that runs no loops needs only `product`.
+    """
 
     def product(self, backend: Any, a: HostArray, b: HostArray) -> tuple[Any, Any] | None:
         """Upload square operands, if they fit. Returns `multiply()` and `download(rows)`."""

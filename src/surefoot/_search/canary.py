@@ -8,7 +8,7 @@ other ones each time, join the batch as queries: each must find itself, or somet
 import numpy as np
 
 from surefoot._errors import DeviceFaultError
-from surefoot._protocols.backend import Backend
+from surefoot._protocols.backend import SearchBackend
 from surefoot._protocols.metrics import Measure, exact_keys, widen
 from surefoot._protocols.search import Nearest, Store, Within
 from surefoot._util.arrays import Array, HostArray, beside, join_exactly, to_host
@@ -24,7 +24,7 @@ _NONE = np.empty(0)
 class Canaries:
     """Draws them from one store."""
 
-    def __init__(self, backend: Backend, store: Store, measure: Measure, count: int) -> None:
+    def __init__(self, backend: SearchBackend, store: Store, measure: Measure, count: int) -> None:
         self._backend = backend
         self._store = store
         self._measure = measure

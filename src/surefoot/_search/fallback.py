@@ -7,7 +7,7 @@ error only when no scan is left, as the caller may then prefer another device.
 import weakref
 from collections.abc import Sequence
 
-from surefoot._protocols.backend import Backend, CompileError
+from surefoot._protocols.backend import CompileError, SearchBackend
 from surefoot._protocols.bounds import Precision
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import Limits, Scan
@@ -15,7 +15,7 @@ from surefoot._util.failures import warn
 
 # Shared by a backend's segments, so that a new one does not pack rows for a scan that cannot run.
 _Reasons = dict[Precision, str]
-_known: weakref.WeakKeyDictionary[Backend, dict[tuple[Measure, int], _Reasons]]
+_known: weakref.WeakKeyDictionary[SearchBackend, dict[tuple[Measure, int], _Reasons]]
 _known = weakref.WeakKeyDictionary()
 
 
@@ -23,7 +23,12 @@ class Fallbacks:
     """Which of a segment's scans compile, as far as is known."""
 
     def __init__(
-        self, backend: Backend, measure: Measure, dims: int, limits: Limits, scans: Sequence[Scan]
+        self,
+        backend: SearchBackend,
+        measure: Measure,
+        dims: int,
+        limits: Limits,
+        scans: Sequence[Scan],
     ) -> None:
         """`scans` are those of the backend's that suit the segment's size."""
         self._scans = scans

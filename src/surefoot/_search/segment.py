@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 
-from surefoot._protocols.backend import Backend, CompileError
+from surefoot._protocols.backend import CompileError, SearchBackend
 from surefoot._protocols.bounds import (
     MOST_DIMS,
     Normalization,
@@ -24,7 +24,7 @@ from surefoot._search.policy import ScanPolicy
 from surefoot._search.reductions import Answer, Reduction
 from surefoot._search.source import Source
 from surefoot._search.stats import Stats
-from surefoot._util.arrays import Array, HostArray, distinct, take, to_host
+from surefoot._util.arrays import Array, HostArray, distinct, is_tensor, on_host, take, to_host
 from surefoot._util.locks import Lock
 from surefoot._util.validation import check_values, holds_float64
 
@@ -43,7 +43,7 @@ class Segment:
 
     def __init__(
         self,
-        backend: Backend,
+        backend: SearchBackend,
         source: Source,
         copy: bool = True,
         budget: MemoryBudget | None = None,
@@ -70,7 +70,7 @@ class Segment:
         self._policy = ScanPolicy((count, dims), measure, limits, self._fallbacks)
         self._canaries = Canaries(backend, store, measure, limits.canaries)
         if not scans:
-            check_values(store.rows, source.label, source.first_row)
+            check_values(self._checkable(source), source.label, source.first_row)
             return
         self._normalization = self._normalize(source)
         # A budget covers only the first scan's copy, so a replacement waits for `ensure_packed`.
@@ -101,8 +101,13 @@ class Segment:
         positions = distinct((np.arange(size) * (math.sqrt(5) - 1) / 2 % 1 * count).astype(int))
         return to_host(take(self._store.rows, positions))
 
+    def _checkable(self, source: Source) -> Array:
+        """The rows, where their values can be checked without a download if they can be."""
+        stored = self._store.rows
+        return source.rows if on_host(source.rows) and not is_tensor(stored) else stored
+
     def _normalize(self, source: Source) -> Normalization:
-        rows = self._store.rows
+        rows = self._checkable(source)
         if holds_float64(rows):
             check_values(rows, source.label, source.first_row)
         with np.errstate(all="ignore"):

@@ -19,3 +19,7 @@ def send_beats_to(send: Callable[[], None]) -> None:
     """Called once, by a worker as it starts."""
     global _send
     _send = send
+
+
+def in_worker() -> bool:
+    return _send is not None

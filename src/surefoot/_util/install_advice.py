@@ -51,7 +51,7 @@ class System(NamedTuple):
 
 
 class _Packages(NamedTuple):
-    """A Linux distribution's names."""
+    """A Linux distribution's names. One is empty where not every release has the package."""
 
     command: str
     compiler: str
@@ -59,16 +59,34 @@ class _Packages(NamedTuple):
     vulkan_loader: str
     vulkan_amd: str
     vulkan_intel: str
+    opencl_amd: str
+    opencl_intel: str
 
 
 _MESA = "mesa-vulkan-drivers"
 _DISTRIBUTIONS = {
-    "debian": _Packages("apt install", "g++", "python{}.{}-dev", "libvulkan1", _MESA, _MESA),
+    "debian": _Packages(
+        "apt install", "g++", "python{}.{}-dev", "libvulkan1", _MESA, _MESA, "", "intel-opencl-icd"
+    ),
     "fedora": _Packages(
-        "dnf install", "gcc-c++", "python{}.{}-devel", "vulkan-loader", _MESA, _MESA
+        "dnf install",
+        "gcc-c++",
+        "python{}.{}-devel",
+        "vulkan-loader",
+        _MESA,
+        _MESA,
+        "rocm-opencl",
+        "intel-compute-runtime",
     ),
     "arch": _Packages(
-        "pacman -S", "gcc", "python", "vulkan-icd-loader", "vulkan-radeon", "vulkan-intel"
+        "pacman -S",
+        "gcc",
+        "python",
+        "vulkan-icd-loader",
+        "vulkan-radeon",
+        "vulkan-intel",
+        "rocm-opencl-runtime",
+        "intel-compute-runtime",
     ),
     "suse": _Packages(
         "zypper install",
@@ -77,6 +95,8 @@ _DISTRIBUTIONS = {
         "libvulkan1",
         "libvulkan_radeon",
         "libvulkan_intel",
+        "",
+        "intel-opencl",
     ),
 }
 
@@ -172,8 +192,34 @@ def for_python_headers() -> str:
     return "install this Python's development files"
 
 
-def for_wgpu(vendors: Collection[str]) -> str:
-    """How to get the graphics driver that wgpu needs for these vendors' cards."""
+def opencl_vendors() -> tuple[str, ...]:
+    """The vendors whose OpenCL surefoot uses on this system."""
+    here = system()
+    return () if here.os == "darwin" else ("NVIDIA", "AMD", "Intel")[here.wsl :]
+
+
+def for_opencl(vendor: str) -> str:
+    """How to get a vendor's own OpenCL driver."""
+    if system().os == "win32":
+        return f"install {vendor}'s current graphics driver, which brings OpenCL"
+    if vendor == "NVIDIA":
+        return (
+            "NVIDIA's OpenCL comes with its driver, and reaches a container whose "
+            "NVIDIA_DRIVER_CAPABILITIES include compute"
+        )
+    step = "install " + ("ROCm's OpenCL runtime" if vendor == "AMD" else "Intel's compute runtime")
+    if packages := _packages():
+        name = packages.opencl_amd if vendor == "AMD" else packages.opencl_intel
+        step = _run(packages, [name]) if name else step
+    nodes = "/dev/kfd and /dev/dri" if vendor == "AMD" else "/dev/dri"
+    return f"for {vendor}'s OpenCL, {step}; a container needs {nodes}"
+
+
+def for_wgpu(vendors: Collection[str], has_mesa: bool = False) -> str:
+    """How to get the graphics driver that wgpu needs for these vendors' cards.
+
+    has_mesa: whether lavapipe is there, and so the Vulkan loader too.
+    """
     here = system()
     if here.os == "darwin":
         return "Metal is part of macOS, so update that; a virtual machine may be given no GPU"
@@ -182,12 +228,14 @@ def for_wgpu(vendors: Collection[str]) -> str:
         return f"install {whose} current graphics driver, which brings Direct3D 12 and Vulkan"
     if here.wsl:
         return "WSL's GPU drivers bring no Vulkan; use Triton here, or run surefoot on Windows"
-    steps = ["install the Vulkan loader"]
+    steps = [] if has_mesa else ["install the Vulkan loader"]
     if packages := _packages():
         mesa = {"AMD": packages.vulkan_amd, "Intel": packages.vulkan_intel}
         wanted = [name for vendor, name in mesa.items() if vendor in vendors or not vendors]
-        steps = [f"for Vulkan, {_run(packages, [packages.vulkan_loader, *wanted])}"]
-    elif set(vendors) != {"NVIDIA"}:
+        there = (packages.vulkan_loader, _MESA) if has_mesa else ()
+        missing = [name for name in (packages.vulkan_loader, *wanted) if name not in there]
+        steps = [f"for Vulkan, {_run(packages, missing)}"] if missing else []
+    elif set(vendors) != {"NVIDIA"} and not has_mesa:
         steps = ["install the Vulkan loader and Mesa's Vulkan drivers"]
     if "NVIDIA" in vendors or not vendors:
         steps.append(

@@ -8,6 +8,7 @@ VENDORS = {0x10DE: "NVIDIA", 0x1002: "AMD", 0x8086: "Intel"}
 INTEL_INTEGRATED = "0000:00:02.0"
 """Where Intel's processors put their GPU."""
 _DISPLAY_CONTROLLER, _ACCELERATOR = 0x03, 0x12
+_PONTE_VECCHIO = (0x0B69, 0x0B6E, *range(0x0BD0, 0x0BDC))
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,10 @@ class PciCard:
     """False too where the kernel does not say."""
     memory: int | None
     """Only amdgpu tells."""
+
+    @property
+    def is_intel_max(self) -> bool:
+        return VENDORS.get(self.vendor_id) == "Intel" and self.device_id in _PONTE_VECCHIO
 
 
 def cards() -> list[PciCard]:

@@ -32,6 +32,11 @@ def search_methods() -> list[tuple[type, str]]:
     ]
 
 
+def fitting_method() -> tuple[type, str]:
+    """Through which every neighbours estimator is fitted."""
+    return neighbors._base.NeighborsBase, "_fit"
+
+
 def batch_class() -> Any:
     """What joblib pickles to send work to another process."""
     return joblib.parallel.BatchedCalls
@@ -72,7 +77,7 @@ def _moved(owner: type, name: str) -> str | None:
 
 
 def _find_problem() -> str | None:
-    for owner, name in [*search_methods(), (neighbors._base.NeighborsBase, "_fit")]:
+    for owner, name in [*search_methods(), fitting_method()]:
         if problem := _moved(owner, name):
             return problem
     for owner, name in search_methods()[:2]:

@@ -69,6 +69,7 @@ def _in_force() -> PatchRouter | None:
 
 def _wrap() -> None:
     makers = dict.fromkeys(_hooks.search_methods(), _routed)
+    makers[_hooks.fitting_method()] = _announced
     makers[_hooks.batch_class(), "__reduce__"] = _sent_with_batches
     for (owner, name), make in makers.items():
         if (owner, name) not in _wrapped:
@@ -93,6 +94,15 @@ def _routed(name: str, original: Method) -> Method:
         if (router := _in_force()) is None:
             return original(self, *args, **kwargs)
         return method(router, original, self, *args, **kwargs)
+
+    return wrapper
+
+
+def _announced(name: str, original: Method) -> Method:
+    def wrapper(self: Any, X: Any, y: Any = None) -> Any:
+        if (router := _in_force()) is not None:
+            router.expect(self, X)
+        return original(self, X, y)
 
     return wrapper
 

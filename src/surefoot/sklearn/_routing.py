@@ -1,19 +1,47 @@
 """Where the patch sends a search."""
 
 import logging
+import threading
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy.sparse import issparse
 
+from surefoot._devices.device import Device
+from surefoot._devices.selection import open_early
 from surefoot._errors import SurefootError
-from surefoot._index.index import index_for
+from surefoot._index.index import EXPECTED_QUERIES, index_for
 from surefoot._index.results import RadiusResult, SearchResult
+from surefoot._protocols.metrics import METRICS, Measure
+from surefoot._util.background import in_background
 from surefoot.sklearn import _costs, _summary
-from surefoot.sklearn._search import PRECOMPUTED, Search, named_device, unsupported_fit
+from surefoot.sklearn._search import (
+    PRECOMPUTED,
+    Search,
+    expected_metric,
+    named_device,
+    unsupported_fit,
+)
 from surefoot.sklearn._summary import log
+
+# With fewer, `fit` is over too soon for anything to overlap.
+_FEWEST_VALUES_EXPECTED = 1 << 24
+
+_opening: list[threading.Thread] = []
+
+
+def _open(opener: Callable[[], Device | None], shape: tuple[Measure, int, str]) -> None:
+    if device := opener():
+        device.warm(*shape)
+
+
+def _wait_for_opening() -> None:
+    for thread in _opening[:]:
+        thread.join()
 
 
 @dataclass(frozen=True)
@@ -26,6 +54,16 @@ class PatchRouter:
 
     device: Any
     force: bool
+
+    def expect(self, estimator: Any, X: Any) -> None:
+        """`fit` is about to check these rows. Meanwhile, open the GPU that a search would take."""
+        if type(X) is not np.ndarray or X.ndim != 2 or X.size < _FEWEST_VALUES_EXPECTED:
+            return
+        if metric := expected_metric(estimator, X.shape[1]):
+            opener = open_early(self.device, float(X.size) * EXPECTED_QUERIES)
+            shape = METRICS[metric].measure, X.shape[1], X.dtype.name
+            if opener and not any(thread.is_alive() for thread in _opening[:]):
+                _opening[:] = filter(None, [in_background(partial(_open, opener, shape))])
 
     def declines_early(self, estimator: Any, X: Any) -> bool:
         """Decline a tiny call by its shape alone. `declines` would add a tenth to its time."""
@@ -54,10 +92,13 @@ class PatchRouter:
     def needs_adjusting(self, estimator: Any, X: Any) -> bool:
         if self.force or not hasattr(estimator, "_fit_method") or issparse(X):
             return False
-        return not (unsupported_fit(estimator) or Search(estimator, X, 0, 0).tree_disagrees())
+        if unsupported_fit(estimator):
+            return False
+        return estimator._tree is None or not Search(estimator, X, 0, 0).tree_disagrees()
 
     def serve(self, search: Search) -> SearchResult | RadiusResult | None:
         queries = search.queries()
+        _wait_for_opening()
         try:
             # Dropping the index frees its rows. Closing it would also end the device's worker.
             index = index_for(search.rows, search.metric, self.device, search.count)

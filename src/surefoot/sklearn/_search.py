@@ -25,6 +25,9 @@ METRIC_NAMES = {
 }
 PRECOMPUTED = "the distances are precomputed"
 BAD_RADIUS = "the radius is neither a non-negative number nor one for each query"
+_MINKOWSKI = {1: "manhattan", 2: "euclidean", np.inf: "chebyshev"}
+# In more dimensions than this, scikit-learn builds no tree unless it is told to.
+_TREE_DIMS = 15
 _SPARSE = "the input is sparse"
 
 
@@ -33,6 +36,15 @@ def named_device(device: Any) -> Any:
     if device == "auto":
         device = setting("device")
     return None if device == "auto" else device
+
+
+def expected_metric(estimator: Any, dims: int) -> str | None:
+    """Before `fit`: the metric of its searches, if they will be brute force and can be served."""
+    metric = estimator.metric
+    brute = estimator.algorithm == "brute" or (estimator.algorithm == "auto" and dims > _TREE_DIMS)
+    if not brute or not isinstance(metric, str) or estimator.metric_params:
+        return None
+    return _MINKOWSKI.get(estimator.p) if metric == "minkowski" else METRIC_NAMES.get(metric)
 
 
 def unsupported_fit(estimator: Any) -> str | None:

@@ -1,17 +1,21 @@
 """The search of a GPU backend. The device scans and selects; the host packs and re-ranks."""
 
+import contextlib
 from collections.abc import Callable
 
 from surefoot._backends.gpu_common.plan import MOST_WORDS
 from surefoot._backends.gpu_common.protocol import BLOCKS, KernelFactory, Runtime
-from surefoot._backends.gpu_common.rows import GROUP, MOST_STRIPES, DeviceRows
-from surefoot._backends.gpu_common.shortlist import MOST_LISTED, ListsTooLongError, build_shortlists
+from surefoot._backends.gpu_common.rows import GROUP, MOST_STRIPES, DeviceRows, TileTable
+from surefoot._backends.gpu_common.shortlist import ListsTooLongError, build_shortlists
 from surefoot._backends.gpu_common.speed import Rates
+from surefoot._backends.gpu_common.store import CANARIES, GpuFront, GpuStore
 from surefoot._backends.gpu_common.workspace import AMPLE_CAP, LEAST_CAP, Workspace
-from surefoot._backends.host import TILE_ROWS, HostStore, PackedQueries, choose_kernel, packed_bytes
-from surefoot._protocols.bounds import Normalization, Precision
+from surefoot._backends.host import TILE_ROWS, PackedQueries, packed_bytes
+from surefoot._protocols.backend import CompileError
+from surefoot._protocols.bounds import Precision
+from surefoot._protocols.hosting import LocalHost
 from surefoot._protocols.metrics import Measure
-from surefoot._protocols.search import Footprint, Limits, Prepared, Request, Scan, Shortlist
+from surefoot._protocols.search import Footprint, Limits, Request, Scan, Shortlist
 from surefoot._util.arrays import Array, HostArray, to_host
 from surefoot._util.failures import OutOfMemoryRetry
 from surefoot._util.locks import Lock
@@ -21,14 +25,12 @@ _INT8 = Scan("int8", capacity_share=1 / 512, least=256, most=1 << 14)
 _FLOAT32 = Scan("float32", capacity_share=1 / 8, least=256, most=1 << 16)
 # Below this, a tile's bounds cost more than its products, and int8 separates rows poorly.
 _INT8_FROM_DIMS = 16
-_CANARIES = 4
-_VALUES_PER_BATCH = 1 << 24
-# Lists are rarely full. If a batch's are, it runs out of memory and the search halves it.
-_CAPACITY_PER_LISTED_ROW = 4
 
 
 class GpuBackend:
     """All of a Backend but `multiplier`. A `discrete` card has memory of its own."""
+
+    front = GpuFront
 
     def __init__(
         self, runtime: Runtime, kernels: KernelFactory, rates: Callable[[], Rates], discrete: bool
@@ -58,7 +60,7 @@ class GpuBackend:
         tiles = binding // (4 * dims * TILE_ROWS) * MOST_STRIPES
         tiles = max(1, min(tiles, binding // (2 * GROUP.itemsize)))
         rows, refused = tiles * TILE_ROWS, tuple(uncompiled.items())
-        return Limits(tuple(scans), rows, work, canaries=_CANARIES, uncompiled=refused)
+        return Limits(tuple(scans), rows, work, canaries=CANARIES, uncompiled=refused)
 
     def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:
         # The rows stay on the host. Each copy has their order too, and the tables of filters.
@@ -68,16 +70,21 @@ class GpuBackend:
     def place(self, array: Array) -> HostArray:
         return to_host(array)
 
-    def store(
-        self, rows: Array, ids: HostArray | range, measure: Measure, copy: bool
-    ) -> "GpuStore":
-        return GpuStore(self, rows, ids, measure, copy)
+    def store(self, rows: Array, ids: HostArray | range, measure: Measure, copy: bool) -> GpuStore:
+        return GpuStore(LocalHost(self), rows, ids, measure, copy)
+
+    def warm(self, measure: Measure, dims: int, dtype: str) -> None:
+        for scan in self.limits(measure, dims).scans[:1]:
+            kernels = self.kernels(scan.precision, measure)
+            with contextlib.suppress(CompileError):  # the search will say so
+                kernels.list_groups(), kernels.rescan(), kernels.list_rows()
+                kernels.scan(BLOCKS[-1])
 
     def release(self) -> None:
         self._workspace.release()
 
     def select(
-        self, rows: DeviceRows, queries: PackedQueries, request: Request, cap: int
+        self, rows: DeviceRows, table: TileTable, queries: PackedQueries, request: Request, cap: int
     ) -> Shortlist:
         rate, workspace = self._rate(rows.precision, rows.measure), self._workspace
         retry = OutOfMemoryRetry(workspace.shrink, unless=ListsTooLongError)
@@ -85,34 +92,9 @@ class GpuBackend:
             workspace.begin(cap)
             while True:
                 with retry:
-                    return build_shortlists(workspace, rows, rate, queries, request)
+                    return build_shortlists(workspace, rows, table, rate, queries, request)
 
     def _rate(self, precision: Precision, measure: Measure) -> float:
         if precision == "int8":
             return self.rates.int8
         return (self.rates.float32 or self.rates.int8) / (1 if measure.by_product else 2)
-
-
-class GpuStore(HostStore):
-    def __init__(
-        self, backend: GpuBackend, rows: Array, ids: HostArray | range, measure: Measure, copy: bool
-    ) -> None:
-        super().__init__(choose_kernel(), rows, ids, measure, copy)
-        self._backend = backend
-        self._packed: dict[Precision, DeviceRows] = {}
-
-    def pack(self, normalization: Normalization, precision: Precision) -> None:
-        packed, backend = self.pack_rows(normalization, precision), self._backend
-        self._packed[precision] = DeviceRows(
-            backend.runtime, backend.kernels, packed, self.order, precision, self.measure
-        )
-
-    def batch(self, precision: Precision, k: int, capacity: int, queries: int) -> int:
-        most = _CAPACITY_PER_LISTED_ROW * MOST_LISTED // capacity
-        most = min(most, _VALUES_PER_BATCH // self.rows.shape[1])
-        whole_blocks = most - most % (BLOCKS[-1] - 1) - _CANARIES
-        return whole_blocks if whole_blocks > 0 else max(1, most)
-
-    def shortlist(self, prepared: Prepared, request: Request) -> Shortlist:
-        rows = self._packed[prepared.precision]
-        return self._backend.select(rows, prepared.codes, request, self.workspace)

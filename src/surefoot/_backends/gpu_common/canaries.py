@@ -19,7 +19,6 @@ _MULTIPLES = np.array([1, -2, 4, -8])
 _LARGEST_CODE = 7
 # From this far, every row is at the same Manhattan or Chebyshev distance in float32.
 _FAR = 2.0**70
-_SAMPLED_TILES, _TILES_AT_ONCE = 8, 4096
 
 
 @dataclass(frozen=True)
@@ -31,24 +30,37 @@ class Canaries:
     """uint32: for each, the digests of its maxima plus the checksum of the rows' codes."""
 
 
-def make_canaries(codes: HostArray, precision: Precision, measure: Measure) -> Canaries:
-    """For packed rows, (tiles, words, rows). The padding of the last tile counts as rows."""
-    random = np.random.default_rng()
-    # A word that is zero in most rows would give the same answer as a device that returns zeros.
-    sample = codes[:: -(-len(codes) // _SAMPLED_TILES)]
-    word = int(np.count_nonzero(sample, axis=(0, 2)).argmax())
-    if precision == "int8":
-        base = random.integers(1, _LARGEST_CODE + 1, 4) * random.choice([-1, 1], 4)
-        own = np.outer(_MULTIPLES, base).astype(np.int8)
-    else:
-        own = (_MULTIPLES * (1.0 if measure.by_product else _FAR)).astype(np.float32)
-    answers = np.full(len(own), checksum(codes))
-    for start in range(0, len(codes), _TILES_AT_ONCE):
-        words = np.ascontiguousarray(codes[start : start + _TILES_AT_ONCE, word])
-        maxima = _maxima(words, own, measure).view(np.uint32)
-        tiles = np.arange(start, start + len(words), dtype=np.uint32)
-        answers += checksum(fold(tiles, maxima[..., 0], maxima[..., 1]), axis=1)
-    return Canaries(word, own.view(np.uint32).reshape(-1), answers)
+class CanaryAnswers:
+    """Chooses canaries, and gathers their answers from pieces of the packed rows.
+
+    Codes are (tiles, words, rows). The padding of the last tile counts as rows.
+    """
+
+    def __init__(self, sample: HostArray, precision: Precision, measure: Measure) -> None:
+        random = np.random.default_rng()
+        # A word that is zero in most rows would give the answer of a device that returns zeros.
+        self._word = int(np.count_nonzero(sample, axis=(0, 2)).argmax())
+        self._own: HostArray
+        if precision == "int8":
+            base = random.integers(1, _LARGEST_CODE + 1, 4) * random.choice([-1, 1], 4)
+            self._own = np.outer(_MULTIPLES, base).astype(np.int8)
+        else:
+            self._own = (_MULTIPLES * (1.0 if measure.by_product else _FAR)).astype(np.float32)
+        self._measure = measure
+        self._shares: dict[int, HostArray] = {}
+
+    def add(self, first_tile: int, codes: HostArray) -> None:
+        """Thread-safe. A piece that comes again counts once."""
+        if first_tile not in self._shares:
+            words = np.ascontiguousarray(codes[:, self._word])
+            maxima = _maxima(words, self._own, self._measure).view(np.uint32)
+            tiles = np.arange(first_tile, first_tile + len(words), dtype=np.uint32)
+            digests = checksum(fold(tiles, maxima[..., 0], maxima[..., 1]), axis=1)
+            self._shares[first_tile] = digests + checksum(codes)
+
+    def canaries(self) -> Canaries:
+        answers = checksum(np.array([*self._shares.values()]), axis=0)
+        return Canaries(self._word, self._own.view(np.uint32).reshape(-1), answers)
 
 
 def _maxima(words: HostArray, own: HostArray, measure: Measure) -> HostArray:

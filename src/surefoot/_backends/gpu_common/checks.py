@@ -12,6 +12,9 @@ import numpy as np
 from surefoot._errors import DeviceFaultError
 from surefoot._util.arrays import HostArray
 
+# NumPy combines an array with another sooner than with a scalar.
+_FACTOR, _TERM, _SHIFT = (np.array(each, np.uint32) for each in (0x9E3779B1, 0x7F4A7C15, 15))
+
 
 def _record(fields: str) -> np.dtype[Any]:
     return np.dtype([(name, np.uint32) for name in fields.split()])
@@ -26,8 +29,8 @@ ROW_REPORT = _record("count threshold groups verified start written checksum tag
 def fold(digest: HostArray, *words: HostArray) -> HostArray:
     """Mix uint32 words into a digest, one after another. A change in any one changes it."""
     for word in words:
-        mixed = (digest ^ word) * np.uint32(0x9E3779B1) + np.uint32(0x7F4A7C15)
-        digest = mixed ^ (mixed >> np.uint32(15))
+        mixed = (digest ^ word) * _FACTOR + _TERM
+        digest = mixed ^ (mixed >> _SHIFT)
     return digest
 
 
@@ -56,6 +59,7 @@ def check_row_reports(
     _require(
         reports["groups"] == group_reports["groups"], "other groups were re-scanned than listed"
     )
+    _require(reports["threshold"] >= group_reports["threshold"], "a threshold was lowered")
     _require(reports["verified"] == group_reports["count"], "the re-scan disagrees with the scan")
     expected = np.where(reports["count"] <= capacity, reports["count"], 0)
     _require(reports["written"] == expected, "a shortlist was not written in full")
@@ -74,5 +78,5 @@ def _tags_match(records: HostArray, nonces: HostArray) -> HostArray:
 
 
 def _require(valid: Any, problem: str) -> None:
-    if not np.all(valid):
+    if np.count_nonzero(valid) < np.size(valid):
         raise DeviceFaultError(problem)

@@ -24,6 +24,9 @@ _MOST_SLOTS = 1 << 15
 _RUNS_PER_NEIGHBOUR = 4
 # An H100 holds about 500 scan workgroups at once.
 _WORKGROUPS_TO_FILL = 2048
+# One workgroup reads all of a query's runs. With 16,000 of one tile each, a query on 1M x 128 took
+# 2.0 ms, and with this many 1.3 (H200).
+_QUICKLY_READ_RUNS = 4096
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ def _runs(rows: DeviceRows, k: int, block: int, blocks: int, budget: int) -> int
     wanted = max(
         _RUNS_PER_NEIGHBOUR * k,
         math.isqrt(rows.tiles * k),  # balances reading all the runs against opening k of them
-        _WORKGROUPS_TO_FILL * teams // blocks,
+        min(_WORKGROUPS_TO_FILL * teams // blocks, max(_QUICKLY_READ_RUNS, rows.tiles // 4)),
     )
     wanted = min(wanted, _MOST_RUNS, budget // 2 // (BLOCKS[0] * RUN_BYTES))
     needed = -(-rows.tiles // max(1, _MOST_RUN_WORDS // rows.words))

@@ -64,8 +64,14 @@ class Runtime(Protocol):
     ) -> HostArray:
         """`count` values, after all the work that has been submitted."""
 
+    def download_heads(self, *heads: tuple[Buffer, int]) -> list[HostArray]:
+        """The first so many bytes of each buffer, with one wait. They are few, in whole words."""
+
     def launches(self, steps: Sequence[Step], params: HostArray) -> Iterator[Any]:
-        """A command for each step, which passes the kernel that step's record of `params`."""
+        """A command for each step, which passes the kernel that step's record of `params`.
+
+        A thread submits them all before it asks for more.
+        """
 
     def submit(self, commands: Iterable[Any]) -> None:
         """Queue commands, each of which sees what the earlier ones wrote. It need not wait."""
@@ -93,3 +99,8 @@ class Kernels(Protocol):
 
 
 KernelFactory: TypeAlias = Callable[[Precision, Measure], Kernels]
+
+
+class Gpu(Protocol):
+    runtime: Runtime
+    kernels: KernelFactory

@@ -1,14 +1,18 @@
-"""A store's packed rows in the device's memory."""
+"""A store's packed rows in the device's memory, and how the host sends them there."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from surefoot._backends.gpu_common.canaries import make_canaries
+from surefoot._backends.gpu_common.canaries import Canaries, CanaryAnswers
 from surefoot._backends.gpu_common.checks import checksum
-from surefoot._backends.gpu_common.protocol import Buffer, KernelFactory, Runtime
-from surefoot._backends.host import TILE_ROWS, PackedRows
+from surefoot._backends.gpu_common.protocol import Buffer, Gpu
+from surefoot._backends.host import TILE_ROWS, PackedRows, RowPacker
 from surefoot._protocols.bounds import TILE_FACTORS, Precision
+from surefoot._protocols.hosting import Feed, Host
 from surefoot._protocols.metrics import Measure
 from surefoot._util.arrays import HostArray
 
@@ -18,75 +22,116 @@ GROUP = np.dtype([("bias", "f4", GROUP_ROWS), ("rows", "i4", GROUP_ROWS), ("chec
 """The checksum is one word, padded to four to keep the records aligned."""
 MOST_STRIPES = 4
 """So a store whose int8 codes fill one binding can hold its float32 ones too."""
-_COPIED_BYTES = 16 << 20
+_WORD = np.dtype(np.uint32)
+_SAMPLED_ROWS = 8 * TILE_ROWS
+
+
+class DeviceRows:
+    """Beside the backend. Codes that exceed one binding are striped, tile by tile."""
+
+    def __init__(
+        self,
+        gpu: Gpu,
+        shape: tuple[int, int],
+        precision: Precision,
+        measure: Measure,
+        canaries: Canaries,
+        stripes: list[Buffer],
+        groups: list[Buffer],
+    ) -> None:
+        self.tiles, self.words = shape
+        self.precision, self.measure, self.canaries = precision, measure, canaries
+        self.kernels = gpu.kernels(precision, measure)
+        self.stripes, (self.groups,) = stripes, groups
 
 
 class TileTable(NamedTuple):
-    """The tiles' factors, and which of their rows a search may return."""
+    """Beside the backend: the tiles' factors, and which of their rows a search may return."""
 
-    allowed: HostArray | None
     buffer: Buffer
     checksum: int
 
 
-class DeviceRows:
-    """Codes that exceed one binding are striped, tile by tile, over several buffers."""
+class SentRows:
+    """The caller's side. `rows`, and what `table` returns, may stand for objects in a worker."""
 
     def __init__(
-        self,
-        runtime: Runtime,
-        kernels: KernelFactory,
-        packed: PackedRows,
-        order: HostArray,
-        precision: Precision,
-        measure: Measure,
+        self, host: Host, packer: RowPacker, precision: Precision, measure: Measure
     ) -> None:
-        self.tiles, self.words, _ = packed.codes.shape
-        self.order = order
-        self.precision = precision
-        self.measure = measure
-        self.kernels = kernels(precision, measure)
-        self.canaries = make_canaries(packed.codes, precision, measure)
-        self._runtime = runtime
-        self._factors = packed.tiles
-        stripes = -(-self.tiles // (runtime.limits.binding_bytes // packed.codes[0].nbytes))
-        self.stripes = [self._upload(packed.codes[stripe::stripes]) for stripe in range(stripes)]
-        self.groups = runtime.upload(_groups(packed.bias, order))
-        self._unfiltered = self._filtered = self._make_table(None)
+        order, tiles = packer.order, packer.tiles
+        bias = np.empty((tiles, TILE_ROWS), np.float32)
+        factors = np.empty((tiles, len(TILE_FACTORS)), np.float32)
+        some = packer.rows[order[:: -(-len(order) // _SAMPLED_ROWS)]]
+        sample = replace(packer, rows=some).pack(np.arange(len(some), dtype=np.int32))
+        answers = CanaryAnswers(sample.codes, precision, measure)
 
-    def table(self, allowed: HostArray | None) -> TileTable:
+        # A feed is kept to be sent again, so these must not refer to this object.
+        def make_codes(start: int, codes: HostArray) -> None:
+            part = slice(start, start + len(codes))
+            rows = order[part.start * TILE_ROWS : part.stop * TILE_ROWS]
+            packer.pack(rows, PackedRows(codes, bias[part], factors[part]))
+            answers.add(start, codes)
+
+        def make_groups(start: int, groups: HostArray) -> None:
+            rows = slice(start * GROUP_ROWS, (start + len(groups)) * GROUP_ROWS)
+            _write_groups(groups, start, bias.reshape(-1)[rows], order[rows])
+
+        stripes = _send(host, (tiles, packer.words, TILE_ROWS), _WORD, make_codes)
+        groups = _send(host, (2 * tiles,), GROUP, make_groups)
+        known = (tiles, packer.words), precision, measure, answers.canaries()
+        self.rows = host.host(DeviceRows, *known, stripes, groups)
+        self._host, self._order, self._factors = host, order, factors
+        self._unfiltered = self._make_table(None)
+        self._filtered: tuple[HostArray | None, Any] = None, None
+
+    def table(self, allowed: HostArray | None) -> Any:
         """The last filter's table is kept, as removed rows bring the same one to every search."""
         if allowed is None:
             return self._unfiltered
-        table = self._filtered
-        if table.allowed is not allowed:
-            table = self._filtered = self._make_table(allowed)
-        return table
+        last = self._filtered
+        if last[0] is not allowed:
+            last = self._filtered = allowed, self._make_table(allowed)
+        return last[1]
 
-    def _make_table(self, allowed: HostArray | None) -> TileTable:
-        flags = np.zeros((self.tiles, TILE_ROWS), bool)
-        flags.reshape(-1)[: len(self.order)] = True if allowed is None else allowed[self.order]
-        table = np.empty(self.tiles, TILE)
+    def _make_table(self, allowed: HostArray | None) -> Any:
+        tiles = len(self._factors)
+        flags = np.zeros((tiles, TILE_ROWS), bool)
+        flags.reshape(-1)[: len(self._order)] = True if allowed is None else allowed[self._order]
+        table = np.empty(tiles, TILE)
         table["factors"] = self._factors
-        table["allowed"] = np.packbits(flags, bitorder="little").reshape(self.tiles, -1)
-        return TileTable(allowed, self._runtime.upload(table), int(checksum(table)))
-
-    def _upload(self, codes: HostArray) -> Buffer:
-        buffer = self._runtime.buffer(codes.nbytes)
-        tile_bytes = codes[0].nbytes
-        piece = max(1, _COPIED_BYTES // tile_bytes)
-        for start in range(0, len(codes), piece):
-            self._runtime.write(buffer, codes[start : start + piece], start * tile_bytes)
-        return buffer
+        table["allowed"] = np.packbits(flags, bitorder="little").reshape(tiles, -1)
+        return self._host.host(_upload_table, table.view(_WORD), int(checksum(table)))
 
 
-def _groups(bias: HostArray, order: HostArray) -> HostArray:
+def _upload_table(gpu: Gpu, words: HostArray, total: int) -> TileTable:
+    return TileTable(gpu.runtime.upload(words.view(TILE)), total)
+
+
+def _send(
+    host: Host, shape: tuple[int, ...], dtype: np.dtype[Any], make: Callable[[int, HostArray], None]
+) -> Any:
+    entry_bytes = dtype.itemsize * math.prod(shape[1:])
+    feed = Feed(shape, dtype, make, _write_stripes)
+    return host.host(_reserve_stripes, shape[0], entry_bytes, feed=feed)
+
+
+def _reserve_stripes(gpu: Gpu, count: int, entry_bytes: int) -> list[Buffer]:
+    stripes = -(-count // (gpu.runtime.limits.binding_bytes // entry_bytes))
+    return [gpu.runtime.buffer(len(range(i, count, stripes)) * entry_bytes) for i in range(stripes)]
+
+
+def _write_stripes(gpu: Gpu, stripes: list[Buffer], start: int, piece: HostArray) -> None:
+    for first in range(min(len(stripes), len(piece))):
+        place, stripe = divmod(start + first, len(stripes))
+        gpu.runtime.write(stripes[stripe], piece[first :: len(stripes)], place * piece[0].nbytes)
+
+
+def _write_groups(groups: HostArray, start: int, bias: HostArray, order: HostArray) -> None:
     """Past the last row the bias is zero, not an infinity: the tile table hides those rows."""
-    groups = np.zeros(bias.size // GROUP_ROWS, GROUP)
+    groups.view(_WORD).fill(0)
     whole, rest = divmod(len(order), GROUP_ROWS)
-    for name, values in (("bias", bias.reshape(-1)[: len(order)]), ("rows", order)):
+    for name, values in (("bias", bias[: len(order)]), ("rows", order)):
         groups[name][:whole] = values[: whole * GROUP_ROWS].reshape(whole, GROUP_ROWS)
         groups[name][whole : whole + 1, :rest] = values[whole * GROUP_ROWS :]
-    numbers = np.arange(1, len(groups) + 1, dtype=np.uint32)  # so that zeros do not add up
+    numbers = start + 1 + np.arange(len(groups), dtype=np.uint32)  # so that zeros do not add up
     groups["checksum"][:, 0] = checksum(groups.reshape(-1, 1), axis=1) + numbers
-    return groups

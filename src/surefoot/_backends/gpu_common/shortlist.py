@@ -7,6 +7,8 @@
 
 A *group* is half a tile of rows, a *run* is every R-th tile, and a *slot* holds one query.
 The host reads the number of groups in between, so it knows the size and cost of every dispatch.
+For a few queries that wait would take longer than the work, so all four go at once, with room for
+the longest lists.
 """
 
 from collections.abc import Iterator
@@ -19,7 +21,7 @@ from surefoot._backends.gpu_common import plan as sizes
 from surefoot._backends.gpu_common.checks import GROUP_REPORT, ROW_REPORT
 from surefoot._backends.gpu_common.plan import Plan, default_max_groups, make_plan, max_groups_limit
 from surefoot._backends.gpu_common.protocol import RESCAN_THREADS, Buffer, Step
-from surefoot._backends.gpu_common.rows import GROUP_ROWS, DeviceRows
+from surefoot._backends.gpu_common.rows import GROUP_ROWS, DeviceRows, TileTable
 from surefoot._backends.gpu_common.slots import Slots, scores_of
 from surefoot._backends.gpu_common.workspace import Workspace
 from surefoot._backends.host import TILE_ROWS, PackedQueries
@@ -40,6 +42,7 @@ _FETCH = 64
 _EPILOGUE_WORDS = 4
 # A download of this size takes no longer than an empty one.
 _SMALL_DOWNLOAD = 64 << 10
+_FEW_QUERIES = 8
 
 
 class ListsTooLongError(OutOfMemoryError):
@@ -71,7 +74,12 @@ class _Shortlists:
 
 
 def build_shortlists(
-    workspace: Workspace, rows: DeviceRows, rate: float, queries: PackedQueries, request: Request
+    workspace: Workspace,
+    rows: DeviceRows,
+    table: TileTable,
+    rate: float,
+    queries: PackedQueries,
+    request: Request,
 ) -> Shortlist:
     """Call it under the workspace's lock. `rate` is the scan's operations a second.
 
@@ -81,7 +89,7 @@ def build_shortlists(
 
     def select(chosen: HostArray, max_groups: int) -> HostArray:
         plan = make_plan(rows, len(chosen), request.k, max_groups, workspace.budget)
-        return _Selection(workspace, rows, rate, request, plan, lists).run(queries, chosen)
+        return _Selection(workspace, rows, table, rate, request, plan, lists).run(queries, chosen)
 
     most = max_groups_limit(rows, request.capacity, workspace.budget)
     max_groups = min(most, default_max_groups(count, request.k, workspace.budget))
@@ -100,6 +108,7 @@ class _Selection:
         self,
         workspace: Workspace,
         rows: DeviceRows,
+        table: TileTable,
         rate: float,
         request: Request,
         plan: Plan,
@@ -112,7 +121,7 @@ class _Selection:
         self._plan = plan
         self._lists = lists
         self._submission_work = rate * _SUBMISSION_SECONDS
-        self._table = rows.table(request.allowed)
+        self._table = table
         self._buffers = {"tiles": self._table.buffer, "groups": rows.groups}
         self._params = {
             "words": rows.words,
@@ -130,11 +139,13 @@ class _Selection:
         """Returns how many groups each chosen query has. Those within `max_groups` get lists."""
         plan, thresholds, groups = self._plan, self._lists.thresholds, []
         size = plan.listed_blocks * (plan.block - 1)
-        for part in np.split(chosen, range(size, len(chosen), size)):
+        for part in (chosen[first : first + size] for first in range(0, len(chosen), size)):
             some = replace(queries, codes=queries.codes[part], factors=queries.factors[:, part])
             slots = Slots(
                 self._rows, some, thresholds[part], plan.block, self._workspace.rotation()
             )
+            if self._fits_at_once(len(chosen)):
+                return self._all_at_once(slots, part)
             reports = self._list_groups(slots)[slots.real]
             thresholds[part] = scores_of(reports["threshold"])
             groups.append(reports["count"])
@@ -144,7 +155,43 @@ class _Selection:
                 self._lists.add(part[ready], *self._list_rows(slots.real[ready], reports[ready]))
         return np.concatenate(groups)
 
+    def _fits_at_once(self, queries: int) -> bool:
+        plan = self._plan
+        if queries > _FEW_QUERIES or plan.block * plan.max_groups > plan.rescanned_groups:
+            return False
+        each = _FETCH * (GROUP_ROWS * (self._rows.words + 2) + sizes.RESCANNED_BYTES)
+        return queries * plan.max_groups * each <= self._submission_work
+
+    def _all_at_once(self, slots: Slots, chosen: HostArray) -> HostArray:
+        """For one block. `list_groups` gives every slot a task, which for a canary is empty."""
+        count, most = len(slots.queries), self._plan.max_groups
+        first, nonces = self._group_steps(slots)
+        most_pairs = len(chosen) * min(GROUP_ROWS * most, self._capacity)
+        second, nonce, head_bytes = self._row_steps(
+            count, count * most, most_pairs, len(chosen) / count
+        )
+        submissions.run(self._runtime, first + second)
+        found, head = self._runtime.download_heads(
+            (self._buffers["group_reports"], count * GROUP_REPORT.itemsize),
+            (self._buffers["output"], head_bytes),
+        )
+        group_reports = self._checked_groups(slots, found.view(GROUP_REPORT), nonces)
+        groups = group_reports["count"][slots.real]
+        if groups.max() > most:  # its task was left empty
+            unlisted = group_reports["count"] > most
+            group_reports["count"][unlisted] = group_reports["groups"][unlisted] = 0
+        reports, pairs = self._checked_rows(head, nonce, group_reports)
+        self._lists.add(chosen, reports[slots.real], pairs)
+        return np.asarray(groups)
+
     def _list_groups(self, slots: Slots) -> HostArray:
+        steps, nonces = self._group_steps(slots)
+        submissions.run(self._runtime, steps)
+        reports = self._runtime.download(self._buffers["group_reports"], GROUP_REPORT, len(nonces))
+        return self._checked_groups(slots, reports, nonces)
+
+    def _group_steps(self, slots: Slots) -> tuple[list[Step], HostArray]:
+        """Those of the first two kernels, and each slot's nonce."""
         plan, rows, count = self._plan, self._rows, len(slots.queries)
         size = min(count, plan.scanned_blocks * plan.block)
         self._send("codes", slots.codes)
@@ -152,7 +199,8 @@ class _Selection:
         self._reserve("maxima", size * rows.tiles * sizes.MAXIMA_BYTES[rows.precision])
         self._reserve("runs", size * plan.runs * sizes.RUN_BYTES)
         self._reserve("lists", count * plan.max_groups * sizes.ENTRY_BYTES)
-        output = self._reserve("group_reports", count * GROUP_REPORT.itemsize)
+        self._reserve("tasks", count * TASK.itemsize)
+        self._reserve("group_reports", count * GROUP_REPORT.itemsize)
 
         steps: list[Step] = []
         nonces = np.empty(count, np.uint32)
@@ -162,13 +210,13 @@ class _Selection:
             params = {**self._params, "first_slot": first, "slots": held, "nonce": nonce}
             steps += self._scan_steps(params, held // plan.block)
             steps += self._list_groups_steps(params, held)
-        submissions.run(self._runtime, steps)
+        return steps, nonces
 
-        group_reports = self._runtime.download(output, GROUP_REPORT, count)
-        answers = np.full(count, -1)
-        answers[slots.spare] = rows.canaries.answers[slots.kinds] + np.uint32(self._table.checksum)
-        checks.check_group_reports(group_reports, nonces, plan.runs, slots.checksums, answers)
-        return group_reports
+    def _checked_groups(self, slots: Slots, reports: HostArray, nonces: HostArray) -> HostArray:
+        answers, known = np.full(len(reports), -1), self._rows.canaries.answers
+        answers[slots.spare] = known[slots.kinds] + np.uint32(self._table.checksum)
+        checks.check_group_reports(reports, nonces, self._plan.runs, slots.checksums, answers)
+        return reports
 
     def _scan_steps(self, params: dict[str, float], blocks: int) -> Iterator[Step]:
         plan, rows = self._plan, self._rows
@@ -208,23 +256,38 @@ class _Selection:
         tasks = np.empty(len(slots), TASK)
         tasks["slot"], tasks["first"] = slots, np.cumsum(groups) - groups
         tasks["count"], tasks["threshold"] = groups, group_reports["threshold"]
-        report_bytes = len(tasks) * ROW_REPORT.itemsize
-        most_bytes = int(np.minimum(GROUP_ROWS * groups, capacity).sum()) * sizes.PAIR_BYTES
         self._send("tasks", tasks)
+        most_pairs = int(np.minimum(GROUP_ROWS * groups, capacity).sum())
+        steps, nonce, head_bytes = self._row_steps(len(tasks), int(groups.sum()), most_pairs)
+        submissions.run(self._runtime, steps)
+        head = self._runtime.download(self._buffers["output"], np.uint8, head_bytes)
+        return self._checked_rows(head, nonce, group_reports)
+
+    def _row_steps(
+        self, tasks: int, groups: int, most_pairs: int, in_use: float = 1
+    ) -> tuple[list[Step], int, int]:
+        """Those of the last two kernels, their nonce, and how many bytes to download at first.
+
+        in_use: the most of the room for `groups` that the tasks can fill, as a share.
+        """
+        report_bytes, most_bytes = tasks * ROW_REPORT.itemsize, most_pairs * sizes.PAIR_BYTES
         self._send("used", np.zeros(1, np.uint32))
-        self._reserve("rescanned", int(groups.sum()) * sizes.RESCANNED_BYTES)
-        output = self._reserve("output", report_bytes + most_bytes)
+        self._reserve("rescanned", groups * sizes.RESCANNED_BYTES)
+        self._reserve("output", report_bytes + most_bytes)
 
         nonce = self._workspace.nonce()
-        params = {**self._params, "tasks": len(tasks), "nonce": nonce}
-        cost = int(groups.sum()) * _FETCH * sizes.RESCANNED_BYTES / self._submission_work
-        last = Step(self._rows.kernels.list_rows(), self._buffers, params, (len(tasks),), cost)
-        submissions.run(self._runtime, [*self._rescan_steps(params, int(groups.sum())), last])
+        params = {**self._params, "tasks": tasks, "nonce": nonce}
+        cost = in_use * groups * _FETCH * sizes.RESCANNED_BYTES / self._submission_work
+        last = Step(self._rows.kernels.list_rows(), self._buffers, params, (tasks,), cost)
+        steps = [*self._rescan_steps(params, groups, in_use), last]
+        return steps, nonce, report_bytes + min(most_bytes, _SMALL_DOWNLOAD)
 
-        head_bytes = report_bytes + min(most_bytes, _SMALL_DOWNLOAD)
-        head = self._runtime.download(output, np.uint8, head_bytes)
+    def _checked_rows(
+        self, head: HostArray, nonce: int, group_reports: HostArray
+    ) -> tuple[HostArray, HostArray]:
+        output, report_bytes = self._buffers["output"], len(group_reports) * ROW_REPORT.itemsize
         reports, data = head[:report_bytes].view(ROW_REPORT), head[report_bytes:]
-        checks.check_row_reports(reports, nonce, group_reports, capacity)
+        checks.check_row_reports(reports, nonce, group_reports, self._capacity)
         size = int(reports["written"].sum()) * sizes.PAIR_BYTES
         if size > len(data):
             data = self._runtime.download(output, np.uint8, size, report_bytes)
@@ -232,9 +295,10 @@ class _Selection:
         checks.check_pairs(pairs, reports)
         return reports, pairs
 
-    def _rescan_steps(self, params: dict[str, float], groups: int) -> Iterator[Step]:
+    def _rescan_steps(self, params: dict[str, float], groups: int, in_use: float) -> Iterator[Step]:
         rows = self._rows
-        cost = RESCAN_THREADS * GROUP_ROWS * (rows.words + 2) * _FETCH / self._submission_work
+        work = in_use * RESCAN_THREADS * GROUP_ROWS * (rows.words + 2) * _FETCH
+        cost = work / self._submission_work
         for stripe, codes in enumerate(rows.stripes):
             buffers = {**self._buffers, "rows": codes}
             for first, count in self._cut(-(-groups // RESCAN_THREADS), cost):

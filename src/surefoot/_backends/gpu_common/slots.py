@@ -38,9 +38,11 @@ class Slots:
         count = len(least)
         blocks = -(-count // (block - 1))
         every = np.arange(blocks * block)
-        self.real = every[every % block != rotation % block][:count]
+        real = every % block != rotation % block
+        self.real = every[real][:count]
         """The slot of each query."""
-        self.spare = np.delete(every, self.real)
+        real[self.real[-1] + 1 :] = False
+        self.spare = every[~real]
         self.kinds = (self.spare // block + rotation) % len(rows.canaries.codes)
         """Which canary each spare slot holds."""
 

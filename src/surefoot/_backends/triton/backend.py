@@ -3,13 +3,14 @@
 import torch
 
 from surefoot._backends.triton import tuning
-from surefoot._backends.triton.card import Card, stored_itemsize
+from surefoot._backends.triton.card import Card, stored_dtype
 from surefoot._backends.triton.graph import TorchLibrary
 from surefoot._backends.triton.product import TritonMultiplier
 from surefoot._backends.triton.store import TritonStore
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import PAIRS_AT_ONCE, Footprint, Limits, Scan
 from surefoot._util.arrays import Array, HostArray
+from surefoot._util.background import in_background
 
 # A listed row costs a second scan of its whole group: about as much as 4,000 rows in the float16
 # scan (100 dimensions, H100).
@@ -27,6 +28,7 @@ class TritonBackend:
     def __init__(self, device: str) -> None:
         """`device` is torch's name for the GPU, or "cpu" under TRITON_INTERPRET=1."""
         self.card = Card(device)
+        self._hashing = None if device == "cpu" else in_background(_hash_compiler)
 
     def limits(self, measure: Measure, dims: int) -> Limits:
         scans: tuple[Scan, ...] = (_FLOAT32,)
@@ -38,7 +40,7 @@ class TritonBackend:
         )
 
     def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:
-        row = dims * stored_itemsize(dtype)
+        row = dims * stored_dtype(dtype).itemsize
         packed = {
             precision: tuning.layout(precision, dims)[0] * size + 5
             for precision, size in tuning.CODE_BYTES.items()
@@ -47,6 +49,14 @@ class TritonBackend:
 
     def stage(self, rows: HostArray) -> torch.Tensor:
         return self.card.stage(rows)
+
+    def reserve(self, shape: tuple[int, int], dtype: str) -> torch.Tensor:
+        with self.card.in_use():
+            return self.card.empty(*shape, dtype=stored_dtype(dtype))
+
+    def fill(self, own: torch.Tensor, start: int, rows: HostArray) -> None:
+        with self.card.in_use():
+            own[start : start + len(rows)] = self.card.place(rows)
 
     def place(self, array: Array) -> Array:
         if self.card.holds(array):
@@ -58,7 +68,10 @@ class TritonBackend:
         self, rows: Array, ids: HostArray | range, measure: Measure, copy: bool
     ) -> TritonStore:
         with self.card.in_use():
-            return TritonStore(self.card, self.card.place(rows, copy), ids, measure)
+            store = TritonStore(self.card, self.card.place(rows, copy), ids, measure)
+        if self._hashing:
+            self._hashing.join()
+        return store
 
     def multiplier(self) -> TritonMultiplier:
         return TritonMultiplier(self.card)
@@ -68,3 +81,10 @@ class TritonBackend:
 
     def release(self) -> None:
         self.card.release()
+
+
+def _hash_compiler() -> None:
+    """Triton names its cache after a hash of its own files, which takes half a second."""
+    from triton.runtime.cache import triton_key
+
+    triton_key()

@@ -26,8 +26,9 @@ def cdiv(count: int, step: int) -> int:
     return -(-count // step)
 
 
-def stored_itemsize(dtype: str) -> int:
-    return int(getattr(torch, _WIDER.get(dtype, dtype)).itemsize)
+def stored_dtype(dtype: str) -> torch.dtype:
+    stored: torch.dtype = getattr(torch, _WIDER.get(dtype, dtype))
+    return stored
 
 
 class Card:

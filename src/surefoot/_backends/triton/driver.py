@@ -12,7 +12,7 @@ from typing import Any
 
 from surefoot._errors import DeviceUnavailableError
 from surefoot._protocols.backend import Backend, DeviceInfo, Driver, Findings, Kind
-from surefoot._util import install_advice, pci, rocm, settings, visibility
+from surefoot._util import forks, install_advice, pci, rocm, settings, visibility
 from surefoot._util.arrays import Array, is_tensor
 from surefoot._util.install_advice import torch_build
 
@@ -27,6 +27,7 @@ _COLD_START_SECONDS, _TRITON_START_SECONDS, _WARM_START_SECONDS = 3.0, 1.0, 0.00
 
 class TritonDriver(Driver):
     name, prefixes, rank = "triton", tuple(VENDORS), 10
+    rate = 9e13
     obeys_visibility, most_queues = True, 2
     sees_hotplug = False  # torch fixes its list as it starts
 
@@ -56,12 +57,15 @@ class TritonDriver(Driver):
             return _WARM_START_SECONDS if _backend.cache_info().currsize else _TRITON_START_SECONDS
         return None if torch_build() in (None, "cpu") else _COLD_START_SECONDS
 
-    def isolates(self, host_data: bool) -> bool:
+    def isolates(self, info: DeviceInfo, host_data: bool) -> bool:
         # Only ending its context is sure to let an AMD card idle, and that takes a process.
         return _in_bad_fork() or (torch_build() == "rocm" and host_data)
 
     def worker_environment(self) -> Mapping[str, str]:
         return rocm.for_new_process() if _wants_one_hip_queue() else {}
+
+    def uses_rocm(self, info: DeviceInfo) -> bool:
+        return info.name.startswith("rocm")
 
     def vendors(self) -> Collection[str]:
         return install_advice.triton_vendors()
@@ -127,16 +131,12 @@ def _remedy(vendor: str) -> str:
 
 def has_started() -> bool:
     """Whether this process has already paid for importing torch and opening a GPU."""
-    return _any_runtime("is_initialized")
+    runtimes = (sys.modules.get("torch.cuda"), sys.modules.get("torch.xpu"))
+    return any(getattr(runtime, "is_initialized", bool)() for runtime in runtimes)
 
 
 def _in_bad_fork() -> bool:
-    return _any_runtime("_is_in_bad_fork")
-
-
-def _any_runtime(question: str) -> bool:
-    runtimes = (sys.modules.get("torch.cuda"), sys.modules.get("torch.xpu"))
-    return any(getattr(runtime, question, bool)() for runtime in runtimes)
+    return forks.inherited_a_runtime()
 
 
 def _probe() -> Findings:

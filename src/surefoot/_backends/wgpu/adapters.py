@@ -39,6 +39,9 @@ def list_adapters() -> tuple[Adapter, ...]:
     """In an order that is the same in every process. wgpu sees no card that is attached later."""
     import wgpu
 
+    from surefoot._backends.wgpu import startup
+
+    startup.shorten()
     return distinct(wgpu.gpu.enumerate_adapters_sync())
 
 

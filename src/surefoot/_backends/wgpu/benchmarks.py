@@ -1,22 +1,9 @@
 """wgpu's `KernelBenchmarks`."""
 
 import time
-from functools import partial
 from typing import Any
 
-import numpy as np
-
-from surefoot._util.arrays import HostArray
-
-
-def product(backend: Any, a: HostArray, b: HostArray) -> tuple[Any, Any] | None:
-    """Filling the result with NaN, and the gaps between submissions, count in its time."""
-    multiplier, size = backend.multiplier(), len(a)
-    if a.nbytes > multiplier.limits(a.nbytes).tile_bytes:
-        return None
-    x, y, c = multiplier.place(a[None]), multiplier.place(b[None]), backend.runtime.buffer(a.nbytes)
-    multiply = partial(multiplier.multiply_into, c, x, y, (1, size, size, size))
-    return multiply, lambda n: backend.runtime.download(c, np.float32, n * size).reshape(n, size)
+from surefoot._backends.gpu_common.benchmarks import product as product
 
 
 def step(backend: Any, runner: Any) -> None:
@@ -27,12 +14,12 @@ def step(backend: Any, runner: Any) -> None:
 
 def delay(backend: Any, seconds: float) -> None:
     """At wgpu's own queue, so that the submissions of downloads are delayed too."""
-    queue = backend.runtime._device.queue
+    runtime = backend.runtime
 
-    def submit(buffers: Any) -> None:
+    def enqueue(*arguments: Any) -> None:
         time.sleep(seconds)
-        type(queue).submit(queue, buffers)
+        type(runtime)._enqueue(runtime, *arguments)
 
-    vars(queue).pop("submit", None)
+    vars(runtime).pop("_enqueue", None)
     if seconds:
-        queue.submit = submit
+        runtime._enqueue = enqueue

@@ -34,8 +34,9 @@ _VENDORS = {
 }
 _KINDS: dict[str, Kind] = {"CPU": "software", "IntegratedGPU": "integrated"}
 _AFTER_A_FORK = "wgpu would hang in a forked child of a process that has used it; leave isolate on"
+_NO_VULKAN = "Intel's Max cards have no Vulkan, so use them through OpenCL or Triton"
 # An estimate of finding and opening an adapter.
-_START_SECONDS = 2.0
+_START_SECONDS = 1.3
 
 _opened_in: int | None = None
 """The process that has opened an adapter."""
@@ -43,6 +44,7 @@ _opened_in: int | None = None
 
 class WgpuDriver(Driver):
     name, prefixes, rank = "wgpu", ("wgpu",), 30
+    rate, starts_early = 8e12, True
 
     def find(self) -> Findings:
         """Software adapters too."""
@@ -74,12 +76,17 @@ class WgpuDriver(Driver):
     def start_seconds(self) -> float:
         return _START_SECONDS
 
-    def isolates(self, host_data: bool) -> bool:
+    def isolates(self, info: DeviceInfo, host_data: bool) -> bool:
         """An error in a submission aborts the process."""
         return True
 
     def remedies(self, vendors: Collection[str], found: Findings) -> list[str]:
-        return [install_advice.for_wgpu(vendors)]
+        has_mesa = any(gpu.vendor == "Mesa" for gpu in found.usable)  # lavapipe
+        intel = [card for card in pci.cards() if pci.VENDORS.get(card.vendor_id) == "Intel"]
+        if "Intel" not in vendors or not intel or not all(card.is_intel_max for card in intel):
+            return [install_advice.for_wgpu(vendors, has_mesa)]
+        others = [vendor for vendor in vendors if vendor != "Intel"]
+        return [_NO_VULKAN, *([install_advice.for_wgpu(others, has_mesa)] if others else [])]
 
     def describe(self, backend: Any) -> str:
         adapter = backend.runtime.adapter

@@ -1,6 +1,6 @@
-"""Waits for a device on the calling thread. This is the only use of wgpu-py's private names.
+"""Waits for a device on the calling thread, through wgpu's C interface.
 
-Its public waits hand over to a polling thread and back, which costs more than a small dispatch.
+wgpu-py's own waits hand over to a polling thread and back, which costs more than a small dispatch.
 """
 
 import time

@@ -9,11 +9,11 @@ import functools
 import itertools
 import re
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from importlib import resources
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -21,20 +21,25 @@ import wgpu
 
 from surefoot._backends.gpu_common.protocol import GpuLimits, Step
 from surefoot._backends.gpu_common.stamps import STAMP_BYTES, StampCount
-from surefoot._backends.wgpu import polling
+from surefoot._backends.wgpu import encoding, polling
 from surefoot._backends.wgpu.adapters import Adapter
+from surefoot._backends.wgpu.encoding import Buffer as Buffer
+from surefoot._backends.wgpu.encoding import Command as Command
+from surefoot._backends.wgpu.encoding import Copy as Copy
+from surefoot._backends.wgpu.encoding import Dispatch as Dispatch
+from surefoot._backends.wgpu.encoding import Pipeline as Pipeline
+from surefoot._backends.wgpu.encoding import Span as Span
 from surefoot._errors import DeviceLostError, DeviceUnavailableError, OutOfMemoryError
 from surefoot._protocols.backend import CompileError
 from surefoot._util import heartbeat
 from surefoot._util.arrays import HostArray
 from surefoot._util.locks import Lock
 
-Buffer: TypeAlias = wgpu.GPUBuffer
 Constants: TypeAlias = Mapping[str, bool | int | float]
 
 # Running out of memory while staging an upload loses the device, so little is staged at a time.
 _TRANSFER_BYTES = 16 << 20
-_CACHED_PIPELINES = 512
+_CACHED_PIPELINES = _CACHED_GROUPS = 512
 _UNIFORM_STRIDE = 256  # no adapter asks for a coarser alignment
 # FXC can take tens of seconds over one shader. A compiler is taken for hung only after this long.
 _COMPILE_SECONDS, _BEAT_SECONDS = 300, 0.1
@@ -46,39 +51,6 @@ _BINDING_TYPES = {
     "storage,read": "read-only-storage",
     "storage,read_write": "storage",
 }
-
-
-class Span(NamedTuple):
-    """Part of a buffer, in bytes."""
-
-    buffer: Buffer
-    offset: int
-    size: int
-
-
-@dataclass(frozen=True)
-class Pipeline:
-    handle: Any
-    layout: Any
-    bindings: Mapping[str, int]
-    """Each declared buffer's name and number, in the order of the numbers."""
-
-
-class Dispatch(NamedTuple):
-    """Made by `Runtime.dispatch`. It can be submitted any number of times."""
-
-    pipeline: Pipeline
-    group: Any
-    grid: tuple[int, ...]
-
-
-class Copy(NamedTuple):
-    source: Span
-    target: Buffer
-    offset: int = 0
-
-
-Command: TypeAlias = Dispatch | Copy
 
 
 class Runtime:
@@ -100,9 +72,14 @@ class Runtime:
             workgroup_threads=limits["max-compute-invocations-per-workgroup"],
             grid=limits["max-compute-workgroups-per-dimension"],
         )
-        self._lock = Lock()
-        self._pipelines: OrderedDict[tuple[str, str], Pipeline | str] = OrderedDict()
+        self._lock, self._cache = Lock(), Lock()
+        self._compiling: dict[tuple[str, str, str], Lock] = {}
+        """One for each shader, so that different ones compile at the same time."""
+        self._pipelines: OrderedDict[tuple[str, str, str], Pipeline | str] = OrderedDict()
         """A string is the error of one that did not compile."""
+        self._groups: dict[tuple[Any, ...], Any] = {}
+        """The launches' bind groups. Each holds its buffers' memory, so all go when one does."""
+        self._per_thread = threading.local()
         self._staging: polling.Readback | None = None
         self._unfinished = 0
         self._stamps = StampCount()
@@ -128,7 +105,7 @@ class Runtime:
             if len(piece) % 4:
                 piece = np.append(piece, np.zeros(-len(piece) % 4, np.uint8))
             with self._lock, self._translated(f"an upload of {len(data):,} bytes"):
-                self._device.queue.write_buffer(buffer, offset + start, piece)
+                encoding.write(self._device, buffer, offset + start, piece)
                 if len(data) > _TRANSFER_BYTES // 4:
                     self.submit([])
 
@@ -142,6 +119,11 @@ class Runtime:
             self._read([Span(buffer, offset + start, len(piece))], [piece])
         return data[:size].view(dtype)
 
+    def download_heads(self, *heads: tuple[Buffer, int]) -> list[HostArray]:
+        parts: list[HostArray] = [np.empty(size, np.uint8) for _, size in heads]
+        self._read([Span(buffer, 0, size) for buffer, size in heads], parts)
+        return parts
+
     def pipeline(
         self, source: str, constants: Constants | None = None, entry: str = "main"
     ) -> Pipeline:
@@ -151,12 +133,16 @@ class Runtime:
         set its own workgroup variables: WGSL promises zeros, but wgpu-native gives them on no GPU.
         Raises CompileError if the device refuses it.
         """
-        source = with_constants(source, constants)
-        with self._lock:
-            pipeline = self._pipelines.pop((source, entry), None) or self._compile(source, entry)
-            self._pipelines[source, entry] = pipeline
-            if len(self._pipelines) > _CACHED_PIPELINES:
-                self._pipelines.popitem(last=False)
+        key = (source, with_constants("", constants), entry)
+        with self._cache:
+            compiling = self._compiling.get(key) or self._compiling.setdefault(key, Lock())
+        with compiling:
+            pipeline = self._pipelines.get(key) or self._compile(source + key[1], entry)
+            with self._cache:
+                self._pipelines[key] = pipeline
+                self._pipelines.move_to_end(key)
+                if len(self._pipelines) > _CACHED_PIPELINES:
+                    self._compiling.pop(self._pipelines.popitem(last=False)[0], None)
         if isinstance(pipeline, str):
             raise CompileError.of(self.adapter.model, pipeline)
         return pipeline
@@ -186,10 +172,19 @@ class Runtime:
         """Each step's record is bound as the uniform `params`."""
         table = np.zeros((len(steps), _UNIFORM_STRIDE // params.itemsize), params.dtype)
         table[:, 0] = params
-        uniforms = self.upload(table, uniform=True)
+        uniforms = getattr(self._per_thread, "uniforms", None)
+        if uniforms is None or uniforms.size < table.nbytes:
+            uniforms = self._per_thread.uniforms = self.buffer(2 * table.nbytes, uniform=True)
+        self.write(uniforms, table)
         for i, step in enumerate(steps):
-            own = Span(uniforms, i * _UNIFORM_STRIDE, params.itemsize)
-            yield self.dispatch(step.kernel, {**step.buffers, "params": own}, step.grid)
+            named = (step.buffers.get(name, uniforms) for name in step.kernel.bindings)
+            key = (step.kernel, i, *map(id, named))
+            if (group := self._groups.get(key)) is None:
+                own = Span(uniforms, i * _UNIFORM_STRIDE, params.itemsize)
+                group = self.dispatch(step.kernel, {**step.buffers, "params": own}, ()).group
+                if len(self._groups) < _CACHED_GROUPS:
+                    self._groups[key] = group
+            yield Dispatch(step.kernel, group, step.grid)
 
     def submit(self, commands: Iterable[Command]) -> None:
         """Keep it under about 100 ms, or a watchdog may reset the card.
@@ -239,7 +234,7 @@ class Runtime:
 
     def _enqueue(self, encoded: Any, stamps: int) -> None:
         with self._stamps.submitting(stamps):
-            self._device.queue.submit([encoded])
+            encoding.submit(self._device, encoded)
 
     def _finished(self) -> None:
         self._unfinished = 0
@@ -253,6 +248,7 @@ class Runtime:
             )
         with self._translated(f"a buffer of {size:,} bytes"):
             buffer: Buffer = self._device.create_buffer(size=size, usage=usage)
+        weakref.finalize(buffer, self._groups.clear).atexit = False
         return buffer
 
     def _read(self, sources: list[Span], into: list[HostArray]) -> None:
@@ -307,23 +303,7 @@ class Runtime:
         return Pipeline(handle, layout, {name: number for number, _, name in declared})
 
     def _encode(self, commands: Iterable[Command]) -> Any:
-        encoder = self._device.create_command_encoder()
-        compute = None
-        for command in commands:
-            if isinstance(command, Dispatch):
-                compute = compute or encoder.begin_compute_pass()
-                compute.set_pipeline(command.pipeline.handle)
-                compute.set_bind_group(0, command.group)
-                compute.dispatch_workgroups(*command.grid)
-                continue
-            if compute is not None:
-                compute.end()
-                compute = None
-            source, offset, size = command.source
-            encoder.copy_buffer_to_buffer(source, offset, command.target, command.offset, size)
-        if compute is not None:
-            compute.end()
-        return encoder.finish()
+        return encoding.encode(self._device, commands)
 
     @contextlib.contextmanager
     def _translated(self, what: str) -> Iterator[None]:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from surefoot._devices.worker.regions import Block, Region, file_behind
+from surefoot._devices.worker.regions import Block, Region, Window, file_behind
 from surefoot._errors import BadTypeError
 from surefoot._util.arrays import HostArray, is_mapped, to_host
 from surefoot._util.copying import copied
@@ -83,6 +83,9 @@ class _Packer(pickle.Pickler):
         if isinstance(value, Hosted):
             self.hosted.append(value)
             return "hosted", value._handle
+        if isinstance(value, Window):
+            self.regions.append(value)
+            return "big", (value.size,), "u1", len(self.regions) - 1, 0, None
         if isinstance(value, (type, FunctionType)):
             return _name_of(value)
         if hasattr(value, "is_cuda") and "torch" in sys.modules:

@@ -49,7 +49,7 @@ class Process:
     """Not thread-safe. On Linux the child dies with the thread that made this object."""
 
     def __init__(self, name: str, environment: Mapping[str, str]) -> None:
-        self._name = name
+        self.name = name
         self._state = _State.WAITING  # for the handshake
         self._ended = False
         self._output = anonymous_file()
@@ -117,7 +117,7 @@ class Process:
                 raise DeviceLostError(self._describe_exit(error)) from None
             self.end()
             raise DeviceLostError(
-                f"the worker of {self._name} was silent for {deadline:g} s, so it was ended; "
+                f"the worker of {self.name} was silent for {deadline:g} s, so it was ended; "
                 "if the device is only slow, raise the deadline (SUREFOOT_DEADLINE)"
             ) from None
 
@@ -176,7 +176,7 @@ class Process:
         else:
             status = f"died of signal {-code} ({signal.strsignal(-code)})"
         tail = f"; its last output: {output}" if output else ""
-        return f"the worker of {self._name} {status}{tail}"
+        return f"the worker of {self.name} {status}{tail}"
 
     def end(self) -> None:
         """Kill it. There is nothing to save, and a driver's own clean-up may hang."""

@@ -114,6 +114,18 @@ class Block(Region):
         return os.pwrite(self.descriptor, data[: 1 << 30], offset)
 
 
+class Window(Block):
+    """A block that this process goes on writing to, as `array`. The other one sees each change."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size, [(0, np.zeros(size, np.uint8))])
+        if sys.platform != "win32":
+            assert self.descriptor is not None
+            self._map = _BlockMap(self.descriptor, size)
+            self.is_file = True  # which is mapped to be shared, and not to be copied on write
+        self.array = np.frombuffer(self._map, np.uint8)
+
+
 def file_behind(array: HostArray) -> tuple[Region, int] | None:
     """The file that backs a memory-mapped array, and the offset of the first element in it.
 

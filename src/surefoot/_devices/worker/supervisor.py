@@ -19,12 +19,17 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
+import numpy as np
+
 from surefoot._devices.worker.channel import NO_PAYLOAD
 from surefoot._devices.worker.messages import Call
-from surefoot._devices.worker.payload import Hosted, Payload, pack, unpack
+from surefoot._devices.worker.payload import BIG, Hosted, Payload, pack, unpack
 from surefoot._devices.worker.process import Process, search_path
+from surefoot._devices.worker.regions import Window
 from surefoot._errors import BadValueError, DeviceLostError, OutOfMemoryError
+from surefoot._protocols.hosting import PIECE_BYTES, PIECES_AT_ONCE, Feed
 from surefoot._util import settings
+from surefoot._util.arrays import HostArray
 
 # Starting Python and importing a driver's packages can take this long, whatever the deadline.
 START_SECONDS = 30.0
@@ -36,10 +41,11 @@ _handles = itertools.count()
 class Proxy(Hosted):
     """Calling a public method calls that of the hosted object, which lives as long as this does."""
 
-    def __init__(self, worker: "Worker", constructor: Payload) -> None:
+    def __init__(self, worker: "Worker", constructor: Payload, feed: Feed | None = None) -> None:
         self._handle = next(_handles)
         self._worker = worker
         self._constructor = constructor
+        self._feed = feed
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("_"):
@@ -63,6 +69,8 @@ class _Instance:
         self.path = sys.path.copy()
         self.process = Process(name, environment)
         self.built: set[int] = set()
+        self.window: tuple[Window, Proxy] | None = None
+        """Through which feeds pass."""
         self.wakeup: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe in a finalizer
         self.idle_timeout = math.inf
         self.last_used = time.monotonic()
@@ -104,12 +112,30 @@ class Worker:
         """Open the backend now, unless it is open."""
         self._run_locked(self._build, self.backend)
 
+    def reassign(self, name: str, opener: Callable[[], Any]) -> None:
+        """Give it another name and backend, and keep its process. Nothing may be hosted yet."""
+        with self._lock:
+            self._dropped.append(self.backend._handle)
+            self._name, self.backend = name, Proxy(self, pack((opener, ())))
+            if self._instance is not None:
+                self._instance.process.name = name
+
+    def opened(self) -> Any:
+        """A copy of what the opener returns. Any failure is a lost device."""
+        return self.call(_same, self.backend)
+
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return self._run_locked(self._send, pack((function, arguments)), None)
 
-    def host(self, factory: Callable[..., Any], *arguments: Any, files: bool = True) -> Proxy:
+    def host(
+        self,
+        factory: Callable[..., Any],
+        *arguments: Any,
+        files: bool = True,
+        feed: Feed | None = None,
+    ) -> Proxy:
         """Build `factory(backend, *arguments)` in the worker. `files` is as for `pack`."""
-        proxy = Proxy(self, pack((factory, (self.backend, *arguments)), files))
+        proxy = Proxy(self, pack((factory, (self.backend, *arguments)), files), feed)
         forget = weakref.finalize(proxy, self._forget, proxy._handle)
         forget.atexit = False
         self._hosted.add(proxy._handle)
@@ -203,6 +229,29 @@ class Worker:
                 raise
             raise DeviceLostError(f"{type(error).__name__}: {error}") from error
         instance.built.add(proxy._handle)
+        if proxy._feed is not None:
+            try:
+                self._send_feed(instance, proxy, proxy._feed)
+            except BaseException:
+                instance.built.discard(proxy._handle)
+                raise
+
+    def _send_feed(self, instance: _Instance, target: Proxy, feed: Feed) -> None:
+        """Pieces are made straight in memory that the worker has mapped."""
+        scratch = shared = None
+        if feed.dtype.itemsize * math.prod(feed.shape) >= BIG:
+            if instance.window is None:
+                window = Window(PIECES_AT_ONCE * PIECE_BYTES)
+                instance.window = window, Proxy(self, pack((_same, (window,))))
+            scratch, shared = instance.window[0].array, instance.window[1]
+        pieces = feed.pieces(None if scratch is None else scratch.reshape(PIECES_AT_ONCE, -1))
+        with contextlib.closing(pieces):
+            for start, piece in pieces:
+                call: tuple[Any, ...] = feed.take, (self.backend, target, start, piece)
+                if scratch is not None and np.may_share_memory(piece, scratch):
+                    place = piece.shape, piece.dtype, piece.ctypes.data - scratch.ctypes.data
+                    call = _take_from, (shared, place, feed.take, self.backend, target, start)
+                self._send(instance, pack(call), None)
 
     def _send(self, instance: _Instance, payload: Payload, keep: int | None) -> Any:
         for proxy in payload.hosted:
@@ -262,13 +311,11 @@ class Worker:
             return math.inf if self._stateful and left <= 0 else left
 
 
-def in_fresh_process(name: str, function: Callable[[], Any]) -> Any:
-    """What a picklable function returns in a process of its own. Any failure is a lost device."""
-    worker = Worker(name, function)
-    try:
-        return worker.call(_same, worker.backend)
-    finally:
-        worker.end()
+def _take_from(
+    window: HostArray, place: tuple[Any, ...], take: Callable[..., None], *arguments: Any
+) -> None:
+    shape, dtype, offset = place
+    take(*arguments, np.ndarray(shape, dtype, window.data, offset))
 
 
 def _same(value: Any) -> Any:

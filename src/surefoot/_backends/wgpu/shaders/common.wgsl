@@ -62,7 +62,7 @@ struct Run {
     tag: u32,
 }
 
-// The host's request to re-scan one query's groups. Matches shortlist.TASK.
+// A request to re-scan one query's groups. Matches shortlist.TASK.
 struct RescanTask {
     slot: u32,
     first: u32,  // where its groups start among all those that are re-scanned

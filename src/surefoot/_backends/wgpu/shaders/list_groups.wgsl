@@ -19,7 +19,8 @@ struct GroupReport {
 @group(0) @binding(4) var<storage> maxima: array<TileMaxima>;
 @group(0) @binding(5) var<storage> runs: array<Run>;
 @group(0) @binding(6) var<storage, read_write> lists: array<vec2<u32>>;  // [slot][max_groups]
-@group(0) @binding(7) var<storage, read_write> group_reports: array<GroupReport>;
+@group(0) @binding(7) var<storage, read_write> tasks: array<RescanTask>;
+@group(0) @binding(8) var<storage, read_write> group_reports: array<GroupReport>;
 
 const RUNS_AT_ONCE = 2048u;
 const SUMS = 5u;
@@ -110,5 +111,8 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
         let b = vec3(atomicLoad(&sums[2]) + checksum, atomicLoad(&sums[3]), atomicLoad(&sums[4]));
         let tag = fold4(fold4(params.nonce, a), vec4(b, slot));
         group_reports[slot] = GroupReport(a.x, a.y, a.z, a.w, b.x, b.y, b.z, tag);
+        // For a re-scan that follows at once. Otherwise the host writes denser tasks over these.
+        let whole = select(0u, a.x, a.x <= params.max_groups);
+        tasks[slot] = RescanTask(slot, slot * params.max_groups, whole, threshold);
     }
 }

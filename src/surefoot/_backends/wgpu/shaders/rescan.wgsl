@@ -40,6 +40,9 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
         return;
     }
     let task = task_of(item);
+    if item - task.first >= task.count {
+        return;
+    }
     let entry = lists[task.slot * params.max_groups + item - task.first];
     let group = entry.x;
     let at = group / 2u;

@@ -1,0 +1,83 @@
+"""The host's half of a search: it keeps the rows, packs them and re-ranks.
+
+It runs in the caller's process even when the device is in a worker, which so never gets the rows.
+"""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+from surefoot._backends.gpu_common.protocol import BLOCKS
+from surefoot._backends.gpu_common.rows import SentRows
+from surefoot._backends.gpu_common.shortlist import MOST_LISTED, ListsTooLongError
+from surefoot._backends.host import HostStore, choose_kernel
+from surefoot._protocols.backend import CompileError
+from surefoot._protocols.bounds import Normalization, Precision
+from surefoot._protocols.hosting import Host
+from surefoot._protocols.metrics import Measure
+from surefoot._protocols.search import Limits, Prepared, Request, Shortlist
+from surefoot._util.arrays import Array, HostArray, to_host
+
+CANARIES = 4
+_VALUES_PER_BATCH = 1 << 24
+# Lists are rarely full. If a batch's are, it runs out of memory and the search halves it.
+_CAPACITY_PER_LISTED_ROW = 4
+
+
+class GpuFront:
+    """A `SearchBackend` for a `GpuBackend` that is elsewhere."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._limits = functools.cache(functools.partial(host.run, _limits))
+
+    def limits(self, measure: Measure, dims: int) -> Limits:
+        limits: Limits = self._limits(measure, dims)
+        return limits
+
+    def place(self, array: Array) -> HostArray:
+        return to_host(array)
+
+    def store(
+        self, rows: Array, ids: HostArray | range, measure: Measure, copy: bool
+    ) -> "GpuStore":
+        return GpuStore(self._host, rows, ids, measure, copy)
+
+
+class GpuStore(HostStore):
+    def __init__(
+        self, host: Host, rows: Array, ids: HostArray | range, measure: Measure, copy: bool
+    ) -> None:
+        super().__init__(choose_kernel(), rows, ids, measure, copy)
+        self._host = host
+        self._sent: dict[Precision, SentRows] = {}
+
+    def pack(self, normalization: Normalization, precision: Precision) -> None:
+        packer = self.packer(normalization, precision)
+        self._sent[precision] = SentRows(self._host, packer, precision, self.measure)
+
+    def batch(self, precision: Precision, k: int, capacity: int, queries: int) -> int:
+        most = _CAPACITY_PER_LISTED_ROW * MOST_LISTED // capacity
+        most = min(most, _VALUES_PER_BATCH // self.rows.shape[1])
+        whole_blocks = most - most % (BLOCKS[-1] - 1) - CANARIES
+        return whole_blocks if whole_blocks > 0 else max(1, most)
+
+    def shortlist(self, prepared: Prepared, request: Request) -> Shortlist:
+        sent = self._sent[prepared.precision]
+        table, request = sent.table(request.allowed), replace(request, allowed=None)
+        found = self._host.run(_select, sent.rows, table, prepared.codes, request, self.workspace)
+        if not isinstance(found, Shortlist):
+            raise found
+        return found
+
+
+def _limits(backend: Any, measure: Measure, dims: int) -> Any:
+    return backend.limits(measure, dims)
+
+
+def _select(backend: Any, *arguments: Any) -> Any:
+    """Returns the errors that leave the device sound, as raising them would end its worker."""
+    try:
+        return backend.select(*arguments)
+    except (CompileError, ListsTooLongError) as error:
+        return type(error)(*error.args)

@@ -1,0 +1,85 @@
+"""Records and submits commands through wgpu's C interface.
+
+wgpu-py's own classes build a descriptor and an object at each step, which takes longer than a small
+search does on the card.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import wgpu
+from wgpu.backends.wgpu_native._api import ffi, lib, libf
+
+from surefoot._util.arrays import HostArray
+
+Buffer: TypeAlias = wgpu.GPUBuffer
+
+
+class Span(NamedTuple):
+    """Part of a buffer, in bytes."""
+
+    buffer: Buffer
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Pipeline:
+    handle: Any
+    layout: Any
+    bindings: Mapping[str, int]
+    """Each declared buffer's name and number, in the order of the numbers."""
+
+
+class Dispatch(NamedTuple):
+    """Made by `Runtime.dispatch`. It can be submitted any number of times."""
+
+    pipeline: Pipeline
+    group: Any
+    grid: tuple[int, ...]
+
+
+class Copy(NamedTuple):
+    source: Span
+    target: Buffer
+    offset: int = 0
+
+
+Command: TypeAlias = Dispatch | Copy
+
+
+def encode(device: wgpu.GPUDevice, commands: Iterable[Command]) -> Any:
+    """A command buffer, to be submitted once."""
+    made = libf.wgpuDeviceCreateCommandEncoder(device._internal, ffi.NULL)
+    encoder, compute = ffi.gc(made, lib.wgpuCommandEncoderRelease), None
+    for command in commands:
+        if isinstance(command, Dispatch):
+            if compute is None:
+                made = libf.wgpuCommandEncoderBeginComputePass(encoder, ffi.NULL)
+                compute = ffi.gc(made, lib.wgpuComputePassEncoderRelease)
+            pipeline, group, grid = command
+            libf.wgpuComputePassEncoderSetPipeline(compute, pipeline.handle._internal)
+            libf.wgpuComputePassEncoderSetBindGroup(compute, 0, group._internal, 0, ffi.NULL)
+            libf.wgpuComputePassEncoderDispatchWorkgroups(compute, *(*grid, 1, 1)[:3])
+            continue
+        if compute is not None:
+            libf.wgpuComputePassEncoderEnd(compute)
+            compute = None
+        (source, offset, size), target, place = command
+        libf.wgpuCommandEncoderCopyBufferToBuffer(
+            encoder, source._internal, offset, target._internal, place, size
+        )
+    if compute is not None:
+        libf.wgpuComputePassEncoderEnd(compute)
+    return ffi.gc(libf.wgpuCommandEncoderFinish(encoder, ffi.NULL), lib.wgpuCommandBufferRelease)
+
+
+def submit(device: wgpu.GPUDevice, encoded: Any) -> None:
+    libf.wgpuQueueSubmit(device.queue._internal, 1, [encoded])
+
+
+def write(device: wgpu.GPUDevice, buffer: Buffer, offset: int, data: HostArray) -> None:
+    """`data` is contiguous bytes, a multiple of 4."""
+    queue = device.queue._internal
+    libf.wgpuQueueWriteBuffer(queue, buffer._internal, offset, ffi.from_buffer(data), len(data))
