@@ -10,25 +10,33 @@ queues many products and then waits, so it counts what the check's wait costs th
 import argparse
 import contextlib
 import statistics
+import sys
 import time
 
 import numpy as np
 
-ROUNDS = 7
+ROUNDS = 5
 PRECISIONS = ("float32", "tf32", "bfloat16", "float16")
 
 
-def compare(label, plain, checked, calls):
-    """Each takes a number of calls, waits for them, and returns the last result."""
-    np.testing.assert_array_equal(plain(2), checked(2))
+def timed(run, calls, times):
+    run(1)
+    started = time.perf_counter()
+    result = run(calls)
+    times.append((time.perf_counter() - started) / calls)
+    return result
+
+
+def compare(label, plain, checked, calls, context=contextlib.nullcontext):
+    """Each takes a number of calls, waits for them, and returns part of the last result."""
     seconds = [], []
     for _ in range(ROUNDS):
-        for times, run in zip(seconds, (plain, checked), strict=True):
-            started = time.perf_counter()
-            run(calls)
-            times.append((time.perf_counter() - started) / calls)
+        expected = timed(plain, calls, seconds[0])
+        with context():
+            np.testing.assert_array_equal(timed(checked, calls, seconds[1]), expected)
     before, after = (1e6 * statistics.median(times) for times in seconds)
     print(f"{label:32}{before:10,.1f} us{after:10,.1f} us checked{after / before - 1:+9.1%}")
+    sys.stdout.flush()
 
 
 def with_torch(device, sizes, calls):
@@ -37,13 +45,12 @@ def with_torch(device, sizes, calls):
     import surefoot.torch
 
     def both(label, work, calls):
-        def run(count, context=contextlib.nullcontext):
-            with context():
-                for _ in range(count):
-                    result = work()
+        def run(count):
+            for _ in range(count):
+                result = work()
             return result.detach().flatten()[-64:].float().cpu().numpy()
 
-        compare(label, run, lambda count: run(count, surefoot.torch.checked), calls)
+        compare(label, run, run, calls, surefoot.torch.checked)
 
     for size in sizes:
         for name in PRECISIONS:
@@ -63,8 +70,8 @@ def with_torch(device, sizes, calls):
         optimizer.step()
         return loss
 
-    both("too small: one product", lambda y=x.T: x @ y, 200 * calls)
-    both("too small: an MLP's step", step, 4 * calls)
+    both("too small: one product", lambda y=x.T: x @ y, 50 * calls)
+    both("too small: an MLP's step", step, calls)
 
 
 def with_jax(sizes, calls):

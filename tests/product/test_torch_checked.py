@@ -107,7 +107,7 @@ def honest_products_raise_no_alarm(count, side, name, device):
             bias = b[:, 0] if number % 2 else None
             with checked(min_work=0) as counts:
                 found = nn.functional.linear(a, b, bias)
-            assert (counts.checked, counts.repaired) == (1, 0)
+            assert (counts.checked, counts.repaired) == (1, 0), number
             assert torch.equal(found, nn.functional.linear(a, b, bias))
 
 
@@ -120,6 +120,16 @@ def test_honest_products_keep_their_bits(name):
 @pytest.mark.parametrize("name", ["float32", "tf32", "bfloat16", "float16"])
 def test_a_thousand_honest_products_on_a_card(name):
     honest_products_raise_no_alarm(1000, 2048, name, "cuda")
+
+
+@pytest.mark.parametrize("scale", [1e-4, 150])
+def test_pieces_of_a_sum_may_leave_the_range_of_float16(scale):
+    a, b = ((normal(*shape) * scale).half() for shape in ((70, 400), (400, 45)))
+    pieces = (a[:, k : k + 8].float() @ b[k : k + 8].float() for k in range(0, 400, 8))
+    total = sum(piece.half().float() for piece in pieces)
+    with faulty_kernel("mm", lambda c: c.copy_(total), [0]), checked(min_work=0) as counts:
+        a @ b
+    assert (counts.checked, counts.repaired) == (1, 0)
 
 
 def test_tf32_is_allowed_for_only_where_it_was_asked_for():
@@ -167,6 +177,18 @@ def test_the_backward_pass_is_repaired(way, device, monkeypatch):
         found = gradient()
     torch.testing.assert_close(found, gradient(), atol=0.05 if way == "autocast" else 1e-4, rtol=0)
     assert (counts.checked, counts.repaired) == (2, 1)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_is_left_unchecked():
+    a, graph = normal(70, 70, device="cuda"), torch.cuda.CUDAGraph()
+    with checked(min_work=0) as counts:
+        expected = a @ a
+        with pytest.warns(RuntimeWarning, match="CUDA graph"), torch.cuda.graph(graph):
+            found = a @ a
+        graph.replay()
+        assert torch.equal(found, expected) and torch.equal(a @ a, expected)
+    assert (counts.checked, counts.uncheckable) == (2, 1)
 
 
 def test_the_layer_that_mps_computes_whole():

@@ -61,19 +61,20 @@ def rounding_of(stored: str, operands: str | None = None, summed: str | None = N
     return Rounding(accumulator, result, terms + result.unit * (result != accumulator))
 
 
-def passes(
+def quick_check(
     a: Array,
     b: Array,
-    c: Array,
     rounding: Rounding,
     project: Project,
     bias: Array | None = None,
     library: Library | None = None,
-) -> Array:
-    """Whether Freivalds' check flags no row of the stack `c`, as a boolean on its device."""
-    if bias is None and a.shape[1] < b.shape[2]:  # as `Check` turns it
-        a, b, c = (x.swapaxes(1, 2) for x in (b, a, c))
-    return Freivalds(a, b, rounding, project, bias, library).passes(c)
+) -> Callable[[Array], Array]:
+    """Does the work that needs only the operands, and returns `Freivalds.passes` for a product."""
+    if bias is not None or a.shape[1] >= b.shape[2]:
+        return Freivalds(a, b, rounding, project, bias, library).passes
+    # Transposed, as in `Check`.
+    freivalds = Freivalds(b.swapaxes(1, 2), a.swapaxes(1, 2), rounding, project, None, library)
+    return lambda c: freivalds.passes(c.swapaxes(1, 2))
 
 
 def has_finite_values(*arrays: Array) -> bool:

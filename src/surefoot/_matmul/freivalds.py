@@ -120,11 +120,12 @@ class Freivalds:
         if rounding.stored.tiny > FORMATS[dtype].tiny:  # a subnormal float16 has few digits
             least = ((self._vectors**2).sum(1) ** 0.5).sum(1) * rounding.stored.tiny
             self._sizes = self._sizes + least[:, None]
+        # NaN where a size is infinite, so that no error is within it.
+        self._allowed = self._sizes * self._tolerance + 0 * self._sizes
 
     def passes(self, c: Array) -> Array:
         """Whether no row is flagged, as one boolean on the device."""
-        allowed = self._sizes * self._tolerance
-        return ((self._errors(c) <= allowed) & (allowed < math.inf)).all()
+        return (self._errors(c) <= self._allowed).all()
 
     def residuals(self, c: Array) -> HostArray:
         """(count, rows): each row's error in units of the tolerance; infinite if it is unknown."""

@@ -50,8 +50,10 @@ def _wrong(x: Array, y: Array, given: HostArray, rounding: Rounding) -> HostArra
 
     # Subnormal operands and terms may count as zero.
     slack = summed.tiny * (inner + x_totals[:, None] + y_totals)
-    if term_error:
-        slack += term_error * sizes
+    limit = summed.huge
+    if term_error:  # which covers pieces of a sum that are stored narrowly, and so their range too
+        slack += term_error * (sizes + math.sqrt(inner) * stored.tiny)
+        limit = stored.huge
     if rounding.narrowing:  # some libraries also store partial sums that narrowly
         slack += stored.unit * (abs(exact) + 4 * sizes / math.sqrt(inner) + stored.tiny)
     usual = (4 + 2 * math.sqrt(inner)) * summed.unit * sizes + slack
@@ -62,7 +64,7 @@ def _wrong(x: Array, y: Array, given: HostArray, rounding: Rounding) -> HostArra
     finite = x_finite[:, None] & y_finite
     as_in_numpy = (given == exact) | (np.isnan(given) & np.isnan(exact))
     # Whether a partial sum overflows, and so whether infinity or NaN results, depends on the order.
-    overflowed = (sizes + worst >= summed.huge) & ~(np.isfinite(given) & np.isfinite(sizes))
+    overflowed = (sizes + worst >= limit) & ~(np.isfinite(given) & np.isfinite(sizes))
     wrong = np.where(finite, ~(errors <= worst), ~as_in_numpy) & ~overflowed
 
     borderline = finite & ~overflowed & ~wrong & (errors > usual)

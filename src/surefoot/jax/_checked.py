@@ -66,8 +66,8 @@ class _Checker(ProductRewriter):
         x, y = dot.stacks(a, b)
         z = c.reshape(*x.shape[:2], y.shape[2])
         library = Library(jnp, _sampler(summed_in(a.dtype.name)))
-        passes = framework.passes(x, y, z, rounding, _project, library=library)
-        return lax.cond(passes, lambda c: c, repaired, c)
+        passes = framework.quick_check(x, y, rounding, _project, library=library)
+        return lax.cond(passes(z), lambda c: c, repaired, c)
 
     def _repair(self, platform: str, rounding: Rounding, *arrays: Any) -> HostArray:
         """On the host, as a callback must not use JAX."""

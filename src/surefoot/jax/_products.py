@@ -117,16 +117,18 @@ class ProductRewriter(ABC):
 
         return linear_util.wrap_init(rule, debug_info=value.debug_info)
 
-    def _call_with_zeros(self, function: Callable[..., Any], args: Any) -> list[Any]:
-        """For a function that returns a list, in which some arrays may be symbolic zeros."""
-        results: list[Any] = []
+    def _call_with_zeros(self, function: Callable[..., Any], args: Any) -> Any:
+        """For a function whose results may include symbolic zeros, which cannot be traced."""
+        flattened = []
 
         def arrays() -> dict[int, Any]:
-            results.extend(function(*args))
-            return {i: x for i, x in enumerate(results) if isinstance(x, jax.Array | np.ndarray)}
+            leaves, structure = jax.tree.flatten(function(*args))
+            flattened.append((leaves, structure))
+            return {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray)}
 
         computed = self.call(arrays)
-        return [computed.get(i, result) for i, result in enumerate(results)]
+        ((leaves, structure),) = flattened
+        return structure.unflatten([computed.get(i, leaf) for i, leaf in enumerate(leaves)])
 
 
 def _bind(a: Any, b: Any, dot: Dot, by: ProductRewriter) -> Any:

@@ -130,6 +130,6 @@ def _make_checked(operator: Operator, call: Call) -> Any:
     _thread.checking = True
     try:
         with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
-            return operator.make(call) if call.can_be_checked() else call.unchecked()
+            return operator.make(call)
     finally:
         _thread.checking = False

@@ -1,6 +1,8 @@
 """Each of torch's product operators as stacks of matrices, checked on their device."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,6 +14,7 @@ from surefoot._matmul.floats import FORMATS, Rounding, cast, summed_in
 from surefoot._matmul.framework import ProductCounts
 from surefoot._matmul.freivalds import project_on_host
 from surefoot._matmul.tiles import Tile
+from surefoot._util import settings
 from surefoot._util.arrays import dtype_name, to_host
 from surefoot._util.failures import warn
 
@@ -47,12 +50,23 @@ class Call:
             for each in tensors
         )
 
-    def verify(self, a: Any, b: Any, c: Any, bias: Any = None) -> Any:
-        """Returns c, which should be `a @ b + bias`, after repairing it in place if it is not."""
+    def verify(self, a: Any, b: Any, multiply: Callable[[], Any], bias: Any = None) -> Any:
+        """Returns what `multiply` does, which should be `a @ b + bias`, repaired if it is not.
+
+        The device has been idle since the last check, so the product is started first.
+        """
+        side = _side_stream(a) if a.is_cuda else None
+        c = multiply()
+        if not self.can_be_checked():
+            self.count("uncheckable")
+            return c
         x, y, z = (_stack(each) for each in (a, b, c))
         row = None if bias is None else bias.reshape(1, 1, -1)
         rounding = _rounding(a, c)
-        if not framework.passes(x, y, z, rounding, _project, row):
+        # A product on the matrix units ends before the check's launches do.
+        with side.after_operands() if side and not rounding.terms else contextlib.nullcontext():
+            passes = framework.quick_check(x, y, rounding, _project, row)
+        if not passes(z):
             if row is not None:  # as one more term of each sum
                 x = torch.cat([x, x.new_ones((*x.shape[:2], 1))], 2)
                 y = torch.cat([y, row.expand(len(y), 1, -1)], 1)
@@ -66,6 +80,44 @@ class Call:
                 framework.warn_of_repair(str(c.device), _stack(a), _stack(b), tiles[0], on_cpu)
         self.count("checked")
         return c
+
+
+class _SideStream:
+    """Runs the half of a check that needs only the operands while their product is being made."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream: Any = None
+        self._operands_ready = torch.cuda.Event()
+
+    def mark_operands(self) -> None:
+        self._operands_ready.record(torch.cuda.current_stream(self._device))
+
+    @contextlib.contextmanager
+    def after_operands(self) -> Iterator[None]:
+        """The caller waits for the device before it drops any tensor that was used here."""
+        if settings.queues(on_rocm=bool(torch.version.hip)) < 2:
+            yield
+            return
+        # With priority, its small kernels do not wait for all of the product's blocks to start.
+        self._stream = self._stream or torch.cuda.Stream(self._device, priority=-1)
+        self._stream.wait_event(self._operands_ready)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            torch.cuda.current_stream(self._device).wait_stream(self._stream)
+
+
+_side_streams = threading.local()
+
+
+def _side_stream(operand: Any) -> _SideStream:
+    """This thread's for the operand's card, marked with the work that is queued so far."""
+    streams, name = vars(_side_streams), str(operand.get_device())
+    side: _SideStream = streams.get(name) or streams.setdefault(name, _SideStream(operand.device))
+    side.mark_operands()
+    return side
 
 
 def _repair(x: Any, y: Any, z: Any, rounding: Rounding) -> list[Tile]:
@@ -91,21 +143,22 @@ def _stack(x: Any) -> Any:
 
 def _project(x: Any, vectors: Any) -> Any:
     """In no less precision than the product was made in. float16 lacks the range."""
+    multiply = torch.bmm if x.shape[0] == vectors.shape[0] else torch.matmul  # which costs more
     if x.is_cuda and x.dtype == torch.bfloat16:  # as widening x would take longer than this
-        return torch.matmul(x, vectors.bfloat16()).float()
-    return torch.matmul(cast(x, summed_in(dtype_name(x))), vectors)
+        return multiply(x, vectors.bfloat16()).float()
+    return multiply(cast(x, summed_in(dtype_name(x))), vectors)
 
 
 def _rounding(a: Any, c: Any) -> Rounding:
     """What torch's settings allow for a product of these types on this device."""
     backends: Any = torch.backends
-    settings = backends.cuda.matmul if a.is_cuda else getattr(backends.mkldnn, "matmul", None)
+    flags = backends.cuda.matmul if a.is_cuda else getattr(backends.mkldnn, "matmul", None)
     operands, summed = dtype_name(a), None
-    if operands == "float16" and getattr(settings, "allow_fp16_accumulation", False):
+    if operands == "float16" and getattr(flags, "allow_fp16_accumulation", False):
         summed = operands
     if operands == "float32" and a.device.type != "mps":
         # Before 2.9 there is one setting for every backend.
-        setting = getattr(settings, "fp32_precision", None) or torch.get_float32_matmul_precision()
+        setting = getattr(flags, "fp32_precision", None) or torch.get_float32_matmul_precision()
         lowest = "tf32" if a.is_cuda else "bfloat16"
         operands = {"tf32": "tf32", "high": "tf32", "bf16": lowest, "medium": lowest}.get(
             setting, operands
@@ -115,7 +168,7 @@ def _rounding(a: Any, c: Any) -> Rounding:
 
 
 def _product(call: Call) -> Any:
-    return call.verify(call.args[0], call.args[1], call.run())
+    return call.verify(call.args[0], call.args[1], call.run)
 
 
 def _sum_and_product(multiply: str, call: Call, in_place: bool, activated: bool = False) -> Any:
@@ -125,17 +178,18 @@ def _sum_and_product(multiply: str, call: Call, in_place: bool, activated: bool 
     out = addend if in_place else call.kwargs.get("out")
     if alpha == 1 and multiply != "addbmm" and not activated:
         if beta == 0:
-            return call.verify(a, b, call.run())
+            return call.verify(a, b, call.run)
         if beta == 1 and out is not addend and _is_row(addend, b):
-            return call.verify(a, b, call.run(), addend)
-    if a.dtype != b.dtype or not (out_dtype or addend.dtype == a.dtype):
+            return call.verify(a, b, call.run, addend)
+    alike = a.dtype == b.dtype and (out_dtype or addend.dtype == a.dtype)
+    if not (alike and call.can_be_checked()):
         return call.unchecked()
     dtype = out_dtype[0] if out_dtype else a.dtype
     if multiply == "addbmm":
         a, b, multiply = a.permute(1, 0, 2).flatten(1), b.flatten(0, 1), "mm"
     # A product of float16 may overflow until alpha has scaled it.
     a, b = (x.to(torch.float32 if dtype == torch.float16 else dtype) for x in (a, b))
-    result = call.verify(a, b, getattr(torch, multiply)(a, b))
+    result = call.verify(a, b, partial(getattr(torch, multiply), a, b))
     if alpha != 1:
         result *= alpha
     if beta != 0:
@@ -150,7 +204,9 @@ def _sum_and_product(multiply: str, call: Call, in_place: bool, activated: bool 
 
 
 def _is_row(addend: Any, b: Any) -> bool:
-    return bool(b.ndim > 1 and addend.shape[-1:] == b.shape[-1:] == (addend.numel(),))
+    return bool(
+        b.ndim > 1 and not b.is_nested and addend.shape[-1:] == b.shape[-1:] == (addend.numel(),)
+    )
 
 
 def _rows(x: Any) -> Any:
@@ -160,22 +216,23 @@ def _rows(x: Any) -> Any:
 def _linear(call: Call) -> Any:
     x, weight, *rest = call.args
     bias = rest[0] if rest else None
-    if weight.ndim != 2 or not (bias is None or _is_row(bias, weight.T)):
+    is_layer = weight.ndim == 2 and (bias is None or _is_row(bias, weight.T))
+    if not (is_layer and call.can_be_checked()):
         return call.unchecked()
     result = call.run().contiguous()
-    call.verify(_rows(x), weight.T, _rows(result), bias)
+    call.verify(_rows(x), weight.T, partial(_rows, result), bias)
     return result
 
 
 def _linear_backward(call: Call) -> Any:
     x, grad, weight, _ = call.args
-    if weight.ndim != 2:
+    if not (weight.ndim == 2 and call.can_be_checked()):
         return call.unchecked()
     grads = [each if each is None else each.contiguous() for each in call.run()]
     if grads[0] is not None:
-        call.verify(_rows(grad), weight, _rows(grads[0]))
+        call.verify(_rows(grad), weight, partial(_rows, grads[0]))
     if grads[1] is not None:
-        call.verify(_rows(grad).T, _rows(x), grads[1])
+        call.verify(_rows(grad).T, _rows(x), lambda: grads[1])
     return tuple(grads)
 
 
