@@ -135,3 +135,13 @@ def test_failures_are_told_apart(runtime, monkeypatch, words, expected):
     monkeypatch.setattr(runtime._device, "create_buffer", refuse)
     with pytest.raises(expected):
         runtime.buffer(16)
+
+
+def test_a_dispatch_that_wgpu_refuses_is_an_error_before_it_is_submitted(roomy):
+    import wgpu
+
+    runtime = roomy.backend.runtime
+    pipeline = runtime.pipeline("@compute @workgroup_size(1) fn main() {}")
+    with pytest.raises(wgpu.GPUError):
+        runtime.submit([runtime.dispatch(pipeline, [], (runtime.limits.grid + 1,))])
+    runtime.wait()

@@ -59,9 +59,10 @@ def encode(device: wgpu.GPUDevice, commands: Iterable[Command]) -> Any:
                 made = libf.wgpuCommandEncoderBeginComputePass(encoder, ffi.NULL)
                 compute = ffi.gc(made, lib.wgpuComputePassEncoderRelease)
             pipeline, group, grid = command
-            libf.wgpuComputePassEncoderSetPipeline(compute, pipeline.handle._internal)
-            libf.wgpuComputePassEncoderSetBindGroup(compute, 0, group._internal, 0, ffi.NULL)
-            libf.wgpuComputePassEncoderDispatchWorkgroups(compute, *(*grid, 1, 1)[:3])
+            # These only record. An error comes from the calls that end the pass and the encoder.
+            lib.wgpuComputePassEncoderSetPipeline(compute, pipeline.handle._internal)
+            lib.wgpuComputePassEncoderSetBindGroup(compute, 0, group._internal, 0, ffi.NULL)
+            lib.wgpuComputePassEncoderDispatchWorkgroups(compute, *(*grid, 1, 1)[:3])
             continue
         if compute is not None:
             libf.wgpuComputePassEncoderEnd(compute)
