@@ -113,7 +113,8 @@ def test_without_matrix_units_opencl_is_the_last_resort(card):
 @pytest.mark.parametrize(("other", "expected"), [("wgpu:0", "wgpu:0"), ("cpu", "opencl:0")])
 def test_so_it_is_when_its_micro_kernel_fails_the_known_answer(card, other, expected):
     card("opencl:0", *{other} - {"cpu"})["opencl:0"].backend.matrix_units = False
-    assert chosen(SHORT)[0] == expected
+    with pytest.warns(RuntimeWarning, match="opencl:0 .* cannot use its matrix units"):
+        assert chosen(SHORT)[0] == expected
 
 
 def test_when_opencl_fails_the_card_is_reached_another_way(card):

@@ -207,7 +207,8 @@ def why_not(driver: Driver) -> str | None:
     """Why a driver does not drive every card."""
     found = next(_findings(driver))
     failures = [why for gpu, (why, _) in _unopenable.items() if gpu.backend == driver.name]
-    reasons = [found.problem, *map(reserved, found.usable), *failures]
+    slow = [_slow_note(gpu) for gpu in found.usable if _proved_slow.get(gpu)]
+    reasons = [found.problem, *map(reserved, found.usable), *failures, *slow]
     return "; ".join(dict.fromkeys(filter(None, reasons))) or None
 
 
@@ -339,7 +340,13 @@ def _proves_slow(device: Device) -> bool:
                 _proved_slow[device.info] = device.run(driver_of(device.info).proves_slow)
         except DEVICE_FAILURES as error:
             raise _unavailable(device.info, error, optional=True) from error
+        if _proved_slow[device.info] and device.info not in _found_with(device.info).slow:
+            warn(f"{_slow_note(device.info)}; `surefoot doctor --device {device.name}` says why")
     return _proved_slow[device.info]
+
+
+def _slow_note(gpu: DeviceInfo) -> str:
+    return f"{gpu.name} ({gpu.model}) cannot use its matrix units"
 
 
 def backing_off() -> dict[DeviceInfo, Backoff]:
