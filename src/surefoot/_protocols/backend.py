@@ -110,6 +110,14 @@ class Filler(Protocol):
         """Set its rows from `start` on. `rows` may be changed as soon as this returns."""
 
 
+@runtime_checkable
+class Appender(Protocol):
+    """A backend that joins canaries to a batch as it uploads it, which spares the host a copy."""
+
+    def append(self, queries: Array, rows: Array) -> Array:
+        """One own matrix, in which each value reads as the same float64 as before."""
+
+
 class Driver(Protocol):
     """Finds and opens one backend's devices. Subclass it, to get the defaults.
 

@@ -5,10 +5,12 @@ some rows breaks that trust without breaking any upper bound that is re-ranked. 
 other ones each time, join the batch as queries: each must find itself, or something as near.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from surefoot._errors import DeviceFaultError
-from surefoot._protocols.backend import SearchBackend
+from surefoot._protocols.backend import Appender, SearchBackend
 from surefoot._protocols.metrics import Measure, exact_keys, widen
 from surefoot._protocols.search import Nearest, Store, Within
 from surefoot._util.arrays import Array, HostArray, beside, join_exactly, to_host
@@ -25,7 +27,11 @@ class Canaries:
     """Draws them from one store."""
 
     def __init__(self, backend: SearchBackend, store: Store, measure: Measure, count: int) -> None:
-        self._backend = backend
+        self._append: Callable[[Array, Array], Array] = (
+            backend.append
+            if isinstance(backend, Appender)
+            else lambda queries, rows: backend.place(join_exactly([queries, rows]))
+        )
         self._store = store
         self._measure = measure
         self._count = count
@@ -43,7 +49,7 @@ class Canaries:
             self._drawn = self._drawn or self._draw()
             positions, rows, keys = self._drawn.pop()
         findable = keys <= limit if allowed is None else (keys <= limit) & allowed[positions]
-        return self._backend.place(join_exactly([queries, rows])), np.where(findable, keys, np.inf)
+        return self._append(queries, rows), np.where(findable, keys, np.inf)
 
     def _draw(self) -> list[tuple[HostArray, Array, HostArray]]:
         stored, count = self._store.rows, self._count

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from surefoot._backends.opencl import sources
-from surefoot._backends.opencl.card import Card, CardArray
+from surefoot._backends.opencl.card import SLACK_BYTES, Card, CardArray, Scratch
 from surefoot._backends.opencl.host_store import HostRankedStore
 from surefoot._backends.opencl.micro_kernels import PORTABLE, MicroKernel
 from surefoot._backends.opencl.product import OpenCLMultiplier
@@ -21,11 +21,11 @@ from surefoot._errors import DeviceUnavailableError
 from surefoot._protocols.backend import CompileError
 from surefoot._protocols.metrics import Measure, reproduces_formula
 from surefoot._protocols.search import Footprint, Limits, Scan, Store
-from surefoot._util.arrays import Array, HostArray, to_host
+from surefoot._util.arrays import Array, HostArray, join_exactly, to_host
 from surefoot._util.locks import Lock
 
 # A listed row costs a second scan of its group: about as much as 1,000 rows in the float32 scan.
-_INT8 = Scan("int8", capacity_share=1 / 1024, least=512, most=1 << 13)
+_INT8 = Scan("int8", capacity_share=1 / 1024, least=512, most=1 << 12)
 _FLOAT32 = Scan("float32", capacity_share=1 / 16, least=512, most=1 << 16)
 # Below this, int8 separates rows poorly, and most of its chunk would be padding.
 _INT8_FROM_DIMS = 16
@@ -71,6 +71,15 @@ class OpenCLBackend:
     def place(self, array: Array) -> HostArray:
         """Queries wait on the host, and are uploaded a batch at a time."""
         return to_host(array)
+
+    def append(self, queries: HostArray, rows: HostArray) -> Array:
+        if not self.card.runtime.float64 or not np.can_cast(rows.dtype, queries.dtype):
+            return join_exactly([queries, rows])
+        tail = rows.astype(queries.dtype)
+        memory = Scratch(self.card).take(queries.nbytes + tail.nbytes + SLACK_BYTES)
+        self.card.transfers.write(memory, queries)
+        self.card.transfers.write(memory, tail, queries.nbytes)
+        return CardArray(self.card, memory, (len(queries) + len(tail), tail.shape[1]), tail.dtype)
 
     def reserve(self, shape: tuple[int, int], dtype: str) -> Array:
         """Room for rows that `fill` is given part by part, and that `store` then takes."""

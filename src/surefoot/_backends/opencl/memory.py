@@ -1,5 +1,6 @@
 """Buffers on the device. Scratch is used again, as a new buffer takes longer than a search."""
 
+import functools
 from collections import defaultdict
 
 import pyopencl as cl
@@ -8,7 +9,7 @@ from surefoot._backends.opencl.runtime import Runtime
 from surefoot._util.locks import Lock
 
 # The share of its memory that a device gives to scratch, and the most in bytes.
-_DISCRETE_WORKSPACE, _SHARED_WORKSPACE = (1 / 8, 6 << 30), (1 / 16, 256 << 20)
+_DISCRETE_WORKSPACE, _SHARED_WORKSPACE = (1 / 6, 16 << 30), (1 / 16, 256 << 20)
 _SMALLEST = 256
 _SIZES_PER_DOUBLING = 16
 USABLE_SHARE = 1 - 2 / _SIZES_PER_DOUBLING
@@ -51,8 +52,7 @@ class ScratchPool:
 
     def borrow(self, size: int, workspace: int) -> Memory:
         """Unused buffers are freed first, if a new one would take the pool past `workspace`."""
-        step = max(_SMALLEST, (1 << size.bit_length()) // (2 * _SIZES_PER_DOUBLING))
-        size = max(1, -(-size // step)) * step
+        size = _rounded_up(size)
         with self._lock:
             home = self._unused[size]
             if home:
@@ -68,3 +68,9 @@ class ScratchPool:
             for home in list(self._unused.values()):
                 while home:
                     self.allocated -= home.pop().size
+
+
+@functools.lru_cache(1024)
+def _rounded_up(size: int) -> int:
+    step = max(_SMALLEST, (1 << size.bit_length()) // (2 * _SIZES_PER_DOUBLING))
+    return max(1, -(-size // step)) * step

@@ -65,7 +65,7 @@ class _TypedMultiplier(GpuMultiplier):
             self._dtype == np.float64, a.column <= a.row, b.row < b.column
         )
         kernel = self._card.compiler.build(program)["multiply"]
-        operands = [part for x in (a, b, c) for part in (x.buffer, np.array(x[1:], np.int32))]
+        operands = [part for x in (a, b, c) for part in (x.buffer, x[1:])]
         workgroups = count * -(-rows // SIDE) * -(-columns // SIDE)
         # The caller has already cut the product into parts that are short enough.
         arguments = (kernel, workgroups, 1, (*operands, rows, inner, columns))

@@ -60,7 +60,8 @@ class Compiler:
 
     def build(self, program: Program) -> Mapping[str, Kernel]:
         """Raises CompileError."""
-        source = program.source
+        if (source := program.source) in self._built:
+            return self._built[source]
         with self._lock:
             building = self._building[source]
         with building, self._runtime:

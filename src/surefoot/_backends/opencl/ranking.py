@@ -145,10 +145,11 @@ class Ranking:
     def _widen(self, queries: HostArray) -> Widened:
         (count, dims), scratch = queries.shape, self._scratch
         values = scratch.take(count * widened_bytes(dims))
-        kernel = self._card.compiler.build(sources.packing())["widen_queries"]
-        matrix = (scratch.holding(queries), type_code(queries.dtype), dims, count)
-        cost = FLOAT64_COST * dims
-        self._card.runtime.launch_threads(kernel, count, cost, (*matrix, self._measure, values))
+        kernel = self._card.compiler.build(sources.packing())["pack_queries"]
+        matrix = (scratch.holding(queries), type_code(queries.dtype), dims, count, self._measure)
+        no_codes = (None, *np.ones(3), False, 0, None)
+        arguments = (*matrix, *no_codes, values, None, None)
+        self._card.runtime.launch(kernel, count, FLOAT64_COST * dims, arguments)
         return Widened(count, values)
 
     def _sort_listed(

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyopencl as cl
 
 from surefoot._errors import DeviceLostError, OutOfMemoryError
@@ -31,6 +32,9 @@ _SCALARS: dict[type, Callable[[Any], bytes]] = {
     int: struct.Struct("i").pack,
     bool: struct.Struct("i").pack,
     float: struct.Struct("f").pack,
+    np.int64: struct.Struct("q").pack,
+    np.float64: struct.Struct("d").pack,
+    tuple: lambda four: struct.pack("4i", *four),
 }
 
 
@@ -81,17 +85,24 @@ class Runtime:
     def launch(self, kernel: Kernel, workgroups: int, cost: float, arguments: Sequence[Any]) -> Any:
         """Queue a kernel, whose workgroups take about `cost` operations each. Returns its event.
 
-        An argument is a buffer's `Memory`, None, a NumPy scalar, or an int or float for 32 bits.
+        An argument is `Memory`, None, or one of `_SCALARS`, where Python's own have 32 bits.
         A long launch is cut into several, so a kernel finds its place from `get_global_id`.
         """
         handle, threads = kernel
         most = max(1, int(min(self.rate * _LAUNCH_SECONDS / cost, _MOST_THREADS // threads)))
         size = -(-workgroups // -(-workgroups // most))
+        # `set_arg` finds a scalar's type by catching C++ exceptions, which takes 20 us each.
+        buffers: list[Any] = []
+        scalars: list[Any] = []
+        for position, value in enumerate(arguments):
+            if pack := _SCALARS.get(type(value)):
+                scalars += position, pack(value)
+            else:
+                buffers += position, value and value.buffer
         event = None
         with self, self._launching:
-            for position, value in enumerate(arguments):
-                pack = _SCALARS.get(type(value))
-                handle.set_arg(position, pack(value) if pack else getattr(value, "buffer", value))
+            handle._set_arg_multi(tuple(buffers))
+            handle._set_arg_buf_multi(tuple(scalars))
             for first in range(0, workgroups, size):
                 grid, offset = (min(size, workgroups - first) * threads,), (first * threads,)
                 earlier = event

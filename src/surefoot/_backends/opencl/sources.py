@@ -16,6 +16,8 @@ TILE, GROUP, PIECE = 128, 32, 256
 CHUNK_WORDS: dict[Precision, int] = {"int8": 16, "float32": 4}
 
 _SELECT_THREADS, _QUERY_THREADS, _GATHER_THREADS, _PRODUCT_THREADS = 256, 32, 128, 256
+# Most lists are far shorter than a piece, and small workgroups leave fewer threads idle.
+_RANK_THREADS = 64
 _TYPES = (
     *("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
     *("float16", "float32", "float64"),
@@ -90,15 +92,18 @@ def packing() -> Program:
     threads = {
         **dict.fromkeys(("compute_norms", "count_buckets", "fill_order"), TILE),
         "pack_rows": TILE // 2,
-        **dict.fromkeys(("widen_queries", "pack_queries"), _QUERY_THREADS),
+        "pack_queries": _QUERY_THREADS,
     }
     return Program(defining(constants, read_source("common", "formula", "pack", "order")), threads)
 
 
 @functools.cache
 def ranking() -> Program:
-    source = defining({**_FORMULA, "PIECE": PIECE}, read_source("common", "formula", "rank"))
-    return Program(source, dict.fromkeys(("sort_pieces", "merge_pieces", "join_lists"), PIECE))
+    constants = {**_FORMULA, "PIECE": PIECE, "THREADS": _RANK_THREADS}
+    source = defining(constants, read_source("common", "formula", "rank"))
+    return Program(
+        source, dict.fromkeys(("sort_pieces", "merge_pieces", "join_lists"), _RANK_THREADS)
+    )
 
 
 @functools.cache
@@ -112,7 +117,6 @@ def multiplying(float64: bool, a_along_inner: bool, b_along_inner: bool) -> Prog
     constants = {
         "FLOAT64": float64,
         "SIDE": SIDE,
-        "DEPTH": 8 if float64 else 16,
         "A_ALONG_INNER": a_along_inner,
         "B_ALONG_INNER": b_along_inner,
     }

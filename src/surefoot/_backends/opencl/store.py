@@ -93,7 +93,7 @@ class CardStore:
         other = 2 * widened_bytes(self.rows.shape[1]) + sorting_bytes(capacity, k)
         return self._lists.batch(precision, k, capacity, other + 16 * capacity * (not k))
 
-    def prepare(self, queries: HostArray, precision: Precision) -> Prepared:
+    def prepare(self, queries: HostArray | CardArray, precision: Precision) -> Prepared:
         (count, dims), take = queries.shape, self._scratch.take
         padded = -(-count // TILE) * TILE
         codes = take(4 * padded * self._lists.packed[precision].words)
@@ -110,7 +110,8 @@ class CardStore:
             factors,
             terms,
         )
-        self._launch("pack_queries", count, 3 * FLOAT64_COST * dims, arguments)
+        kernel = self._card.compiler.build(sources.packing())["pack_queries"]
+        self._card.runtime.launch(kernel, count, 3 * FLOAT64_COST * dims, arguments)
         own = _Codes(PackedQueries(count, codes, factors), Widened(count, values, terms))
         return Prepared(queries, precision, CardArray(self._card, terms, (3, count), "f8"), own)
 

@@ -15,51 +15,32 @@ INLINE Vector vector_at(global const uchar* matrix, int type, int dims, int row)
   return vector;
 }
 
-#define LOAD_AS(T) convert_double8(vload8(0, (global const T*)v.matrix + at))
+#define LOAD_AS(T) convert_double8(vload8(0, (global const T*)matrix + at))
+
+NOINLINE double8 load_any(global const uchar* matrix, int type, size_t at) {
+  if (type == FLOAT64) return LOAD_AS(double);
+  if (type == FLOAT32) return LOAD_AS(float);
+  if (type == FLOAT16) return convert_double8(vload_half8(0, (global const half*)matrix + at));
+  if (type == UINT8) return LOAD_AS(uchar);
+  if (type == UINT16) return LOAD_AS(ushort);
+  if (type == UINT32) return LOAD_AS(uint);
+  if (type == UINT64) return LOAD_AS(ulong);
+  if (type == INT8) return LOAD_AS(char);
+  if (type == INT16) return LOAD_AS(short);
+  return type == INT32 ? LOAD_AS(int) : LOAD_AS(long);
+}
+
+NOINLINE double8 divided(double8 values, double divisor) { return values / divisor; }
 
 // Eight values from `first` on, and zeros past the end.
 INLINE double8 load_values(Vector v, int first) {
-  if (first >= v.dims) return 0;
   const size_t at = v.start + first;
   double8 values;
   if (v.type == FLOAT32 && v.dims % 4 == 0) {
     global const float4* aligned = (global const float4*)v.matrix + at / 4;
     values = convert_double8((float8)(aligned[0], aligned[1]));
   } else {
-    switch (v.type) {
-      case FLOAT16:
-        values = convert_double8(vload_half8(0, (global const half*)v.matrix + at));
-        break;
-      case FLOAT32:
-        values = LOAD_AS(float);
-        break;
-      case FLOAT64:
-        values = LOAD_AS(double);
-        break;
-      case INT8:
-        values = LOAD_AS(char);
-        break;
-      case INT16:
-        values = LOAD_AS(short);
-        break;
-      case INT32:
-        values = LOAD_AS(int);
-        break;
-      case INT64:
-        values = LOAD_AS(long);
-        break;
-      case UINT16:
-        values = LOAD_AS(ushort);
-        break;
-      case UINT32:
-        values = LOAD_AS(uint);
-        break;
-      case UINT64:
-        values = LOAD_AS(ulong);
-        break;
-      default:
-        values = LOAD_AS(uchar);
-    }
+    values = load_any(v.matrix, v.type, at);
   }
   if (first + 8 <= v.dims) return values;
   return select((double8)0, values, (long8)(0, 1, 2, 3, 4, 5, 6, 7) < (long8)(v.dims - first));
@@ -80,7 +61,7 @@ INLINE double greatest(double8 values) {
 INLINE double divisor_of(Vector v, int measure) {
   if (measure != CHORD) return 1;
   double8 partial = 0;
-  for (int first = 0; first < v.dims; first += 8) {
+  ROLLED for (int first = 0; first < v.dims; first += 8) {
     const double8 values = load_values(v, first);
     partial += values * values;
   }
@@ -89,7 +70,7 @@ INLINE double divisor_of(Vector v, int measure) {
 
 INLINE double8 load_widened(Vector v, int first, double divisor) {
   const double8 values = load_values(v, first);
-  return divisor == 1 || divisor == 0 ? values : values / divisor;
+  return divisor == 1 || divisor == 0 ? values : divided(values, divisor);
 }
 
 // `query` is widened, and padded with zeros.
@@ -97,7 +78,7 @@ INLINE double exact_key(global const double8* query, Vector row, int measure) {
   const double divisor = divisor_of(row, measure);
   double8 partial = 0;
   long8 query_bits = 0;
-  for (int first = 0; first < row.dims; first += 8) {
+  ROLLED for (int first = 0; first < row.dims; first += 8) {
     const double8 q = query[first / 8], x = load_widened(row, first, divisor), gap = q - x;
     if (measure == PRODUCT) {
       partial += q * x;

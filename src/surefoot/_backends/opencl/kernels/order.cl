@@ -24,7 +24,7 @@ kernel WORKGROUP_OF(TILE) void count_buckets(global uint* keys, int count,
   if (row >= count) return;
   const uint key = keys[row];
   int low = 0, high = splitter_count;
-  while (low < high) {
+  ROLLED while (low < high) {
     const int middle = (low + high) / 2;
     if (splitters[middle] <= key) {
       low = middle + 1;

@@ -1,15 +1,16 @@
 // Rounds rows and queries to codes, and measures the factors of _protocols/bounds.py. It follows
-// formula.cl. A thread takes one vector; codes.cl gives the layout.
+// formula.cl, and codes.cl gives the layout. A row has one thread, and a query a whole workgroup.
 
 // (x - centre) * scale. A null `centre` is zero.
 typedef struct {
   Vector vector;
   global const double8* centre;
   double divisor, scale;
+  int first, stride;  // this thread takes eight values from `first` on, and from each `stride` later
 } Normalized;
 
 INLINE Normalized normalized(Vector v, int measure, global const double8* centre, double scale) {
-  const Normalized result = {v, centre, divisor_of(v, measure), scale};
+  const Normalized result = {v, centre, divisor_of(v, measure), scale, 0, 8};
   return result;
 }
 
@@ -19,16 +20,17 @@ INLINE double8 load_normalized(Normalized v, int first) {
   return (v.centre ? values - v.centre[first / 8] : values) * v.scale;
 }
 
-// The squared length, and the peak, a negative one counting 127/128 of its size. A zero vector
-// under cosine counts as a unit vector along an axis of its own.
+// This thread's part of the squared length, and of the peak, a negative one counting 127/128 of
+// its size. A zero vector under cosine counts as a unit vector along an axis of its own.
 INLINE double2 extent_of(Normalized v) {
   double8 squares = 0, peak = 0;
-  for (int first = 0; first < v.vector.dims; first += 8) {
+  ROLLED for (int first = v.first; first < v.vector.dims; first += v.stride) {
     const double8 values = load_normalized(v, first);
     squares += values * values;
     peak = fmax(peak, fmax(values, values * (-127.0 / 128)));
   }
-  return (double2)(tree_sum(squares) + (v.divisor == 0 ? v.scale * v.scale : 0), greatest(peak));
+  const double own_axis = v.divisor == 0 && v.first == 0 ? v.scale * v.scale : 0;
+  return (double2)(tree_sum(squares) + own_axis, greatest(peak));
 }
 
 INLINE float step_for(double peak, double grid, int integer) {
@@ -37,7 +39,8 @@ INLINE float step_for(double peak, double grid, int integer) {
 
 INLINE float rounded_up(double value) { return value * (1 + MARGIN); }
 
-// Writes the codes of the vector at this position, and returns its residual.
+// Writes the codes of the vector at this position, and returns this thread's part of its residual,
+// which is squared if the scan is a product.
 INLINE double encode(Normalized v, float step, int measure, double rounding, int integer,
                      global uint* codes, int position, int chunks) {
   const int words = integer ? INT8_CHUNK_WORDS : FLOAT32_CHUNK_WORDS;
@@ -45,7 +48,7 @@ INLINE double encode(Normalized v, float step, int measure, double rounding, int
   codes += ((size_t)(position / TILE) * chunks * TILE + position % TILE) * words;
   const double inverse = 1.0 / step;
   double8 lost = 0;
-  for (int first = 0; first < width; first += 8) {
+  ROLLED for (int first = v.first; first < width; first += v.stride) {
     const double8 values = load_normalized(v, first);
     double8 kept;
     if (integer) {
@@ -67,21 +70,24 @@ INLINE double encode(Normalized v, float step, int measure, double rounding, int
       lost = measure == MANHATTAN ? lost + error : fmax(lost, error);
     }
   }
-  if (measure == CHEBYSHEV) return greatest(lost);
-  return measure == MANHATTAN ? tree_sum(lost) : sqrt(tree_sum(lost));
+  return measure == CHEBYSHEV ? greatest(lost) : tree_sum(lost);
 }
 
-// The greatest of each component over the workgroup.
-INLINE double4 workgroup_maximum(double4 own, local double4* shared) {
+// Over the workgroup: the sum of the first `summed` components, and the greatest of the others.
+INLINE double4 reduce(double4 own, int summed, local double4* shared) {
   const int thread = get_local_id(0);
+  const long4 sums = (long4)(0, 1, 2, 3) < (long4)summed;
   shared[thread] = own;
   barrier(CLK_LOCAL_MEM_FENCE);
-  if (thread < 8) {
-    for (int i = thread + 8; i < HALF_TILE; i += 8) own = fmax(own, shared[i]);
+  if (thread < 4) {
+    ROLLED for (int i = thread + 4; i < (int)get_local_size(0); i += 4) {
+      own = select(fmax(own, shared[i]), own + shared[i], sums);
+    }
     shared[thread] = own;
   }
   barrier(CLK_LOCAL_MEM_FENCE);
-  for (int i = 0; i < 8; i++) own = fmax(own, shared[i]);
+  own = shared[0];
+  ROLLED for (int i = 1; i < 4; i++) own = select(fmax(own, shared[i]), own + shared[i], sums);
   return own;
 }
 
@@ -101,11 +107,11 @@ kernel WORKGROUP_OF(HALF_TILE) void pack_rows(global const uchar* matrix, int ty
   const float bias = (measure <= CHORD ? extent.x * ((MARGIN - 1) / 2) : 0) + TINY;
   biases[position] = live ? bias : -INFINITY;
   const double4 own = live ? (double4)(extent, bias, -bias) : (double4)(0, 0, -INFINITY, -INFINITY);
-  const double4 most = workgroup_maximum(own, extents);
+  const double4 most = reduce(own, 0, extents);
 
   const float step = step_for(most.y, grid, integer);
   const double lost = encode(v, step, measure, rounding, integer, codes, position, chunks);
-  const double residual = workgroup_maximum((double4)lost, residuals).x;
+  const double residual = reduce((double4)(measure <= PRODUCT ? sqrt(lost) : lost), 0, residuals).x;
   if (get_local_id(0) == 0) {
     const double length = sqrt(most.x);
     const double slack = (measure <= CHORD ? most.x * (2 * MARGIN) : 0) + 2 * TINY;
@@ -121,70 +127,61 @@ kernel WORKGROUP_OF(HALF_TILE) void pack_rows(global const uchar* matrix, int ty
   }
 }
 
-// Writes the vectors that the formula reads, padded to whole double8s.
-kernel WORKGROUP_OF(QUERY_THREADS) void widen_queries(global const uchar* matrix, int type,
-                                                      int dims, int count, int measure,
-                                                      global double8* widened) {
-  const int me = get_global_id(0), eights = (dims + 7) / 8;
-  if (me >= count) return;
-  const Vector query = vector_at(matrix, type, dims, me);
-  const double divisor = divisor_of(query, measure);
-  for (int i = 0; i < eights; i++) {
-    widened[(size_t)me * eights + i] = load_widened(query, 8 * i, divisor);
-  }
-}
-
-// Also does what `widen_queries` does. `terms` is [3][count]: see `Prepared`.
-kernel WORKGROUP_OF(QUERY_THREADS) void pack_queries(global const uchar* matrix, int type, int dims,
-                                                     int count, int measure,
-                                                     global const double8* centre, double scale,
-                                                     double grid, double rounding, int integer,
-                                                     int chunks, global uint* codes,
-                                                     global double8* widened,
-                                                     global float4* factors, global double* terms) {
-  const int me = get_global_id(0), eights = (dims + 7) / 8;
-  if (me >= count) return;
+// Writes the vector that the formula reads, padded to whole double8s, to `widened` [query]. With
+// null `codes` and no `chunks`, that is all. `terms` is [3][count]: see `Prepared`.
+kernel WORKGROUP_OF(QUERY_THREADS) void pack_queries(
+    global const uchar* matrix, int type, int dims, int count, int measure,
+    global const double8* centre, double scale, double grid, double rounding, int integer,
+    int chunks, global uint* codes, global double8* widened, global float4* factors,
+    global double* terms) {
+  local double4 peaks[QUERY_THREADS], extents[QUERY_THREADS], residuals[QUERY_THREADS];
+  const int me = get_global_id(0) / QUERY_THREADS, thread = get_local_id(0);
+  const int eights = (dims + 7) / 8;
+  widened += (size_t)me * eights;
   Normalized v = normalized(vector_at(matrix, type, dims, me), measure, centre, scale);
-  double8 peak = 0;
-  for (int i = 0; i < eights; i++) {
-    const double8 values = widened[(size_t)me * eights + i] =
-        load_widened(v.vector, 8 * i, v.divisor);
-    peak = fmax(peak, fabs(values));
+  v.first = 8 * thread;
+  v.stride = 8 * QUERY_THREADS;
+  double peak = 0;
+  ROLLED for (int i = thread; i < eights; i += QUERY_THREADS) {
+    const double8 values = widened[i] = load_widened(v.vector, 8 * i, v.divisor);
+    peak = fmax(peak, greatest(fabs(values)));
   }
+  peak = reduce((double4)peak, 0, peaks).x;
+  if (!codes) v.vector.dims = 0;
+
   double offset = 0, gain = scale, size = 0;
-  if (measure == PRODUCT) {
+  if (measure == PRODUCT && codes) {
     // Scaling a query keeps its order of rows, so each is brought to a peak near 1.
-    int exponent;
-    frexp(greatest(peak), &exponent);
     v.centre = 0;
-    v.scale = ldexp(1.0, -exponent);
+    v.scale = peak > 0 ? 1 / as_double(as_long(peak) >> 52 << 52) : 1;
     gain *= v.scale;
     grid = 0;
-    double8 sums = 0, sizes = 0;
-    for (int i = 0; i < eights; i++) {
-      const double8 products = widened[(size_t)me * eights + i] * v.scale * (centre[i] * scale);
-      sums += products;
-      sizes += fabs(products);
+    ROLLED for (int i = thread; i < eights; i += QUERY_THREADS) {
+      const double8 products = widened[i] * v.scale * (centre[i] * scale);
+      offset -= tree_sum(products);
+      size += tree_sum(fabs(products));
     }
-    offset = -tree_sum(sums);
-    size = tree_sum(sizes);
   }
-  double2 extent = extent_of(v);
-  if (measure <= CHORD) {
-    offset = size = extent.x / 2;
-    gain = scale * scale / 2;
-  }
+  const double4 whole = reduce((double4)(offset, size, extent_of(v)), 3, extents);
+  double2 extent = whole.zw;
+  offset = measure <= CHORD ? extent.x / 2 : whole.x;
+  size = measure <= CHORD ? extent.x / 2 : whole.y;
+  if (measure <= CHORD) gain = scale * scale / 2;
   if (!(extent.x <= FARTHEST * FARTHEST)) {
     offset = NAN;
     extent = 0;
     v.vector.dims = 0;
   }
-  terms[me] = offset;
-  terms[count + me] = gain;
-  terms[2 * count + me] = size;
 
   const float step = step_for(extent.y, grid, integer);
-  const double residual = encode(v, step, measure, rounding, integer, codes, me, chunks);
-  const float length = measure <= PRODUCT ? rounded_up(sqrt(extent.x) + residual) : 1;
-  factors[me] = (float4)(step, length, rounded_up(residual), 0);
+  const double own = encode(v, step, measure, rounding, integer, codes, me, chunks);
+  const double lost = reduce((double4)own, measure != CHEBYSHEV, residuals).x;
+  if (thread == 0 && codes) {
+    const double residual = measure <= PRODUCT ? sqrt(lost) : lost;
+    const float length = measure <= PRODUCT ? rounded_up(sqrt(extent.x) + residual) : 1;
+    factors[me] = (float4)(step, length, rounded_up(residual), 0);
+    terms[me] = offset;
+    terms[count + me] = gain;
+    terms[2 * count + me] = size;
+  }
 }

@@ -6,7 +6,7 @@
 
 #define PADDING_KEY 0x7FF0000000000000L
 
-// An integer in the same order as the key with these bits.
+// An integer in the same order as the key with these bits. It is its own inverse.
 INLINE long ordered_key(long bits) { return bits ^ ((bits >> 63) & LONG_MAX); }
 
 // Ids are compared unsigned, which puts the padding last.
@@ -23,54 +23,53 @@ INLINE bool precedes(long key, ulong id, long other_key, ulong other_id) {
 // gain * key + upper bound. With `terms`, the array [5][query] follows it: the three terms, the
 // threshold and the count. It lies `summary_start` words into `tail`, which may be `sorted`, so
 // that one download serves the host.
-kernel WORKGROUP_OF(PIECE) void sort_pieces(
+kernel WORKGROUP_OF(THREADS) void sort_pieces(
     global const uchar* matrix, int type, int dims, int measure, global const long* ids,
     long first_id, global const double8* widened, int queries, int pieces, int width, double limit,
     global long* sorted, global double* tail, long summary_start, global const int* listed,
     int stride, int first_row, global const int* counts, global const float* upper_bounds,
     global const float* thresholds, global const double* terms) {
   local long keys[PIECE], piece_ids[PIECE];
-  local double implied[PIECE];
+  local double implied[THREADS];
   local int within;
   // Workgroups that run together share their rows, through the cache.
-  const int thread = get_local_id(0), workgroup = get_global_id(0) / PIECE;
+  const int thread = get_local_id(0), workgroup = get_global_id(0) / THREADS;
   const int me = workgroup % queries, piece = workgroup / queries;
   const int count = counts ? counts[me] : stride, here = clamp(count - piece * PIECE, 0, PIECE);
   if (thread == 0) within = 0;
   barrier(CLK_LOCAL_MEM_FENCE);
 
-  long bits = PADDING_KEY, id = -1;
-  if (thread < here) {
-    const size_t at = (counts ? (size_t)me * stride : first_row) + piece * PIECE + thread;
+  double lowest = INFINITY;
+  ROLLED for (int i = thread; i < here; i += THREADS) {
+    const size_t at = (counts ? (size_t)me * stride : first_row) + piece * PIECE + i;
     const int row = listed ? listed[at] : at;
+    piece_ids[i] = ids ? ids[row] : first_id + row;
     global const double8* query = widened + (size_t)me * ((dims + 7) / 8);
     const double key = exact_key(query, vector_at(matrix, type, dims, row), measure);
-    bits = as_long(key);
-    keys[thread] = ordered_key(bits);
-    piece_ids[thread] = id = ids ? ids[row] : first_id + row;
+    keys[i] = ordered_key(as_long(key));
     if (key <= limit) atomic_inc(&within);
     if (terms) {
       const double offset = terms[queries + me] * key + upper_bounds[at];
-      implied[thread] = isnan(offset) ? -INFINITY : offset;  // a NaN must show as a fault
+      lowest = isnan(offset) ? -INFINITY : fmin(lowest, offset);  // a NaN must show as a fault
     }
   }
+  implied[thread] = lowest;
   barrier(CLK_LOCAL_MEM_FENCE);
 
-  int rank = thread;
-  if (thread < here) {
-    rank = 0;
-    for (int i = 0; i < here; i++) rank += precedes(keys[i], piece_ids[i], ordered_key(bits), id);
-  }
   const size_t own = (size_t)me * pieces + piece, all = (size_t)queries * pieces;
-  if (rank < width) {
-    sorted[own * width + rank] = bits;
-    sorted[(all + own) * width + rank] = id;
+  ROLLED for (int i = thread; i < max(here, width); i += THREADS) {
+    const long key = i < here ? keys[i] : PADDING_KEY, id = i < here ? piece_ids[i] : -1;
+    int rank = i < here ? 0 : i;
+    for (int j = 0; j < (i < here ? here : 0); j++) rank += precedes(keys[j], piece_ids[j], key, id);
+    if (rank < width) {
+      sorted[own * width + rank] = ordered_key(key);
+      sorted[(all + own) * width + rank] = id;
+    }
   }
 
-  if (thread == PIECE - 1) {
+  if (thread == THREADS - 1) {
     global double* summary = tail + summary_start;
-    double lowest = INFINITY;
-    for (int i = 0; terms && i < here; i++) lowest = fmin(lowest, implied[i]);
+    ROLLED for (int i = 0; i < min(here, THREADS); i++) lowest = fmin(lowest, implied[i]);
     summary[2 * own] = within;
     summary[2 * own + 1] = lowest;
     if (terms && piece == 0) {
@@ -83,7 +82,7 @@ kernel WORKGROUP_OF(PIECE) void sort_pieces(
 }
 
 // A thread places one entry of a pair of pieces. An odd last piece is paired with padding.
-kernel WORKGROUP_OF(PIECE) void merge_pieces(global const long* sorted, int queries, int pieces,
+kernel WORKGROUP_OF(THREADS) void merge_pieces(global const long* sorted, int queries, int pieces,
                                              int width, global long* merged, int merged_width) {
   const int pairs = (pieces + 1) / 2;
   const size_t pair = get_global_id(0) / (2 * width), all_pairs = (size_t)queries * pairs;
@@ -119,7 +118,7 @@ kernel WORKGROUP_OF(PIECE) void merge_pieces(global const long* sorted, int quer
 }
 
 // Joins the first `ends[q + 1] - ends[q]` entries of each query's sorted list, as [2][total].
-kernel WORKGROUP_OF(PIECE) void join_lists(global const long* sorted, int queries, int width,
+kernel WORKGROUP_OF(THREADS) void join_lists(global const long* sorted, int queries, int width,
                                            global const long* ends, global long* joined) {
   const size_t at = get_global_id(0), me = at / width;
   if (me >= queries) return;

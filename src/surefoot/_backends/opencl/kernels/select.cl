@@ -29,10 +29,10 @@ INLINE int bin_reaching(local const uint* bins, int* wanted) {
 INLINE uint kth_highest(global const uint* keys, int stride, int count, int k, local uint* bins) {
   uint found = 0;
   const int last_shift = k > 0 && count >= k ? 0 : 32;
-  for (int shift = 24; shift >= last_shift; shift -= 8) {
-    for (int i = get_local_id(0); i < FINE_BINS + COARSE_BINS; i += THREADS) bins[i] = 0;
+  ROLLED for (int shift = 24; shift >= last_shift; shift -= 8) {
+    ROLLED for (int i = get_local_id(0); i < FINE_BINS + COARSE_BINS; i += THREADS) bins[i] = 0;
     barrier(CLK_LOCAL_MEM_FENCE);
-    for (int i = get_local_id(0); i < count; i += THREADS) {
+    ROLLED for (int i = get_local_id(0); i < count; i += THREADS) {
       const uint digit = (keys[i * stride] ^ found) >> shift;
       if (digit < FINE_BINS) {
         atomic_inc(bins + digit);
@@ -81,7 +81,7 @@ kernel WORKGROUP_OF(THREADS) void select_rows(
 
   uint threshold = ordered(fmax(lower_bounds ? lower_bounds[me] : -INFINITY, -2 * HUGE_BOUND));
   threshold = max(threshold, kth_highest((global const uint*)run_bounds + 1, 2, runs, k, bins));
-  for (int run = thread; run < runs; run += THREADS) {
+  ROLLED for (int run = thread; run < runs; run += THREADS) {
     if (run_bounds[run].x < threshold) continue;
     const int slot = atomic_inc(&listed_runs);
     if (slot < list_size) entries[slot] = run;
@@ -90,7 +90,7 @@ kernel WORKGROUP_OF(THREADS) void select_rows(
 
   const int run_tiles = (tile_count - 1) / runs + 1;
   const int opened = listed_runs > list_size ? 0 : listed_runs * run_tiles;
-  for (int i = thread; i < opened; i += THREADS) {
+  ROLLED for (int i = thread; i < opened; i += THREADS) {
     const int tile = entries[i / run_tiles] + i % run_tiles * runs;
     if (tile >= tile_count) continue;
     const Maxima stored = ((global const Maxima*)maxima)[(size_t)tile * queries + me];
@@ -114,16 +114,16 @@ kernel WORKGROUP_OF(THREADS) void select_rows(
 
   const int groups = listed_groups > list_size ? 0 : listed_groups;
   threshold = max(threshold, kth_highest(&candidates->lower, 3, groups, k, bins));
-  for (int i = thread; i < groups; i += THREADS) {
+  ROLLED for (int i = thread; i < groups; i += THREADS) {
     if (candidates[i].upper >= threshold) entries[atomic_inc(&kept_groups)] = candidates[i].entry;
   }
   barrier(BOTH_FENCES);
 
-  for (int i = thread; i < kept_groups * GROUP; i += THREADS) {
+  ROLLED for (int i = thread; i < kept_groups * GROUP; i += THREADS) {
     const int group = entries[i / GROUP], position = group * GROUP + i % GROUP;
     global const uint4* row = (global const uint4*)(row_codes + code_offset(position, chunks));
     Sum sum = 0;
-    for (int chunk = 0; chunk < chunks; chunk++) {
+    ROLLED for (int chunk = 0; chunk < chunks; chunk++) {
       EACH(j, CHUNK_WORDS / 4) {
         const int at = chunk * (TILE * CHUNK_WORDS / 4) + j;
         sum = add_words(((global const uint4*)query_codes)[at], row[at], sum);
@@ -141,7 +141,7 @@ kernel WORKGROUP_OF(THREADS) void select_rows(
 
   const int rows = listed_rows > list_size ? 0 : listed_rows;
   threshold = max(threshold, kth_highest(&candidates->lower, 3, rows, k, bins));
-  for (int i = thread; i < rows; i += THREADS) {
+  ROLLED for (int i = thread; i < rows; i += THREADS) {
     if (candidates[i].upper < threshold) continue;
     const int slot = atomic_inc(&kept_rows);
     entries[slot] = order[candidates[i].entry];
@@ -163,7 +163,7 @@ kernel WORKGROUP_OF(THREADS) void pack_filter(global const uchar* stored, global
   const int group = get_global_id(0);
   if (group >= groups) return;
   uint mask = 0;
-  for (int i = 0; i < GROUP && group * GROUP + i < count; i++) {
+  ROLLED for (int i = 0; i < GROUP && group * GROUP + i < count; i++) {
     const int row = stored ? order[group * GROUP + i] : 0;
     mask |= (uint)(!stored || (stored[row / 8] >> (row % 8) & 1)) << i;
   }
