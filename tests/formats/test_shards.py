@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -159,3 +160,16 @@ NPY = encoded("a.npy", ROWS)
 def test_refusals(files, message):
     with pytest.raises(BadValueError, match=message):
         read(write(files))
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/smaps"), reason="needs Linux's list of maps")
+def test_a_search_under_a_limit_keeps_few_pages_of_a_map():
+    def resident():
+        return sum(it.rss for it in psutil.Process().memory_maps() if it.path.endswith(name))
+
+    rows, name = np.random.default_rng(0).random((100_000, 256), np.float32), "joined.npy"
+    np.save(name, rows)
+    with sf.Index(read(name).rows, device="cpu", memory_limit=25 * 10**6) as index:
+        assert resident() < 8 * 10**6
+        assert index.search(rows[::9000], 1).ids.ravel().tolist() == list(range(0, 100_000, 9000))
+        assert resident() < 8 * 10**6

@@ -109,6 +109,18 @@ def test_bad_radii(r, kind):
         sf.Index(ROWS).radius(ROWS, r)
 
 
+@pytest.mark.parametrize("digits", [400, 5000])
+def test_numbers_beyond_float64(digits):
+    for call in (
+        lambda huge: sf.Index(ROWS).radius(ROWS, huge),
+        lambda huge: sf.Index(ROWS, "inner_product").radius(ROWS, -huge),
+        lambda huge: sf.Index(ROWS, memory_limit=huge),
+        lambda huge: sf.configure(deadline=huge),
+    ):
+        with refused(ValueError, "beyond float64's range"):
+            call(10**digits)
+
+
 @pytest.mark.parametrize(
     ("ids", "kind", "message"),
     [

@@ -2,7 +2,6 @@
 
 import io
 import math
-import numbers
 import time
 from collections.abc import Iterable
 from dataclasses import replace
@@ -12,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from surefoot._devices.selection import Wanted
-from surefoot._errors import BadTypeError, BadValueError, DeviceUnavailableError
+from surefoot._errors import BadValueError, DeviceUnavailableError
 from surefoot._index.file import SavedIndex, parse_index, read_index
 from surefoot._index.ids import as_filter, as_ids, as_new_ids
 from surefoot._index.placement import segments_on
@@ -28,7 +27,7 @@ from surefoot._util.arrays import Array, HostArray, filled, is_file_map, to_host
 from surefoot._util.eager import eager, eager_methods
 from surefoot._util.failures import host_errors, warn
 from surefoot._util.files import Path, replacing
-from surefoot._util.validation import as_integer, as_matrix, check_angles
+from surefoot._util.validation import as_float, as_integer, as_matrix, check_angles
 
 # What "auto" expects of an index, whose searches are not known when it is built.
 EXPECTED_QUERIES = 10_000
@@ -118,12 +117,11 @@ class Index:
         in `search`. A result too large for the free memory is refused with a MemoryError.
         """
         started, segments = time.perf_counter(), self._open()
-        if isinstance(r, bool) or not isinstance(r, numbers.Real):
-            raise BadTypeError(f"r must be a number, not {r!r}")
+        r = as_float(r, "r")
         if math.isnan(r) or (r < 0 and segments.metric.measure is not Measure.PRODUCT):
             raise BadValueError(f"r must be a distance, not {r}")
         query = self._query(segments, queries, allow)
-        arrays = segments.run(partial(query.within, float(r)), query.work, searching=True)
+        arrays = segments.run(partial(query.within, r), query.work, searching=True)
         return RadiusResult(arrays, query.report(started))
 
     def add(self, rows: Any, ids: Any = None) -> HostArray:

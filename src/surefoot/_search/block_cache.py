@@ -13,13 +13,16 @@ from surefoot._devices import hotplug
 from surefoot._devices.device import Device
 from surefoot._errors import BadValueError
 from surefoot._protocols.backend import DeviceInfo
-from surefoot._search.budget import UNLIMITED, MemoryBudget, budget_for, natural_limit
+from surefoot._search.budget import TILE, UNLIMITED, MemoryBudget, budget_for, natural_limit
 from surefoot._search.searcher import MaskSlice, Searcher
 from surefoot._search.source import Source
+from surefoot._util.arrays import is_mapped
 from surefoot._util.locks import Lock
 from surefoot._util.timing import Backoff
 
 _SHARE_FOR_COPIES = 0.75
+# A large map is read a block at a time, of this share of the limit.
+_SHARE_FOR_PAGES = 0.25
 
 
 class Block(NamedTuple):
@@ -54,7 +57,15 @@ class BlockCache:
                 f"memory_limit is {self._asked:,} bytes, but {self.device.name} needs at least "
                 f"{budget.least_limit:,} for rows like these"
             )
+        if self._asked and self.pages_through(source):
+            rows = int(_SHARE_FOR_PAGES * self._asked / source.rows[0].nbytes) // TILE * TILE
+            budget = replace(budget, most_rows=min(budget.most_rows, max(TILE, rows)))
         return replace(budget, spare=self.spare, streaming=self.streaming)
+
+    def pages_through(self, source: Source) -> bool:
+        """Whether the rows are a map whose pages would take over half of the limit."""
+        limit = self._asked if self.device.info.kind == "cpu" else None
+        return limit is not None and is_mapped(source.rows) and 2 * source.rows.nbytes > limit
 
     def blocks(self, owner: object) -> Sequence[Block]:
         """They cover the owner's first rows, in order, and go when it does."""

@@ -1,18 +1,18 @@
 """How a device's memory is split among resident rows, streamed rows and scratch."""
 
-import numbers
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from surefoot._devices.device import Device
-from surefoot._errors import BadTypeError, BadValueError, SurefootError
+from surefoot._errors import BadValueError, SurefootError
 from surefoot._protocols.backend import DeviceInfo
 from surefoot._protocols.bounds import MOST_DIMS, Precision
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import Footprint
 from surefoot._util.arrays import Array, dtype_name, is_mapped, on_host
 from surefoot._util.system import free_memory
+from surefoot._util.validation import as_float
 
 TILE = 128
 """Backends pad their packed copies to so many rows."""
@@ -105,11 +105,10 @@ class MemoryBudget:
 def as_memory_limit(value: Any) -> int | None:
     if value is None:
         return None
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise BadTypeError(f"memory_limit must be a number of bytes, not {value!r}")
-    if not float(value) >= 1:
+    size = as_float(value, "memory_limit", "a number of bytes")
+    if not size >= 1:
         raise BadValueError(f"memory_limit must be a number of bytes above 0, not {value!r}")
-    return int(min(float(value), UNLIMITED))
+    return int(min(size, UNLIMITED))
 
 
 def fits_on_host(size: int) -> bool:

@@ -1,6 +1,5 @@
 """The rows that a segment is built from."""
 
-import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -9,8 +8,9 @@ import numpy as np
 
 from surefoot._errors import OutOfMemoryError
 from surefoot._protocols.metrics import Measure
-from surefoot._util.arrays import Array, HostArray, on_host
+from surefoot._util.arrays import Array, HostArray, on_host, release_pages
 from surefoot._util.copying import copied
+from surefoot._util.files import spill_folder
 from surefoot._util.settings import threads
 from surefoot._util.validation import check_values
 
@@ -33,23 +33,23 @@ class Source:
         first_row = self.first_row + span.start
         return Source(self.rows[cut], self.ids[cut], self.measure, self.label, first_row)
 
-    def check(self) -> None:
-        """Refuse the first row that cannot be searched."""
+    def check(self, release: bool = False) -> None:
+        """Refuse the first row that cannot be searched. `release` keeps no page of a map."""
         pieces = self._pieces() if on_host(self.rows) else [self]
         if len(pieces) == 1:
             check_values(self.rows, self.label, self.first_row)
+            if release:
+                release_pages(self.rows)
             return
         with ThreadPoolExecutor(min(threads(), _MOST_THREADS)) as pool:
-            list(pool.map(Source.check, pieces))
+            list(pool.map(lambda piece: piece.check(release), pieces))
 
     def copied(self) -> "Source":
         return replace(self, rows=copied(self.rows))
 
     def spilled(self) -> "Source":
         """A copy in an unnamed file, which the system may page out, and frees with the array."""
-        # /tmp is often held in memory.
-        on_disk = "/var/tmp" if os.access("/var/tmp", os.W_OK) else tempfile.gettempdir()
-        folder = os.environ.get("TMPDIR") or on_disk
+        folder = spill_folder()
         try:
             with tempfile.TemporaryFile(dir=folder) as file:
                 for piece in self._pieces():

@@ -19,7 +19,15 @@ from surefoot._search.resident import DeviceFactory, segment_on
 from surefoot._search.searcher import MaskSlice, Searcher, Workload
 from surefoot._search.source import Source
 from surefoot._search.stats import Stats
-from surefoot._util.arrays import Array, HostArray, in_host_memory, on_host, take, to_host
+from surefoot._util.arrays import (
+    Array,
+    HostArray,
+    in_host_memory,
+    on_host,
+    release_pages,
+    take,
+    to_host,
+)
 from surefoot._util.failures import OutOfMemoryRetry, device_errors
 
 
@@ -88,6 +96,8 @@ class StreamedSegment:
                 if len(batches) > 1:
                     held[i] = [type(each)(*map(to_host, each)) for each in held[i]]
             stats.streamed += 0 if block.size else len(block.span) * count
+            if self._cache.pages_through(self._source):
+                release_pages(self._source.part(block.span).rows)
             del block  # the next one needs its memory
             if cancelled():
                 break
@@ -197,7 +207,7 @@ def kept_source(
         copy = copy and in_host_memory(source.rows)
         source = replace(source, rows=to_host(source.rows))
     if not once:  # the one search reads every row, and so finds a bad one itself
-        source.check()
+        source.check(release=any(cache.pages_through(source) for cache in caches))
     if not copy:
         return source
     if any(cache.device.info.kind != "cpu" for cache in caches):

@@ -51,6 +51,8 @@ def _seconds(value: Any, name: str) -> float:
         seconds = float(value)
     except ValueError:
         seconds = math.nan
+    except OverflowError:
+        raise BadValueError(f"{name} is beyond float64's range; inf means never") from None
     if not seconds > 0:
         raise BadValueError(f"{name} must be seconds above 0, or inf for never, not {value!r}")
     return seconds
