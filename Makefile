@@ -13,6 +13,7 @@ OPENCL := $(shell find src tests -name '*.cl')
 NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/kernels/*)
 
 .PHONY: demo check test lint test-gpu test-install test-windows check-shaders cross-compile
+.PHONY: compile-opencl test-faiss-programs
 .PHONY: compile-newest-triton compile-intel sanitize sanitize-gpu soak
 
 demo: .venv/installed
@@ -58,6 +59,13 @@ check-shaders: .venv/tools
 cross-compile: .venv-cross/tools
 	.ci/system-packages clang cmake make g++
 	.venv-cross/bin/python tests/native/cross_compile.py $(ARGS)
+
+compile-opencl: .venv/tools
+	.ci/system-packages clang-19 intel-opencl-icd
+	$(BIN)/python tests/opencl/vendor_compilers.py
+
+test-faiss-programs: .venv/tools
+	.ci/test-faiss-programs $(ARGS)
 
 compile-newest-triton: .venv/tools
 	.ci/compile-newest-triton

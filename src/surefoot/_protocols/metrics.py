@@ -5,7 +5,7 @@ measures below; a metric adds the step from keys to the distances that users see
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -73,18 +73,23 @@ def exact_keys(queries: HostArray, rows: HostArray, measure: Measure) -> HostArr
     return keys
 
 
-def reproduces_formula(sorted_keys: Callable[[HostArray, HostArray, Measure], HostArray]) -> bool:
+def reproduces_formula(
+    sorted_keys: Callable[[HostArray, HostArray, Measure], HostArray],
+    measures: Iterable[Measure] = (Measure.SQUARED, Measure.CHORD, Measure.PRODUCT),
+    dtype: str = "float64",
+) -> bool:
     """Whether `sorted_keys(one query, rows, measure)` gives known keys to the last bit.
 
     A compiler that fused or reordered the formula does not. The known answer is NumPy's, where
     each operation is a call of its own and cannot be fused.
     """
     values = (1 / np.arange(3, 3 + 17 * 3 * PARTIALS) * 1000 % 1 - 0.5).reshape(17, -1)
-    query, rows = values[:1], values[1:]
+    # A far smaller query makes the squares inexact even for float32 values.
+    query, rows = (values[:1] / 1000).astype(dtype), values[1:].astype(dtype)
     return all(
         sorted_keys(query, rows, measure).tolist()
         == sorted(exact_keys(widen(query, measure), widen(rows, measure), measure).tolist())
-        for measure in (Measure.SQUARED, Measure.CHORD, Measure.PRODUCT)
+        for measure in measures
     )
 
 

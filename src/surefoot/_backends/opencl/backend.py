@@ -15,7 +15,7 @@ from surefoot._backends.opencl.product import OpenCLMultiplier
 from surefoot._backends.opencl.scan import MOST_INT8_DIMS
 from surefoot._backends.opencl.scans import MANY_QUERIES, Scans
 from surefoot._backends.opencl.shortlists import CANARIES
-from surefoot._backends.opencl.sources import CHUNK_WORDS, TILE, chunks_of
+from surefoot._backends.opencl.sources import CHUNK_WORDS, TILE, Variant, chunks_of
 from surefoot._backends.opencl.store import CardStore
 from surefoot._errors import DeviceUnavailableError
 from surefoot._protocols.backend import CompileError
@@ -46,7 +46,8 @@ class OpenCLBackend:
         self.device, self.context = device, self.card.runtime.context
         self.scans = Scans(self.card, micro_kernel)
         self._multiplier = OpenCLMultiplier(self.card)
-        self._formula_checked, self._checking = False, Lock()
+        self._exact: set[Variant] = set()
+        self._checking = Lock()
 
     def limits(self, measure: Measure, dims: int) -> Limits:
         runtime = self.card.runtime
@@ -62,10 +63,8 @@ class OpenCLBackend:
             name: 4 * chunks_of(name, dims) * words + 5 for name, words in CHUNK_WORDS.items()
         }
         stored = _HOST_RANKED_BYTES_PER_ROW
-        if self.card.runtime.float64:  # bfloat16 arrives as float32
-            stored = (
-                dims * (4 if dtype == "bfloat16" else np.dtype(dtype).itemsize) + _BYTES_PER_ROW
-            )
+        if self.card.runtime.float64:
+            stored = dims * _stored_type(dtype).itemsize + _BYTES_PER_ROW
         return Footprint(stored, packed, _LEAST_WORKSPACE, _AMPLE_WORKSPACE)
 
     def place(self, array: Array) -> HostArray:
@@ -97,7 +96,7 @@ class OpenCLBackend:
         if not self.card.runtime.float64:
             return HostRankedStore(self.card, self.scans, rows, ids, measure, copy)
         store = self._card_store(rows, ids, measure)
-        self._check_formula()
+        self._check_formula(Variant.of(store.rows.dtype, measure))
         return store
 
     def _card_store(self, rows: Array, ids: HostArray | range, measure: Measure) -> CardStore:
@@ -125,8 +124,10 @@ class OpenCLBackend:
             lambda: scans.selection(precision, measure),
         ]
         if self.card.runtime.float64:
-            programs = (sources.gathering(), sources.ranking())
-            jobs += [self._check_formula, *(functools.partial(build, each) for each in programs)]
+            variant = Variant.of(_stored_type(dtype), measure)
+            programs = (sources.gathering(), sources.ranking(variant))
+            jobs += [functools.partial(build, program) for program in programs]
+            jobs += [functools.partial(self._check_formula, variant)]
         with ThreadPoolExecutor(len(jobs)) as pool:
             for job in jobs:
                 pool.submit(job)
@@ -150,16 +151,23 @@ class OpenCLBackend:
         words += [] if self.card.runtime.float64 else ["the host re-ranks, for want of float64"]
         return "; ".join(words)
 
-    def _check_formula(self) -> None:
+    def _check_formula(self, variant: Variant) -> None:
         def keys(query: HostArray, rows: HostArray, measure: Measure) -> HostArray:
             store = self._card_store(rows, range(len(rows)), measure)
             return np.asarray(store.compare_nearest(query, None, len(rows)).keys[0])
 
+        measures = [Measure.CHORD] if variant.cosine else [Measure.SQUARED, Measure.PRODUCT]
+        dtype = "float64" if variant.any_type else "float32"
         with self._checking:
-            if not self._formula_checked and not reproduces_formula(keys):
+            if variant not in self._exact and not reproduces_formula(keys, measures, dtype):
                 raise DeviceUnavailableError(
                     f"{self.card.runtime.name} would not give exact answers: it rounds a known "
                     "distance wrongly, so its compiler fused or reordered the arithmetic. Unset "
                     "any variable that adds build options, or use the card through another backend"
                 )
-            self._formula_checked = True
+            self._exact.add(variant)
+
+
+def _stored_type(name: str) -> np.dtype[Any]:
+    """NumPy has no bfloat16, so such tensors arrive as float32."""
+    return np.dtype("float32" if name == "bfloat16" else name)

@@ -19,7 +19,7 @@ USABLE_SHARE = 1 - 2 / _SIZES_PER_DOUBLING
 class Memory:
     """At least `size` bytes, holding anything. It is freed when the last reference goes."""
 
-    __slots__ = ("buffer", "size")
+    __slots__ = ("__weakref__", "buffer", "size")
 
     def __init__(self, runtime: Runtime, size: int) -> None:
         self.size = size

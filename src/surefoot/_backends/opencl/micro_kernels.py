@@ -46,6 +46,8 @@ def _micro(name: str) -> str:
 
 _ONE_BLOCK = ScanShape(1, 2, teams=4, across=2)
 _AMD_SHAPES = (ScanShape(4, 2, teams=4, across=4),)
+# With a second block of queries, Intel's compiler spills registers.
+_INTEL_SHAPES = (ScanShape(1, 2, teams=16, across=16),)
 
 PORTABLE = MicroKernel(
     "portable", _micro("portable"), 32, 8, 1, (ScanShape(2, 4, 8, 8),), ScanShape(1, 4, 8, 2)
@@ -54,7 +56,13 @@ FLOAT32 = MicroKernel(
     "float32", _micro("portable"), 32, 8, 1, (ScanShape(8, 8, 4, 4),), ScanShape(1, 8, 4, 2)
 )
 AMPERE = MicroKernel(
-    "NVIDIA Ampere", _micro("ampere"), 32, 16, 32, (ScanShape(4, 2, 4, 4, 2), ScanShape(4, 8, 8, 4))
+    "NVIDIA Ampere",
+    _micro("ampere"),
+    32,
+    16,
+    32,
+    (ScanShape(4, 2, 4, 4, 2), ScanShape(4, 8, 4, 2)),
+    ScanShape(1, 8, 4, 2),
 )
 TURING = MicroKernel(
     "NVIDIA Turing", _micro("turing"), 32, 8, 16, (ScanShape(8, 2, 4, 4, 2), ScanShape(8, 8, 4, 4))
@@ -64,10 +72,8 @@ RDNA4 = MicroKernel("AMD RDNA4", _micro("rdna4"), 32, 16, 32, _AMD_SHAPES, _ONE_
 CDNA = MicroKernel(
     "AMD CDNA", _micro("cdna"), 64, 16, 16, (ScanShape(4, 2, 4, 4, 2), ScanShape(4, 4, 4, 4))
 )
-INTEL_MAX = MicroKernel(
-    "Intel Max and Arc B", _micro("xmx"), 16, 16, 16, (ScanShape(2, 2, 16, 16),), _ONE_BLOCK
-)
-ARC_A = MicroKernel("Intel Arc A", _micro("xmx"), 8, 8, 16, (ScanShape(2, 2, 16, 16),), _ONE_BLOCK)
+INTEL_MAX = MicroKernel("Intel Max and Arc B", _micro("xmx"), 16, 16, 16, _INTEL_SHAPES)
+ARC_A = MicroKernel("Intel Arc A", _micro("xmx"), 8, 8, 16, _INTEL_SHAPES)
 
 _AMD_TARGETS = {"gfx11": RDNA3, "gfx120": RDNA4}
 _AMD_TARGETS |= dict.fromkeys(("gfx908", "gfx90a", "gfx942", "gfx950"), CDNA)

@@ -9,7 +9,7 @@ import numpy as np
 from surefoot._backends.opencl import sources
 from surefoot._backends.opencl.card import CardArray, Scratch
 from surefoot._backends.opencl.memory import USABLE_SHARE, Memory
-from surefoot._backends.opencl.sources import PIECE, type_code
+from surefoot._backends.opencl.sources import PIECE, Variant, type_code
 from surefoot._protocols.metrics import PARTIALS, Measure
 from surefoot._protocols.search import Certificate, Nearest, Shortlist, Within
 from surefoot._util.arrays import HostArray, join, sort_pairs, to_host
@@ -64,10 +64,11 @@ class Ranking:
         self, rows: CardArray, ids: HostArray | range, measure: Measure, scratch: Scratch
     ) -> None:
         self._card, self._rows, self._scratch = rows.card, rows, scratch
-        self._measure = int(measure)
+        self._measure = measure
+        self._program = sources.ranking(Variant.of(rows.dtype, measure))
         numbered = (None, np.int64(ids.start)) if isinstance(ids, range) else None
         self._stored = (
-            *(rows.memory, type_code(rows.dtype), rows.shape[1], self._measure),
+            *(rows.memory, type_code(rows.dtype), rows.shape[1], measure),
             *(numbered or (self._card.upload(np.asarray(ids, np.int64)), np.int64(0))),
         )
 
@@ -145,7 +146,8 @@ class Ranking:
     def _widen(self, queries: HostArray) -> Widened:
         (count, dims), scratch = queries.shape, self._scratch
         values = scratch.take(count * widened_bytes(dims))
-        kernel = self._card.compiler.build(sources.packing())["pack_queries"]
+        program = sources.packing(Variant.of(queries.dtype, self._measure))
+        kernel = self._card.compiler.build(program)["pack_queries"]
         matrix = (scratch.holding(queries), type_code(queries.dtype), dims, count, self._measure)
         no_codes = (None, *np.ones(3), False, 0, None)
         arguments = (*matrix, *no_codes, values, None, None)
@@ -166,7 +168,7 @@ class Ranking:
     ) -> _Sorted:
         """The first k of the first `length` rows of each list."""
         count, scratch, runtime = queries.count, self._scratch, self._card.runtime
-        kernels = self._card.compiler.build(sources.ranking())
+        kernels = self._card.compiler.build(self._program)
         rounds = _rounds(pieces := -(-length // PIECE), k)
         summary_words = count * (2 * pieces + _HEAD_WORDS * (queries.terms is not None))
         last = scratch.take(_PAIR_BYTES * count * k + 8 * summary_words)
@@ -200,7 +202,7 @@ class Ranking:
         within = Within(counts, np.empty(ends[-1]), np.empty(ends[-1], np.int64))
         if total := int(ends[-1]):
             joined = self._scratch.take(_PAIR_BYTES * total)
-            kernel = card.compiler.build(sources.ranking())["join_lists"]
+            kernel = card.compiler.build(self._program)["join_lists"]
             arguments = (memory, count, width, self._scratch.holding(ends), joined)
             card.runtime.launch_threads(kernel, count * width, 128, arguments)
             card.transfers.read(joined, within[1:])

@@ -10,6 +10,7 @@ import numpy as np
 import pyopencl as cl
 
 from surefoot._errors import DeviceLostError, OutOfMemoryError
+from surefoot._protocols.metrics import Measure
 from surefoot._util import heartbeat
 from surefoot._util.locks import Lock
 
@@ -30,6 +31,7 @@ _OUT_OF_MEMORY = (
 )
 _SCALARS: dict[type, Callable[[Any], bytes]] = {
     int: struct.Struct("i").pack,
+    Measure: struct.Struct("i").pack,
     bool: struct.Struct("i").pack,
     float: struct.Struct("f").pack,
     np.int64: struct.Struct("q").pack,

@@ -1,7 +1,7 @@
 """Every program: its files, and the constants that it is built with."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -79,10 +79,24 @@ def selecting(precision: Precision, measure: Measure, dp4a: bool) -> Program:
     return Program(defining(constants, source), threads)
 
 
+class Variant(NamedTuple):
+    """Of the programs that apply the formula: see `kernels/formula.cl`."""
+
+    any_type: bool
+    cosine: bool
+
+    @classmethod
+    def of(cls, dtype: Any, measure: Measure) -> "Variant":
+        return cls(dtype != np.float32, measure is Measure.CHORD)
+
+    def constants(self) -> dict[str, float]:
+        return {**_FORMULA, "ANY_TYPE": self.any_type, "COSINE": self.cosine}
+
+
 @functools.cache
-def packing() -> Program:
+def packing(variant: Variant) -> Program:
     constants = {
-        **_FORMULA,
+        **variant.constants(),
         "MARGIN": bounds.MARGIN,
         "TINY": bounds.TINY,
         "FARTHEST": bounds.FARTHEST,
@@ -98,8 +112,8 @@ def packing() -> Program:
 
 
 @functools.cache
-def ranking() -> Program:
-    constants = {**_FORMULA, "PIECE": PIECE, "THREADS": _RANK_THREADS}
+def ranking(variant: Variant) -> Program:
+    constants = {**variant.constants(), "PIECE": PIECE, "THREADS": _RANK_THREADS}
     source = defining(constants, read_source("common", "formula", "rank"))
     return Program(
         source, dict.fromkeys(("sort_pieces", "merge_pieces", "join_lists"), _RANK_THREADS)

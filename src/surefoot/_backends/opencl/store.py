@@ -1,6 +1,7 @@
 """Rows on a device that has float64, where they are also packed and re-ranked."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +16,11 @@ from surefoot._backends.opencl.ranking import (
     sorting_bytes,
     widened_bytes,
 )
+from surefoot._backends.opencl.runtime import Kernel
 from surefoot._backends.opencl.scan import PackedQueries, PackedRows
 from surefoot._backends.opencl.scans import Scans
 from surefoot._backends.opencl.shortlists import Shortlister
-from surefoot._backends.opencl.sources import CHUNK_WORDS, TILE, chunks_of, type_code
+from surefoot._backends.opencl.sources import CHUNK_WORDS, TILE, Variant, chunks_of, type_code
 from surefoot._protocols.bounds import TILE_FACTORS, Normalization, Precision, rounding
 from surefoot._protocols.metrics import PARTIALS, Measure
 from surefoot._protocols.search import Certificate, Nearest, Prepared, Request, Shortlist, Within
@@ -110,7 +112,7 @@ class CardStore:
             factors,
             terms,
         )
-        kernel = self._card.compiler.build(sources.packing())["pack_queries"]
+        kernel = self._kernels(queries)["pack_queries"]
         self._card.runtime.launch(kernel, count, 3 * FLOAT64_COST * dims, arguments)
         own = _Codes(PackedQueries(count, codes, factors), Widened(count, values, terms))
         return Prepared(queries, precision, CardArray(self._card, terms, (3, count), "f8"), own)
@@ -137,11 +139,14 @@ class CardStore:
     def _matrix(self, matrix: HostArray | CardArray) -> tuple[Any, ...]:
         """The first arguments of the packing kernels."""
         (count, dims), memory = matrix.shape, self._scratch.holding(matrix)
-        return memory, type_code(matrix.dtype), dims, count, int(self._measure)
+        return memory, type_code(matrix.dtype), dims, count, self._measure
 
     def _upload_centre(self, centre: HostArray) -> Memory:
         return self._card.upload(np.pad(centre, (0, -len(centre) % PARTIALS)))
 
+    def _kernels(self, matrix: HostArray | CardArray) -> Mapping[str, Kernel]:
+        return self._card.compiler.build(sources.packing(Variant.of(matrix.dtype, self._measure)))
+
     def _launch(self, name: str, threads: int, cost: float, arguments: tuple[Any, ...]) -> Any:
-        kernel = self._card.compiler.build(sources.packing())[name]
+        kernel = self._kernels(self.rows)[name]
         return self._card.runtime.launch_threads(kernel, threads, cost, arguments)

@@ -1,4 +1,7 @@
 // The float64 formula of _protocols/metrics.py. A double8 holds its eight partial sums.
+//
+// Without ANY_TYPE a matrix is float32, and without COSINE the measure is not CHORD. Leaving those
+// out nearly halves the time that a first search waits for the compiler.
 
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #pragma OPENCL FP_CONTRACT OFF
@@ -19,7 +22,6 @@ INLINE Vector vector_at(global const uchar* matrix, int type, int dims, int row)
 
 NOINLINE double8 load_any(global const uchar* matrix, int type, size_t at) {
   if (type == FLOAT64) return LOAD_AS(double);
-  if (type == FLOAT32) return LOAD_AS(float);
   if (type == FLOAT16) return convert_double8(vload_half8(0, (global const half*)matrix + at));
   if (type == UINT8) return LOAD_AS(uchar);
   if (type == UINT16) return LOAD_AS(ushort);
@@ -36,11 +38,13 @@ NOINLINE double8 divided(double8 values, double divisor) { return values / divis
 INLINE double8 load_values(Vector v, int first) {
   const size_t at = v.start + first;
   double8 values;
-  if (v.type == FLOAT32 && v.dims % 4 == 0) {
+  if (ANY_TYPE) {
+    values = load_any(v.matrix, v.type, at);
+  } else if (v.dims % 4 == 0) {
     global const float4* aligned = (global const float4*)v.matrix + at / 4;
     values = convert_double8((float8)(aligned[0], aligned[1]));
   } else {
-    values = load_any(v.matrix, v.type, at);
+    values = convert_double8(vload8(0, (global const float*)v.matrix + at));
   }
   if (first + 8 <= v.dims) return values;
   return select((double8)0, values, (long8)(0, 1, 2, 3, 4, 5, 6, 7) < (long8)(v.dims - first));
@@ -58,8 +62,8 @@ INLINE double greatest(double8 values) {
 }
 
 // What divides a vector under cosine, where 0 marks a zero vector. It is 1 under other measures.
-INLINE double divisor_of(Vector v, int measure) {
-  if (measure != CHORD) return 1;
+INLINE double divisor_of(Vector v) {
+  if (!COSINE) return 1;
   double8 partial = 0;
   ROLLED for (int first = 0; first < v.dims; first += 8) {
     const double8 values = load_values(v, first);
@@ -75,7 +79,7 @@ INLINE double8 load_widened(Vector v, int first, double divisor) {
 
 // `query` is widened, and padded with zeros.
 INLINE double exact_key(global const double8* query, Vector row, int measure) {
-  const double divisor = divisor_of(row, measure);
+  const double divisor = divisor_of(row);
   double8 partial = 0;
   long8 query_bits = 0;
   ROLLED for (int first = 0; first < row.dims; first += 8) {
@@ -91,7 +95,7 @@ INLINE double exact_key(global const double8* query, Vector row, int measure) {
       query_bits |= as_long8(q);
     }
   }
-  if (measure == CHORD && (divisor == 0 || !any(query_bits << 1 != 0))) return ZERO_VECTOR_KEY;
+  if (COSINE && (divisor == 0 || !any(query_bits << 1 != 0))) return ZERO_VECTOR_KEY;
   if (measure == CHEBYSHEV) return greatest(partial);
   const double sum = tree_sum(partial);
   return measure != PRODUCT ? sum : sum == 0 ? 0 : -sum;

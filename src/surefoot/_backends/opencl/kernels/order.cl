@@ -9,7 +9,7 @@ kernel WORKGROUP_OF(TILE) void compute_norms(global const uchar* matrix, int typ
   if (get_local_id(0) == 0) highest_here = 0;
   barrier(CLK_LOCAL_MEM_FENCE);
   if (row < count) {
-    const Normalized v = normalized(vector_at(matrix, type, dims, row), measure, centre, 1);
+    const Normalized v = normalized(vector_at(matrix, type, dims, row), centre, 1);
     atomic_max(&highest_here, keys[row] = as_ulong(extent_of(v).x) << 1 >> 33);
   }
   barrier(CLK_LOCAL_MEM_FENCE);

@@ -6,11 +6,12 @@ typedef struct {
   Vector vector;
   global const double8* centre;
   double divisor, scale;
-  int first, stride;  // this thread takes eight values from `first` on, and from each `stride` later
+  int first,
+      stride;  // this thread takes eight values from `first` on, and from each `stride` later
 } Normalized;
 
-INLINE Normalized normalized(Vector v, int measure, global const double8* centre, double scale) {
-  const Normalized result = {v, centre, divisor_of(v, measure), scale, 0, 8};
+INLINE Normalized normalized(Vector v, global const double8* centre, double scale) {
+  const Normalized result = {v, centre, divisor_of(v), scale, 0, 8};
   return result;
 }
 
@@ -102,7 +103,7 @@ kernel WORKGROUP_OF(HALF_TILE) void pack_rows(global const uchar* matrix, int ty
   const int position = get_global_id(0);
   const bool live = position < count;
   const Vector row = vector_at(matrix, type, live ? dims : 0, live ? order[position] : 0);
-  const Normalized v = normalized(row, measure, centre, live ? scale : 0);
+  const Normalized v = normalized(row, centre, live ? scale : 0);
   const double2 extent = extent_of(v);
   const float bias = (measure <= CHORD ? extent.x * ((MARGIN - 1) / 2) : 0) + TINY;
   biases[position] = live ? bias : -INFINITY;
@@ -129,16 +130,18 @@ kernel WORKGROUP_OF(HALF_TILE) void pack_rows(global const uchar* matrix, int ty
 
 // Writes the vector that the formula reads, padded to whole double8s, to `widened` [query]. With
 // null `codes` and no `chunks`, that is all. `terms` is [3][count]: see `Prepared`.
-kernel WORKGROUP_OF(QUERY_THREADS) void pack_queries(
-    global const uchar* matrix, int type, int dims, int count, int measure,
-    global const double8* centre, double scale, double grid, double rounding, int integer,
-    int chunks, global uint* codes, global double8* widened, global float4* factors,
-    global double* terms) {
+kernel WORKGROUP_OF(QUERY_THREADS) void pack_queries(global const uchar* matrix, int type, int dims,
+                                                     int count, int measure,
+                                                     global const double8* centre, double scale,
+                                                     double grid, double rounding, int integer,
+                                                     int chunks, global uint* codes,
+                                                     global double8* widened,
+                                                     global float4* factors, global double* terms) {
   local double4 peaks[QUERY_THREADS], extents[QUERY_THREADS], residuals[QUERY_THREADS];
   const int me = get_global_id(0) / QUERY_THREADS, thread = get_local_id(0);
   const int eights = (dims + 7) / 8;
   widened += (size_t)me * eights;
-  Normalized v = normalized(vector_at(matrix, type, dims, me), measure, centre, scale);
+  Normalized v = normalized(vector_at(matrix, type, dims, me), centre, scale);
   v.first = 8 * thread;
   v.stride = 8 * QUERY_THREADS;
   double peak = 0;

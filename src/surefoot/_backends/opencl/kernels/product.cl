@@ -72,7 +72,8 @@ kernel WORKGROUP_OF(THREADS) void multiply(global const Real* restrict a, int4 a
   const bool b_aligned = b_strides.x == 1 && (b_start | b_strides.y) % 4 == 0;
 
   Real sums[8][8];
-  EACH(i, 8) EACH(j, 8) sums[i][j] = 0;
+  EACH(i, 8)
+    EACH(j, 8) sums[i][j] = 0;
   Real4 a_next = fetch(a, a_strides.x, a_aligned, (int2)(rows, inner) - in_a, A_ALONG_INNER);
   Real4 b_next = fetch(b, b_strides.x, b_aligned, (int2)(columns, inner) - in_b, B_ALONG_INNER);
   for (int later = inner - DEPTH, turn = 0; later > -DEPTH; later -= DEPTH, turn ^= 1) {
@@ -87,7 +88,8 @@ kernel WORKGROUP_OF(THREADS) void multiply(global const Real* restrict a, int4 a
       Real from_a[8], from_b[8];
       read_eight(a_blocks[turn], step, y, from_a);
       read_eight(b_blocks[turn], step, x, from_b);
-      EACH(i, 8) EACH(j, 8) sums[i][j] += from_a[i] * from_b[j];
+      EACH(i, 8)
+        EACH(j, 8) sums[i][j] += from_a[i] * from_b[j];
     }
   }
 

@@ -60,7 +60,8 @@ kernel WORKGROUP_OF(THREADS) void sort_pieces(
   ROLLED for (int i = thread; i < max(here, width); i += THREADS) {
     const long key = i < here ? keys[i] : PADDING_KEY, id = i < here ? piece_ids[i] : -1;
     int rank = i < here ? 0 : i;
-    for (int j = 0; j < (i < here ? here : 0); j++) rank += precedes(keys[j], piece_ids[j], key, id);
+    for (int j = 0; j < (i < here ? here : 0); j++)
+      rank += precedes(keys[j], piece_ids[j], key, id);
     if (rank < width) {
       sorted[own * width + rank] = ordered_key(key);
       sorted[(all + own) * width + rank] = id;
@@ -83,7 +84,7 @@ kernel WORKGROUP_OF(THREADS) void sort_pieces(
 
 // A thread places one entry of a pair of pieces. An odd last piece is paired with padding.
 kernel WORKGROUP_OF(THREADS) void merge_pieces(global const long* sorted, int queries, int pieces,
-                                             int width, global long* merged, int merged_width) {
+                                               int width, global long* merged, int merged_width) {
   const int pairs = (pieces + 1) / 2;
   const size_t pair = get_global_id(0) / (2 * width), all_pairs = (size_t)queries * pairs;
   if (pair >= all_pairs) return;
@@ -119,7 +120,7 @@ kernel WORKGROUP_OF(THREADS) void merge_pieces(global const long* sorted, int qu
 
 // Joins the first `ends[q + 1] - ends[q]` entries of each query's sorted list, as [2][total].
 kernel WORKGROUP_OF(THREADS) void join_lists(global const long* sorted, int queries, int width,
-                                           global const long* ends, global long* joined) {
+                                             global const long* ends, global long* joined) {
   const size_t at = get_global_id(0), me = at / width;
   if (me >= queries) return;
   const long target = ends[me] + (at - me * width);

@@ -8,7 +8,7 @@
 // given LANES and BLOCK_QUERIES, and defines:
 //
 //   LANE_QUERIES, LANE_ROWS   a lane's sums are [LANE_QUERIES][LANE_ROWS]
-//   query_of(lane, i)         the query of the lane's i-th row of sums
+//   query_of(lane)            its first query; the others follow BLOCK_QUERIES / LANE_QUERIES apart
 //   sharer_of(lane)           which it is of the SHARERS lanes that have the same queries
 //   load_queries(codes, lane) the lane's part of BLOCK_QUERIES consecutive queries
 //   load_rows(codes, lane)    its part of a block: for each sharer s, LANE_ROWS consecutive rows
@@ -24,6 +24,10 @@
 #define THREADS (TEAMS * LANES)
 #define CHUNK_STRIDE (TILE * CHUNK_WORDS)
 
+// A *pass* takes so many rows of each sharer's through every chunk.
+#define PASS (ROW_BLOCKS * LANE_ROWS)
+#define CHUNKS_AT_ONCE (HELD_CHUNKS ? HELD_CHUNKS : 1)
+
 #ifndef TEAM_ATTRIBUTE
 #define TEAM_ATTRIBUTE
 #endif
@@ -32,12 +36,43 @@
 #endif
 
 #if INTEGER
-// The sum of a row that is not allowed starts here. No other sum comes within half of it.
+// Added to the sum of a row that is not allowed. No other sum comes within half of it.
 #define EXCLUDED (-(1 << 30))
-#define LOWEST INT_MIN
 #else
-#define LOWEST (-INFINITY)
+#define EXCLUDED (-INFINITY)
 #endif
+
+// What a team knows of a query. Registers are too scarce for it.
+typedef struct {
+  float4 factors;
+  uint upper, lower;
+} Slot;
+
+INLINE Queries query_block(global const uint* codes, int chunk, int block, int lane) {
+  return load_queries(codes + chunk * CHUNK_STRIDE + block * BLOCK_QUERIES * CHUNK_WORDS, lane);
+}
+
+INLINE Rows row_block(global const uint* codes, int chunk, int block, int lane) {
+  return load_rows(codes + chunk * CHUNK_STRIDE + block * LANE_ROWS * CHUNK_WORDS, lane);
+}
+
+// Raises the run's bounds by those of one group, and returns what is stored of it.
+INLINE Maximum finish_group(Sum best, bool any_allowed, Factors factors, int shift,
+                            float error_weight, local Slot* slot) {
+  const float4 query = slot->factors;
+  const float error = error_of(query, factors);
+#if INTEGER
+  const float gain = query.x * factors.step, slack = factors.group_slack;
+  const float upper = any_allowed ? best * gain + (error + factors.max_bias) : -INFINITY;
+  const Maximum stored = any_allowed ? (best + (1 << shift) - 1) >> shift : SHRT_MIN;
+#else
+  const float upper = best + error, slack = factors.slack;
+  const Maximum stored = upper;
+#endif
+  atomic_max(&slot->upper, ordered(upper));
+  atomic_max(&slot->lower, ordered(upper - (error_weight * error + slack)));
+  return stored;
+}
 
 // Writes `maxima` [tile][query][GROUPS], and to `run_bounds` [query][run] the run's highest upper
 // and lower bound, `ordered`. In int8 the highest bias stands for each row's own.
@@ -50,88 +85,65 @@ kernel TEAM_ATTRIBUTE WORKGROUP_OF(THREADS) void scan(
     global const float* restrict biases, global const uint* restrict allowed,
     global Maximum* restrict maxima, global uint2* restrict run_bounds, int queries, int tile_count,
     int runs, int chunks, int shift, float error_weight, int across) {
-  local uint team_bounds[TEAMS][TEAM_QUERIES][2];
+  local Slot slots[TEAMS][TEAM_QUERIES];
   const int lane = LANE;
   const int team = get_local_id(0) / LANES, workgroup = get_global_id(0) / THREADS;
   const int columns = (queries - 1) / (across * TEAM_QUERIES) + 1;
   const int first_query = (workgroup % columns * across + team % across) * TEAM_QUERIES;
   const int run = workgroup / columns * (TEAMS / across) + team / across;
-  const bool idle = first_query >= queries || run >= runs;
+  const int own_queries = run < runs ? min(queries - first_query, TEAM_QUERIES) : 0;
+  const bool idle = own_queries <= 0;
 
-  for (int i = lane; i < TEAM_QUERIES; i += LANES) {
-    team_bounds[team][i][0] = team_bounds[team][i][1] = 0;
+  ROLLED for (int i = lane; i < TEAM_QUERIES; i += LANES) {
+    slots[team][i].factors = i < own_queries ? query_factors[first_query + i] : 0;
+    slots[team][i].upper = slots[team][i].lower = 0;
   }
   barrier(CLK_LOCAL_MEM_FENCE);
 
   query_codes += code_offset(idle ? 0 : first_query, chunks);
-#if HELD_CHUNKS
-  Queries held[HELD_CHUNKS][QUERY_BLOCKS];
-  EACH(chunk, HELD_CHUNKS)
-    EACH(m, QUERY_BLOCKS) {
-      const int start = chunk * CHUNK_STRIDE + m * BLOCK_QUERIES * CHUNK_WORDS;
-      held[chunk][m] = load_queries(query_codes + start, lane);
-    }
-#endif
-  float2 highest[QUERY_BLOCKS][LANE_QUERIES];
-  EACH(m, QUERY_BLOCKS)
-    EACH(i, LANE_QUERIES) highest[m][i] = -INFINITY;
+  global const uint* rows = row_codes + code_offset(idle ? 0 : run * TILE, chunks);
+  // Rows are loaded a step ahead of their use, or each load would hold up the matrix unit.
+  Rows ahead[CHUNKS_AT_ONCE][ROW_BLOCKS];
+  Queries held[CHUNKS_AT_ONCE][QUERY_BLOCKS];
+  EACH(c, CHUNKS_AT_ONCE) {
+    EACH(n, ROW_BLOCKS) ahead[c][n] = row_block(rows, c, n, lane);
+    EACH(m, QUERY_BLOCKS) held[c][m] = query_block(query_codes, c, m, lane);
+  }
 
-  for (int tile = idle ? tile_count : run; tile < tile_count; tile += runs) {
-    for (int part = 0; part < GROUPS / SHARERS; part++) {
-      const int group = sharer_of(lane) * (GROUPS / SHARERS) + part;
-      const Factors factors = row_factors[(tile * GROUPS + group) / (HALF_TILE / GROUP)];
-      const uint mask = allowed[tile * GROUPS + group];
+  ROLLED for (int tile = idle ? tile_count : run; tile < tile_count; tile += runs) {
+    const int next_tile = tile + runs < tile_count ? tile + runs : tile;
+    ROLLED for (int part = 0; part < GROUPS / SHARERS; part++) {
+      const int group = tile * GROUPS + sharer_of(lane) * (GROUPS / SHARERS) + part;
+      const Factors factors = row_factors[group / (HALF_TILE / GROUP)];
+      const uint mask = allowed[group];
       Sum best[QUERY_BLOCKS][LANE_QUERIES];
       EACH(m, QUERY_BLOCKS)
-        EACH(i, LANE_QUERIES) best[m][i] = LOWEST;
+        EACH(i, LANE_QUERIES) best[m][i] = EXCLUDED;
 
-#if HELD_CHUNKS
-      UNROLL
-#else
-      _Pragma("unroll 1")
+      ROLLED for (int first = 0; first < GROUP; first += PASS) {
+        global const uint* next_pass = part * GROUP + first + PASS < TILE / SHARERS
+                                           ? rows + PASS * CHUNK_WORDS
+                                           : row_codes + code_offset(next_tile * TILE, chunks);
+        Sum sums[ROW_BLOCKS][QUERY_BLOCKS][LANE_QUERIES * LANE_ROWS] = {0};
+        const int steps = HELD_CHUNKS ? 1 : chunks;
+        ROLLED for (int step = 0; step < steps; step++) {
+          global const uint* next = step + 1 < steps ? rows + (step + 1) * CHUNK_STRIDE : next_pass;
+#if !HELD_CHUNKS
+          EACH(m, QUERY_BLOCKS) held[0][m] = query_block(query_codes, step, m, lane);
 #endif
-      for (int first = 0; first < GROUP; first += ROW_BLOCKS * LANE_ROWS) {
-        global const uint* rows = row_codes + code_offset(tile * TILE, chunks);
-        rows += (part * GROUP + first) * CHUNK_WORDS;
-        Sum sums[ROW_BLOCKS][QUERY_BLOCKS][LANE_QUERIES * LANE_ROWS];
-        EACH(n, ROW_BLOCKS)
-          EACH(j, LANE_ROWS) {
-#if INTEGER
-            const Sum start = (mask >> (first + n * LANE_ROWS + j) & 1) ? 0 : EXCLUDED;
-#else
-            const Sum start = 0;
-#endif
-            EACH(m, QUERY_BLOCKS)
-              EACH(i, LANE_QUERIES) sums[n][m][i * LANE_ROWS + j] = start;
-          }
-
-#if HELD_CHUNKS
-        EACH(chunk, HELD_CHUNKS) {
-          const Queries* block = held[chunk];
-#else
-        for (int chunk = 0; chunk < chunks; chunk++) {
-          Queries block[QUERY_BLOCKS];
-          EACH(m, QUERY_BLOCKS) {
-            const int start = chunk * CHUNK_STRIDE + m * BLOCK_QUERIES * CHUNK_WORDS;
-            block[m] = load_queries(query_codes + start, lane);
-          }
-#endif
-          EACH(n, ROW_BLOCKS) {
-            const int start = chunk * CHUNK_STRIDE + n * LANE_ROWS * CHUNK_WORDS;
-            const Rows loaded = load_rows(rows + start, lane);
-            EACH(m, QUERY_BLOCKS) multiply(block[m], loaded, sums[n][m]);
-          }
+          EACH(n, ROW_BLOCKS)
+            EACH(c, CHUNKS_AT_ONCE) {
+              EACH(m, QUERY_BLOCKS) multiply(held[c][m], ahead[c][n], sums[n][m]);
+              ahead[c][n] = row_block(next, c, n, lane);
+            }
         }
+        rows = next_pass;
 
         EACH(n, ROW_BLOCKS)
           EACH(j, LANE_ROWS) {
-#if INTEGER
-            const Sum bias = 0;
-#else
-            const int member = first + n * LANE_ROWS + j;
-            const Sum bias =
-                (mask >> member & 1) ? biases[tile * TILE + group * GROUP + member] : LOWEST;
-#endif
+            const int member = n * LANE_ROWS + j;
+            const Sum own_bias = INTEGER ? 0 : biases[group * GROUP + first + member];
+            const Sum bias = (mask >> first >> member & 1) ? own_bias : EXCLUDED;
             EACH(m, QUERY_BLOCKS)
               EACH(i, LANE_QUERIES) {
                 const Sum value = sums[n][m][i * LANE_ROWS + j] + bias;
@@ -140,35 +152,21 @@ kernel TEAM_ATTRIBUTE WORKGROUP_OF(THREADS) void scan(
           }
       }
 
-      global Maximum* out = maxima + ((size_t)tile * queries + first_query) * GROUPS + group;
+      const int lane_query = query_of(lane);
+      global Maximum* out = maxima + ((size_t)tile * queries + first_query + lane_query) * GROUPS;
       EACH(m, QUERY_BLOCKS)
         EACH(i, LANE_QUERIES) {
-          const int own = m * BLOCK_QUERIES + query_of(lane, i);
-          const float4 query = query_factors[first_query + own];
-          const float error = error_of(query, factors);
-#if INTEGER
-          const float gain = query.x * factors.step, slack = factors.group_slack;
-          const float upper = mask ? best[m][i] * gain + (error + factors.max_bias) : -INFINITY;
-          const Maximum stored = mask ? (best[m][i] + (1 << shift) - 1) >> shift : SHRT_MIN;
-#else
-          const float upper = best[m][i] + error, slack = factors.slack;
-          const Maximum stored = upper;
-#endif
-          if (first_query + own < queries) out[own * GROUPS] = stored;
-          highest[m][i] =
-              fmax(highest[m][i], (float2)(upper, upper - (error_weight * error + slack)));
+          const int later = m * BLOCK_QUERIES + i * (BLOCK_QUERIES / LANE_QUERIES);
+          local Slot* slot = slots[team] + lane_query + later;
+          const Maximum stored = finish_group(best[m][i], mask, factors, shift, error_weight, slot);
+          if (lane_query + later < own_queries) out[later * GROUPS + group % GROUPS] = stored;
         }
     }
   }
 
-  EACH(m, QUERY_BLOCKS)
-    EACH(i, LANE_QUERIES) {
-      local uint* bounds = team_bounds[team][m * BLOCK_QUERIES + query_of(lane, i)];
-      atomic_max(bounds, ordered(highest[m][i].x));
-      atomic_max(bounds + 1, ordered(highest[m][i].y));
-    }
   barrier(CLK_LOCAL_MEM_FENCE);
-  for (int i = lane; i < TEAM_QUERIES && first_query + i < queries && !idle; i += LANES) {
-    run_bounds[(size_t)(first_query + i) * runs + run] = vload2(0, team_bounds[team][i]);
+  ROLLED for (int i = lane; i < own_queries; i += LANES) {
+    const Slot slot = slots[team][i];
+    run_bounds[(size_t)(first_query + i) * runs + run] = (uint2)(slot.upper, slot.lower);
   }
 }

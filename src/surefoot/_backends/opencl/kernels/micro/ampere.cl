@@ -9,7 +9,7 @@
 typedef uint8 Queries;
 typedef uint4 Rows;
 
-INLINE int query_of(int lane, int i) { return lane / 4 + 8 * i; }
+INLINE int query_of(int lane) { return lane / 4; }
 
 INLINE int sharer_of(int lane) { return lane % 4; }
 

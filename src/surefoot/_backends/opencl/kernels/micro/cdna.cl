@@ -10,7 +10,7 @@
 typedef int4 Queries;
 typedef int4 Rows;
 
-INLINE int query_of(int lane, int i) { return lane % 16; }
+INLINE int query_of(int lane) { return lane % 16; }
 
 INLINE int sharer_of(int lane) { return lane / 16; }
 

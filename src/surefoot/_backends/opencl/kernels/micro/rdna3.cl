@@ -15,7 +15,7 @@ typedef struct {
 typedef Chunk Queries;
 typedef Chunk Rows;
 
-INLINE int query_of(int lane, int i) { return lane % 16; }
+INLINE int query_of(int lane) { return lane % 16; }
 
 INLINE int sharer_of(int lane) { return lane / 16; }
 

@@ -12,7 +12,7 @@
 typedef int8 Queries;
 typedef int8 Rows;
 
-INLINE int query_of(int lane, int i) { return lane % 16; }
+INLINE int query_of(int lane) { return lane % 16; }
 
 INLINE int sharer_of(int lane) { return lane / 16; }
 

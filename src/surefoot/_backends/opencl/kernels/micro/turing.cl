@@ -9,7 +9,7 @@
 typedef uint4 Queries;
 typedef uint4 Rows;
 
-INLINE int query_of(int lane, int i) { return lane / 4; }
+INLINE int query_of(int lane) { return lane / 4; }
 
 INLINE int sharer_of(int lane) { return lane % 4; }
 

@@ -20,7 +20,7 @@ typedef struct {
   Parts steps[2];
 } Rows;
 
-INLINE int query_of(int lane, int i) { return lane; }
+INLINE int query_of(int lane) { return lane; }
 
 INLINE int sharer_of(int lane) { return 0; }
 
