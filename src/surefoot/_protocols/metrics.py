@@ -83,7 +83,7 @@ def reproduces_formula(
     A compiler that fused or reordered the formula does not. The known answer is NumPy's, where
     each operation is a call of its own and cannot be fused.
     """
-    values = (1 / np.arange(3, 3 + 17 * 3 * PARTIALS) * 1000 % 1 - 0.5).reshape(17, -1)
+    values = np.sin(np.arange(101 * 3 * PARTIALS)).reshape(101, -1)
     # A far smaller query makes the squares inexact even for float32 values.
     query, rows = (values[:1] / 1000).astype(dtype), values[1:].astype(dtype)
     return all(
