@@ -191,7 +191,7 @@ def test_rows_that_do_not_meet_share_a_dispatch(adapter):
         w, expected = step(w, x)
         np.testing.assert_array_equal(output, expected)
     np.testing.assert_array_equal(found, w)
-    assert "3 dispatches" in loop.report.method
+    assert "2 dispatches" in loop.report.method
 
 
 @pytest.mark.parametrize("adapter", ADAPTERS)

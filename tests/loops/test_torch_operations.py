@@ -1,6 +1,7 @@
 """torch's layers and their gradients against torch itself, at odd shapes."""
 
 import pytest
+from hypothesis import given, settings, strategies
 from support.loop_devices import GPUS, loop_device, tuned
 
 torch = pytest.importorskip("torch")
@@ -84,14 +85,20 @@ OPERATIONS = {
         *(LINE, LINE),
     ),
     "sort": (lambda x: x.sort(1, descending=True)[0] + x.round().argsort(stable=True), LINE),
+    "scatter-reduce": (
+        lambda x, y: (
+            x.scatter_reduce(2, y.argsort() // 3, y, "amax", include_self=False)
+            + x.scatter_reduce(1, y.argsort() % 3, y, "mean")
+        ),
+        *(LINE, LINE),
+    ),
     "top-k": (lambda x: x.topk(3)[0] * x.topk(3, largest=False)[1], LINE),
 }
 # lavapipe takes a second or more to compile each. A card runs them all.
 COMPILED = ["conv2d", "transposed2d", "max-pool-overlapping", "bilinear", "attention-viewed"]
 
 
-def agrees_with_torch(name, device):
-    operation, *shapes = OPERATIONS[name]
+def agrees_with_torch(device, operation, *shapes):
     torch.manual_seed(0)
     operands = [torch.randn(shape, requires_grad=True) for shape in shapes]
 
@@ -109,7 +116,7 @@ def agrees_with_torch(name, device):
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_an_operation_and_its_gradient(name, device):
     """The first step is compared with the NumPy interpreter's as well."""
-    agrees_with_torch(name, loop_device(device))
+    agrees_with_torch(loop_device(device), *OPERATIONS[name])
 
 
 @pytest.mark.parametrize(
@@ -120,4 +127,27 @@ def test_an_operation_and_its_gradient(name, device):
     ],
 )
 def test_with_tiled_products(name, adapter):
-    agrees_with_torch(name, tuned(adapter, product_work=1, unroll=8 if adapter == "card" else 1))
+    device = tuned(adapter, product_work=1, unroll=8 if adapter == "card" else 1)
+    agrees_with_torch(device, *OPERATIONS[name])
+
+
+AXIS = strategies.tuples(*(strategies.integers(*each) for each in ((1, 4), (1, 3), (0, 3), (1, 2))))
+
+
+@pytest.mark.parametrize("device", ["reference", GPUS[0]])
+@settings(max_examples=12)
+@given(AXIS, AXIS, strategies.integers(1, 2), strategies.integers(7, 10), strategies.booleans())
+def test_any_geometry(device, down, across, groups, side, ceil_mode):
+    size, stride, padding, dilation = zip(down, across, strict=True)
+    half = [min(amount, n // 2) for amount, n in zip(padding, size, strict=True)]
+
+    def layers(x, w):
+        y = F.conv2d(x, w, None, stride, padding, dilation, groups)
+        results = (
+            F.conv_transpose2d(y / 20, w, None, stride, padding, 0, groups, dilation),
+            F.max_pool2d(x, size, stride, half, dilation, ceil_mode),
+            F.avg_pool2d(x, size, stride, half, ceil_mode, groups == 1),
+        )
+        return torch.cat([each.flatten() for each in results])
+
+    agrees_with_torch(loop_device(device), layers, (2, 2 * groups, side, 9), (4, 2, *size))

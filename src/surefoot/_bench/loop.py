@@ -87,10 +87,11 @@ def _is_default(name: str, device: Device) -> bool:
 def _open(name: str | None) -> Device:
     if name:
         return registry.open_device(name)
-    for gpu in registry.candidates():
+    among = registry.gpu_drivers(loops=True)
+    for gpu in registry.candidates(among):
         if registry.driver_of(gpu).benchmarks():
             return registry.open_found(gpu)
-    return registry.open_best() or registry.open_device("cpu")
+    return registry.open_best(among=among) or registry.open_device("cpu")
 
 
 def _measure(name: str, device: Device, args: argparse.Namespace) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from surefoot._util.arrays import HostArray
 _NOISE, _MARGIN, _PAIRS = 32, 8, 4
 # With those errors, a loop is ended after twice its own repeats and this many more.
 _EXTRA_REPEATS = 8
+_STRETCHES = 1 << 12
 _SUMS = frozenset(("sum", "matmul", "scatter_add"))
 _INEXACT = FUNCTIONS | _SUMS | {"add", "subtract", "multiply", "divide", "fmod", "prod"}
 
@@ -64,8 +65,7 @@ def find_mismatch(
             if not wrong:
                 return None
             if trial < 2 * _PAIRS:
-                random = np.random.default_rng(trial // 2)
-                noisy = run(partial(_noisy_operation, random, (-1) ** trial))
+                noisy = run(_Noise(trial // 2, (-1) ** trial))
                 for i in wrong:
                     allowed[i] = np.maximum(allowed[i], _MARGIN * _distance(noisy[i], expected[i]))
     first = wrong[0]
@@ -91,23 +91,39 @@ def _least_tolerance(expected: HostArray) -> HostArray:
     return np.asarray(_NOISE * limits.eps * size + np.sqrt(limits.tiny))
 
 
-def _noisy_operation(random: np.random.Generator, sign: int, node: Node, xp: Any) -> Operation:
-    exact = operation(node, xp)
-    if node.op not in _INEXACT or node.dtype not in FLOATS:
-        return exact
-    unit = sign * _NOISE * float(np.finfo(node.dtype).eps)
+class _Noise:
+    """Makes operations that add errors. With the other sign, a seed gives the opposite errors."""
 
-    def perturbed(*operands: HostArray) -> Any:
-        result = exact(*operands)
-        size = np.abs(exact(*map(np.abs, operands)) if node.op in _SUMS else result)
-        if node.op in ("sin", "cos"):  # an error in reducing the angle is not relative
-            size = size + np.abs(operands[0]) / _NOISE
-        error = random.random(node.shape or 1, np.float32).astype(node.dtype, copy=False)
-        error -= 0.5
-        error += np.copysign(0.5, error)
-        error *= size
-        error *= unit
-        error[~np.isfinite(error)] = 0
-        return result + error.reshape(node.shape)
+    def __init__(self, seed: int, sign: int) -> None:
+        self._random, self._sign = np.random.default_rng(seed), sign
+        self._drawn = np.zeros(0, np.float32)
 
-    return perturbed
+    def __call__(self, node: Node, xp: Any) -> Operation:
+        exact = operation(node, xp)
+        if node.op not in _INEXACT or node.dtype not in FLOATS:
+            return exact
+        limits = np.finfo(node.dtype)
+        unit = self._sign * _NOISE * float(limits.eps)
+
+        def perturbed(*operands: HostArray) -> Any:
+            result = exact(*operands)
+            error = np.asarray(
+                np.abs(exact(*map(np.abs, operands)) if node.op in _SUMS else result)
+            )
+            if node.op in ("sin", "cos"):  # an error in reducing the angle is not relative
+                error += np.abs(operands[0]) / _NOISE
+            np.fmin(error, limits.max, out=error)  # so that an infinity stays what it is
+            error *= unit
+            error *= self._draws(node.size).reshape(node.shape)
+            error += result
+            return error
+
+        return perturbed
+
+    def _draws(self, count: int) -> HostArray:
+        """Of sizes from 1/2 to 1. Each call takes another stretch of the same ones, for speed."""
+        if len(self._drawn) < count + _STRETCHES:
+            self._drawn = self._random.random(count + _STRETCHES, np.float32) - 0.5
+            self._drawn += np.copysign(0.5, self._drawn)
+        start = self._random.integers(_STRETCHES)
+        return self._drawn[start : start + count]

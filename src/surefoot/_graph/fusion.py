@@ -87,7 +87,7 @@ class Fusion:
         self._compared = {
             self._base_of(operand)
             for node in graph.nodes
-            if node.op in ("equal", "not_equal")
+            if node.op in ("equal", "not_equal", "bitcast")
             for operand in node.operands
             if graph.nodes[operand].dtype in FLOATS
         }

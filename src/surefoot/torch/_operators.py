@@ -231,6 +231,22 @@ def _scatter(
     return (along.add(src) if reduce else along.put(src)).reshape(r.shape)
 
 
+def _scatter_reduce(
+    r: Result, x: Value, dim: int, index: Value, src: Value, reduce: str, include_self: bool = True
+) -> Value:
+    op = "sum" if reduce == "mean" else reduce.removeprefix("a")
+    axis, src = axis_of(dim, x.ndim), _corner(src, index.shape)
+    if _corner(x, index.shape, axis) is not x:
+        raise UnsupportedError("other than over all of the other axes")
+    counts = Along(r.of(0, "int32").broadcast(x.shape), axis, index).add(r.of(1, "int32"))
+    start = x if include_self else where(counts > 0, maths.identity_of(op, x.dtype), x)
+    result = Along(start, axis, index).combine(op, src)
+    if reduce != "mean":
+        return result
+    counts = r.of(maths.clip(counts + int(include_self), 1, None))
+    return result / counts if r.dtype in FLOATS else maths.floor_divide(result, counts)
+
+
 def _fancy(x: Value, indices: Sequence[Value | None]) -> Fancy:
     positions = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(index.dtype in ("bool", "uint8") for index in positions.values()):
@@ -336,6 +352,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "gather": _gather,
     "scatter": _scatter,
     "scatter_add": partial(_scatter, reduce="add"),
+    "scatter_reduce": _scatter_reduce,
     "index": lambda r, x, indices: _fancy(x, indices).take(),
     "index_put": _index_put,
     "_unsafe_index_put": _index_put,

@@ -182,6 +182,8 @@ def _nearest(centre: float, lengths: Shape, counts: Shape, *scales: float | None
     """torch finds the positions in float32, whatever the dtype."""
 
     def along(length: int, count: int, ratio: float) -> Taps:
+        if not centre and count in (length, 2 * length):  # then it ignores the scale
+            ratio = length / count
         places = (np.arange(count) + centre).astype(np.float32) * np.float32(ratio)
         return _copies(np.minimum(places.astype(int), length - 1))
 

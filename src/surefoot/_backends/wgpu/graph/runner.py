@@ -97,6 +97,7 @@ class WgslRunner:
         sources = list(dict.fromkeys(shader.source for shader in self._shaders.values()))
         with ThreadPoolExecutor(_COMPILING_THREADS) as pool:
             self._pipelines = dict(zip(sources, pool.map(runtime.pipeline, sources), strict=True))
+        self._never_waits = parts == every and not any(s.pauses for s in self._shaders.values())
         self._may_overflow = any(shader.may_overflow for shader in self._shaders.values())
 
         self._capacity = 0
@@ -165,9 +166,13 @@ class WgslRunner:
             prepare(range(done, done + count))
             done += count
             commands: list[Command] = []
+            is_plain = self._never_waits and sizer.step_seconds <= SUBMISSION_SECONDS
             for start in range(0, count, most):
                 together = min(most, count - start)
-                yield from self._step(self._parts, self._bound(together), commands)
+                if is_plain:  # the host's time for each dispatch limits a small step
+                    commands += self._bound(together).values()
+                else:
+                    yield from self._step(self._parts, self._bound(together), commands)
                 self._side ^= together & 1
             yield commands, done == steps
 

@@ -29,8 +29,6 @@ class Tuning:
     """The scalar operations for each of those threads that take as long as a dispatch."""
     cores: int = 128
     """How many workgroups it takes to give each multiprocessor one."""
-    partition_threads: int = 256
-    """The most threads of a workgroup that shares a run of stages with others."""
     busy_threads: int = 1 << 15
     """Folds are shared among more threads until a dispatch has this many."""
     adjacent: int = 8
@@ -145,9 +143,8 @@ def schedule(stages: Sequence[Stage | Repeat], tuning: Tuning) -> list[Launch | 
     while start < len(stages):
         end, partitions = start + 1, 1
         for stop, count in enumerate(_partitions(stages[start:], tuning.cores), start + 1):
-            if max(works[start:stop]) > max(
-                small, tuning.solo_work * tuning.partition_threads * count
-            ):
+            threads = max(tuning.solo_threads, tuning.threads * count)
+            if max(works[start:stop]) > tuning.solo_work * threads:
                 break
             end, partitions = stop, count
         first = stages[start]
@@ -202,10 +199,7 @@ def _run(stages: Sequence[Stage | Repeat], partitions: int, tuning: Tuning) -> R
         ]
 
     widths = (share(k) * max(map(_most_lanes, folds(k)), default=1) for k in kernels(stages))
-    most = tuning.solo_threads
-    if partitions > 1:
-        works = (_work(kernel) // partitions for kernel in kernels(stages))
-        most = min(most, max(tuning.partition_threads, _power_above(max(works) // 64 + 1)))
+    most = tuning.solo_threads if partitions == 1 else tuning.threads
     threads = min(most, max(32, _power_above(max(widths, default=1))))
     numbers = [stage.number for stage in stages if isinstance(stage, Stage) and partitions > 1]
     overlapping = range(numbers[0], numbers[-1] + 1) if numbers else range(0)

@@ -20,8 +20,9 @@ Shape = tuple[int, int, int, int]
 _SIDES = (16, 32, 64, 128)
 # Of 16 bytes each: with `partial`, within the 32 KiB that every GPU has.
 _MOST_VECTORS = 1536
-# In multiply-adds of a multiprocessor: loading a value, and waiting for a load.
-_LOAD, _LATENCY = 16, 60_000
+# In multiply-adds of a multiprocessor: loading a value, and waiting for a load. On an H200 the
+# CNN of `surefoot bench loop` runs alike with a wait of half or three times this.
+_LOAD, _LATENCY = 16, 20_000
 
 
 class Tiling(NamedTuple):
