@@ -105,3 +105,11 @@ def test_fields_go_by_name_and_ids_keep_every_digit(read_content):
     vectors = read_content(text, "a.jsonl", id_column="id", skip_incomplete=True)
     assert vectors.rows.tolist() == [[1, 1], [2.5, 0]]
     assert vectors.labels == (str(2**63 + 1), "") and vectors.skipped.tolist() == [1]
+
+
+def test_rows_inside_one_object(read_content):
+    data = [{"index": at, "embedding": [at, 0.5]} for at in range(2)]
+    text = json.dumps({"data": data, "usage": {"total_tokens": 5}})
+    assert read_content(text, "a.json").rows.tolist() == [[0, 0.5], [1, 0.5]]
+    with pytest.raises(BadValueError, match="several parts"):
+        read_content('{"columns": ["id", "x"], "data": [[1, 2], [3, 4]]}', "a.json")

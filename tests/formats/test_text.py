@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from surefoot._errors import BadValueError
+from surefoot.formats import _cells
 
 NAMES = {
     "cp1252": ["Müller", "São Paulo", "café", "Tromsø"],
@@ -99,6 +100,11 @@ def test_vectors_in_any_spelling_are_read_or_asked_about(read_content, rows, spe
         "1:0.5 3:2.5",
         "POINT (2.35 48.85)",
         "[0,5; 1,5]",
+        "Embedding(embedding=[0.1, 0.2], index=0, object='embedding')",
+        "values: [0.1, 0.2]",
+        "'[0.1, 0.2]'",
+        "<0.1, 0.2>",
+        "0.1:0.2:0.3",
         base64.b64encode(np.arange(40, dtype="f4").tobytes()).decode(),
         repr(np.arange(4, dtype="f4").tobytes()),
     ],
@@ -118,7 +124,15 @@ def test_a_column_named_embedding_is_not_passed_over(read_content, cell):
     "cell",
     [
         *("2024-01-05 10:00:00.5", "01 23 45 67 89", "+33 1 23 45 67", "10.0.0.1", "1.5-2.5"),
-        *("(1.5, 2.5]", "12.5 (3.4)", "Paris (75)", "['a', 'b']", "ab" * 32, "ACGT" * 50),
+        *(
+            "(1.5, 2.5]",
+            "12.5 (3.4)",
+            "Paris (75)",
+            "['a', 'b']",
+            "ab" * 32,
+            "We saw it at (1.5, 2.5) on the way to the old town",
+            "ACGT" * 50,
+        ),
     ],
 )
 def test_ordinary_text_is_no_vector(read_content, cell):
@@ -143,3 +157,30 @@ def test_one_vector_to_a_line_keeps_its_ends(read_content, line, header):
 def test_a_vector_that_the_delimiter_splits_is_refused(read_content, line):
     with pytest.raises(BadValueError, match="first or last value of vectors"):
         read_content(f"{line}\n" * 3, "a.csv")
+
+
+def test_booleans_in_lists_and_printed_scalars(read_content):
+    assert read_content(table("v", ["[True, False]"]), "a.csv").rows.tolist() == [[1, 0]]
+    text = table("v", ["np.float64(0.5)", "tensor(-2.)", "Decimal('1.5')"])
+    assert read_content(text, "a.csv").rows.tolist() == [[5, 0.5], [6, -2], [7, 1.5]]
+
+
+@pytest.mark.parametrize("start", ["b'", "f(", "<", "[", "{", "tensor([", "<tf.Tensor:", ""])
+def test_a_long_unfinished_cell_is_no_list(start):
+    """A pattern that backtracks would never finish these."""
+    for piece in ["\\x00a", "[1],", "[1 ", "1.5 ", "(", "1", "a.", '"1', "1:1 "]:
+        assert _cells.classify(start + piece * 3000 + "!") is not _cells.Cell.LIST
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Paris, France\t1000.5\t2.5\t3.5\t4.5",
+        "a|b,1000.5,2.5,3.5,4.5",
+        "1,000.5;2.5;3.5;4.5",
+        "word\t1000.5,2.5,3.5,4.5",
+        "word,1000.5 2.5 3.5 4.5",
+    ],
+)
+def test_the_delimiter_is_told_from_the_separators_in_a_cell(read_content, line):
+    assert read_content(f"{line}\n" * 3, "a.csv").rows.tolist() == [[1000.5, 2.5, 3.5, 4.5]] * 3

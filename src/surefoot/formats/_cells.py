@@ -84,7 +84,7 @@ _UNGROUP = {".": str.maketrans("", "", ", '"), ",": str.maketrans(",", ".", ". '
 def number(cell: str, mark: str) -> float | None:
     """The cell's value when `mark` is the decimal mark, or None."""
     text = cell.strip()
-    if text[:1].isalpha():
+    if text[:1].isalpha() and (text := _lists.scalar_inside(text))[:1].isalpha():
         return _BOOLEANS.get(text.lower())
     if not text.isascii():
         text = text.translate(_TO_ASCII)

@@ -13,8 +13,7 @@ from surefoot.formats._options import Options
 from surefoot.formats._source import Source
 
 _IDENTIFIER = re.compile(r"(?i:id|index|unnamed: \d+|__index_level_\d+__|.*[_ .-]id)|.*[a-z]I[Dd]")
-_EMBEDDING = re.compile(r"(?i)(?!(?:has|is)[_ ])(?:.*embeddings?|(?:.*[_ .-])?emb)")
-_VECTOR = re.compile(rf"{_EMBEDDING.pattern}|(?:.*[_ .-])?(?:vec|vectors?)")
+_VECTOR = re.compile(r"(?i)(?!(?:has|is)[_ ])(?:.*embeddings?|(?:.*[_ .-])?(?:emb|vec|vectors?))")
 _POSITIONS = re.compile(r"(\d{1,9})(?:-(\d{1,9}))?")
 
 
@@ -182,9 +181,7 @@ class Columns:
             position
             for position in candidates
             if kinds[position] is Kind.VECTOR_LIKE
-            or (
-                kinds[position] in (Kind.TEXT, Kind.EMPTY) and _EMBEDDING.fullmatch(names[position])
-            )
+            or (kinds[position] in (Kind.TEXT, Kind.EMPTY) and is_named_vector(names[position]))
         ]
         if not suspects:
             return chosen

@@ -48,7 +48,7 @@ _BY_SUFFIX: dict[str, Reader] = {
     **dict.fromkeys(_json.SUFFIXES, read_json),
     **dict.fromkeys((".csv", ".tsv"), read_table),
 }
-_JSON_START = re.compile(rb'\s*+(?:\{\s*+"[^"\n]*+"\s*+:|\[\s*+[\[{]|\[ *+\r?\n)')
+_JSON_START = re.compile(rb'\s*+(?:\{\s*+"[^"\n]*+"\s*+:|\[\s*+(?:\{|\[\s*+[-\d"\[])|\[ *+\r?\n)')
 _JSON_VALUE = rb'\s*+(?:-?\d[-+.\deE]*+|true|false|null|NaN|"(?:[^"\\]|\\.)*+"|\[[^\]]*+\])\s*+'
 _JSON_ARRAY = re.compile(rb"\s*+\[(?:%b,)++%b\] *+(?:[\r\n]|\Z)" % (_JSON_VALUE, _JSON_VALUE))
 

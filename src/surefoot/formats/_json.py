@@ -28,6 +28,7 @@ SUFFIXES = (".json", ".jsonl", ".ndjson")
 # How much is parsed at a time, which bounds the memory that values take as objects.
 BLOCK_CHARACTERS = 1 << 20
 _MOST_RARE_FIELDS = 1000
+_REWRITE = 'Write a record to a line, as pandas does with to_json(orient="records", lines=True)'
 
 
 class _Block(NamedTuple):
@@ -40,6 +41,11 @@ def read_json(source: Source, options: Options) -> Vectors:
         return _Rows(source, options).read()
     except RecursionError:
         raise source.error("the JSON is nested too deeply") from None
+
+
+def _is_list_of_rows(value: Any) -> bool:
+    listed = isinstance(value, list) and len(value) > 1
+    return listed and all(isinstance(row, list | dict) for row in value)
 
 
 def _fields(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -86,9 +92,15 @@ class _Rows:
             return value
         if isinstance(value, dict) and all(isinstance(it, dict) for it in value.values()):
             raise self.source.error(
-                "this JSON is one object of objects, which may be rows or columns. Write a record "
-                'to a line, as pandas does with to_json(orient="records", lines=True)'
+                f"this JSON is one object of objects, which may be rows or columns. {_REWRITE}"
             )
+        if isinstance(value, dict) and Cell.LIST not in map(_values.classify, value.values()):
+            # No record, but a wrapper around the rows, as {"data": [...], "usage": {...}} is.
+            inside = [it for it in value.values() if _is_list_of_rows(it)]
+            if len(inside) == 1 and "columns" not in value:
+                return list(inside[0])
+            if inside:
+                raise self.source.error(f"this JSON is one object of several parts. {_REWRITE}")
         return [value]
 
     def _pieces(self) -> Iterator[list[tuple[int, Any]]]:

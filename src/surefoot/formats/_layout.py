@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import NamedTuple, TypeVar
 
 from surefoot._errors import BadValueError
 from surefoot.formats._cells import Cell, classify, number
 from surefoot.formats._columns import simplify
+from surefoot.formats._lists import list_items
 from surefoot.formats._options import Options
 from surefoot.formats._records import Record, is_blank, split
 from surefoot.formats._source import Source
@@ -21,7 +22,6 @@ _HEADER_WORDS = re.compile(
     r"(sample|name|label|class|key|id|index|item|wavelength|wavenumber|spectrum|frequency|time)"
     r"s?(id|name|no)?|unnamed:0"
 )
-_NOT_NUMBERS = (Cell.TEXT, Cell.FRAGMENT)
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
 
 
@@ -73,16 +73,27 @@ def find_delimiter(sample: list[str]) -> str:
         if delimiter == " " and (texts * 2 > len(kinds) or another_gives_numbers):
             continue
         alike = max(Counter(map(len, later)).values())
-        digits = sum(len(cell.strip()) for cell, kind in kinds if kind not in _NOT_NUMBERS)
+        digits = sum(starmap(_characters_in_numbers, kinds))
         scores[delimiter] = (alike >= 0.8 * len(later), digits)
     return max(scores, key=scores.__getitem__, default=",")
+
+
+def _characters_in_numbers(cell: str, kind: Cell) -> int:
+    if kind is Cell.VECTOR_LIKE:  # Its separators do not count, as they may be the delimiter.
+        return sum(len(item.strip()) for item in list_items(cell))
+    return 0 if kind in (Cell.TEXT, Cell.FRAGMENT) else len(cell.strip())
 
 
 def _is_one_vector(line: str) -> bool:
     return bool(_ONE_VECTOR.fullmatch(line)) and classify(line) in (Cell.LIST, Cell.VECTOR_LIKE)
 
 
-def is_header_word(text: str) -> bool:
+def is_numeric_header(name: str, values: list[float]) -> bool:
+    """Whether a line is like `sample 400.5 401.0`."""
+    return _is_header_word(name) and _is_monotonic(values)
+
+
+def _is_header_word(text: str) -> bool:
     """Whether it is a usual name for a column that names the rows."""
     return bool(_HEADER_WORDS.fullmatch(simplify(text)))
 
@@ -228,7 +239,7 @@ class _Guess:
         if not below:
             return None
         name, names = row.cells[0], [other.cells[0] for other in below]
-        if is_header_word(name) and not any(map(is_header_word, names)):
+        if _is_header_word(name) and not any(map(_is_header_word, names)):
             return f"begins with {name!r}"
         positions = [it for it in self.numeric if it or name]
         values, others = _values(row, positions), [_values(it, positions) for it in below]
@@ -241,7 +252,7 @@ class _Guess:
         rest = [value for other in others for value in other]
         if rest and (len(values) > 2 or 0 not in self.numeric):
             gap = max(min(values) - max(rest), min(rest) - max(values))
-            if gap > 10 * (max(rest) - min(rest)) and len(rest) > 1:
+            if gap > 10 * (max(rest) - min(rest)) > 0:
                 return "has numbers far from all those below"
         return None
 

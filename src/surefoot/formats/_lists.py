@@ -6,33 +6,37 @@ _NUMBER = r"[-+]?+(?:\d++\.?+\d*+|\.\d++)(?:[eE][-+]?+\d++)?+"
 _FRACTION = re.compile(r"(?<![\w.])\d*+\.\d++(?!\.)|\d[eE][-+]\d")
 # tensor([1, 2], device='cuda:0'), array('f', [1, 2]), DenseVector([1, 2]) and their like.
 _WRAPPED = re.compile(
-    r"(?s)(?:<tf\.Tensor:.*?numpy=)?[A-Za-z_][\w.]*+\((?:'\w', )?\s*+(\[[^=]*\])\s*+(?:,.*)?\)>?"
+    r"(?s)(?:<tf\.Tensor:[^\[]*?numpy=)?[A-Za-z_][\w.]*+\((?:'\w', )?\s*+"
+    r"(\[\s*+\[[^\[\]]*+\]\s*+\]|\[[^\[\]]*+\])\s*+(?:,[^\[]*)?\)>?"
 )
 _BATCH_OF_ONE = re.compile(r"\[\s*+(\[[^\[\]]*+\])\s*+\]")
-_SCALAR = re.compile(r"(?:np\.(?:float|u?int)\d++|tensor|Decimal)\(([^()]*+)\)")
+_SCALAR = re.compile(r"(?:np\.(?:float|u?int)\d++|tensor|Decimal)\(([^()\[]*+)\)")
 # Whole numbers in quotes are more often codes.
 _QUOTED = rf"""(?=[^.e]*+[.e])["']{_NUMBER}["']"""
-_LIST = re.compile(rf"(?s)[\[{{]\s*+(?:[-+.\d]|nan|np\.|tensor\(|Decimal\(|{_QUOTED}).*[\]}}]")
+_LIST = re.compile(
+    rf"(?s)[\[{{]\s*+(?:[-+.\d]|nan|(?i:true|false)[,\s]|np\.|tensor\(|Decimal\(|{_QUOTED}).*[\]}}]"
+)
 # Without square brackets: 1.5 2.5, 1.5|2.5, (1.5, 2.5) and R's c(1.5, 2.5).
 _BARE = re.compile(rf"{_NUMBER}(?:(?:\s*+[,;|]\s*+|\s++){_NUMBER})++")
-_TUPLE = re.compile(r"(?:c|\w*(?:Array|List|Vector|Seq)\w*+)?\(([^()]*+)\)")
+_TUPLE = re.compile(r"(?:c|\w{0,16}(?:Array|List|Vector|Seq)\w*+)?\(([^()]*+)\)")
 # A telephone number is no vector.
 _WHOLE_NUMBERS = re.compile(r"(?:-?(?:0|[1-9]\d*+)(?:[\s,;|]++|\Z)){4,}+")
-_BRACKETED = re.compile(r"(?s)(?:<.*?|[A-Za-z_][\w.]*+ ?)?[\[({].*[\])}>](?:/\d++)?")
+# Anywhere in a cell: numbers that fill a pair of brackets, or three fractions in a row.
+_IN_BRACKETS = re.compile(rf"[\[({{<]\s*+{_NUMBER}(?:[\s,;:]++{_NUMBER})++\s*+[\])}}>]")
+_RUN = re.compile(r"(?<![\d.])(?:-?\d++\.\d++(?:[eE][-+]?\d++)?+[\s,;:|]++){2}-?\d++\.\d")
 _INTERVAL = re.compile(r"\([^,]*+,[^,]*\]|\[[^,]*+,[^,]*\)")
+_WORD, _MOST_WORDS = re.compile(r"[^\W\d]{2,}+"), 6
 _INDEXED = re.compile(rf"\d++:{_NUMBER}(?:[\s,;]++\d++:{_NUMBER})++")
 # Bytes in base64 or hexadecimal, longer than any common digest, or as Python prints them.
 _LEAST_ENCODED = 136
-_ENCODED = re.compile(
-    rf"(?=[^\d]*+\d)(?:\\x)?[\w+/=-]{{{_LEAST_ENCODED},}}+|b['\"].*?(?:\\x\w\w.*?){{4}}['\"]"
-)
+_ENCODED = re.compile(rf"(?=[^\d]*+\d)(?:\\x)?[\w+/=-]{{{_LEAST_ENCODED},}}+")
 _AFTER_A_KEY = r"[^\s:|;=]++[\s:|;=]-?\d++\.\d{4,}+"
 _FRAGMENT = re.compile(
     rf"(?:.*\[|[\w.]*+[({{]++)\s*+{_NUMBER}|{_NUMBER}\s*+(?:\][\])}}]*+|(?<=\.\d)\d*+[)}}]++)"
     rf"|{_AFTER_A_KEY}"
 )
 # How a cell can begin with a letter and yet be one of the above.
-LETTER_FIRST = rf"[\w.]*+ ?[(\[]|b['\"]|[\w+/=-]{{{_LEAST_ENCODED}}}|{_AFTER_A_KEY}\s*\Z"
+LETTER_FIRST = rf"[^(\[<]{{0,32}}+[(\[<]|b['\"]|[\w+/=-]{{{_LEAST_ENCODED}}}|{_AFTER_A_KEY}\s*\Z"
 
 
 def _unwrapped(text: str) -> str:
@@ -51,21 +55,29 @@ def is_vector_like(text: str) -> bool:
     """Whether it may be a vector, in a spelling that may or may not be readable."""
     if _INDEXED.fullmatch(text) or _ENCODED.fullmatch(text):
         return True
+    if text.startswith(("b'", 'b"')):
+        return text.count("\\x") >= 4
     inside = _TUPLE.fullmatch(text)
     if inside and _BARE.fullmatch(inside[1].strip()):
         return True
     if _BARE.fullmatch(text):
         return len(_FRACTION.findall(text)) > 1 or bool(_WHOLE_NUMBERS.fullmatch(text))
-    if not _BRACKETED.fullmatch(text) or _INTERVAL.fullmatch(text):
+    if _INTERVAL.fullmatch(text):
         return False
-    digits, letters = (sum(map(test, text)) for test in (str.isdigit, str.isalpha))
-    many = len(_FRACTION.findall(text)) > 1 or text.count(",") > 2
-    return many and digits * 2 > letters and digits > 1
+    groups = _IN_BRACKETS.findall(text)
+    listed = any(len(_FRACTION.findall(it)) > 1 or it.count(",") > 2 for it in groups)
+    # Prose may quote a few numbers.
+    return (listed or bool(_RUN.search(text))) and len(_WORD.findall(text)) <= _MOST_WORDS
 
 
 def is_fragment(text: str) -> bool:
     """Whether it is an end of a vector that was split at its own separators, such as `[0.5`."""
     return bool(_FRAGMENT.fullmatch(text))
+
+
+def scalar_inside(text: str) -> str:
+    """The number in np.float32(1.5), tensor(1.5) or Decimal('1.5'); any other text as it is."""
+    return match[1].strip("'") if (match := _SCALAR.fullmatch(text)) else text
 
 
 def list_items(cell: str) -> list[str]:

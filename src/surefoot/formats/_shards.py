@@ -13,7 +13,7 @@ from surefoot._errors import BadValueError
 from surefoot._util.arrays import release_pages
 from surefoot._util.progress import advance, listening
 from surefoot.formats._collect import NoRowsError
-from surefoot.formats._columns import simplify
+from surefoot.formats._columns import NoSuchColumnError, simplify
 from surefoot.formats._detect import Reader, is_index
 from surefoot.formats._folders import Shards, partition_of
 from surefoot.formats._options import Options
@@ -28,9 +28,6 @@ def read_shards(shards: Shards, options: Options, read_file: Reader) -> Vectors:
     paths = shards.paths
     keys = {simplify(key): key for key in partition_of(paths[0])}
     key = keys.get(simplify(str(options.id_column))) if options.id_column is not None else None
-    for name in options.columns or ():
-        if simplify(str(name)) in keys:
-            raise shards.error(f"{name!r} names a partition, which cannot be part of the vector")
     each = replace(options, id_column=None) if key else options
     if len(paths) == 1 and not key:  # so that a matrix stays mapped
         with open_source(paths[0]) as source:
@@ -40,11 +37,18 @@ def read_shards(shards: Shards, options: Options, read_file: Reader) -> Vectors:
     for done, path in enumerate(paths):
         advance(done, len(paths))
         with open_source(path) as source, listening(lambda done, total: None):
-            table.add(source, partial(read_file, source, each), key)
+            try:
+                table.add(source, partial(read_file, source, each), key)
+            except NoSuchColumnError as error:
+                if named := [it for it in options.columns or () if simplify(str(it)) in keys]:
+                    problem = f"{named[0]!r} names a partition, which cannot be part of the vector"
+                    raise shards.error(problem) from error
+                raise
     if table.first is None:
         raise shards.error(f"no shard has a complete row. {table.why_empty}")
     notes = [f"using {len(paths):,} files, from {paths[0]} to {paths[-1]}"]
-    if others := [name for name in keys.values() if name != key]:
+    used = (key, *(table.first[1].columns or ()))
+    if others := [name for name in keys.values() if name not in used]:
         notes.append(f"left out {', '.join(others)} (a partition)")
     return table.finish(notes)
 

@@ -7,7 +7,7 @@ from itertools import islice
 import numpy as np
 
 from surefoot._util.progress import advance
-from surefoot.formats._layout import is_header_word
+from surefoot.formats._layout import is_numeric_header
 from surefoot.formats._options import Options
 from surefoot.formats._source import Source
 from surefoot.formats._spool import block_rows
@@ -42,7 +42,7 @@ def looks_like_words(source: Source) -> bool:
         and all(map(_is_number, rows[0][1:]))
         # A table's tabs, commas or semicolons would show on every line; a word is rarely one.
         and not all(re.search(rb"[\t,;|]", line) for line in lines if line.strip())
-        and not is_header_word(rows[0][0].decode("latin-1"))
+        and not is_numeric_header(rows[0][0].decode("latin-1"), list(map(float, rows[0][1:])))
         and sum(not _is_number(tokens[0]) for tokens in rows) * 2 > len(rows)
     )
 
