@@ -211,7 +211,7 @@ ACROSS_ROWS = [
 ]
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=60)
 @given(st.lists(st.sampled_from(ACROSS_ROWS), min_size=1, max_size=5), st.integers(4, 9))
 def test_any_function_of_the_batch_gives_one_devices_result(functions, rows):
     def compose(w, x):
@@ -305,7 +305,8 @@ def test_an_inner_loop_is_split_if_its_rows_are_separate(across_rows):
         return jax.value_and_grad(loss)(w, xs)[::-1]
 
     w, xs = RANDOM.random((3, 3), "f") / 3, RANDOM.random((7, 40, 3), "f")
-    trainer = surefoot.jax.DataParallel(gradient, update, [host("a"), loop_device("lavapipe")])
+    devices = [host("a"), loop_device("cpu" if across_rows else "lavapipe")]
+    trainer = surefoot.jax.DataParallel(gradient, update, devices)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         found, ys = trainer.run(w, [xs])

@@ -14,6 +14,9 @@ def data_parallel(x):
 
 
 CALLS = {
+    "knn": lambda x: sf.knn(x, x[:5], 3, device="cpu").distances,
+    "Index": lambda x: sf.Index(x, device="cpu").search(x[:5], 3).ids,
+    "loop": lambda x: sf.loop(np.tanh, x.numpy(), 3, "cpu"),
     "matmul": lambda x: sf.matmul(x, x.T),
     "torch.matmul": lambda x: surefoot.torch.matmul(x, x.T),
     "check_product": lambda x: len(sf.check_product(x, x.T, x @ x.T + 1)),

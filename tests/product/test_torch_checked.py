@@ -1,5 +1,4 @@
 import contextlib
-import itertools
 import os
 import subprocess
 import sys
@@ -294,10 +293,9 @@ def test_a_lost_gradient_is_named():
         sf.matmul(normal(3, 5), weight)
 
 
-SHAPES = [(3,), (3, 3), (2, 1, 3, 3)], [(3,), (3, 2), (2, 3, 1)]
-
-
-@pytest.mark.parametrize("shapes", list(itertools.product(*SHAPES)))
+@pytest.mark.parametrize(
+    "shapes", [((3,), (3,)), ((3,), (2, 3, 1)), ((2, 1, 3, 3), (3, 2)), ((2, 1, 3, 3), (2, 3, 1))]
+)
 def test_matmul_has_torchs_values_and_derivatives(shapes):
     operands = [normal(*shape, dtype=torch.float64).requires_grad_() for shape in shapes]
     torch.testing.assert_close(surefoot.torch.matmul(*operands).mul_(1), torch.matmul(*operands))

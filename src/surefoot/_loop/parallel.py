@@ -88,7 +88,7 @@ class DataParallel:
 
         self._step = step
         self._check_finite, self._progress = check_finite, progress
-        self._devices = select(device, all_has_cpu=False)
+        self._devices = select(device, all_has_cpu=False, loops=True)
         self._devices.begin(math.inf)
         self._speeds: BatchShares[Device] = BatchShares()
         self._traces: list[_Traced] = []
