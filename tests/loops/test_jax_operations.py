@@ -59,6 +59,7 @@ DIFFERENTIABLE = {
         *((2, 5, 4, 3), (2, 5, 2, 3)),
     ),
     "sort": (lambda x: jnp.sort(x, 0) + jnp.lexsort((x[0], x[1].round())), MATRIX),
+    "search": (lambda x: jnp.interp(x[2], jnp.sort(x[0]), x[1]), MATRIX),
     "top-k": (lambda x: jnp.multiply(*lax.top_k(x, 3)), MATRIX),
     "segments": (lambda x: x.at[jnp.array([4, 0, 4, 9])].max(x[:4] * 2), MATRIX),
     "erf-inv": (lambda x: lax.erf_inv(jnp.tanh(x)) + lax.cumlogsumexp(x, 1), MATRIX),
@@ -122,6 +123,7 @@ def test_distributions(device):
             random.randint(key, (9,), -3, 1000),
             random.categorical(key, jnp.arange(5.0), shape=(6,)),
             random.permutation(key, 11),
+            random.choice(key, 4, (5,), p=jnp.arange(4) / 6),
         )
 
     agrees_with_jax(draws, [random.PRNGKey(3)], loop_device(device))

@@ -22,13 +22,14 @@ def sorting_order(x: Value, axis: int, descending: bool = False) -> Value:
     if x.shape[axis] <= 1:
         return x.builder.full(x.shape, 0, "int32")
     order = [*(other for other in range(x.ndim) if other != axis), axis]
-    keys = _integer_keys(x).transpose(order)
+    keys = integer_keys(x).transpose(order)
     rows = (~keys if descending else keys).reshape((x.size // x.shape[axis], x.shape[axis]))
     positions = x.builder.add("argsort", [rows], rows.shape, "int32")
     return positions.reshape(keys.shape).untranspose(order)
 
 
-def _integer_keys(x: Value) -> Value:
+def integer_keys(x: Value) -> Value:
+    """Integers that compare as the values sort."""
     if x.dtype not in FLOATS:
         return x.cast("int32") if x.dtype == "bool" else x
     bits = x.bitcast(x.dtype.replace("float", "int"))

@@ -15,7 +15,7 @@ from surefoot._graph import maths, shapes
 from surefoot._graph.builder import Builder, UnsupportedError, Value, apply, concat, where
 from surefoot._graph.indexing import Along, Outside, Selection, overwrite, pad, take_axis
 from surefoot._graph.maths import ELEMENTWISE, iota
-from surefoot._graph.sorting import sorting_order
+from surefoot._graph.sorting import integer_keys, sorting_order
 from surefoot._protocols.ir import UNSIGNED, Shape, Spec
 from surefoot.jax import _random, _windows
 
@@ -251,6 +251,8 @@ _RULES: dict[str, Callable[..., Value | list[Value]]] = {
     "shift_right_logical": partial(_shift_right, True),
     "shift_right_arithmetic": partial(_shift_right, False),
     "sort": _sort,
+    "lt_to": lambda p, spec, a, b: integer_keys(a) < integer_keys(b),
+    "le_to": lambda p, spec, a, b: integer_keys(a) <= integer_keys(b),
     "top_k": _top_k,
     "broadcast_in_dim": lambda p, spec, x: shapes.place_axes(
         x, p["broadcast_dimensions"], len(spec.shape)
