@@ -175,7 +175,7 @@ class SharedStep:
     def begin(self, state: Sequence[HostArray]) -> None:
         devices, rows = self._devices, self._rows
         devices.begin(math.inf)
-        self._speeds.reconsider(rows, list(self.split) or devices.available())
+        self._speeds.reconsider(rows, devices.available())
         split = self.split = self._speeds.split(range(rows), devices.available())
         self._partition = partition = self._partitioned(rows if len(split) > 1 else 1)
         kept = {d: share for d, share in self._shares.items() if share.rows == split.get(d)}

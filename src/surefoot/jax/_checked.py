@@ -45,7 +45,7 @@ class _Checker(ProductRewriter):
         return can
 
     def multiply(self, dot: Dot, platform: str, a: Any, b: Any) -> Any:
-        # The barrier keeps the compiler from deriving the check from the product's own operands.
+        # Without the barrier, the compiler may reassociate the check so that it never reads c.
         c = lax.optimization_barrier(dot(a, b))
         rounding = _rounding(dot, platform, a, b, c)
         assert rounding is not None

@@ -128,7 +128,7 @@ class ProductRewriter(ABC):
 
         computed = self.call(arrays)
         ((leaves, structure),) = flattened
-        return structure.unflatten([computed.get(i, leaf) for i, leaf in enumerate(leaves)])
+        return jax.tree.unflatten(structure, [computed.get(i, x) for i, x in enumerate(leaves)])
 
 
 def _bind(a: Any, b: Any, dot: Dot, by: ProductRewriter) -> Any:

@@ -19,7 +19,10 @@ from surefoot._util.eager import eager
 from surefoot._util.locks import Lock
 from surefoot.torch._products import MPS_OPERATORS, OPERATORS, Call, Operator
 
-_REDISPATCHES = "with_keyset" in inspect.signature(torch.library.Library.impl).parameters
+_REDISPATCHES = (
+    hasattr(torch._ops.OpOverload, "redispatch")
+    and "with_keyset" in inspect.signature(torch.library.Library.impl).parameters
+)
 # The last key before the device's own kernel. No product has a kernel there.
 _KEY = "BackendSelect"
 
