@@ -156,6 +156,14 @@ def test_what_may_be_vectors_is_not_passed_over(read_table, column, readable):
 def test_numbers_kept_as_text(read_table):
     assert read_table({"x": ["1.5", "2"], "y": ["3", "4"]}).rows.tolist() == [[1.5, 3], [2, 4]]
     assert read_table({"x": [1.5, 2], "zip": ["00501", "4"]}).columns == ("x",)
+    with pytest.raises(BadValueError, match="'version' holds numbers as text"):
+        read_table({"x": [1.5, 2], "version": ["1.2", "1.3"]})
+
+
+def test_times_beyond_pythons_range_are_left_alone(read_table):
+    times = pa.array([2**62], pa.timestamp("us"))
+    table = {"x": [1.5], "at": times, "event": pa.StructArray.from_arrays([times], ["at"])}
+    assert read_table(table).columns == ("x",)
 
 
 @pytest.mark.parametrize("kind", [pa.decimal128(20, 6), pa.decimal256(50, 20)])

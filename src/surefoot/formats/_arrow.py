@@ -1,5 +1,6 @@
 """Parquet and Arrow (Feather) tables, with a column of lists or with columns of numbers."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -103,6 +104,12 @@ class _Table:
                 raise source.error(
                     f"{self.columns.describe(position)} holds {schema[position].type}, not numbers"
                 )
+        as_text = [it for it in self.choice.positions if it in self.irregular]
+        if self.choice.by_kind and 0 < len(as_text) < len(self.choice.positions):
+            raise source.error(
+                f"{self.columns.describe(as_text[0])} holds numbers as text, so it may or may not "
+                f"belong to the vector. Name the columns with {options.spell('columns')}"
+            )
         lists = [it for it in self.choice.positions if self.kinds[it] in VECTOR_KINDS]
         self.vectors = {position: _values.VectorColumn(source) for position in lists}
         self.lengths: dict[int, int] = {}
@@ -139,10 +146,14 @@ class _Table:
             self.kinds[position] = Kind.TEXT
         return [self.kinds[position] for position in positions]
 
+    def _holds_only_times(self, arrow_type: Any) -> bool:
+        """Times but no fractions. Those are no vector, and Python cannot represent them all."""
+        nested = "timestamp[" in str(arrow_type) and not re.search("float|double", str(arrow_type))
+        return nested or bool(self.pa.types.is_temporal(arrow_type))
+
     def _samples(self, positions: list[int]) -> dict[int, list[Any]]:
         """The first values of each of these columns that are not null."""
-        types = self.pa.types
-        wanting = [it for it in positions if not types.is_temporal(self.schema[it].type)]
+        wanting = [it for it in positions if not self._holds_only_times(self.schema[it].type)]
         samples: dict[int, list[Any]] = {position: [] for position in wanting}
         names = [self.names[position] for position in wanting]
         for batch in self.batches(_SAMPLE_ROWS, names) if wanting else ():
