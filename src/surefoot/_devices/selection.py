@@ -212,7 +212,7 @@ class Automatic(DeviceSet):
         unless = set(self.failures)
         for info, error in self.failures.items():
             if isinstance(error, OutOfMemoryError | DeviceFaultError):  # the card may be the cause
-                unless.update(registry.aliases(info, self._drivers))
+                unless.update(registry.aliases(info))
         if (best := registry.open_best(unless=unless, among=self._drivers)) is None:
             whys = () if self.failures else map(self._why_not, self._all())
             return registry.open_cpu(), f"no GPU can be used: {'; '.join(filter(None, whys))}"

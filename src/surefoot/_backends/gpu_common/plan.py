@@ -24,8 +24,8 @@ _MOST_SLOTS = 1 << 15
 _RUNS_PER_NEIGHBOUR = 4
 # An H100 holds about 500 scan workgroups at once.
 _WORKGROUPS_TO_FILL = 2048
-# One workgroup reads all of a query's runs. With 16,000 of one tile each, a query on 1M x 128 took
-# 2.0 ms, and with this many 1.3 (H200).
+# One workgroup reads all of a query's runs. For one query on 1M x 128, 2,048 to 8,192 were equally
+# quick, and 16,384 slower (H200).
 _QUICKLY_READ_RUNS = 4096
 
 
