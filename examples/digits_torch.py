@@ -23,7 +23,7 @@ def train(devices, steps=300):
     rows = torch.randint(len(x), (steps, 64))
     batches = x[rows], y[rows]
     model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
-    optimizer = surefoot.torch.Adam(model.parameters(), lr=1e-2)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
     criterion = nn.CrossEntropyLoss()
 
     def step(model, batch):

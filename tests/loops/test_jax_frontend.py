@@ -15,6 +15,7 @@ import surefoot.jax as sj
 from surefoot._devices import registry, selection
 from surefoot._graph.resident import ResidentStep
 from surefoot._loop import loop as loop_module
+from surefoot._util import settings
 from surefoot._util.timing import BatchSizer
 from surefoot.jax import _native
 
@@ -46,6 +47,20 @@ def test_a_change_between_runs_is_seen(name):
     assert loop.run(None, 2)[0].tolist() == [6, 10]
 
 
+def test_a_change_that_makes_no_difference_is_not_compiled_again():
+    options = {"epoch": 0, "axis": 0, "dtype": jnp.int32}
+
+    def step(x, _):
+        return x, jax.nn.relu(x).astype(options["dtype"]).sum(options["axis"]).astype(float)
+
+    loop, x, compiled, sums = sj.Loop(step, "cpu"), jnp.array([[0.5, 2], [3, 4]]), set(), []
+    for change in ({}, {"epoch": 1}, {"axis": 1}, {"dtype": jnp.float32}):
+        options.update(change)
+        sums.append(loop.run(x, 1)[1][0].tolist())
+        compiled.add(loop._entries[0].native)
+    assert sums == [[3, 6], [3, 6], [2, 7], [2.5, 7]] and len(compiled) == 3
+
+
 @both_ways
 def test_a_step_that_counts_in_python_is_refused(name):
     counter = itertools.count(1)
@@ -58,15 +73,16 @@ def test_a_step_that_hides_what_changes_is_still_refused():
         sj.loop(lambda x: x + time.perf_counter_ns() % 10**7, jnp.zeros(2), 20, "cpu")
 
 
-@both_ways
-@pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey])
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [("cpu", jax.random.key), ("reference", jax.random.key), ("reference", jax.random.PRNGKey)],
+)
 def test_random_keys_in_the_state_the_inputs_and_the_outputs(name, make):
     def step(key, other):
-        key, own = jax.random.split(key)
-        return key, (own, jax.random.bits(own, (3,)) ^ jax.random.bits(other, (3,)))
+        return jax.random.fold_in(other, jax.random.key_data(key)[0]), key
 
-    others = jax.random.split(make(1), 4)
-    found, expected = sj.Loop(step, name).run(make(0), 4, others), lax.scan(step, make(0), others)
+    others = jnp.stack([make(n) for n in range(1, 4)])
+    found, expected = sj.Loop(step, name).run(make(0), 3, others), lax.scan(step, make(0), others)
     for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         assert a.dtype == b.dtype and (a == b).all()
 
@@ -75,7 +91,8 @@ def test_random_keys_in_the_state_the_inputs_and_the_outputs(name, make):
 def speeds(monkeypatch):
     """A machine with a GPU that starts in a second. A step takes as long as the test says."""
     gpu, seconds = loop_device("reference"), {}
-    monkeypatch.setattr(registry, "start_seconds", lambda *_, **__: 1.0)
+    second = selection.CORE_RATE * settings.threads()
+    monkeypatch.setattr(selection, "worth_a_gpu", lambda work, _: work > second)
     monkeypatch.setattr(registry, "open_best", lambda **_: gpu)
 
     def dictate(kind, name):
@@ -90,7 +107,6 @@ def speeds(monkeypatch):
 
     dictate(_native.Compiled, "cpu")
     dictate(loop_module.PlacedProgram, "gpu")
-    assert selection.worth_a_gpu(1e30)
     return seconds
 
 

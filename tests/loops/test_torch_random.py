@@ -119,6 +119,17 @@ def test_the_backward_pass_uses_the_forward_passes_mask(name, recomputed):
     assert torch.equal(y, gradient) and not torch.equal(y[0], y[1])
 
 
+def test_torchs_distributions_work_with_their_checks_on():
+    def step(state, _):
+        normal = torch.distributions.Normal(torch.zeros(3), torch.ones(3) * 2)
+        x, pick = normal.rsample(), torch.distributions.Categorical(CHANCES).sample()
+        return state, torch.stack([x, normal.log_prob(x), x * pick])
+
+    found = seeded(st.Loop(step, "reference"), 9)
+    close(found, seeded(st.Loop(step, "cpu"), 9))
+    close(found[:, 1], torch.tensor(stats.norm(0, 2).logpdf(found[:, 0])).float())
+
+
 def test_seeding_inside_the_step_is_refused():
     with pytest.raises(sf.SurefootError, match="seeding torch"):
         st.loop(lambda x: torch.manual_seed(0) and x + torch.rand(2), torch.zeros(2), 3, "cpu")

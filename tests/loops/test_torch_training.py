@@ -156,6 +156,29 @@ def test_a_tensor_that_passes_outside_the_state_is_refused(name):
         st.loop(step, torch.ones(2), 3, name)
 
 
+def test_a_tensor_that_the_first_call_makes_may_not_be_changed():
+    kept = {}
+
+    def step(x):
+        return x + kept.setdefault("total", torch.zeros(2)).add_(x)
+
+    with pytest.raises(sf.SurefootError, match="first call made"):
+        st.loop(step, torch.ones(2), 3, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda: nn.LazyLinear(2), "call LazyLinear once before"),
+        (lambda: nn.Linear(3, 2).bfloat16(), "results in bfloat16"),
+    ],
+)
+def test_a_model_that_cannot_be_run_is_explained(model, message):
+    model = model()
+    with pytest.raises(sf.SurefootError, match=message):
+        st.jit(lambda x: model(x.to(model.weight.dtype)))(torch.ones(3))
+
+
 def gan(first, second):
     for_first, for_second = (optim.SGD(m.parameters(), 0.1) for m in (first, second))
 

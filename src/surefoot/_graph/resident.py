@@ -31,11 +31,7 @@ class ResidentStep:
             self._runner = compiled(graph, engine, engine.compile)
         else:
             self._runner = InterpretedRunner(graph, engine)
-        self._loaded, self._narrows = False, isinstance(engine, Compiler)
-
-    def narrows(self) -> bool:
-        """Whether int64 is computed in 32 bits, as in every compiled plan."""
-        return self._narrows
+        self._loaded = False
 
     def advance(
         self, state: Sequence[HostArray] | None, steps: int, inputs: Sequence[HostArray]

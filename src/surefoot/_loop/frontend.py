@@ -3,7 +3,7 @@
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from surefoot._errors import BadTypeError, BadValueError
 from surefoot._graph import tracer
-from surefoot._graph.builder import Builder, Value
+from surefoot._graph.builder import Builder, UnsupportedError, Value
 from surefoot._loop import pytree
 from surefoot._loop.stepper import Stepper
 from surefoot._protocols.ir import DTYPES, Graph, Spec
@@ -247,6 +247,13 @@ class _NumpyRecording(Recording):
         results = tracer.trace(self.step, builder, arguments, weak)
         self.results = [value.node.spec for value in results]
         return Lowered(results)
+
+
+def refuse_dtypes(dtypes: Iterable[str]) -> None:
+    """For what a step gives back, or changes in place."""
+    if others := sorted(set(dtypes) - set(DTYPES)):
+        found, known = ", ".join(others), ", ".join(DTYPES)
+        raise UnsupportedError(f"the step gives results in {found}; cast them to one of {known}")
 
 
 def starting_state(frontend: Frontend, given: Any, last: Flat | None) -> Flat:

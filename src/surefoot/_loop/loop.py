@@ -1,6 +1,5 @@
 """`Loop` and `loop`."""
 
-import functools
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -23,7 +22,7 @@ from surefoot._util.arrays import HostArray
 from surefoot._util.eager import eager_methods
 from surefoot._util.failures import warn
 from surefoot._util.locks import Lock
-from surefoot._util.progress import advance, progress_bar
+from surefoot._util.progress import advance, listening, progress_bar
 from surefoot._util.settings import threads
 
 _KEPT_TRACES = 8
@@ -52,15 +51,10 @@ class _Entry:
 
     trace: Trace
     native: Stepper | None = None
-    placed: PlacedProgram | None = None
+    cpu_step_seconds: float = 0
+    """As estimated from a NumPy step's graph, or as timed in a framework. 0 until it is known."""
     stays_on_cpu: str = ""
     """Why "auto" does not use a GPU for it."""
-
-    @functools.cached_property
-    def step_seconds(self) -> float:
-        """An estimate for the CPU. A framework's steps are timed instead."""
-        recording = self.trace.recording
-        return 0 if recording.runs_natively else host_seconds(recording.graph)
 
 
 @eager_methods
@@ -129,7 +123,7 @@ class Loop:
         run = Run(given, self._captured, feed, self._check_finite)
         devices = self._devices = self._devices or select(self._wanted, loops=True)
         try:
-            with progress_bar(None, " steps", self._progress):
+            with progress_bar(None, " steps") if self._progress else listening(lambda *_: None):
                 self._finish(run, devices)
             self._state = run.state
         finally:
@@ -163,6 +157,8 @@ class Loop:
         self._where = "cpu", entry.stays_on_cpu or devices.why(), native.method
         count, inputs = self._next_inputs(entry.trace, run, native)
         self._host_seconds += run.take_batch(native, count, inputs)
+        if native.batches >= _BATCHES_TO_TIME or (count and self._host_seconds > _COMPILE_SECONDS):
+            entry.cpu_step_seconds = native.sizer.step_seconds
 
     def _batch_on_device(self, entry: _Entry, run: Run, devices: DeviceSet) -> bool:
         """Returns whether the device did not fail."""
@@ -174,14 +170,13 @@ class Loop:
         with Attempt(devices) as device:
             if placed is None or placed.device != device:
                 placed, count = PlacedProgram(program, device), min(count, 1)
-            entry.placed = placed
             others = [pair for pair in self._placed.items() if pair[1].program is not program]
             self._placed = dict([(digest, placed), *others][:_KEPT_TRACES])
             try:
                 run.take_batch(placed, count, inputs)
             finally:
                 self._where = device.name, devices.why(), placed.method
-            self._host_seconds += count * entry.step_seconds
+            self._host_seconds += count * entry.cpu_step_seconds
             return True
         return False
 
@@ -201,10 +196,18 @@ class Loop:
 
     def _entry(self, state: Flat, x: Flat) -> _Entry:
         entry = next((each for each in self._entries if each.trace.suits(state, x)), None)
-        entry = entry or _Entry(Trace(self._frontend, self._step, state, x))
+        entry = entry or self._new_entry(Trace(self._frontend, self._step, state, x))
         others = [each for each in self._entries if each is not entry]
         self._entries = [entry, *others][:_KEPT_TRACES]
         return entry
+
+    def _new_entry(self, trace: Trace) -> _Entry:
+        """What has changed may make little difference, or none, to an older trace."""
+        if not trace.recording.runs_natively:
+            return _Entry(trace, cpu_step_seconds=host_seconds(trace.recording.graph))
+        older = [each for each in self._entries if each.trace.signature == trace.signature]
+        alike = (e.native for e in older if e.native and e.native.serves(trace.recording))
+        return _Entry(trace, next(alike, None), older[0].cpu_step_seconds if older else 0)
 
     def _is_for_its_framework(self, entry: _Entry, devices: DeviceSet) -> bool:
         if not entry.trace.recording.runs_natively:
@@ -216,28 +219,26 @@ class Loop:
         return bool(entry.stays_on_cpu)
 
     def _why_no_gpu(self, entry: _Entry) -> str:
-        placed, native = entry.placed, entry.native
-        if placed is None:
-            try:
-                if entry.trace.recording.digest not in self._placed:
-                    _ = entry.trace.program
-            except UnsupportedError as error:
-                warn(f"{error}; going on with cpu")
-                return str(error)
-        elif native is not None and placed.batches >= _BATCHES_TO_TIME:
-            is_slower = placed.sizer.step_seconds > native.sizer.step_seconds
-            return f"{placed.device.name} was slower" if is_slower else ""
+        try:
+            placed = self._placed.get(entry.trace.recording.digest)
+            _ = placed or entry.trace.program
+        except UnsupportedError as error:
+            warn(f"{error}; going on with cpu")
+            return str(error)
+        is_timed = placed and placed.batches >= _BATCHES_TO_TIME and entry.cpu_step_seconds
+        if placed and is_timed and placed.sizer.step_seconds > entry.cpu_step_seconds:
+            return f"{placed.device.name} was slower"
         return ""
 
     def _cpu_seconds(self, entry: _Entry, run: Run) -> float:
         """What a GPU could save. Steps that are past count, as a sign of those to come."""
-        left, native = max(0, (run.feed.steps or 0) - run.done), entry.native
+        left, each = max(0, (run.feed.steps or 0) - run.done), entry.cpu_step_seconds
+        seconds = self._host_seconds + left * each
         if not entry.trace.recording.runs_natively:
-            return self._host_seconds + left * entry.step_seconds
-        if native is None or not (native.timed or native.batches >= _BATCHES_TO_TIME):
+            return seconds
+        if each <= _LEAST_GPU_STEP_SECONDS:
             return 0
-        saved = max(0, 1 - _LEAST_GPU_STEP_SECONDS / native.sizer.step_seconds)
-        return saved * (self._host_seconds + left * native.sizer.step_seconds) - _COMPILE_SECONDS
+        return seconds * (1 - _LEAST_GPU_STEP_SECONDS / each) - _COMPILE_SECONDS
 
 
 def loop_function(kind: type[Loop], module: str) -> Callable[..., Any]:

@@ -54,15 +54,10 @@ class PlacedProgram(Stepper):
         if wrong := find_mismatch(program.graph, state, inputs, found):
             name = [*program.state_names, *program.output_names][wrong.array]
             where = f" at {list(wrong.element)}" if wrong.element else ""
-            message = (
+            raise DeviceFaultError(
                 f"{info.name} ({info.model}) computes the step wrongly: it gives {wrong.found} for "
                 f"{name}{where}, where the CPU gives {wrong.expected}"
             )
-            if any(n.dtype == "int64" for n in program.graph.nodes) and self._resident.narrows():
-                message += (
-                    f". If an int64 passes 2^31, that is the cause: {info.backend} has only 32 bits"
-                )
-            raise DeviceFaultError(message)
 
 
 def explain_float64(program: Program, device: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from surefoot._errors import BadTypeError
 from surefoot._graph.builder import UnsupportedError
-from surefoot._loop.frontend import Captured, Flat, FlatStep, Frontend, Recording
+from surefoot._loop.frontend import Captured, Flat, FlatStep, Frontend, Recording, refuse_dtypes
 from surefoot._loop.reachable import Change, Snapshot, global_generators
 from surefoot._protocols.ir import Graph
 from surefoot._util.arrays import HostArray
@@ -96,6 +96,7 @@ def _repeatable(step: FlatStep, roots: list[tuple[str, Any]]) -> tuple[Recording
         snapshot = Snapshot([*roots, *global_generators(), *(previous.used if previous else ())])
         recording = step.frontend.record(step, previous)
         _check_next_state(step.state, recording)
+        refuse_dtypes(spec.dtype for spec in recording.results[len(step.state.arrays) :])
         return recording, list(snapshot.changes())
 
     last, first_changes = call(None)

@@ -73,12 +73,15 @@ class Snapshot:
                 seen[id(x)] = x
                 self._visit(path, x)
         self._queue.clear()
+        # Most are a module's empty tables of hooks, which one call can look at.
+        self._empty = [each.holder for each in self._watched if _is_empty_container(each)]
+        self._filled = [each for each in self._watched if not _is_empty_container(each)]
 
     def has_changed(self) -> bool:
         return next(self.changes(), None) is not None
 
     def changes(self) -> Iterator[Change]:
-        for holder, read, old, path, form in self._watched:
+        for holder, read, old, path, form in self._watched if any(self._empty) else self._filled:
             new = read(holder)
             if len(new) == len(old) and (not old or _identical(old, new)):
                 continue
@@ -157,7 +160,7 @@ class Snapshot:
         package = str(module).partition(".")[0]
         if package == self._home:
             return True
-        file = str(getattr(sys.modules.get(package), "__file__", ""))
+        file = str(getattr(sys.modules.get(module), "__file__", ""))
         installed = "site-packages" in file or "dist-packages" in file
         return not (installed or _is_known_library(package))
 
@@ -166,6 +169,11 @@ def global_generators() -> list[tuple[str, Any]]:
     """Roots for what `random.random()` and `np.random.rand()` draw from."""
     functions: dict[str, Any] = {"random": random.random, "np.random": np.random.rand}
     return [(f"the generator of {name}", each.__self__) for name, each in functions.items()]
+
+
+def _is_empty_container(watched: _Watched) -> bool:
+    kind = type(watched.holder)
+    return kind in (dict, collections.OrderedDict, list, set) and not watched.entries
 
 
 def _is_standard(module: str) -> bool:

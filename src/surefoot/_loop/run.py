@@ -14,7 +14,9 @@ from surefoot._util.timing import SUBMISSION_SECONDS
 # The state comes back after each batch of steps. That moves the progress bar, shows a NaN, and is
 # what a lost device or an interrupt falls back to.
 _BATCH_SECONDS = 0.5
-_BATCH_BYTES = 32 << 20
+# Of inputs and outputs. More for a large state, which a CNN gains 30% by (Vulkan, H200), but within
+# the 128 MiB that any adapter can bind.
+_BATCH_BYTES, _MOST_BATCH_BYTES = 32 << 20, 96 << 20
 _BATCH_STEPS = 1 << 30
 # A large state comes back less often, at a download rate of 1.6 GB/s (wgpu, H200).
 _SECONDS_PER_STATE_BYTE = 20 / 1.6e9
@@ -66,9 +68,8 @@ class Run:
         seconds = max(_BATCH_SECONDS, state_bytes * _SECONDS_PER_STATE_BYTE)
         # Until a batch has been long enough to time, the next is a single submission.
         count = stepper.sizer.steps_in(seconds if stepper.timed else SUBMISSION_SECONDS)
-        return min(
-            count, max(1, _BATCH_BYTES // (4 * trace.words)) if trace.words else _BATCH_STEPS
-        )
+        streamed = min(_MOST_BATCH_BYTES, max(_BATCH_BYTES, 8 * state_bytes))
+        return min(count, max(1, streamed // (4 * trace.words)) if trace.words else _BATCH_STEPS)
 
     def take_batch(self, stepper: Stepper, count: int, inputs: list[HostArray]) -> float:
         """Returns the seconds that it took. `inputs` may have rows to spare."""

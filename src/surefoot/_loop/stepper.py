@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 from surefoot._util.arrays import HostArray
 from surefoot._util.timing import BatchSizer
@@ -21,6 +22,10 @@ class Stepper(ABC):
         """Whether `sizer` has seen a batch of steps that was long enough to time."""
         self.batches = 0
         """Those that `sizer` has seen since the checks ended."""
+
+    def serves(self, recording: Any) -> bool:
+        """Whether it takes that recording's steps too, and is worth keeping for them."""
+        return False
 
     @abstractmethod
     def advance(

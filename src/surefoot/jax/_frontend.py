@@ -1,6 +1,6 @@
 """JAX's pytrees and arrays, and tracing through a jaxpr."""
 
-import zlib
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -77,7 +77,12 @@ class _JaxRecording(Recording):
         self._outline = list(_outline(self._closed))
 
     def repeats(self, other: Any) -> bool:
-        return bool(self._outline == other._outline)
+        """Only plain parameters count, as a primitive may make the others anew for each trace."""
+        ours, theirs = ([x for x in r._outline if isinstance(x, int | str)] for r in (self, other))
+        return ours == theirs
+
+    def is_identical(self, other: "_JaxRecording") -> bool:
+        return self._outline == other._outline
 
     def native(self) -> Stepper:
         return Compiled(self, self._closed)
@@ -87,28 +92,35 @@ class _JaxRecording(Recording):
 
 
 def _outline(x: Any) -> Iterator[Any]:
-    """A jaxpr's primitives, constants and plain parameters. It needs no rule for any of them."""
+    """A jaxpr's primitives, wiring, constants and parameters. It needs no rule for any of them."""
     if isinstance(x, tuple | list):
+        yield len(x)
         for each in x:
             yield from _outline(each)
     elif hasattr(x, "eqns"):
+        jaxpr = getattr(x, "jaxpr", x)
         yield from _outline(getattr(x, "consts", ()))
         numbers: dict[int, int] = {}
-        for equation in x.eqns:
-            yield equation.primitive.name
-            yield from _operands(equation.invars, numbers)
-            yield from _outline(list(equation.params.values()))
-        yield from _operands(getattr(x, "jaxpr", x).outvars, numbers)
+        yield from _operands([*jaxpr.constvars, *jaxpr.invars], numbers)
+        for equation in jaxpr.eqns:
+            name, parameters = equation.primitive.name, list(equation.params.values())
+            if name.startswith(("custom_jvp", "custom_vjp")):  # its derivative is no longer needed
+                parameters = [each for each in parameters if hasattr(each, "eqns")]
+            yield name
+            yield from _operands([*equation.invars, *equation.outvars], numbers)
+            yield from _outline(parameters)
+        yield from _operands(jaxpr.outvars, numbers)
     elif isinstance(x, jax.core.Tracer):  # which an earlier call left behind
         yield id(x)
-    elif isinstance(x, jax.Array | np.ndarray | np.generic) or hasattr(x, "__array__"):
-        yield zlib.crc32(np.asarray(_bits(x)).tobytes())
-    elif isinstance(x, int | float | str):
-        yield repr(x)
+    elif hasattr(x, "__array__") and not isinstance(x, type):
+        yield hashlib.blake2b(np.asarray(_bits(x)).tobytes()).hexdigest()
+    else:
+        yield repr(x) if isinstance(x, float | complex) else x
 
 
 def _operands(atoms: Sequence[Any], numbers: dict[int, int]) -> Iterator[Any]:
     for atom in atoms:
+        yield atom.aval
         if hasattr(atom, "val"):
             yield from _outline(atom.val)
         else:

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from surefoot._loop.frontend import Recording
 from surefoot._loop.stepper import Stepper
 from surefoot._util.arrays import HostArray
 
@@ -20,10 +19,11 @@ _WORDS_PER_CALL = 1 << 18
 class Compiled(Stepper):
     method = "compiled by XLA"
 
-    def __init__(self, recording: Recording, closed: Any) -> None:
+    def __init__(self, recording: Any, closed: Any) -> None:
         jaxpr, state, x = closed.jaxpr, recording.step.state.specs, recording.step.x.specs
         changing = [i for i in range(len(state)) if jaxpr.outvars[i] is not jaxpr.invars[i]]
         super().__init__(changing)
+        self._recording = recording
         outputs = recording.results[len(state) :]
         words = sum(math.prod(spec.shape) for spec in (*x, *outputs))
         rows = self._rows = max(1, _WORDS_PER_CALL // words) if words else 1 << 30
@@ -49,6 +49,9 @@ class Compiled(Stepper):
         xs = [jax.ShapeDtypeStruct((rows, *shape), dtype, sharding=on_cpu) for shape, dtype in x]
         with jax.default_device(self._cpu):
             self._steps = jax.jit(steps).lower(np.int32(0), self._constants, start, xs).compile()
+
+    def serves(self, recording: Any) -> bool:
+        return bool(recording.is_identical(self._recording))
 
     def advance(
         self, state: Sequence[HostArray], steps: int, inputs: Sequence[HostArray]

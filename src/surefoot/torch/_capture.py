@@ -5,11 +5,13 @@ The tensors that the step reaches without being given them, such as a module's, 
 
 import contextlib
 import gc
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import (
@@ -83,6 +85,10 @@ class Capture:
         self._schedules: list[_Schedule] = []
         self._starts: dict[tuple[int, Shape], int] = {}
         self._drawn = 0
+        self._checks: dict[int, Tensor] = {}
+        """The verdicts of torch's own checks of arguments, which only decide whether it raises."""
+        self._made: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        """What this call and those before it made, as far as anything still refers to it."""
         self._shapes_vary = False
         self.generators: list[tuple[torch.Generator, Tensor]] = []
         """The user's own that the step drew from, each with the state that it had."""
@@ -118,6 +124,7 @@ class Capture:
 
     def _set_incoming_gradients(self) -> None:
         previous, self._previous = self._previous, None
+        self._made.update(previous._made if previous else {})
         for place, was_left in previous._left if previous else ():
             leaf = self.arguments[place] if isinstance(place, int) else place
             self.gradients.set_incoming(leaf, was_left and leaf.requires_grad)
@@ -140,6 +147,10 @@ class Capture:
             return func(*args, **kwargs)
         if func is _aten.resize_.default and list(args[0].shape) == list(args[1]):  # for `out=`
             return args[0]
+        if func is _aten._is_all_true.default or (args and id(args[0]) in self._checks):
+            verdict = func(*args, **kwargs)
+            self._checks |= {id(each): each for each in tensors_in(verdict)}
+            return verdict
         if func is _aten.lift_fresh.default:  # a tensor literal in the step
             literal = args[0].clone()
             self.tape.constants[self.tape.add(literal)] = literal
@@ -198,6 +209,13 @@ class Capture:
             self.refuse("seeding torch (call torch.manual_seed before the run)")
         if self.draws and self._shapes_vary:
             self.refuse("shapes that depend on data, beside random numbers (use torch.where)")
+        if any(
+            id(t) in self._made and memory_of(t) in self.written for t in self.captured.values()
+        ):
+            self.refuse(
+                "changing a tensor that the step's first call made (make it afresh before the loop)"
+            )
+        self._made.update({id(t): t for t in self.tape.tensors() if self._is_own(t)})
         self._inspect_gradients(results)
         for module in self.modules.values():
             if any(map(self._is_own, module.buffers(recurse=False))):
@@ -265,6 +283,8 @@ class Capture:
         return [name_of(tensor) for tensor in self.captured.values()]
 
     def _note_module(self, module: torch.nn.Module, _: Any) -> None:
+        if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
+            raise UnsupportedError(f"call {type(module).__name__} once before the loop, to size it")
         self.modules[id(module)] = module
 
     def _note_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:

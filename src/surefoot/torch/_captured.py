@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from surefoot._graph.builder import UnsupportedError
-from surefoot._loop.frontend import Captured
-from surefoot._util.arrays import HostArray
+from surefoot._loop.frontend import Captured, refuse_dtypes
+from surefoot._util.arrays import HostArray, dtype_name
 from surefoot.torch._capture import Capture
 from surefoot.torch._gradients import is_nonzero
 from surefoot.torch._random import new_keys
@@ -35,6 +35,7 @@ class CapturedTensors(Captured):
         tensors, names = list(capture.captured.values()), capture.names()
         users = collections.Counter(map(memory_of, tensors))
         changes = [memory_of(tensor) in capture.written for tensor in tensors]
+        refuse_dtypes(map(dtype_name, itertools.compress(tensors, changes)))
         for tensor, name in itertools.compress(zip(tensors, names, strict=True), changes):
             if users[memory_of(tensor)] > 1:
                 raise UnsupportedError(

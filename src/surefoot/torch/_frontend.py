@@ -96,7 +96,7 @@ class _TorchRecording(Recording):
 
     def native(self) -> Stepper:
         if self.captured.draws:
-            return Replayed(self, self._capture)
+            return Replayed(self, self._capture, self._needs_copies)
         return Eager(self, list(self._capture.gradients.leaves.values()), self._needs_copies)
 
     def _lower(self, builder: Builder, arguments: list[Value]) -> Lowered:

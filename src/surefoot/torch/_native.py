@@ -1,5 +1,6 @@
 """A step on the CPU, in torch itself."""
 
+import functools
 import itertools
 import operator
 from abc import abstractmethod
@@ -16,13 +17,16 @@ from surefoot._util.arrays import HostArray
 from surefoot.torch import _random
 from surefoot.torch._capture import Capture
 
+_ARITHMETIC = ("add.Tensor", "sub.Tensor", "mul.Tensor", "div.Tensor")
 _Rows = Iterable[tuple[Tensor, ...]]
 
 
 class _InTorch(Stepper):
     """The captured tensors themselves hold its state."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, needs_copies: bool) -> None:
+        """Without `needs_copies`, a step's results may go to the next step as they are."""
+        self._needs_copies = needs_copies or any(recording.step.state.numbers)
         self._step, self._captured = recording.step, recording.captured.only_changing()
         self._count = len(self._step.state.arrays)
         super().__init__(range(self._count + len(self._captured.names)))
@@ -71,9 +75,8 @@ class Eager(_InTorch):
 
     def __init__(self, recording: Recording, leaves: list[Tensor], needs_copies: bool) -> None:
         """`leaves` are the captured tensors whose gradients the step may set."""
-        super().__init__(recording)
+        super().__init__(recording, needs_copies)
         self._leaves = leaves
-        self._needs_copies = needs_copies or any(self._step.state.numbers)
 
     def _run(
         self, state: list[Tensor], rows: _Rows, keys: Sequence[HostArray], stacks: list[Tensor]
@@ -117,10 +120,10 @@ class Replayed(_InTorch):
 
     method = "recorded and replayed in torch"
 
-    def __init__(self, recording: Recording, capture: Capture) -> None:
-        super().__init__(recording)
+    def __init__(self, recording: Recording, capture: Capture, needs_copies: bool) -> None:
+        super().__init__(recording, needs_copies)
         slots = [*capture.argument_slots, *capture.captured, *capture.draws]
-        self._play = capture.tape.player(slots, capture.tape.results, lambda same: same)
+        self._play = capture.tape.player(slots, capture.tape.results, _quickest)
         self._tensors = list(capture.captured.values())
         self._draws = [draw for draw, _ in capture.draws.values()]
 
@@ -129,11 +132,28 @@ class Replayed(_InTorch):
     ) -> list[Tensor]:
         noises = zip(*(_random.on_host(draw, *keys) for draw in self._draws), strict=True)
         captured = [tensor.detach() for tensor in self._tensors]
-        for i, (row, noise) in enumerate(zip(rows, noises, strict=True)):
-            results = self._play([*state, *row, *captured, *noise])
-            _store(stacks, i, results[self._count :])
-            state = self._next_state(results, state)
+        with torch.inference_mode():
+            for i, (row, noise) in enumerate(zip(rows, noises, strict=True)):
+                results = self._play([*state, *row, *captured, *noise])
+                _store(stacks, i, results[self._count :])
+                after = results[: self._count]
+                state = self._next_state(after, state) if self._needs_copies else after
         return state
+
+
+def _quickest(overload: Any) -> Any:
+    """Arithmetic makes a tensor of a Python number at every call, which takes most of its time."""
+    call = overload.op
+    if overload.__name__.replace("_.", ".") not in _ARITHMETIC:
+        return call
+    as_tensor = functools.cache(lambda number, dtype: torch.tensor(number, dtype=dtype))
+
+    def with_tensor(x: Any, y: Any, **named: Any) -> Any:
+        if type(y) in (int, float) and getattr(x, "dtype", None) in (torch.float32, torch.float64):
+            y = as_tensor(y, x.dtype)
+        return call(x, y, **named)
+
+    return with_tensor
 
 
 def _tensor(array: HostArray) -> Tensor:
@@ -143,4 +163,4 @@ def _tensor(array: HostArray) -> Tensor:
 
 def _store(stacks: list[Tensor], i: int, outputs: Sequence[Any]) -> None:
     for stack, output in zip(stacks, outputs, strict=True):
-        stack[i] = torch.as_tensor(output).detach()
+        stack[i] = output.detach() if isinstance(output, Tensor) else torch.as_tensor(output)

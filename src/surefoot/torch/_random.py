@@ -109,13 +109,13 @@ def replacement(func: Any, args: Any, kwargs: Any, source: Source) -> Any:
 
         def draw(kind: Kind) -> Tensor:
             drawn = source(kind, tuple(shape))
-            return drawn if kind == "integer" else drawn.to(real)
+            return drawn if kind == "integer" or drawn.dtype == real else drawn.to(real)
 
         if name == "bernoulli_":
             named.setdefault("p", 0.5)
         result = None if dtype.is_complex else rule(draw, **named)
         out = x if name.endswith("_") else out
-        if result is not None and out is None:
+        if result is not None and out is None and result.dtype != dtype:
             result = result.to(dtype)
     return result if out is None or result is None else out.copy_(result)
 

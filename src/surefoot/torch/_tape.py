@@ -1,7 +1,7 @@
 """The operators that one call of a step dispatched, backward pass and all, as a list to replay."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -62,6 +62,9 @@ class Tape:
         slots = [self.slot(t) if self.knows(t) else self.add(t) for t in tensors_in(results)]
         self.calls.append(Call(operator, args, kwargs, slots))
 
+    def tensors(self) -> list[Tensor]:
+        return [tensor for _, tensor in self._slots.values()]
+
     def close(self) -> None:
         """Lets go of the call's tensors."""
         self._slots = {}
@@ -70,40 +73,67 @@ class Tape:
         self, given: Sequence[Slot], results: Sequence[Slot], adapt: Callable[[Any], Any]
     ) -> Callable[[Sequence[Tensor]], list[Tensor]]:
         """A function from the tensors `given` to the `results`. `adapt` may replace operators."""
-        last_use = {s: n for n, call in enumerate(self.calls) for s in _slots_in(call[1:])}
-        dead: list[list[Slot]] = [[] for _ in self.calls]
-        for slot in last_use.keys() - {*results}:
-            dead[last_use[slot]].append(slot)
-        program = [
-            (adapt(call.operator), *call[1:], freed)
-            for call, freed in zip(self.calls, dead, strict=True)
-        ]
+        calls, results = _without_detaching(self.calls, results)
+        live, program = {*results}, []
+        for operator, args, kwargs, slots in reversed(calls):
+            if _written_arguments(operator) or not slots or not live.isdisjoint(slots):
+                last_used = {*_slots_in((args, kwargs)), *slots} - live
+                live |= last_used
+                program.append(_bound(adapt(operator), args, kwargs, slots, last_used))
+        program.reverse()
         start = [self.constants.get(Slot(n)) for n in range(self._count)]
 
         def play(tensors: Sequence[Tensor]) -> list[Tensor]:
             values: list[Any] = start.copy()
             for slot, tensor in zip(given, tensors, strict=True):
                 values[slot] = tensor
-
-            def filled(xs: Any) -> list[Any]:
-                return [
-                    values[x] if type(x) is Slot else filled(x) if type(x) is list else x
-                    for x in xs
-                ]
-
-            for operator, args, kwargs, slots, freed in program:
-                kwargs = kwargs and dict(zip(kwargs, filled(kwargs.values()), strict=True))
-                made = operator(*filled(args), **kwargs)
-                if len(slots) == 1 and isinstance(made, Tensor):
-                    values[slots[0]] = made
-                else:
-                    for slot, tensor in zip(slots, tensors_in(made), strict=False):
-                        values[slot] = tensor
-                for slot in freed:
-                    values[slot] = None
+            for call in program:
+                call(values)
             return [values[slot] for slot in results]
 
         return play
+
+
+def _without_detaching(calls: list[Call], results: Sequence[Slot]) -> tuple[list[Call], list[Slot]]:
+    """Autograd detaches all that it saves. A replay need not, unless a shape changes in place."""
+    if any(torch.Tag.inplace_view in call.operator.tags for call in calls):
+        return calls, list(results)
+    names, kept = list(map(Slot, range(1 + max(_slots_in((calls, results)), default=0)))), []
+    for operator, args, kwargs, slots in calls:
+        if operator is torch.ops.aten.detach.default:
+            names[slots[0]] = names[args[0]]
+        else:
+            kwargs = dict(zip(kwargs, _filled(kwargs.values(), names), strict=True))
+            kept.append(Call(operator, _filled(args, names), kwargs, _filled(slots, names)))
+    return kept, _filled(results, names)
+
+
+def _bound(
+    operator: Any, args: Any, kwargs: dict[str, Any], slots: list[Slot], freed: set[Slot]
+) -> Callable[[list[Any]], None]:
+    """One call, as a function that reads and writes the list of every slot's value."""
+    named_tensors = any(True for _ in _slots_in(kwargs))
+
+    def call(values: list[Any]) -> None:
+        named = kwargs
+        if named_tensors:
+            named = dict(zip(kwargs, _filled(kwargs.values(), values), strict=True))
+        made = operator(*_filled(args, values), **named)
+        if len(slots) == 1 and type(made) is Tensor:
+            values[slots[0]] = made
+        else:
+            for slot, tensor in zip(slots, tensors_in(made), strict=False):
+                values[slot] = tensor
+        for slot in freed:
+            values[slot] = None
+
+    return call
+
+
+def _filled(xs: Iterable[Any], values: Sequence[Any]) -> list[Any]:
+    return [
+        values[x] if type(x) is Slot else _filled(x, values) if type(x) is list else x for x in xs
+    ]
 
 
 def _slots_in(x: Any) -> Iterator[Slot]:
