@@ -147,7 +147,7 @@ def nested_loops(start, x):
 
 @pytest.mark.parametrize(
     "tuning",
-    [{}, {"solo_threads": 32, "solo_work": 2}, {"loops_in_shaders": False}],
+    [{}, {"solo_threads": 32, "solo_work": 2}, {"solo_work": 0}],
     ids=["one-workgroup", "mixed", "from-the-host"],
 )
 @pytest.mark.parametrize("adapter", ADAPTERS)

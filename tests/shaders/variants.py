@@ -119,4 +119,5 @@ def _loops():
             runtime = RecordingRuntime(*adapter)
             compiler = WgslCompiler(runtime)
             compiler.compile(make_plan(graph, compiler.suits_product))
+            runtime.recorded.sort()  # they are compiled by several threads
             yield f"loop-{name}-{label}", runtime

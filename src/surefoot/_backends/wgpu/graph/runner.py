@@ -60,8 +60,6 @@ class WgslCompiler:
             tuning,
             threads=min(tuning.threads, most),
             solo_threads=min(tuning.solo_threads, most),
-            # FXC refuses a barrier that depends on a value in memory.
-            loops_in_shaders=tuning.loops_in_shaders and runtime.adapter.api != "D3D12",
         )
 
     def suits_product(self, count: int, rows: int, inner: int, columns: int) -> bool:

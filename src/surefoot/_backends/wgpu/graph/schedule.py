@@ -37,7 +37,6 @@ class Tuning:
     product_work: int = 1 << 21
     """The multiply-adds from which a tiled product is faster than a fold."""
     largest_tile: int = 128
-    loops_in_shaders: bool = True
 
 
 SOFTWARE = Tuning(
@@ -134,7 +133,7 @@ Launch: TypeAlias = Wide | Run
 
 
 def schedule(stages: Sequence[Stage | Repeat], tuning: Tuning) -> list[Launch | HostLoop]:
-    works = [_largest_work(stage, tuning) for stage in stages]
+    works = [_largest_work(stage) for stage in stages]
     small = tuning.solo_work * tuning.solo_threads
     if max(works) <= small:
         return [_run(stages, 1, tuning)]
@@ -232,15 +231,13 @@ def _most_lanes(fold: Fold) -> int:
     return 1 if fold.extent <= 16 else _power_above(fold.extent) // 4
 
 
-def _largest_work(stage: Stage | Repeat, tuning: Tuning) -> float:
-    """Of any one stage in it. That is infinite for what cannot be part of a run."""
+def _largest_work(stage: Stage | Repeat) -> float:
+    """Of any one stage in it. It is infinite with a tiled product, which no run may hold."""
     if isinstance(stage, Stage):
         parts = itertools.chain.from_iterable(kernel.body for kernel in stage.kernels)
         tiled = any(isinstance(part, Product) for part in parts)
         return math.inf if tiled else sum(map(_work, stage.kernels))
-    if not tuning.loops_in_shaders:
-        return math.inf
-    return max(_largest_work(each, tuning) for each in stage.stages)
+    return max(_largest_work(each) for each in stage.stages)
 
 
 def _block_work(task: Task | TileTask) -> int:

@@ -95,6 +95,8 @@ class Tile:
         """The rest of the kernel is `body`, after which each word goes to its target."""
         tiling, (_, rows, inner, columns) = self._tiling, self._product.shape
         down, across = -(-rows // tiling.rows), -(-columns // tiling.columns)
+        # FXC takes many times longer over a loop whose end it knows.
+        yield "let unknown = control.zero;"
         yield f"let group = block / {down * across}u;"
         yield f"let top = block / {across}u % {down}u * {tiling.rows}u;"
         yield f"let left = block % {across}u * {tiling.columns}u;"
@@ -104,7 +106,7 @@ class Tile:
             *self._loads("b", self._product.b, "left", columns, tiling.columns, self._second_panel),
         ]
         # The next panels are on their way while the last are multiplied.
-        yield f"for (var k = 0u; k < {inner + tiling.depth}u; k += {tiling.depth}u) {{"
+        yield f"for (var k = 0u; k < {inner + tiling.depth}u + unknown; k += {tiling.depth}u) {{"
         yield from (load for load, _ in loads)
         yield "if k > 0u {"
         yield from self._multiply()
@@ -163,12 +165,12 @@ class Tile:
         places, each = down * across, 16 // tiling.slices
         # Several elements load before any stores, as a load cannot pass a store to its buffer.
         copies = range(min(each, 4) if self._unrolled else 1)
-        yield f"for (var own = 0u; own < {len(self._blocks)}u; own++) {{"
+        yield f"for (var own = 0u; own < {len(self._blocks)}u + unknown; own++) {{"
         for number, (p, q) in enumerate(self._blocks):
             stores = (f"panels[thread + {n * threads}u] = sums{p}{q}[{n}];" for n in range(4))
             yield f"if own == {number}u {{ {' '.join(stores)} }}"
         yield "workgroupBarrier();"
-        yield f"for (var n = 0u; n < {each}u; n += {len(copies)}u) {{"
+        yield f"for (var n = 0u; n < {each}u + unknown; n += {len(copies)}u) {{"
         for c in copies:
             yield f"let e{c} = thread + (n + {c}u) * {threads}u;"
             yield (
