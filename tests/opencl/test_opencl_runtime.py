@@ -119,14 +119,38 @@ def test_the_formula_over_more_rows_than_the_workspace_holds(kind):
 def test_scratch_is_used_again_and_released(kind, held):
     device = opencl_device(kind)
     index = sf.Index(DATA, device=device)
-    index.search(QUERIES[:8], 5)
+    index.search(QUERIES[:16], 5)
     allocations = len(held)
-    index.search(QUERIES[8:16], 5)
+    index.search(QUERIES[16:32], 5)
     assert len(held) == allocations
     assert device.backend.card.pool.allocated > 0
     device.release()
     assert device.backend.card.pool.allocated == 0
     assert_identical(index.search(QUERIES, 5), nearest(DATA, QUERIES, 5))
+
+
+def test_a_small_search_is_queued_again_only_if_nothing_but_its_queries_differs(kind, monkeypatch):
+    index, take, taken = sf.Index(DATA, device=opencl_device(kind)), memory.ScratchPool.borrow, []
+    monkeypatch.setattr(memory.ScratchPool, "borrow", lambda *a: taken.append(a[1]) or take(*a))
+    even, alive = np.arange(len(DATA)) % 2 == 0, np.ones(len(DATA), bool)
+
+    def search(queries, k, allow=None):
+        kept = np.flatnonzero(alive if allow is None else alive & allow)
+        taken.clear()
+        result = index.search(queries, k, allow)
+        assert_identical(result, nearest(DATA[kept], queries, k, ids=kept))
+        return result, bool(taken)
+
+    first, _ = search(QUERIES[:2], 5)
+    assert not search(QUERIES[2:4], 5)[1]
+    assert_identical(first, nearest(DATA, QUERIES[:2], 5))
+    for other in [(QUERIES[:2], 6), (QUERIES[:2], 6, even), (QUERIES[:2].astype(float), 6)]:
+        assert search(*other)[1]
+    assert_identical(index.radius(QUERIES[:2], 3.5), within(DATA, QUERIES[:2], 3.5))
+    search(QUERIES[:2], 5)
+    index.remove(first.ids[0])
+    alive[first.ids[0]] = False
+    assert search(QUERIES[:2], 5)[1]
 
 
 def test_a_buffer_that_is_too_large_is_out_of_memory(kind):

@@ -1,7 +1,8 @@
 """One open device with its memory and its compiler, and the arrays that lie on it."""
 
 import math
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -9,9 +10,11 @@ import numpy.typing as npt
 from surefoot._backends.opencl import sources
 from surefoot._backends.opencl.memory import Memory, ScratchPool
 from surefoot._backends.opencl.programs import Compiler
-from surefoot._backends.opencl.runtime import Runtime
+from surefoot._backends.opencl.runtime import Kernel, Runtime
 from surefoot._backends.opencl.transfers import Transfers
 from surefoot._util.arrays import HostArray
+
+_T = TypeVar("_T")
 
 SLACK_BYTES = 64
 """Kernels read eight values at a time, so a matrix is followed by room for so many."""
@@ -49,7 +52,7 @@ class Card:
 
 
 class Scratch:
-    """One store's use of the pool."""
+    """One store's use of the pool, and its launches."""
 
     def __init__(self, card: Card) -> None:
         self._card = card
@@ -67,6 +70,15 @@ class Scratch:
         memory = self.take(array.nbytes + SLACK_BYTES)
         self._card.transfers.write(memory, array)
         return memory
+
+    def launch(
+        self, kernel: Kernel, workgroups: int, cost: float, arguments: Sequence[Any]
+    ) -> None:
+        self._card.runtime.launch(kernel, workgroups, cost, arguments)
+
+    def stage(self, name: str, key: Hashable, queue: Callable[[], _T]) -> _T:
+        """Returns `queue()`, which only takes buffers and launches, the same for the same `key`."""
+        return queue()
 
 
 class CardArray:

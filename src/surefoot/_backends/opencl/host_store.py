@@ -58,7 +58,7 @@ class HostRankedStore(HostStore):
     def shortlist(self, prepared: Prepared, request: Request) -> Shortlist:
         precision, packed = prepared.precision, prepared.codes
         queries = upload_queries(self._scratch, packed.codes, packed.factors, precision)
-        lists = self._lists.shortlist(precision, queries, request)
+        lists = self._lists.shortlist(self._scratch, precision, queries, request)
         counts = to_host(lists.counts).astype(np.int64)
         longest, stride = max(1, int(counts.max())), len(lists.rows) // len(counts)
         rows, upper_bounds = (each.first_of_each(stride, longest) for each in lists[2:4])

@@ -35,7 +35,7 @@ def passes(scan: ScanKernel, precision: Precision, measure: Measure) -> bool:
     codes = in_chunks(rows.view(np.uint32).reshape(_TILES, TILE, -1), precision)
     arrays = codes, factors, np.zeros(len(rows), np.float32)
     packed = PackedRows(precision, len(rows), chunks, *map(scratch.holding, arrays))
-    own_factors = np.repeat(np.float32([[1], [0], [0]]), count, axis=1)
+    own_factors = np.repeat(np.array([[1], [0], [0]], np.float32), count, axis=1)
     asked = upload_queries(scratch, queries.view(np.uint32), own_factors, precision)
     mask = scratch.holding(np.packbits(allowed, bitorder="little"))
     scanned = scan.run(scratch, packed, asked, mask, _RUNS, 0.0)

@@ -56,13 +56,7 @@ FLOAT32 = MicroKernel(
     "float32", _micro("portable"), 32, 8, 1, (ScanShape(8, 8, 4, 4),), ScanShape(1, 8, 4, 2)
 )
 AMPERE = MicroKernel(
-    "NVIDIA Ampere",
-    _micro("ampere"),
-    32,
-    16,
-    32,
-    (ScanShape(4, 2, 4, 4, 2), ScanShape(4, 8, 4, 2)),
-    ScanShape(1, 8, 4, 2),
+    "NVIDIA Ampere", _micro("ampere"), 32, 16, 32, (ScanShape(4, 2, 4, 1, 2), ScanShape(4, 8, 4, 2))
 )
 TURING = MicroKernel(
     "NVIDIA Turing", _micro("turing"), 32, 8, 16, (ScanShape(8, 2, 4, 4, 2), ScanShape(8, 8, 4, 4))

@@ -56,7 +56,7 @@ class _TypedMultiplier(GpuMultiplier):
 
     def _poison(self, target: Memory) -> _Command:
         # A word of all ones is a NaN, and so are two of them.
-        arguments = (self._card.runtime.queue, target.buffer, np.int32(-1), 0, target.size)
+        arguments: Any = (self._card.runtime.queue, target.buffer, np.int32(-1), 0, target.size)
         return functools.partial(cl.enqueue_fill_buffer, *arguments)
 
     def _product(self, a: Matrices, b: Matrices, c: Matrices, shape: Shape) -> _Command:

@@ -73,12 +73,12 @@ class Ranking:
         )
 
     def nearest(
-        self, queries: Widened, shortlist: Shortlist, k: int
+        self, scratch: Scratch, queries: Widened, shortlist: Shortlist, k: int
     ) -> tuple[Nearest, Certificate]:
         hopeful = queries.count <= _FEW_QUERIES and k <= _FEW_NEIGHBOURS
         longest = PIECE if hopeful else _longest(shortlist)
         while True:
-            lists = self._sort_listed(queries, shortlist, max(longest, k), k, np.inf)
+            lists = self._sort_listed(scratch, queries, shortlist, max(longest, k), k, np.inf)
             nearest, summary = self._download(lists)
             certificate, counts = _certificate(lists, summary, nearest.keys[:, -1])
             if (longest := int(counts.max())) <= lists.pieces * PIECE:
@@ -88,7 +88,7 @@ class Ranking:
         self, queries: Widened, shortlist: Shortlist, limit: float
     ) -> tuple[Within, Certificate]:
         longest = max(1, _longest(shortlist))
-        lists = self._sort_listed(queries, shortlist, longest, longest, limit)
+        lists = self._sort_listed(self._scratch, queries, shortlist, longest, longest, limit)
         within, summary = self._download_within(lists)
         return within, _certificate(lists, summary, np.full(queries.count, limit))[0]
 
@@ -119,6 +119,7 @@ class Ranking:
         self, queries: HostArray, allowed: HostArray | None, k: int, limit: float
     ) -> Iterator[Iterator[_Sorted]]:
         """For each batch of queries, its sorted lists from each part of the allowed rows."""
+        scratch = self._scratch
         chosen = None if allowed is None else np.flatnonzero(allowed).astype(np.int32)
         live = len(self._rows) if chosen is None else len(chosen)
         room, step = int(self._scratch.workspace * USABLE_SHARE), min(live, _MOST_PAIRS)
@@ -130,15 +131,10 @@ class Ranking:
         def parts(widened: Widened) -> Iterator[_Sorted]:
             for first in range(0, live, step):
                 count = min(step, live - first)
-                part = None if chosen is None else chosen[first : first + count]
-                source = (
-                    (None, count, first)
-                    if part is None
-                    else (self._scratch.holding(part), count, 0)
-                )
-                yield self._sort(
-                    widened, count, min(k or count, count), limit, (*source, *[None] * 3)
-                )
+                listed = None if chosen is None else scratch.holding(chosen[first : first + count])
+                source = (listed, count, first * (chosen is None), None, None, None)
+                pieces, kept = -(-count // PIECE), min(k or count, count)
+                yield self._sort(scratch, widened, pieces, kept, limit, source)
 
         for start in range(0, len(queries), size):
             yield parts(self._widen(queries[start : start + size]))
@@ -155,21 +151,32 @@ class Ranking:
         return Widened(count, values)
 
     def _sort_listed(
-        self, queries: Widened, shortlist: Shortlist, length: int, k: int, limit: float
+        self,
+        scratch: Scratch,
+        queries: Widened,
+        shortlist: Shortlist,
+        length: int,
+        k: int,
+        limit: float,
     ) -> _Sorted:
-        counts, rows, upper_bounds, thresholds = map(self._scratch.holding, shortlist[1:5])
-        stride = len(shortlist.rows) // queries.count
-        return self._sort(
-            queries, length, k, limit, (rows, stride, 0, counts, upper_bounds, thresholds)
-        )
+        counts, rows, upper_bounds, thresholds = map(scratch.holding, shortlist[1:5])
+        source = (rows, len(shortlist.rows) // queries.count, 0, counts, upper_bounds, thresholds)
+        inputs = (queries, -(-length // PIECE), k, limit, source)
+        return scratch.stage("sort", inputs, lambda: self._sort(scratch, *inputs))
 
     def _sort(
-        self, queries: Widened, length: int, k: int, limit: float, source: tuple[Any, ...]
+        self,
+        scratch: Scratch,
+        queries: Widened,
+        pieces: int,
+        k: int,
+        limit: float,
+        source: tuple[Any, ...],
     ) -> _Sorted:
-        """The first k of the first `length` rows of each list."""
-        count, scratch, runtime = queries.count, self._scratch, self._card.runtime
+        """The first k of the first so many pieces of each list."""
+        count = queries.count
         kernels = self._card.compiler.build(self._program)
-        rounds = _rounds(pieces := -(-length // PIECE), k)
+        rounds = _rounds(pieces, k)
         summary_words = count * (2 * pieces + _HEAD_WORDS * (queries.terms is not None))
         last = scratch.take(_PAIR_BYTES * count * k + 8 * summary_words)
         buffers = [*(scratch.take(_PAIR_BYTES * count * n * w) for n, w in rounds[:-1]), last]
@@ -178,10 +185,12 @@ class Ranking:
             *(buffers[0], last, np.int64(2 * count * k), *source, queries.terms),
         )
         cost = PIECE * (FLOAT64_COST * self._rows.shape[1] + 8 * PIECE)
-        runtime.launch(kernels["sort_pieces"], count * pieces, cost, arguments)
+        scratch.launch(kernels["sort_pieces"], count * pieces, cost, arguments)
         for i, ((before, width), (after, wider)) in enumerate(itertools.pairwise(rounds)):
             merging = (buffers[i], count, before, width, buffers[i + 1], wider)
-            runtime.launch_threads(kernels["merge_pieces"], count * after * 2 * width, 512, merging)
+            kernel = kernels["merge_pieces"]
+            workgroups = -(-count * after * 2 * width // kernel.threads)
+            scratch.launch(kernel, workgroups, 512 * kernel.threads, merging)
         return _Sorted(last, count, k, pieces, summary_words)
 
     def _download(self, lists: _Sorted) -> tuple[Nearest, HostArray]:

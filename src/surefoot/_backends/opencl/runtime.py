@@ -29,6 +29,7 @@ _OUT_OF_MEMORY = (
     cl.status_code.OUT_OF_HOST_MEMORY,
     cl.status_code.INVALID_BUFFER_SIZE,
 )
+_STATUS_NAMES = {code: name for name, code in vars(cl.status_code).items() if name.isupper()}
 _SCALARS: dict[type, Callable[[Any], bytes]] = {
     int: struct.Struct("i").pack,
     Measure: struct.Struct("i").pack,
@@ -88,6 +89,7 @@ class Runtime:
         """Queue a kernel, whose workgroups take about `cost` operations each. Returns its event.
 
         An argument is `Memory`, None, or one of `_SCALARS`, where Python's own have 32 bits.
+        With no arguments, the kernel keeps its last ones.
         A long launch is cut into several, so a kernel finds its place from `get_global_id`.
         """
         handle, threads = kernel
@@ -103,8 +105,9 @@ class Runtime:
                 buffers += position, value and value.buffer
         event = None
         with self, self._launching:
-            handle._set_arg_multi(tuple(buffers))
-            handle._set_arg_buf_multi(tuple(scalars))
+            if arguments:
+                handle._set_arg_multi(tuple(buffers))
+                handle._set_arg_buf_multi(tuple(scalars))
             for first in range(0, workgroups, size):
                 grid, offset = (min(size, workgroups - first) * threads,), (first * threads,)
                 earlier = event
@@ -118,6 +121,12 @@ class Runtime:
     ) -> Any:
         """As `launch`, for so many threads of that cost each, rounded up to whole workgroups."""
         return self.launch(kernel, -(-threads // kernel.threads), cost * kernel.threads, arguments)
+
+    def copy_of(self, kernel: Kernel) -> Kernel:
+        """With arguments of its own."""
+        with self:
+            program = kernel.handle.get_info(cl.kernel_info.PROGRAM)
+            return kernel._replace(handle=cl.Kernel(program, kernel.handle.function_name))
 
     def wait(self, event: Any = None) -> None:
         """Until that event has ended, or else all that has been queued."""
@@ -133,7 +142,7 @@ class Runtime:
         heartbeat.beat()
 
     def _failure(self, code: int, routine: str) -> Exception:
-        words = f"{routine} gave {cl.status_code.to_string(code, 'error %d')}"
+        words = f"{routine} gave {_STATUS_NAMES.get(code, f'error {code}')}"
         # From other calls NVIDIA gives this after a kernel has crashed.
         refused = code == cl.status_code.OUT_OF_RESOURCES and routine == "create_buffer"
         if code in _OUT_OF_MEMORY or refused:

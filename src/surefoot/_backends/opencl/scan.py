@@ -124,5 +124,5 @@ class ScanKernel:
         values = rows.words * (4 if rows.precision == "int8" else 1) + _EPILOGUE_VALUES
         work = teams * self.team_queries * -(-tiles // runs) * TILE * values
         cost = work / self.micro_kernel.speedup
-        self.card.runtime.launch(self.kernel, workgroups, cost, (*scanned, across))
+        scratch.launch(self.kernel, workgroups, cost, (*scanned, across))
         return scanned

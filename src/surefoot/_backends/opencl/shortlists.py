@@ -11,6 +11,7 @@ from surefoot._backends.opencl.scan import (
     RUN_BYTES,
     PackedQueries,
     PackedRows,
+    ScanKernel,
     least_runs,
 )
 from surefoot._backends.opencl.scans import Scans
@@ -55,16 +56,31 @@ class Shortlister:
         return fitting // TILE * TILE - CANARIES if fitting >= TILE else max(1, fitting * 2 // 3)
 
     def shortlist(
-        self, precision: Precision, queries: PackedQueries, request: Request
+        self, scratch: Scratch, precision: Precision, queries: PackedQueries, request: Request
     ) -> Shortlist:
-        card, scratch, count = self._card, self._scratch, queries.count
         rows = self.packed[precision]
-        scan = self._scans.scan(precision, self._measure, rows.chunks, count)
-        select = self._scans.selection(precision, self._measure)["select_rows"]
+        scan = self._scans.scan(precision, self._measure, rows.chunks, queries.count)
         self._scans.warn_of_fallback()
         allowed = self._filter(rows, request.allowed)
-        known = request.lower_bounds.max() != -np.inf
-        lower_bounds = scratch.holding(request.lower_bounds) if known else None
+        lower_bounds = None
+        if request.lower_bounds.max() != -np.inf:  # these differ each time, so nothing is recorded
+            scratch, lower_bounds = self._scratch, self._scratch.holding(request.lower_bounds)
+        inputs = (scratch, scan, rows, queries, allowed, lower_bounds, request)
+        key = (allowed, request.k, request.capacity, request.caution)
+        return scratch.stage("shortlist", key, lambda: self._queue(*inputs))
+
+    def _queue(
+        self,
+        scratch: Scratch,
+        scan: ScanKernel,
+        rows: PackedRows,
+        queries: PackedQueries,
+        allowed: Memory,
+        lower_bounds: Memory | None,
+        request: Request,
+    ) -> Shortlist:
+        card, count = self._card, queries.count
+        select = self._scans.selection(rows.precision, self._measure)["select_rows"]
         runs = scan.runs(rows.tile_count, count, request.k)
         scanned = scan.run(scratch, rows, queries, allowed, runs, request.caution)
 
@@ -75,9 +91,7 @@ class Shortlister:
         lists = (self.order, lower_bounds, candidates, entries, upper_bounds, counts, thresholds)
         rescanned = min(size * GROUP, rows.count) // _LISTED_PER_CAPACITY
         cost = _FETCH * (rescanned * rows.words + 16 * runs)
-        card.runtime.launch(
-            select, count, cost, (*scanned, *lists, request.k, request.capacity, size)
-        )
+        scratch.launch(select, count, cost, (*scanned, *lists, request.k, request.capacity, size))
         return Shortlist(
             np.arange(0, count * size, size),
             CardArray(card, counts, (count,), np.int32),

@@ -16,6 +16,7 @@ from surefoot._backends.opencl.ranking import (
     sorting_bytes,
     widened_bytes,
 )
+from surefoot._backends.opencl.recording import Lease, Recordings
 from surefoot._backends.opencl.runtime import Kernel
 from surefoot._backends.opencl.scan import PackedQueries, PackedRows
 from surefoot._backends.opencl.scans import Scans
@@ -34,6 +35,8 @@ _INFINITE_KEY = 0x7FF00000
 class _Codes(NamedTuple):
     packed: PackedQueries
     widened: Widened
+    scratch: Scratch
+    lease: Lease | None
 
 
 class CardStore:
@@ -44,10 +47,12 @@ class CardStore:
         self._card, self._scans, self._measure = rows.card, scans, measure
         self._scratch = Scratch(rows.card)
         self._ranking = Ranking(rows, ids, measure, self._scratch)
+        self._recordings, self._confined = Recordings(rows.card), False
         self._formats: dict[Precision, tuple[Any, ...]] = {}
 
     def confine(self, workspace: int) -> None:
         self._scratch.confine(workspace)
+        self._confined = True
 
     def compute_norms(self, centre: HostArray) -> float:
         """Only the leading bits of the greatest, as its exponent is all that is used."""
@@ -96,34 +101,40 @@ class CardStore:
         return self._lists.batch(precision, k, capacity, other + 16 * capacity * (not k))
 
     def prepare(self, queries: HostArray | CardArray, precision: Precision) -> Prepared:
-        (count, dims), take = queries.shape, self._scratch.take
+        # Under a memory limit nothing is kept between calls.
+        lease = None
+        if isinstance(queries, np.ndarray) and not self._confined:
+            lease = self._recordings.lease(queries, precision)
+        scratch, matrix = (
+            (lease.recording, lease.recording.queries) if lease else (self._scratch, queries)
+        )
+        packed, widened, terms = scratch.stage(
+            "prepare", None, lambda: self._pack_queries(scratch, matrix, precision)
+        )
+        return Prepared(queries, precision, terms, _Codes(packed, widened, scratch, lease))
+
+    def _pack_queries(
+        self, scratch: Scratch, queries: HostArray | CardArray, precision: Precision
+    ) -> tuple[PackedQueries, Widened, CardArray]:
+        (count, dims), take = queries.shape, scratch.take
         padded = -(-count // TILE) * TILE
         codes = take(4 * padded * self._lists.packed[precision].words)
-        values, factors, terms = (
-            take(count * widened_bytes(dims)),
-            take(16 * padded),
-            take(24 * count),
-        )
-        arguments = (
-            *self._matrix(queries),
-            *self._formats[precision],
-            codes,
-            values,
-            factors,
-            terms,
-        )
-        kernel = self._kernels(queries)["pack_queries"]
-        self._card.runtime.launch(kernel, count, 3 * FLOAT64_COST * dims, arguments)
-        own = _Codes(PackedQueries(count, codes, factors), Widened(count, values, terms))
-        return Prepared(queries, precision, CardArray(self._card, terms, (3, count), "f8"), own)
+        factors, terms = take(16 * padded), take(24 * count)
+        values = take(count * widened_bytes(dims))
+        inputs = (*self._matrix(queries), *self._formats[precision])
+        kernel, cost = self._kernels(queries)["pack_queries"], 3 * FLOAT64_COST * dims
+        scratch.launch(kernel, count, cost, (*inputs, codes, values, factors, terms))
+        own_terms = CardArray(self._card, terms, (3, count), np.float64)
+        return PackedQueries(count, codes, factors), Widened(count, values, terms), own_terms
 
     def shortlist(self, prepared: Prepared, request: Request) -> Shortlist:
-        return self._lists.shortlist(prepared.precision, prepared.codes.packed, request)
+        own: _Codes = prepared.codes
+        return self._lists.shortlist(own.scratch, prepared.precision, own.packed, request)
 
     def rerank_nearest(
         self, prepared: Prepared, shortlist: Shortlist, k: int
     ) -> tuple[Nearest, Certificate]:
-        return self._ranking.nearest(prepared.codes.widened, shortlist, k)
+        return self._ranking.nearest(prepared.codes.scratch, prepared.codes.widened, shortlist, k)
 
     def rerank_within(
         self, prepared: Prepared, shortlist: Shortlist, limit: float

@@ -27,8 +27,9 @@ class _Stage:
     def __init__(self, runtime: Runtime, size: int) -> None:
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR
         buffer = cl.Buffer(runtime.context, flags, size)
-        access = cl.map_flags.READ | cl.map_flags.WRITE
-        self.bytes, _ = cl.enqueue_map_buffer(runtime.queue, buffer, access, 0, size, np.uint8)
+        mapping: Any = (cl.map_flags.READ | cl.map_flags.WRITE, 0, size, np.uint8)
+        mapped: Any = cl.enqueue_map_buffer(runtime.queue, buffer, *mapping)
+        self.bytes: HostArray = mapped[0]
         self.event: Any = None
 
 
