@@ -11,6 +11,7 @@ from surefoot._backends.gpu_common.speed import Rates
 from surefoot._backends.wgpu import backend as backend_module
 from surefoot._backends.wgpu.adapters import list_adapters
 from surefoot._backends.wgpu.runtime import Dispatch
+from surefoot._errors import OutOfMemoryError
 
 RATES = Rates(4e9, 4e9)
 
@@ -101,3 +102,16 @@ def metal_in_a_worker(which, trigger):
 
     libf.wgpuDevicePoll = metal_poll(libf.wgpuDevicePoll)
     return metal(which, trigger)
+
+
+def short_of_memory(which, most_queries):
+    backend = backend_for(which)
+    select = backend.select
+
+    def refusing_more(rows, table, queries, *others):
+        if len(queries.codes) > most_queries:
+            raise OutOfMemoryError("planted")
+        return select(rows, table, queries, *others)
+
+    backend.select = refusing_more
+    return backend

@@ -33,11 +33,13 @@ def test_packed_rows_reach_a_worker_in_pieces_and_the_rows_never_do(
 ):
     monkeypatch.setattr(hosting, "PIECE_BYTES", 100_000)
     rows = np.random.default_rng(0).standard_normal((20_001, 64), np.float32)
-    device, allow = in_a_worker(wgpu_mocks.backend_for, which), np.arange(len(rows)) % 3 > 0
+    device, allow = in_a_worker(wgpu_mocks.short_of_memory, which, 5), np.arange(len(rows)) % 3 > 0
     index = sf.Index(rows, device=device, copy=False)
     expected = sf.Index(rows, device="cpu").search(rows[:9], 3, allow)
-    for _ in range(2):
+    first = device.worker.pid
+    for restarted in (False, True):
         found = index.search(rows[:9], 3, allow)
+        assert (device.worker.pid != first) == restarted  # a batch is halved in the same worker
         assert np.array_equal(found.ids, expected.ids) and found.report.precision == "int8"
         device.worker.end()
     assert np.shares_memory(index._segments.snapshot.entries[0].rows(np.arange(9)), rows)

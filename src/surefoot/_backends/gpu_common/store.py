@@ -9,8 +9,9 @@ from typing import Any
 
 from surefoot._backends.gpu_common.protocol import BLOCKS
 from surefoot._backends.gpu_common.rows import SentRows
-from surefoot._backends.gpu_common.shortlist import MOST_LISTED, ListsTooLongError
+from surefoot._backends.gpu_common.shortlist import MOST_LISTED
 from surefoot._backends.host import HostStore, choose_kernel
+from surefoot._errors import OutOfMemoryError
 from surefoot._protocols.backend import CompileError
 from surefoot._protocols.bounds import Normalization, Precision
 from surefoot._protocols.hosting import Host
@@ -75,9 +76,11 @@ def _limits(backend: Any, measure: Measure, dims: int) -> Any:
     return backend.limits(measure, dims)
 
 
-def _select(backend: Any, *arguments: Any) -> Any:
-    """Returns the errors that leave the device sound, as raising them would end its worker."""
+def _select(backend: Any, rows: Any, table: Any, queries: Any, request: Request, cap: int) -> Any:
+    """Returns the errors that the search can get past, as raising them would end the worker."""
     try:
-        return backend.select(*arguments)
-    except (CompileError, ListsTooLongError) as error:
+        return backend.select(rows, table, queries, request, cap)
+    except (CompileError, OutOfMemoryError) as error:
+        if isinstance(error, OutOfMemoryError) and len(request.lower_bounds) == 1:
+            raise  # no batch is smaller
         return type(error)(*error.args)
