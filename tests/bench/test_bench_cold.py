@@ -9,7 +9,12 @@ from surefoot._cli.main import main
 SMALL = ["bench", "cold", "--rows=30000", "--dims=32", "--queries=400", "--k=5", "--route=cpu"]
 
 
-def test_it_runs_the_script_in_new_processes_and_checks_the_answers(capsys):
+def test_it_runs_the_script_in_a_new_process_and_checks_the_answers(monkeypatch, capsys):
+    script, done = cold._script, {}
+    # Once, as importing scikit-learn takes seconds.
+    monkeypatch.setattr(
+        cold, "_script", lambda *given: done.update(done or script(*given)) or {**done}
+    )
     assert main([*SMALL, "--no-peers", "--json", "-"]) == 0
     runs = json.loads(capsys.readouterr().out)["results"][0]["runs"]
     assert [run["caches"] for run in runs] == ["empty", "full"]

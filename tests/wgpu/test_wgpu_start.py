@@ -31,8 +31,8 @@ def test_types_are_looked_up_without_the_c_parser_and_are_the_same(monkeypatch):
 def test_packed_rows_reach_a_worker_in_pieces_and_the_rows_never_do(
     which, in_a_worker, monkeypatch
 ):
-    monkeypatch.setattr(hosting, "PIECE_BYTES", 100_000)
-    rows = np.random.default_rng(0).standard_normal((20_001, 64), np.float32)
+    monkeypatch.setattr(hosting, "PIECE_BYTES", 30_000)
+    rows = np.random.default_rng(0).standard_normal((6001, 16), np.float32)
     device, allow = in_a_worker(wgpu_mocks.short_of_memory, which, 5), np.arange(len(rows)) % 3 > 0
     index = sf.Index(rows, device=device, copy=False)
     expected = sf.Index(rows, device="cpu").search(rows[:9], 3, allow)

@@ -9,7 +9,7 @@ from surefoot._protocols.backend import Backend, DeviceInfo, Filler, SearchBacke
 from surefoot._protocols.hosting import Feed, LocalHost
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import Limits
-from surefoot._util.background import in_background
+from surefoot._util.background import begin_early
 
 _T = TypeVar("_T")
 
@@ -122,4 +122,4 @@ def _front(backend: Backend) -> Any:
 
 def _warm(backend: Backend, *shape: Any) -> None:
     if warm := getattr(backend, "warm", None):
-        in_background(functools.partial(warm, *shape))
+        begin_early(functools.partial(warm, *shape))

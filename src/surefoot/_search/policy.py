@@ -71,10 +71,13 @@ class ScanPolicy:
             try:
                 if not rows.ensure_packed(scan.precision, len(remaining)):
                     continue
-                failed = self._try_scan(batch, remaining, scan, capacity)
+                if len(rest := self._worth_scanning(batch, remaining, scan, capacity)):
+                    left = batch.scan(rest, scan.precision, capacity)
+                    self._note_failures(scan, k, left, len(rest))
             except CompileError as error:
                 self._fallbacks.drop(scan.precision, error)
                 continue
+            failed = len(batch.remaining())
             if failed and k and self._zero_ties and len(zeros := batch.zero_queries()):
                 batch.compare(zeros, rows.lowest_ids(batch.allowed, k), k)
                 failed -= len(zeros)
@@ -88,28 +91,26 @@ class ScanPolicy:
             batch.compare(remaining, batch.allowed, batch.live())
         batch.stats.fallbacks = self._fallbacks.notes()
 
-    def _try_scan(
+    def _worth_scanning(
         self, batch: QueryBatch[Any], remaining: HostArray, scan: Scan, capacity: int
-    ) -> int:
-        """Returns how many of the queries are left open."""
+    ) -> HostArray:
+        """The queries to give this scan. One with no record is first tried on a sample of them."""
         key = (scan.precision, batch.k.bit_length())
         if calls := self._skipped.get(key):
             self._skipped[key] = calls - 1
-            return len(remaining)
-        rate, failed = self._failure_rates.get(key), 0
-        if rate is None and len(remaining) > self._worth_a_sample:
-            sample = np.linspace(0, len(remaining) - 1, _SAMPLE).astype(int)
-            failed = batch.scan(remaining[sample], scan.precision, capacity)
-            remaining, rate = np.delete(remaining, sample), failed / _SAMPLE
-        if rate is None or rate <= scan.max_failure_rate:
-            left = batch.scan(remaining, scan.precision, capacity)
-            weight = min(1, len(remaining) / _SAMPLE)
-            rate = weight * left / len(remaining) + (1 - weight) * (rate or 0)
-        else:
-            left = len(remaining)
+            return remaining[:0]
+        if key in self._failure_rates or len(remaining) <= self._worth_a_sample:
+            return remaining
+        sample = np.linspace(0, len(remaining) - 1, _SAMPLE).astype(int)
+        left = batch.scan(remaining[sample], scan.precision, capacity)
+        self._note_failures(scan, batch.k, left, _SAMPLE)
+        return remaining[:0] if self._skipped.get(key) else np.delete(remaining, sample)
+
+    def _note_failures(self, scan: Scan, k: int, failed: int, queries: int) -> None:
+        key, weight = (scan.precision, k.bit_length()), min(1, queries / _SAMPLE)
+        rate = weight * failed / queries + (1 - weight) * self._failure_rates.get(key, 0)
         if rate > scan.max_failure_rate:
             self._failure_rates.pop(key, None)
             self._skipped[key] = _CALLS_SKIPPED
         else:
             self._failure_rates[key] = rate
-        return failed + left

@@ -15,7 +15,7 @@ _log = logging.getLogger("surefoot")
 _running: set[threading.Thread] = set()
 
 
-def in_background(work: Callable[[], object]) -> threading.Thread | None:
+def begin_early(work: Callable[[], object]) -> threading.Thread | None:
     """A failure is only logged, as the call that needs the work will meet it again."""
 
     def run() -> None:

@@ -17,7 +17,7 @@ from surefoot._errors import SurefootError
 from surefoot._index.index import EXPECTED_QUERIES, index_for
 from surefoot._index.results import RadiusResult, SearchResult
 from surefoot._protocols.metrics import METRICS, Measure
-from surefoot._util.background import in_background
+from surefoot._util.background import begin_early
 from surefoot.sklearn import _costs, _summary
 from surefoot.sklearn._search import (
     PRECOMPUTED,
@@ -63,7 +63,7 @@ class PatchRouter:
             opener = open_early(self.device, float(X.size) * EXPECTED_QUERIES)
             shape = METRICS[metric].measure, X.shape[1], X.dtype.name
             if opener and not any(thread.is_alive() for thread in _opening[:]):
-                _opening[:] = filter(None, [in_background(partial(_open, opener, shape))])
+                _opening[:] = filter(None, [begin_early(partial(_open, opener, shape))])
 
     def declines_early(self, estimator: Any, X: Any) -> bool:
         """Decline a tiny call by its shape alone. `declines` would add a tenth to its time."""

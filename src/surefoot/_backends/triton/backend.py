@@ -10,7 +10,7 @@ from surefoot._backends.triton.store import TritonStore
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import PAIRS_AT_ONCE, Footprint, Limits, Scan
 from surefoot._util.arrays import Array, HostArray
-from surefoot._util.background import in_background
+from surefoot._util.background import begin_early
 
 # A listed row costs a second scan of its whole group: about as much as 4,000 rows in the float16
 # scan (100 dimensions, H100).
@@ -28,7 +28,7 @@ class TritonBackend:
     def __init__(self, device: str) -> None:
         """`device` is torch's name for the GPU, or "cpu" under TRITON_INTERPRET=1."""
         self.card = Card(device)
-        self._hashing = None if device == "cpu" else in_background(_hash_compiler)
+        self._hashing = None if device == "cpu" else begin_early(_hash_compiler)
 
     def limits(self, measure: Measure, dims: int) -> Limits:
         scans: tuple[Scan, ...] = (_FLOAT32,)
