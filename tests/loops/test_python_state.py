@@ -90,6 +90,11 @@ def an_array_in_place(_):
     return (lambda x: x * mask), lambda: mask.fill(2)
 
 
+def a_large_array_in_place(_):
+    table = np.ones((1000, 1000), "f")
+    return (lambda x: x * table[-1, -1]), lambda: table[-1].fill(2)
+
+
 def a_module_attribute(_):
     config = types.ModuleType("users_config")
     config.rate = 1
@@ -100,7 +105,8 @@ def a_module_attribute(_):
     "case",
     [
         *(a_global, a_function, a_closure, a_class_attribute, a_new_attribute, a_slot),
-        *(a_nested_entry, an_order, a_set, an_array_in_place, a_module_attribute),
+        *(a_nested_entry, an_order, a_set, an_array_in_place, a_large_array_in_place),
+        a_module_attribute,
     ],
 )
 def test_a_change_between_runs_is_seen(case, monkeypatch):

@@ -119,6 +119,19 @@ def test_the_backward_pass_uses_the_forward_passes_mask(name, recomputed):
     assert torch.equal(y, gradient) and not torch.equal(y[0], y[1])
 
 
+def test_draws_without_replacement():
+    def step(state, _):
+        return state, (torch.randperm(3), torch.multinomial(CHANCES, 2))
+
+    orders, pairs = seeded(st.Loop(step, "cpu"), 600)
+    torch.testing.assert_close(seeded(st.Loop(step, "reference"), 9), (orders[:9], pairs[:9]))
+    for drawn in (orders, pairs):
+        kinds, counts = drawn.unique(dim=0, return_counts=True)
+        first, second = CHANCES.double()[kinds[:, :2]].T
+        chances = torch.ones(6).double() if drawn is orders else first * second / (1 - first)
+        assert stats.chisquare(counts, 600 * chances / chances.sum()).pvalue > 1e-4
+
+
 def test_torchs_distributions_work_with_their_checks_on():
     def step(state, _):
         normal = torch.distributions.Normal(torch.zeros(3), torch.ones(3) * 2)

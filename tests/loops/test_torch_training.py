@@ -309,6 +309,13 @@ def test_jit_takes_keywords_and_python_values(name):
         fast(x.requires_grad_(), axis=0, mode="sum")
 
 
+def test_jit_writes_to_nothing_of_a_model_in_evaluation():
+    model = nn.BatchNorm1d(3).eval()
+    loss = model(torch.randn(2, 3)).sum()
+    st.jit(model, "reference")(torch.randn(2, 3))
+    assert torch.autograd.grad(loss, model.bias)[0].tolist() == [2] * 3
+
+
 def test_jit_sends_the_weights_once(monkeypatch):
     from surefoot._graph.resident import ResidentStep
 

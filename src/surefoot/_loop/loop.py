@@ -1,7 +1,7 @@
 """`Loop` and `loop`."""
 
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -25,7 +25,9 @@ from surefoot._util.locks import Lock
 from surefoot._util.progress import advance, listening, progress_bar
 from surefoot._util.settings import threads
 
-_KEPT_TRACES = 8
+# Each may hold a copy of the state on a device. Few are kept for one set of shapes, as a new trace
+# mostly outdates the old ones.
+_KEPT_TRACES, _KEPT_FOR_A_SIGNATURE = 8, 3
 # What a GPU costs besides its start: compiling and checking a step, and the least that one step
 # takes on it (`surefoot bench loop`, Vulkan on an H100).
 _COMPILE_SECONDS, _LEAST_GPU_STEP_SECONDS = 3.0, 7e-6
@@ -53,6 +55,7 @@ class _Entry:
     native: Stepper | None = None
     cpu_step_seconds: float = 0
     """As estimated from a NumPy step's graph, or as timed in a framework. 0 until it is known."""
+    placed: PlacedProgram | None = None
     stays_on_cpu: str = ""
     """Why "auto" does not use a GPU for it."""
 
@@ -89,8 +92,7 @@ class Loop:
         self._check_finite, self._progress = check_finite, progress
         self._lock = Lock()
         self._entries: list[_Entry] = []
-        self._placed: dict[Hashable, PlacedProgram] = {}
-        """By digest, as a new trace often has the graph of an old one. The latest come first."""
+        """The latest first."""
         self._devices: DeviceSet | None = None
         self._host_seconds = 0.0
         """What the steps so far took on the CPU, or would have."""
@@ -162,16 +164,14 @@ class Loop:
 
     def _batch_on_device(self, entry: _Entry, run: Run, devices: DeviceSet) -> bool:
         """Returns whether the device did not fail."""
-        trace, digest = entry.trace, entry.trace.recording.digest
-        placed = self._placed.get(digest)
+        trace, placed = entry.trace, self._placed(entry)
         program = placed.program if placed else trace.program
         run.use(trace, trace.recording.captured)
         count, inputs = self._next_inputs(trace, run, placed)
         with Attempt(devices) as device:
             if placed is None or placed.device != device:
                 placed, count = PlacedProgram(program, device), min(count, 1)
-            others = [pair for pair in self._placed.items() if pair[1].program is not program]
-            self._placed = dict([(digest, placed), *others][:_KEPT_TRACES])
+            entry.placed = placed
             try:
                 run.take_batch(placed, count, inputs)
             finally:
@@ -184,7 +184,7 @@ class Loop:
         self, trace: Trace, run: Run, stepper: Stepper | None
     ) -> tuple[int, list[HostArray]]:
         count, inputs = run.feed.peek(run.batch_steps(trace, stepper))
-        if run.feed.runs_user_code and trace.is_stale():
+        if run.feed.runs_user_code and trace.is_stale(quickly=True):
             again = Trace(self._frontend, self._step, run.state, trace.step.x)
             if not again.recording.repeats(trace.recording):
                 raise BadValueError(
@@ -198,8 +198,16 @@ class Loop:
         entry = next((each for each in self._entries if each.trace.suits(state, x)), None)
         entry = entry or self._new_entry(Trace(self._frontend, self._step, state, x))
         others = [each for each in self._entries if each is not entry]
-        self._entries = [entry, *others][:_KEPT_TRACES]
+        alike = [each for each in others if each.trace.signature == entry.trace.signature]
+        outdated = alike[_KEPT_FOR_A_SIGNATURE - 1 :]
+        self._entries = [entry, *(each for each in others if each not in outdated)][:_KEPT_TRACES]
         return entry
+
+    def _placed(self, entry: _Entry) -> PlacedProgram | None:
+        """Its own, or that of an older trace with the same graph."""
+        digest = entry.trace.recording.digest
+        same = (e.placed for e in self._entries if e.placed and e.trace.recording.digest == digest)
+        return entry.placed or next(same, None)
 
     def _new_entry(self, trace: Trace) -> _Entry:
         """What has changed may make little difference, or none, to an older trace."""
@@ -220,7 +228,7 @@ class Loop:
 
     def _why_no_gpu(self, entry: _Entry) -> str:
         try:
-            placed = self._placed.get(entry.trace.recording.digest)
+            placed = self._placed(entry)
             _ = placed or entry.trace.program
         except UnsupportedError as error:
             warn(f"{error}; going on with cpu")

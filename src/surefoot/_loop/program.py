@@ -37,11 +37,12 @@ class Trace:
         self.words = streamed + 2 * self.recording.captured.draws
         """The elements that go to a device, and come from it, for each step."""
 
-    def is_stale(self) -> bool:
-        return self.snapshot.has_changed() or self.recording.captured.is_stale()
+    def is_stale(self, quickly: bool = False) -> bool:
+        """`quickly` is for the middle of a run. It leaves out the values of large NumPy arrays."""
+        return self.snapshot.has_changed(quickly) or self.recording.captured.is_stale()
 
-    def suits(self, state: Flat, x: Flat) -> bool:
-        return self.signature == (state.signature, x.signature) and not self.is_stale()
+    def suits(self, state: Flat, x: Flat, quickly: bool = False) -> bool:
+        return self.signature == (state.signature, x.signature) and not self.is_stale(quickly)
 
     @functools.cached_property
     def program(self) -> "Program":
@@ -65,8 +66,8 @@ class Program:
     frontend: Frontend
     graph: Graph
     captured: Captured
-    suits: Callable[[Flat, Flat], bool]
-    """Whether it is still valid, and for this state and x."""
+    suits: Callable[..., bool]
+    """`Trace.suits`: whether it is still valid, and for this state and x."""
     state_names: list[str]
     input_names: list[str]
     output_names: list[str]

@@ -29,8 +29,9 @@ Place = tuple[int, Any]
 _Read = Callable[[Any], Mapping[Any, Any]]
 
 # A data set may be in reach. Of a longer container only the entries' identities are compared, and
-# of a larger array only its own.
+# of the arrays past so many bytes in all only their own. What is nearer to the step comes first.
 _MOST_ENTRIES, _MOST_BYTES, _MOST_OBJECTS = 10_000, 256 << 20, 200_000
+_QUICK_BYTES = 1 << 20
 _COMPARED_DEPTH = 4
 _ABSENT = object()
 _VALUES = (bool, int, float, complex, str, bytes, range, slice, type(None), np.generic, enum.Enum)
@@ -65,6 +66,7 @@ class Snapshot:
         self._watched: list[_Watched] = []
         self._home: str | None = None
         """The step's package, which is the user's own code even if it is installed."""
+        self._bytes = 0
         self._queue = collections.deque(roots)
         seen: dict[int, Any] = {}
         while self._queue and len(seen) < _MOST_OBJECTS:
@@ -77,12 +79,13 @@ class Snapshot:
         self._empty = [each.holder for each in self._watched if _is_empty_container(each)]
         self._filled = [each for each in self._watched if not _is_empty_container(each)]
 
-    def has_changed(self) -> bool:
-        return next(self.changes(), None) is not None
+    def has_changed(self, quickly: bool = False) -> bool:
+        """`quickly` leaves out the values of the arrays past the first megabyte."""
+        return next(self.changes(quickly), None) is not None
 
-    def changes(self) -> Iterator[Change]:
+    def changes(self, quickly: bool = False) -> Iterator[Change]:
         for holder, read, old, path, form in self._watched if any(self._empty) else self._filled:
-            new = read(holder)
+            new = old if quickly and read is _slow_checksum else read(holder)
             if len(new) == len(old) and (not old or _identical(old, new)):
                 continue
             if old.keys() == new.keys() and list(old) != list(new) and read is not _members:
@@ -115,12 +118,17 @@ class Snapshot:
                 self._watch(x, _definitions, x.__name__, "{0}.{1}")
                 self._queue += [(path, base) for base in x.__mro__] if isinstance(x, type) else []
         elif issubclass(kind, np.ndarray | bytearray | array.array):
-            self._watch(x, _checksum, path)
+            size = np.asarray(x).nbytes
+            if (total := self._bytes + size) <= _MOST_BYTES:
+                self._watch(x, _checksum if total <= _QUICK_BYTES else _slow_checksum, path)
+                self._bytes = total
         elif issubclass(kind, _GENERATORS):
             if not isinstance(x, random.SystemRandom):
                 self._watch(x, lambda each: {"state": pickle.dumps(each)}, path)
         elif any(base.__module__.startswith("surefoot._") for base in kind.__mro__):
             self._queue += [(k, v) for k, v in _attributes(x).items() if callable(v)]
+        elif any(base.__module__.startswith("torch.utils.data") for base in kind.__mro__):
+            self._watched.append(_Watched(x, _attributes, dict(_attributes(x)), path, "{0}.{1}"))
         elif not issubclass(kind, io.IOBase):
             self._visit_object(path, x)
 
@@ -237,7 +245,8 @@ def _attributes(x: Any) -> Mapping[str, Any]:
     found: dict[str, Any] = {}
     with contextlib.suppress(AttributeError):
         found = object.__getattribute__(x, "__dict__")
-    for slot in _slots(type(x)):
+    kind: type = type(x)
+    for slot in _slots(kind):
         with contextlib.suppress(AttributeError):
             found = {**found, slot.__name__: slot.__get__(x)}
     return found
@@ -275,9 +284,12 @@ def _global_names(code: types.CodeType) -> list[str]:
 
 def _checksum(x: Any) -> Mapping[str, Any]:
     values = np.asarray(x)
-    if values.nbytes > _MOST_BYTES:
-        return {"shape": values.shape}
-    return {"shape": values.shape, "values": zlib.crc32(values.tobytes())}
+    data = values.tobytes() if values.dtype.hasobject else values.ravel().view(np.uint8).data
+    return {"shape": values.shape, "values": zlib.crc32(data)}
+
+
+_slow_checksum = functools.partial(_checksum)
+"""The same, told apart by its identity."""
 
 
 def _position(iterator: Any) -> Mapping[Any, Any]:

@@ -30,7 +30,6 @@ from surefoot.torch._tape import Slot, Tape, memory_of, tensors_in, written_by
 
 _READING = "reading a tensor's value in Python (.item(), .numpy(), or an if; use torch.where)"
 _ASSIGNING = "assigning to a tensor's .data (change it in place)"
-_TRACING_SEED = 0x5EED_0F_7ACE
 _aten = torch.ops.aten
 
 
@@ -98,12 +97,15 @@ class Capture:
         results: list[Tensor] = []
         try:
             with torch.enable_grad(), torch.random.fork_rng([]):  # type: ignore[no-untyped-call, unused-ignore]
-                torch.default_generator.manual_seed(_TRACING_SEED)
+                seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+                torch.default_generator.manual_seed(seed)  # to see whether the step sets another
                 self._set_incoming_gradients()
                 with self._watching():
                     results += map(torch.as_tensor, function(*self.arguments))
                     self._note_all(results)
                 self.tape.results = [self.tape.slot(tensor) for tensor in results]
+                if torch.initial_seed() != seed:
+                    self.refuse("seeding torch (call torch.manual_seed before the run)")
                 self._inspect(results)
         except Exception:
             self._raise_refusal()  # which is then the likely cause
@@ -205,8 +207,6 @@ class Capture:
 
     def _inspect(self, results: Sequence[Tensor]) -> None:
         """Notes what the step did that a loop could not repeat."""
-        if torch.initial_seed() != _TRACING_SEED:
-            self.refuse("seeding torch (call torch.manual_seed before the run)")
         if self.draws and self._shapes_vary:
             self.refuse("shapes that depend on data, beside random numbers (use torch.where)")
         if any(

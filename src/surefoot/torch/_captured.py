@@ -27,7 +27,8 @@ class CapturedTensors(Captured):
         self._traced = self._fingerprint()
         self._only_changing = self
         if not all(changes):
-            tensors, names = (list(itertools.compress(each, changes)) for each in (tensors, names))
+            tensors = list(itertools.compress(tensors, changes))
+            names = list(itertools.compress(names, changes))
             self._only_changing = CapturedTensors(tensors, names, [True] * len(names), capture)
 
     @classmethod
@@ -56,7 +57,7 @@ class CapturedTensors(Captured):
     def write(self, arrays: Sequence[HostArray]) -> None:
         for tensor, array, changes in zip(self._tensors, arrays, self._changes, strict=True):
             if changes:
-                tensor.detach().copy_(torch.from_numpy(np.require(array, requirements="CW")))
+                tensor.detach().copy_(torch.from_numpy(np.require(array, requirements=["C", "W"])))
 
     def only_changing(self) -> Captured:
         return self._only_changing

@@ -58,7 +58,8 @@ class _TorchRecording(Recording):
         super().__init__(step)
         tracked = step.state.tracked + step.x.tracked
         arguments = [x.requires_grad_(t) for x, t in zip(self._examples(), tracked, strict=True)]
-        capture = self._capture = Capture(arguments, previous._capture if previous else None)
+        capture = Capture(arguments, previous._capture if previous else None)
+        self._capture: Capture = capture
         results = capture.run(step)
         self.results = [spec_of(tensor) for tensor in results]
         self.captured = CapturedTensors.of(capture)
@@ -84,7 +85,7 @@ class _TorchRecording(Recording):
         digest = hashlib.blake2b(repr((tape.calls, tape.results, layouts, draws, counts)).encode())
         for constant in tape.constants.values():
             digest.update(repr(spec_of(constant)).encode())
-            digest.update(constant.cpu().reshape(-1).view(torch.uint8).numpy())
+            digest.update(constant.cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
         return digest.digest()
 
     def repeats(self, other: Any) -> bool:

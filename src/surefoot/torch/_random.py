@@ -18,6 +18,7 @@ from surefoot._graph.builder import Value, apply
 from surefoot._graph.maths import iota
 from surefoot._protocols.ir import Shape
 from surefoot._util.arrays import HostArray
+from surefoot.torch._tape import named_arguments
 
 Kind = Literal["uniform", "normal", "integer"]
 """float32 in [0, 1), standard normal float32, or int32 in [0, 2^31)."""
@@ -70,7 +71,8 @@ def in_graph(draw: Draw, key: Value) -> Value:
             draw.shape[axis + 1 :]
         )
     words = [key.slice(0, range(i, i + 1)).reshape(()) for i in (0, 1)]
-    return _elements(draw.kind, numbers.broadcast(draw.shape), words, Value.cast, apply)
+    result: Value = _elements(draw.kind, numbers.broadcast(draw.shape), words, Value.cast, apply)
+    return result
 
 
 def on_host(draw: Draw, keys: HostArray) -> Iterator[Tensor]:
@@ -91,14 +93,12 @@ def on_host(draw: Draw, keys: HostArray) -> Iterator[Tensor]:
 
 def replacement(func: Any, args: Any, kwargs: Any, source: Source) -> Any:
     """The operator's result, made from the source's numbers, or None if it has no rule here."""
-    schema = func._schema
-    named = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
-    name = func.overloadpacket.__name__
+    name, named = func.overloadpacket.__name__, named_arguments(func, args, kwargs)
     rule = _RULES.get(name.removesuffix("_").removesuffix("_like"))
     if rule is None or named.pop("generator", None) is not None:
         return None
     x, out = named.get("self", named.get("input")), named.pop("out", None)
-    if name in ("multinomial", "native_dropout"):
+    if name in ("multinomial", "native_dropout", "randperm"):
         result = rule(source, x, **named)
     else:
         tensors = [each for each in named.values() if isinstance(each, Tensor)]
@@ -147,11 +147,16 @@ def _dropout(source: Source, x: Tensor, p: float, train: bool | None, **_: Any) 
 def _multinomial(
     source: Source, weights: Tensor, num_samples: int, replacement: bool = False, **_: Any
 ) -> Any:
-    """Each sample is the class whose exponential clock, run at its weight, rings first."""
-    if num_samples > 1 and not replacement:
-        return None
-    shape = (*weights.shape[:-1], num_samples, weights.shape[-1])
-    return (weights.unsqueeze(-2) / _exponential(lambda kind: source(kind, shape))).argmax(-1)
+    """Gumbel's trick: the samples are the classes whose weights over exponentials are largest."""
+    shape = (*weights.shape[:-1], num_samples if replacement else 1, weights.shape[-1])
+    scores = weights.unsqueeze(-2) / _exponential(lambda kind: source(kind, shape))
+    if replacement or num_samples == 1:
+        return scores.argmax(-1)
+    return scores.squeeze(-2).topk(num_samples).indices
+
+
+def _permutation(source: Source, _: None, n: int, dtype: Any = None, **__: Any) -> Tensor:
+    return source("integer", (n,)).argsort(stable=True).to(dtype or torch.int64)
 
 
 # A rule takes the operator's arguments under torch's names. An "_like" or in-place operator shares
@@ -168,4 +173,5 @@ _RULES: dict[str, Callable[..., Any]] = {
     "bernoulli": lambda draw, self, p=None, **_: draw("uniform") < (self if p is None else p),
     "native_dropout": _dropout,
     "multinomial": _multinomial,
+    "randperm": _permutation,
 }

@@ -150,19 +150,29 @@ def memory_of(tensor: Tensor) -> int:
 
 
 def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    return [
-        tensor
-        for position, name in _written_arguments(operator)
-        for tensor in tensors_in(args[position] if position < len(args) else kwargs.get(name))
-    ]
+    names = _written_arguments(operator)
+    if not names:
+        return []
+    named = named_arguments(operator, args, kwargs)
+    is_idle_norm = "running_mean" in names and not named.get("training", True)
+    return [] if is_idle_norm else list(tensors_in([named.get(name) for name in names]))
+
+
+def named_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(_names(operator), args, strict=False)) | kwargs
 
 
 @functools.cache
-def _written_arguments(operator: Any) -> list[tuple[int, str]]:
-    """A batch norm's schema does not own up to its running statistics."""
+def _names(operator: Any) -> list[str]:
+    return [each.name for each in operator._schema.arguments]
+
+
+@functools.cache
+def _written_arguments(operator: Any) -> list[str]:
+    """A batch norm's schema does not say that it writes to its running statistics."""
     return [
-        (position, each.name)
-        for position, each in enumerate(operator._schema.arguments)
+        each.name
+        for each in operator._schema.arguments
         if (each.alias_info is not None and each.alias_info.is_write)
         or (each.name in ("running_mean", "running_var") and "backward" not in operator.__name__)
     ]
