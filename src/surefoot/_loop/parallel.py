@@ -173,7 +173,8 @@ class _Run:
         self._due = math.inf
 
     def suits(self, batch: Flat) -> bool:
-        return self._traced is not None and self._traced.program.suits(self.state, batch)
+        traced = self._traced
+        return traced is not None and traced.program.suits(self.state, batch, quickly=True)
 
     def start(self, traced: _Traced) -> None:
         if self._traced is not None and self._traced[2:] != traced[2:]:
