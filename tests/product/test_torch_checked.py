@@ -107,7 +107,8 @@ def honest_products_raise_no_alarm(count, side, name, device):
             with checked(min_work=0) as counts:
                 found = nn.functional.linear(a, b, bias)
             assert (counts.checked, counts.repaired) == (1, 0), number
-            assert torch.equal(found, nn.functional.linear(a, b, bias))
+            expected = nn.functional.linear(a, b, bias)  # where float16 overflows, it may be NaN
+            torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("name", ["float32", "medium", "bfloat16", "float16"])
