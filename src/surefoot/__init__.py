@@ -9,6 +9,10 @@ from surefoot._errors import DeviceUnavailableError as DeviceUnavailableError
 from surefoot._errors import SurefootError as SurefootError
 
 if TYPE_CHECKING:
+    from surefoot._cluster.duplicates import duplicates as duplicates
+    from surefoot._cluster.kmeans import kmeans as kmeans
+    from surefoot._cluster.results import DuplicatesResult as DuplicatesResult
+    from surefoot._cluster.results import KMeansResult as KMeansResult
     from surefoot._devices.hotplug import watch as watch
     from surefoot._devices.registry import devices as devices
     from surefoot._index.index import Index as Index
@@ -32,7 +36,9 @@ if TYPE_CHECKING:
 _HOMES = {
     "DataParallel": "_loop.parallel",
     "DeviceInfo": "_protocols.backend",
+    "DuplicatesResult": "_cluster.results",
     "Index": "_index.index",
+    "KMeansResult": "_cluster.results",
     "Loop": "_loop.loop",
     "LoopReport": "_loop.loop",
     "NonFiniteError": "_loop.non_finite",
@@ -44,6 +50,8 @@ _HOMES = {
     "check_product": "_matmul.functions",
     "configure": "_util.settings",
     "devices": "_devices.registry",
+    "duplicates": "_cluster.duplicates",
+    "kmeans": "_cluster.kmeans",
     "knn": "_index.index",
     "loop": "_loop.loop",
     "matmul": "_matmul.functions",
