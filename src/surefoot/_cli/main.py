@@ -19,6 +19,8 @@ from surefoot._errors import BadTypeError, BadValueError, SurefootError
 COMMANDS = {
     "demo": "search real vectors on the best device, and check the answers",
     "knn": "find the exact nearest neighbours of the vectors in a file",
+    "dedup": "find the groups of near-duplicate vectors, or those to keep",
+    "kmeans": "cluster the vectors in a file",
     "verify": "measure the recall of another tool's answers",
     "check-product": "find the wrong tiles of a matrix product",
     "devices": "list the devices that surefoot can use",
