@@ -144,7 +144,7 @@ def test_the_rows_cannot_be_written_through_a_pointer():
 
 def test_other_names_can_be_probed():
     assert not isinstance(faiss.IndexFlatL2(8), faiss.IndexIVF)
-    for name in ("Kmeans", "IndexFlatL3", "pairwise_distance_gpu"):
+    for name in ("PCAMatrix", "IndexFlatL3", "pairwise_distance_gpu"):
         with pytest.raises(AttributeError, match=f"has no '{name}'. It has only a part of FAISS's"):
             getattr(faiss, name)
 

@@ -25,7 +25,7 @@ from sklearn.utils.estimator_checks import check_estimator
 import surefoot as sf
 from surefoot import sklearn as ours
 
-NAMES = [name for name in ours.__all__ if name[0].isupper()]
+NAMES = [name for name in ours.__all__ if name[0].isupper() and name != "KMeans"]
 X, Y = make_classification(300, 6, n_informative=4, n_classes=3, random_state=0)
 TRAIN, QUERIES, LABELS = X[:250], X[250:], Y[:250]
 METRICS = [

@@ -1,4 +1,4 @@
-"""Exact nearest neighbours and checked products on Dask arrays and dask.distributed."""
+"""Exact nearest neighbours, k-means and checked products on Dask arrays and dask.distributed."""
 
 from surefoot._util import install_advice
 
@@ -9,7 +9,8 @@ except ImportError as error:
     raise install_advice.import_error("surefoot.dask", "dask", error) from error
 
 from surefoot.dask._index import Index
+from surefoot.dask._kmeans import kmeans
 from surefoot.dask._knn import knn
 from surefoot.dask._matmul import matmul
 
-__all__ = ["Index", "knn", "matmul"]
+__all__ = ["Index", "kmeans", "knn", "matmul"]

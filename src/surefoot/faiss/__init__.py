@@ -54,6 +54,12 @@ from surefoot.faiss._indexes import (
     IndexIDMap,
     IndexIDMap2,
 )
+from surefoot.faiss._kmeans import (
+    ClusteringInitMethod_KMEANS_PLUS_PLUS,
+    ClusteringInitMethod_RANDOM,
+    ClusteringParameters,
+    Kmeans,
+)
 from surefoot.faiss._patch import patch, unpatch
 from surefoot.faiss._routing import summary
 from surefoot.faiss._selectors import (
@@ -93,6 +99,9 @@ __all__ = [
     "METRIC_L2",
     "BufferedIOReader",
     "BufferedIOWriter",
+    "ClusteringInitMethod_KMEANS_PLUS_PLUS",
+    "ClusteringInitMethod_RANDOM",
+    "ClusteringParameters",
     "FileIOReader",
     "FileIOWriter",
     "GpuClonerOptions",
@@ -119,6 +128,7 @@ __all__ = [
     "IndexFlatL2",
     "IndexIDMap",
     "IndexIDMap2",
+    "Kmeans",
     "METRIC_Linf",
     "PyCallbackIDSelector",
     "PyCallbackIOReader",

@@ -142,6 +142,11 @@ def knn_gpu(
     return like(xq, into(D, distances, "D")), like(xq, into(I, ids, "I"))
 
 
+def first_gpus(count: int) -> str:
+    """As a `device`."""
+    return ",".join(map(_gpu, range(count)))
+
+
 def _copy_to(device: str, index: Index) -> Index:
     if not isinstance(index, Index):
         raise not_supported(full_name(index))

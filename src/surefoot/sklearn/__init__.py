@@ -1,4 +1,4 @@
-"""scikit-learn's neighbours on surefoot: estimators to import, and a patch for whole programs."""
+"""scikit-learn's neighbours and k-means on surefoot: estimators, and a patch for programs."""
 
 from surefoot.sklearn._estimators import (
     KNeighborsClassifier,
@@ -10,10 +10,12 @@ from surefoot.sklearn._estimators import (
     RadiusNeighborsRegressor,
     RadiusNeighborsTransformer,
 )
+from surefoot.sklearn._kmeans import KMeans
 from surefoot.sklearn._patch import patch, unpatch
 from surefoot.sklearn._summary import summary
 
 __all__ = [
+    "KMeans",
     "KNeighborsClassifier",
     "KNeighborsRegressor",
     "KNeighborsTransformer",

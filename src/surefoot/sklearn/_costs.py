@@ -23,6 +23,7 @@ from surefoot.sklearn._search import Search
 SMALL = "the call is so small that packing the rows takes longer than it saves"
 TREE = "its tree is faster"
 TIES = "so many rows are about equally near that a scan saves nothing"
+FEW_CENTRES = "its Lloyd steps are faster with so few centres"
 
 _MARGIN = 1.25
 # The engine gains about 9 times from 16 cores, on calls near the break-even point.
@@ -35,6 +36,8 @@ _TREE_SAMPLE = 8
 _SAMPLING_SHARE, _SAMPLE_QUERIES, _SAMPLE_ROWS = 0.01, 16, 1 << 14
 # The assumed speed of any GPU, in CPU cores, and its overhead for a call.
 _GPU_CORES, _GPU_START = 64, 3e7
+# How many centres a scan is assumed to leave to re-rank for each row.
+_NEAR_CENTRES = 32
 _BY_PRODUCT = ("euclidean", "sqeuclidean", "cosine")
 
 
@@ -83,6 +86,21 @@ class _Job:
 
 def is_tiny(queries: int, rows: int) -> bool:
     return queries < _FEWEST_QUERIES or queries * rows < _FEWEST_PAIRS
+
+
+def argmin_pays(rows: HostArray, queries: int, metric: str, on_gpu: bool) -> bool:
+    count, dims = rows.shape
+    job = _Job(count, dims, queries, rows.dtype, False, metric, on_gpu, sklearn_threads())
+    return not is_tiny(queries, count) and job.brute(1) > _MARGIN * job.engine(1, _NEAR_CENTRES)
+
+
+def lloyd_pays(rows: HostArray, centres: int, on_gpu: bool) -> bool:
+    """For one step. scikit-learn's is a product in the rows' own type, far ahead of `brute`."""
+    (count, dims), cores = rows.shape, sklearn_threads()
+    job = _Job(centres, dims, count, rows.dtype, False, "euclidean", on_gpu, cores)
+    theirs = count * centres * (1 + 0.009 * rows.itemsize * dims) / cores
+    sums = dims * (1.5 * count + 50 * centres)
+    return bool(theirs > _MARGIN * (job.engine(1, _NEAR_CENTRES) + sums))
 
 
 def why_sklearn_is_faster(search: Search, on_gpu: bool) -> str | None:

@@ -182,7 +182,7 @@ def _with_device(cls: _Class) -> _Class:
     vars(__init__)["__signature__"] = signature.replace(parameters=parameters)
     members = {
         "__init__": __init__,
-        "__doc__": _DOC.format(name=cls.__name__),
+        "__doc__": cls.__doc__ or _DOC.format(name=cls.__name__),
         "__module__": "surefoot.sklearn",  # Pickles name it, so it must be the public one.
         "_parameter_constraints": {**base._parameter_constraints, "device": [str, list, tuple]},
     }

@@ -8,7 +8,7 @@ from typing import Any
 import joblib
 import numpy as np
 import sklearn
-from sklearn import neighbors
+from sklearn import cluster, metrics, neighbors
 
 from surefoot._errors import SurefootError
 
@@ -18,6 +18,15 @@ _PARAMETERS = {
     "predict_proba": ["self", "X"],
     "_fit": ["self", "X", "y"],
     "__reduce__": ["self"],
+    "_kmeans_single_lloyd": [
+        "X",
+        "sample_weight",
+        "centers_init",
+        "max_iter",
+        "verbose",
+        "tol",
+        "n_threads",
+    ],
 }
 _FITTED = ("_fit_X", "_fit_method", "_tree", "effective_metric_", "effective_metric_params_")
 
@@ -35,6 +44,16 @@ def search_methods() -> list[tuple[type, str]]:
 def fitting_method() -> tuple[type, str]:
     """Through which every neighbours estimator is fitted."""
     return neighbors._base.NeighborsBase, "_fit"
+
+
+def lloyd_function() -> tuple[Any, str]:
+    """The module and name under which `KMeans.fit` looks up one run from a start."""
+    return cluster._kmeans, "_kmeans_single_lloyd"
+
+
+def argmin_class() -> tuple[Any, str]:
+    """The same for the class behind `pairwise_distances_argmin` and `_argmin_min`."""
+    return metrics.pairwise, "ArgKmin"
 
 
 def batch_class() -> Any:
@@ -77,12 +96,14 @@ def _moved(owner: type, name: str) -> str | None:
 
 
 def _find_problem() -> str | None:
-    for owner, name in [*search_methods(), fitting_method()]:
+    for owner, name in [*search_methods(), fitting_method(), lloyd_function()]:
         if problem := _moved(owner, name):
             return problem
     for owner, name in search_methods()[:2]:
         if getattr(neighbors.NearestNeighbors, name) is not vars(owner)[name]:
             return f"NearestNeighbors no longer takes {name} from {owner.__name__}"
+    if argmin_class()[1] not in vars(argmin_class()[0]):
+        return "ArgKmin has moved"
     if "enable_cython_pairwise_dist" not in sklearn.get_config():
         return "the setting enable_cython_pairwise_dist is gone"
     fitted = neighbors.NearestNeighbors(algorithm="kd_tree").fit(np.eye(2))

@@ -1,6 +1,7 @@
 """Wraps scikit-learn's methods in place, which reaches the classes and estimators that exist."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from surefoot._index.index import Index
 from surefoot._util.locks import Lock
-from surefoot.sklearn import _hooks, _methods, _summary
+from surefoot.sklearn import _cluster_routing, _hooks, _methods, _summary
 from surefoot.sklearn._methods import Method
 from surefoot.sklearn._routing import PatchRouter
 from surefoot.sklearn._search import named_device
@@ -68,13 +69,18 @@ def _in_force() -> PatchRouter | None:
 
 
 def _wrap() -> None:
+    makers: dict[tuple[type, str], Callable[[str, Method], Method]]
     makers = dict.fromkeys(_hooks.search_methods(), _routed)
     makers[_hooks.fitting_method()] = _announced
+    makers[_hooks.lloyd_function()] = functools.partial(_cluster_routing.lloyd_steps, _in_force)
+    makers[_hooks.argmin_class()] = functools.partial(_cluster_routing.argmin_reduction, _in_force)
     makers[_hooks.batch_class(), "__reduce__"] = _sent_with_batches
     for (owner, name), make in makers.items():
         if (owner, name) not in _wrapped:
             original = vars(owner)[name]
-            wrapper = functools.wraps(original)(make(name, original))
+            wrapper = make(name, original)
+            if not inspect.isclass(wrapper):
+                functools.update_wrapper(wrapper, original)
             _wrapped[owner, name] = original, wrapper
             setattr(owner, name, wrapper)
 

@@ -55,6 +55,10 @@ class PatchRouter:
     device: Any
     force: bool
 
+    @property
+    def on_gpu(self) -> bool:
+        return named_device(self.device) not in (None, "cpu", "reference")
+
     def expect(self, estimator: Any, X: Any) -> None:
         """`fit` is about to check these rows. Meanwhile, open the GPU that a search would take."""
         if type(X) is not np.ndarray or X.ndim != 2 or X.size < _FEWEST_VALUES_EXPECTED:
@@ -80,13 +84,12 @@ class PatchRouter:
 
     def declines(self, search: Search) -> bool:
         if reason := search.unsupported():
-            return self._decline(search, reason, unable=reason != PRECOMPUTED)
-        if not self.force and not search.needs_the_engine:
-            on_gpu = named_device(self.device) not in (None, "cpu", "reference")
-            if reason := _costs.why_sklearn_is_faster(search, on_gpu):
-                return self._decline(search, reason, unable=False)
+            return self.decline(search, reason, unable=reason != PRECOMPUTED)
+        optional = not self.force and not search.needs_the_engine
+        if optional and (reason := _costs.why_sklearn_is_faster(search, self.on_gpu)):
+            return self.decline(search, reason, unable=False)
         if reason := search.tree_disagrees():
-            return self._decline(search, reason, unable=True)
+            return self.decline(search, reason, unable=True)
         return False
 
     def needs_adjusting(self, estimator: Any, X: Any) -> bool:
@@ -104,13 +107,13 @@ class PatchRouter:
             index = index_for(search.rows, search.metric, self.device, search.count)
             result = search.run(index, queries)
         except SurefootError as error:
-            self._decline(search, f"surefoot failed: {error}", unable=True)
+            self.decline(search, f"surefoot failed: {error}", unable=True)
             return None
         _summary.count_served(result.report.device)
         log.info("%s: ran on %s", search, result.report.device)
         return result
 
-    def _decline(self, search: Search, reason: str, unable: bool) -> bool:
+    def decline(self, search: Search | str, reason: str, unable: bool) -> bool:
         _summary.count_declined(reason)
         log.info("%s: left to scikit-learn, as %s", search, reason)
         if unable and (device := named_device(self.device)) is not None:

@@ -28,7 +28,7 @@ BAD_RADIUS = "the radius is neither a non-negative number nor one for each query
 _MINKOWSKI = {1: "manhattan", 2: "euclidean", np.inf: "chebyshev"}
 # In more dimensions than this, scikit-learn builds no tree unless it is told to.
 _TREE_DIMS = 15
-_SPARSE = "the input is sparse"
+SPARSE = "the input is sparse"
 
 
 def named_device(device: Any) -> Any:
@@ -55,7 +55,7 @@ def unsupported_fit(estimator: Any) -> str | None:
     if metric == "precomputed":
         return PRECOMPUTED
     if issparse(estimator._fit_X):
-        return _SPARSE
+        return SPARSE
     if metric == "minkowski":
         return "minkowski is supported only without weights, and with p of 1, 2 or infinity"
     if metric not in METRIC_NAMES:
@@ -126,7 +126,7 @@ class Search:
         if reason := unsupported_fit(self.estimator):
             return reason
         if issparse(self.X):
-            return _SPARSE
+            return SPARSE
         if not self.k and self.radii is None:
             return BAD_RADIUS
         return None
