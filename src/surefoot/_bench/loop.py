@@ -144,21 +144,17 @@ def _measure_model(name: str, device: Device, args: argparse.Namespace) -> dict[
     from surefoot._bench import loop_models
 
     steps = max(_COMPARED_LOSSES, args.steps // _SHORT_STEPS)
-    make = partial(getattr(loop_models, name), steps)
+    training = getattr(loop_models, name)()
+    batches = training.batches(steps)
 
-    def begun(where: Any) -> tuple[Loop, Any, float, Any]:
-        step, batches = make()
-        loop, first = surefoot_torch.Loop(step, where, progress=False), [x[:1] for x in batches]
-        seconds = _seconds(lambda: loop.run((), inputs=first))
-        return (
-            loop,
-            batches,
-            seconds,
-            loop.run((), inputs=[x[1:_COMPARED_LOSSES] for x in batches])[1],
-        )
+    def begun(where: Any) -> tuple[Loop, float, Any]:
+        """A new loop, the seconds to its first step, and its next losses."""
+        loop = surefoot_torch.Loop(training.step(), where, progress=False)
+        seconds = _seconds(lambda: loop.run((), inputs=[x[:1] for x in batches]))
+        return loop, seconds, loop.run((), inputs=[x[1:_COMPARED_LOSSES] for x in batches])[1]
 
-    loop, batches, first_step, found = begun(device)
-    expected = begun("cpu")[3]
+    loop, first_step, found = begun(device)
+    expected = begun("cpu")[2]
     error = (found - expected).abs().max() / expected.abs().max()
 
     def rate() -> list[Line]:
@@ -168,7 +164,7 @@ def _measure_model(name: str, device: Device, args: argparse.Namespace) -> dict[
     if args.delay and registry.driver_of(device.info).benchmarks():
         lines += _delayed(device, args.delay, rate)
     if not args.no_peers and (card := registry.torch_device(device.info)):
-        step, on_card = make(str(card))
+        step, on_card = training.step(card), [x[:100].to(card) for x in batches]
         rows = itertools.cycle(zip(*on_card, strict=True))
         finish = partial(getattr(torch, torch.device(card).type).synchronize, card)
         eager = partial(_sampled, lambda: step((), next(rows)), finish)

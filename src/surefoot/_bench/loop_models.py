@@ -7,38 +7,53 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_SEED = 123
+_SEED, _IMAGES = 123, 10_000
 _VOCABULARY, _WIDTH, _HEADS, _LAYERS, _CONTEXT = 65, 128, 4, 4, 64
 
 
 class Training(NamedTuple):
-    step: Callable[[Any, Any], tuple[Any, Tensor]]
-    batches: tuple[Tensor, Tensor]
-    """Stacked, on the model's device."""
+    model: Callable[[], nn.Module]
+    optimizer: Callable[[Any], torch.optim.Optimizer]
+    data: Callable[[int], list[Tensor]]
+
+    def batches(self, steps: int) -> list[Tensor]:
+        """Stacked, on the host."""
+        torch.manual_seed(_SEED)
+        return self.data(steps)
+
+    def step(self, device: str = "cpu") -> Callable[[Any, Any], Any]:
+        """With a new model, which always starts from the same weights."""
+        torch.manual_seed(_SEED)
+        model = self.model().to(device)
+        return _step(model, self.optimizer(model.parameters()))
 
 
-def cnn(steps: int, device: str = "cpu") -> Training:
+def cnn() -> Training:
     """Two convolutions and two dense layers with dropout and Adadelta, on 64 images of 28 x 28."""
-    torch.manual_seed(_SEED)
-    model = nn.Sequential(
-        *(nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Dropout(0.25), nn.Flatten(), nn.Linear(9216, 128), nn.ReLU(), nn.Dropout(0.5)),
-        nn.Linear(128, 10),
-    ).to(device)
-    labels = torch.randint(10, (steps, 64))
-    images = torch.randn(steps, 64, 1, 28, 28).add_(torch.randn(10, 1, 28, 28)[labels], alpha=0.1)
-    optimizer = torch.optim.Adadelta(model.parameters())
-    return Training(_step(model, optimizer), (images.to(device), labels.to(device)))
+
+    def model() -> nn.Module:
+        return nn.Sequential(
+            *(nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2)),
+            *(nn.Dropout(0.25), nn.Flatten(), nn.Linear(9216, 128), nn.ReLU(), nn.Dropout(0.5)),
+            nn.Linear(128, 10),
+        )
+
+    def data(steps: int) -> list[Tensor]:
+        labels, rows = torch.randint(10, (_IMAGES,)), torch.randint(_IMAGES, (steps, 64))
+        images = torch.randn(_IMAGES, 1, 28, 28) + torch.randn(10, 1, 28, 28)[labels] / 10
+        return [images[rows], labels[rows]]
+
+    return Training(model, torch.optim.Adadelta, data)
 
 
-def gpt(steps: int, device: str = "cpu") -> Training:
+def gpt() -> Training:
     """Four layers of 128 with AdamW, on 12 sequences of 64 tokens."""
-    torch.manual_seed(_SEED)
-    model = _Gpt().to(device)
-    tokens = (torch.randint(4, (steps, 12, _CONTEXT + 1)).cumsum(2) % _VOCABULARY).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
-    batches = tokens[..., :-1].contiguous(), tokens[..., 1:].contiguous()
-    return Training(_step(model, optimizer), batches)
+
+    def data(steps: int) -> list[Tensor]:
+        tokens = torch.randint(4, (steps, 12, _CONTEXT + 1)).cumsum(2) % _VOCABULARY
+        return [tokens[..., :-1].contiguous(), tokens[..., 1:].contiguous()]
+
+    return Training(_Gpt, torch.optim.AdamW, data)
 
 
 def _step(model: nn.Module, optimizer: torch.optim.Optimizer) -> Callable[[Any, Any], Any]:

@@ -38,8 +38,8 @@ _METAL_THREADS = 256
 # The least side and inner length of a tiled product.
 _LEAST_TILED = 8
 # A step that is too long for one submission is cut as if it were this many times longer, as its
-# dispatches differ.
-_UNEVENNESS = 8
+# dispatches differ. With more, a delay on each submission would lengthen it, and cut it further.
+_UNEVENNESS = 2
 # The runtime sends a longer write by a submission of its own, to bound what is staged.
 _WRITTEN_WORDS, _STAGED_WORDS = 1 << 20, 1 << 24
 _COMPILING_THREADS = 8
