@@ -56,7 +56,16 @@ def test_every_flag_is_seen_on_and_off(shaders):
 
 
 @pytest.mark.parametrize(
-    "mark", ["var<workgroup> memory", "taken++", "storageBarrier()", "else if block <", "var k ="]
+    "mark",
+    [
+        *("var<workgroup> memory", "taken++", "storageBarrier()", "if (block - ", "var k ="),
+        *(
+            "sums11 = add_outer",
+            "range * ",
+            "outputs[RESUME_AT] = section; }",
+            "outputs[STEPS_TAKEN] =",
+        ),
+    ],
 )
 def test_the_loops_take_each_kind_of_schedule(shaders, mark):
     assert any(mark in shader.source for shader in shaders if shader.name.startswith("loop-"))

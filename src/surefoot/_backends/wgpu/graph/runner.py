@@ -92,9 +92,9 @@ class WgslRunner:
             launch: Shader(launch, layout, tuning.unroll, launch is parts[-1], whole, near)
             for launch in every
         }
-        sources = list(dict.fromkeys(shader.source for shader in self._shaders.values()))
+        sources = dict.fromkeys(shader.source for shader in self._shaders.values())
         with ThreadPoolExecutor(_COMPILING_THREADS) as pool:
-            self._pipelines = dict(zip(sources, pool.map(runtime.pipeline, sources), strict=True))
+            self._pipelines = dict(pool.map(lambda text: (text, runtime.pipeline(text)), sources))
         self._never_waits = parts == every and not any(s.pauses for s in self._shaders.values())
         self._may_overflow = any(shader.may_overflow for shader in self._shaders.values())
 
