@@ -79,6 +79,15 @@ def test_float32_labels_are_those_of_the_rounded_centres():
     assert model.labels_.tolist() == model.predict(rows).tolist() == expected.tolist()
 
 
+def test_verbose_says_how_it_ended(capsys):
+    KMeans(2, init=[[0], [1]], tol=0, verbose=1).fit([[0], [1], [2]])
+    assert capsys.readouterr().out.splitlines() == [
+        "Iteration 0, inertia 1.0.",
+        "Iteration 1, inertia 0.5.",
+        "Converged at iteration 1: strict convergence.",
+    ]
+
+
 def test_sparse_rows_are_sklearns_unless_a_device_is_named():
     assert KMeans(2).fit(sparse.csr_array(X)).report_.device == "scikit-learn"
     with pytest.raises(ValueError, match="the input is sparse"):

@@ -12,6 +12,7 @@ from support import cluster_models, paced
 from support.answers import assert_identical
 
 import surefoot as sf
+from surefoot._backends.reference.backend import ReferenceStore
 from surefoot._cluster import assignment, searches
 from surefoot._cluster.sums import ExactSums
 
@@ -79,9 +80,30 @@ def test_devices_shards_threads_and_blocks_change_nothing(random, lavapipe, monk
     assert_identical(shared, expected)
     assert shared.report.shares.keys() == {"cpu", "reference"}
     monkeypatch.setattr(searches, "_MOST_QUERIES", 500)
+    monkeypatch.setattr(assignment, "_VALUES_PER_READ", 1000)
     for threads in ("1", "3"):
         monkeypatch.setenv("SUREFOOT_THREADS", threads)
         assert_identical(run("cpu"), expected)
+
+
+def test_a_device_that_fails_midway_is_left_out_once(random, monkeypatch):
+    data, calls, compare = random.normal(size=(500, 4)), [], ReferenceStore.compare_nearest
+
+    def failing(*arguments):
+        calls.append(None)
+        if len(calls) > 1:
+            raise sf.DeviceLostError("it went away")
+        return compare(*arguments)
+
+    expected = sf.kmeans(data, 30, init=data[:30], iterations=6, device="cpu")
+    paced.dictate(monkeypatch, {"cpu": 1, "reference": 1})
+    monkeypatch.setattr(ReferenceStore, "compare_nearest", failing)
+    with pytest.warns(RuntimeWarning, match="it went away") as warned:
+        result = sf.kmeans(data, 30, init=data[:30], iterations=6, device=["cpu", "reference"])
+    assert_identical(result, expected)
+    assert (len(warned), len(calls)) == (1, 2)
+    with pytest.raises(sf.DeviceLostError):
+        sf.kmeans(data, 30, device="reference")
 
 
 def test_the_order_of_the_rows_changes_no_bit(random):
@@ -157,6 +179,13 @@ def test_a_file_is_read_a_block_at_a_time(random, tmp_path, monkeypatch):
     tracemalloc.stop()
     assert_identical(result, expected)
     assert peak < data.nbytes * 0.6
+
+
+def test_other_types_and_strides_give_the_same_bits(random):
+    data = random.integers(0, 2, (60, 8))
+    expected = sf.kmeans(data.astype(np.float64), 5)
+    for dtype in (bool, np.uint8, np.float16, np.int64, ">f4"):
+        assert_identical(sf.kmeans(np.asfortranarray(data.astype(dtype)), 5), expected)
 
 
 def test_results_pickle():

@@ -17,7 +17,7 @@ from surefoot._errors import BadValueError
 from surefoot._protocols.metrics import Measure, Metric, widen
 from surefoot._protocols.search import Nearest
 from surefoot._search.reductions import TopK
-from surefoot._util.arrays import HostArray, release_pages, take
+from surefoot._util.arrays import HostArray, join, release_pages, take
 from surefoot._util.validation import check_values
 
 # 4 to 16 take about as long on photo patches and on SIFT (one core of a 2 GHz Xeon).
@@ -25,7 +25,7 @@ _CANDIDATES = 8
 # Centres are classed at these shares of them, as a few move much farther than the rest. Each class
 # costs a search of all centres, which is repaid with so many rows for each.
 _CLASS_EDGES, _ROWS_WORTH_CLASSES = (1 / 32, 1 / 8, 1 / 4, 1 / 2), 32
-_VALUES_PER_SUM = 1 << 19
+_VALUES_PER_SUM, _VALUES_PER_READ = 1 << 19, 1 << 24
 # More than underflow can take from a distance.
 _TINY = 2.0**-500
 
@@ -107,12 +107,8 @@ class HostDataset:
         pairs: int,
     ) -> None:
         count, dims = rows.shape
-        self.shape, self.metric, self.weights, self.log = (
-            (count, dims),
-            metric,
-            weights,
-            SearchLog(),
-        )
+        self.shape, self.metric, self.weights = (count, dims), metric, weights
+        self.log = SearchLog()
         self._rows, self._device, self._pairs = rows, device, pairs
         self._index: KeyIndex | None = None
         self._centres = np.empty((0, dims))
@@ -126,7 +122,12 @@ class HostDataset:
         """The labels that `_sums` goes by."""
 
     def take(self, positions: HostArray) -> HostArray:
-        return np.asarray(self._rows[positions])
+        # Each row of a map brings in the pages around it, so scattered rows are read in parts.
+        parts, spans = [], positions * self.shape[1] // _VALUES_PER_READ
+        for at in np.split(positions, np.flatnonzero(np.diff(spans)) + 1):
+            parts.append(np.asarray(self._rows[at]))
+            release_pages(self._rows[at[0] : at[-1] + 1])
+        return np.asarray(join(parts))
 
     def nearest(self, centres: HostArray) -> Nearest:
         if centres is self._centres:
@@ -159,9 +160,8 @@ class HostDataset:
         for block in _blocks(len(changed), size):
             at = changed[block]
             weights = None if self.weights is None else self.weights[at]
-            values = terms(take(self._rows, at), weights, self.metric.measure)
+            values = terms(self.take(at), weights, self.metric.measure)
             self._sums.move(values, self._summed[at], labels[at])
-            release_pages(self._rows[at[0] : at[-1] + 1])
         self._summed = labels.copy()
         return self._sums
 
@@ -183,10 +183,8 @@ class HostDataset:
         candidates = self._candidates[block, : len(self._centres)]
         keys = listed_keys(self._centres, self._rows[block], candidates, self.metric.measure)
         best = np.arange(len(keys)), keys.argmin(axis=1)
-        keys, ids = self._nearest.keys[block], self._nearest.ids[block] = (
-            keys[best],
-            candidates[best],
-        )
+        keys, ids = keys[best], candidates[best]
+        self._nearest.keys[block], self._nearest.ids[block] = keys, ids
         distances, bounds = self._above(np.sqrt(keys)), self._lower_bounds[block]
         # The triangle inequality, from a centre's old place and from the nearest candidate.
         by_class = [np.maximum(bounds - each.move, each.gaps[ids] - distances) for each in movement]

@@ -51,6 +51,9 @@ def single_run(
         run = lloyd(data, start.astype(np.float64), max_iter, tol, _printer(data, verbose))
         centres = run.centres.astype(start.dtype)
         last = run if centres.dtype == np.float64 else lloyd(data, centres.astype(np.float64), 0)
+    if verbose and run.iterations < max_iter:
+        why = f"center shift is within tolerance {tol}" if tol else "strict convergence"
+        print(f"Converged at iteration {run.iterations - 1}: {why}.")
     return Clustering(centres, last.labels.astype(np.int32), last.inertia, run.iterations)
 
 
