@@ -67,7 +67,7 @@ def sklearn_threads() -> int:
 
 def check_for_patch() -> None:
     """Raise unless everything is where it is expected."""
-    _check(lambda: _find_problem() or _moved(batch_class(), "__reduce__"))
+    _check(lambda: _find_problem() or _find_patch_problem())
 
 
 @functools.cache
@@ -95,15 +95,20 @@ def _moved(owner: type, name: str) -> str | None:
     return None
 
 
+def _find_patch_problem() -> str | None:
+    module, name = argmin_class()
+    if name not in vars(module):
+        return f"{name} has moved"
+    return _moved(batch_class(), "__reduce__") or _moved(*lloyd_function())
+
+
 def _find_problem() -> str | None:
-    for owner, name in [*search_methods(), fitting_method(), lloyd_function()]:
+    for owner, name in [*search_methods(), fitting_method()]:
         if problem := _moved(owner, name):
             return problem
     for owner, name in search_methods()[:2]:
         if getattr(neighbors.NearestNeighbors, name) is not vars(owner)[name]:
             return f"NearestNeighbors no longer takes {name} from {owner.__name__}"
-    if argmin_class()[1] not in vars(argmin_class()[0]):
-        return "ArgKmin has moved"
     if "enable_cython_pairwise_dist" not in sklearn.get_config():
         return "the setting enable_cython_pairwise_dist is gone"
     fitted = neighbors.NearestNeighbors(algorithm="kd_tree").fit(np.eye(2))
