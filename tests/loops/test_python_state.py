@@ -7,6 +7,8 @@ import itertools
 import logging
 import random
 import types
+import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -180,6 +182,16 @@ def test_a_first_call_that_differs_is_not_lost_silently():
 
     with pytest.raises(sf.SurefootError, match=r"first call changed flags\['started'\]"):
         sf.loop(step, ONES, 5, "cpu")
+
+
+def test_awkward_objects_may_be_in_reach():
+    cycle = []
+    cycle.append(cycle)
+    arrays = [np.array([None]), np.zeros(2, "i4,f4"), np.zeros((0, 3)), np.eye(3).T, np.array(1)]
+    things = [cycle, arrays, weakref.proxy(Scaler()), mock.MagicMock(), {np.nan: np.nan}]
+    loop = sf.Loop(lambda x, _: (x + len(things), None), "cpu")
+    loop.run(ONES, 1)
+    assert loop.run(None, 1)[0].tolist() == [11] * 3 and len(loop._entries) == 1
 
 
 def test_a_step_may_fill_caches_log_and_keep_what_it_does_not_read():

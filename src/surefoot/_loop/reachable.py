@@ -71,7 +71,7 @@ class Snapshot:
         seen: dict[int, Any] = {}
         while self._queue and len(seen) < _MOST_OBJECTS:
             path, x = self._queue.popleft()
-            if id(x) not in seen and not isinstance(x, _VALUES) and not _is_framework_array(x):
+            if id(x) not in seen and not _is_value(x) and not _is_framework_array(x):
                 seen[id(x)] = x
                 self._visit(path, x)
         self._queue.clear()
@@ -88,13 +88,13 @@ class Snapshot:
             new = old if quickly and read is _slow_checksum else read(holder)
             if len(new) == len(old) and (not old or _identical(old, new)):
                 continue
-            if old.keys() == new.keys() and list(old) != list(new) and read is not _members:
+            if old.keys() == new.keys() and not _in_one_order(old, new) and read is not _members:
                 yield Change(path, (id(holder), None), False, False)
             for key in {**old, **new}:
                 before, after = old.get(key, _ABSENT), new.get(key, _ABSENT)
                 if (id(holder), key) not in self._ignored and not _equal(before, after, False):
                     fills = before is _ABSENT or before is None
-                    name = form.format(path, key)
+                    name = _path(form, path, key)
                     yield Change(name, (id(holder), key), fills, _equal(before, after, True))
 
     def _watch(self, holder: Any, read: _Read, path: str, form: str = "{0}") -> None:
@@ -105,9 +105,8 @@ class Snapshot:
     def _follow(self, entries: Mapping[Any, Any], path: str, form: str) -> None:
         if len(entries) <= _MOST_ENTRIES:
             for key, x in entries.items():
-                if not isinstance(x, _VALUES):
-                    name = form.format(path, key if isinstance(key, _VALUES) else "...")
-                    self._queue.append((name, x))
+                if not _is_value(x):
+                    self._queue.append((_path(form, path, key), x))
 
     def _visit(self, path: str, x: Any) -> None:
         kind = type(x)
@@ -125,9 +124,9 @@ class Snapshot:
         elif issubclass(kind, _GENERATORS):
             if not isinstance(x, random.SystemRandom):
                 self._watch(x, lambda each: {"state": pickle.dumps(each)}, path)
-        elif any(base.__module__.startswith("surefoot._") for base in kind.__mro__):
+        elif _derives_from(kind, "surefoot._"):
             self._queue += [(k, v) for k, v in _attributes(x).items() if callable(v)]
-        elif any(base.__module__.startswith("torch.utils.data") for base in kind.__mro__):
+        elif _derives_from(kind, "torch.utils.data"):  # watched, but not entered
             self._watched.append(_Watched(x, _attributes, dict(_attributes(x)), path, "{0}.{1}"))
         elif not issubclass(kind, io.IOBase):
             self._visit_object(path, x)
@@ -157,7 +156,7 @@ class Snapshot:
             self._queue += [(owner, x.__self__), (path, getattr(x, "__func__", None))]
         elif issubclass(kind, functools.partial | staticmethod | classmethod | property):
             self._queue += [(path, part) for part in gc.get_referents(x)]
-        elif _is_standard(kind.__module__) and issubclass(kind, Iterator):
+        elif kind.__module__ in ("builtins", "itertools") and issubclass(kind, Iterator):
             self._watch(x, _position, path)
         is_record = kind.__module__ in _STANDARD_RECORDS and kind is not collections.OrderedDict
         if is_record or not _is_standard(kind.__module__):
@@ -188,6 +187,18 @@ def _is_standard(module: str) -> bool:
     return str(module).partition(".")[0] in sys.stdlib_module_names
 
 
+def _is_value(x: Any) -> bool:
+    return issubclass(type(x), _VALUES)  # isinstance would run a proxy's own code
+
+
+def _derives_from(kind: type, package: str) -> bool:
+    return any(str(base.__module__).startswith(package) for base in kind.__mro__)
+
+
+def _path(form: str, path: str, key: Any) -> str:
+    return form.format(path, key if isinstance(key, _VALUES) else "...")
+
+
 def _is_known_library(package: str) -> bool:
     return package in ("surefoot", "numpy", "torch", "jax") or _is_standard(package)
 
@@ -200,7 +211,12 @@ def _is_framework_array(x: Any) -> bool:
 
 
 def _identical(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> bool:
-    return all(map(operator.is_, old.values(), new.values())) and list(old) == list(new)
+    return all(map(operator.is_, old.values(), new.values())) and _in_one_order(old, new)
+
+
+def _in_one_order(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> bool:
+    """By hash, as the keys may be tensors, whose == gives no answer."""
+    return [*map(hash, old)] == [*map(hash, new)]
 
 
 def _equal(a: Any, b: Any, any_arrays: bool, depth: int = _COMPARED_DEPTH) -> bool:
