@@ -18,27 +18,18 @@ from surefoot.formats._source import Source
 # Enough for a row of several hundred thousand numbers. It keeps a file with no line ends from
 # filling memory.
 LONGEST_LINE = 1 << 23
-# The encodings to choose among, and how much less plausible each may look and still be chosen.
-# A few names among numbers are too little language for the library's own ranking.
-_MARKED = {"utf_16": 1e3, "utf_32": 1e3}
-_NARROW = {"utf_8": 1e3, **_MARKED, "cp1252": 0.3, "cp1251": 0, "gb18030": 0, "cp932": 0}
-_WIDE = {**_MARKED, "utf_16_le": 0, "utf_16_be": 0}
-_NUMBERS = re.compile(rb"(?:[-+.,; \t0-9]{4}){2,}")
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+_ENCODINGS += ["cp1252", "cp1251", "gb18030", "cp932"]
+_NUMBERS = re.compile(rb"(?:[-+.,; \t0-9]{4}){16,}")
 
 
 def encoding_of(lines: Iterable[bytes]) -> str:
-    # A file may be larger than memory, and neither plain ASCII nor numbers say anything.
-    telling = islice((line for line in lines if not line.isascii() or 0 in line), 256)
-    sample = _NUMBERS.sub(b"    ", b"".join(telling))
-    among = _WIDE if sample.count(0) * 4 > len(sample) else _NARROW
-    matches = from_bytes(
-        sample + bytes(-len(sample) % 4 * (0 in sample)),  # whole units of UTF-16 and UTF-32
-        cp_isolation=list(among),
-        threshold=math.inf,
-        preemptive_behaviour=False,
-    )
-    chaos = {name: it.chaos for it in matches for name in it.could_be_from_charset}
-    return min(among, key=lambda name: chaos.get(name, math.inf) - among[name])
+    """A file may be larger than memory, so the library gets the words that are not UTF-8."""
+    others = (line for line in lines if 0 in line or line.decode(errors="ignore").encode() != line)
+    sample = _NUMBERS.sub(b"    ", b"".join(islice(others, 256)))
+    sample += bytes(-len(sample) % 4 * (0 in sample))  # whole units of UTF-16 and UTF-32
+    best = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=math.inf).best()
+    return best.encoding if best else "utf_8"
 
 
 def encoding_notes(encoding: str, options: Options) -> list[str]:
