@@ -6,6 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as some
 
 import surefoot as sf
+from surefoot._loop.feeds import feed_of
+from surefoot._loop.frontend import Frontend
 
 ZERO = np.float32(0)
 
@@ -32,6 +34,14 @@ def test_no_more_is_read_than_the_steps_need(device):
     assert loop.run(0, 100, endless)[0] == sum(range(100))
     assert loop.run(None, 0, endless) == (sum(range(100)), None)
     assert loop.run(None, 1, endless)[0] == sum(range(101))
+
+
+def test_only_so_many_items_are_read_ahead():
+    counter = itertools.count()
+    feed = feed_of(Frontend(), counter, None)
+    feed.next_x()
+    count, (numbers,) = feed.peek(50_000)
+    assert numbers.tolist() == list(range(count)) and next(counter) == count <= 4096
 
 
 def test_an_iterable_may_fill_one_buffer_again_and_again():

@@ -1,6 +1,7 @@
 """A run's inputs, from stacked arrays or an iterable, and the outputs that it gathers."""
 
 import itertools
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
@@ -14,6 +15,8 @@ from surefoot._util.arrays import HostArray
 from surefoot._util.validation import as_integer
 
 _KEYS_AT_ONCE = 1 << 20
+# An item takes a kilobyte, however small its arrays, and a slow loader should still show progress.
+_MOST_ITEMS_AHEAD, _MOST_READING_SECONDS = 1 << 12, 1.0
 
 
 class Feed(ABC):
@@ -126,7 +129,8 @@ class _Iterated(Feed):
 
     def peek(self, most: int) -> tuple[int, list[HostArray]]:
         ahead, signature, count = self._ahead, self._ahead[0].signature, 1
-        while count < most and (count < len(ahead) or self._read()):
+        most, end = min(most, _MOST_ITEMS_AHEAD), time.monotonic() + _MOST_READING_SECONDS
+        while count < most and (count < len(ahead) or (time.monotonic() < end and self._read())):
             if ahead[count].signature != signature:
                 break
             count += 1
