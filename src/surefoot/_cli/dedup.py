@@ -6,7 +6,8 @@ import math
 import numpy as np
 
 from surefoot._cli import inputs, row_tables
-from surefoot._cli.knn import _check_destinations, _unscaled
+from surefoot._cli.destinations import check_destinations
+from surefoot._cli.knn import unscaled
 from surefoot._cli.messages import count, say
 from surefoot._cluster.duplicates import find_duplicates
 from surefoot._errors import BadValueError
@@ -44,12 +45,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if math.isnan(args.radius):
         raise BadValueError("--radius needs a number")
-    _check_destinations(args, [] if args.output is None else [args.output])
+    check_destinations(args, [] if args.output is None else [args.output])
     row_tables.check_output(args.output)
     given = inputs.load(args)
     if args.radius < 0 and given.metric != "inner_product":
         raise BadValueError(f"--radius is {args.radius:g}, but no distance is negative")
-    data, radius = given.data, _unscaled(args.radius, given.scale)
+    data, radius = given.data, unscaled(args.radius, given.scale)
     with progress_bar("searching", " rows"):
         labels, keep = result = find_duplicates(data.rows, radius, given.metric, args.device)
     row_tables.say_where_it_ran(result.report, given.metric)

@@ -6,7 +6,7 @@ import numpy as np
 
 from surefoot._cli import inputs, row_tables
 from surefoot._cli.arguments import positive_integer
-from surefoot._cli.knn import _check_destinations
+from surefoot._cli.destinations import check_destinations
 from surefoot._cli.messages import count, say
 from surefoot._cluster.kmeans import SEEDINGS, Job, objective_of
 from surefoot._errors import BadValueError
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     init_file = None if args.init in SEEDINGS else args.init
     destinations = [path for path in (args.output, args.centres) if path is not None]
     for also_read in (init_file, args.weights):
-        _check_destinations(argparse.Namespace(**vars(args) | {"queries": also_read}), destinations)
+        check_destinations(argparse.Namespace(**vars(args) | {"queries": also_read}), destinations)
     row_tables.check_output(args.output)
     if args.centres is not None and not args.centres.lower().endswith(".npy"):
         raise BadValueError(f"{args.centres}: the name of the centres must end in .npy")

@@ -2,27 +2,21 @@
 
 import argparse
 import math
-import os
 import re
-import signal
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 
 import surefoot as sf
 from surefoot._cli import inputs, writers
 from surefoot._cli.arguments import add_input_arguments, positive_integer
+from surefoot._cli.destinations import check_destinations, unwind_on_sigterm
 from surefoot._cli.inputs import Inputs
 from surefoot._cli.messages import count, say, say_where_it_ran
 from surefoot._cli.writers import Neighbours
 from surefoot._errors import BadValueError
 from surefoot._util.files import replacing
 from surefoot._util.progress import progress_bar
-from surefoot.formats._folders import shard_paths
 
 # Under a smaller memory limit, Python and its libraries alone take the other half.
 _WORTH_SHARING = 200 * 10**6
@@ -110,7 +104,7 @@ def run(args: argparse.Namespace) -> int:
         raise BadValueError("say how many neighbours to find with -k, or how far with --radius")
     if args.radius is not None and math.isnan(args.radius):
         raise BadValueError("--radius needs a number")
-    _check_destinations(args, [path for path in (output, args.save_index) if path is not None])
+    check_destinations(args, [path for path in (output, args.save_index) if path is not None])
     if args.harness and output is None:
         raise BadValueError("--harness needs a file to write, named with -o")
     by_radius = args.radius is not None
@@ -122,7 +116,7 @@ def run(args: argparse.Namespace) -> int:
         writers.check_fit(output, writer, given)
     with given.index(args.device, _limit_for_index(args, given), args.scheduler) as index:
         if args.save_index:
-            with _unwind_on_sigterm():
+            with unwind_on_sigterm():
                 index.save(args.save_index, labels=given.data.labels)
             say(f"saved the index as {args.save_index}")
         if not searching:
@@ -130,7 +124,7 @@ def run(args: argparse.Namespace) -> int:
         found = _search(index, given, args.k, args.radius)
 
     if output and writer:
-        with _unwind_on_sigterm(), progress_bar("writing", unit=None), replacing(output) as file:
+        with unwind_on_sigterm(), progress_bar("writing", unit=None), replacing(output) as file:
             writer.write(file, found)
         say(f"wrote {count(found.ids.size, 'neighbour')} to {output}")
     else:
@@ -147,59 +141,6 @@ def _limit_for_index(args: argparse.Namespace, given: Inputs) -> int | None:
     if not _WORTH_SHARING <= limit < 4 * given.data.rows.nbytes:
         return limit
     return limit // 2
-
-
-@contextmanager
-def _unwind_on_sigterm() -> Iterator[None]:
-    """Let SIGTERM, as from a job scheduler, unwind the stack, so that no partial file stays."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
-
-
-def _check_destinations(args: argparse.Namespace, destinations: list[str]) -> None:
-    arguments = [it for it in (args.data, args.queries, args.labels) if it]
-    taken = [inputs.split_argument(it)[0] for it in arguments if it != inputs.STANDARD_INPUT]
-    if destinations:
-        taken = [path for name in taken for path in shard_paths(name) or [name]]
-    for path in destinations:
-        _check_writable(path)
-        if inputs.STANDARD_INPUT in arguments and _is_standard_input(path):
-            raise BadValueError(
-                f"writing {path} would overwrite standard input; choose another name"
-            )
-        for other in taken:
-            if _same_file(path, other):
-                raise BadValueError(f"writing {path} would overwrite {other}; choose another name")
-        taken.append(path)
-
-
-def _is_standard_input(path: str) -> bool:
-    if sys.stdin is None or not os.path.exists(path):
-        return False
-    return os.path.samestat(os.stat(path), os.fstat(sys.stdin.fileno()))
-
-
-def _same_file(one: str, other: str) -> bool:
-    if os.path.exists(one) and os.path.exists(other):
-        return os.path.samefile(one, other)
-    return os.path.realpath(one) == os.path.realpath(other)
-
-
-def _check_writable(path: str) -> None:
-    """Find out now, not after a long search, that `path` cannot be written."""
-    target = Path(os.path.realpath(path))
-    if not target.parent.is_dir():
-        raise BadValueError(f"{path}: there is no folder {target.parent}")
-    if target.exists() and not target.is_file():
-        raise BadValueError(f"{path} is a folder or a device, not a file")
-    if not all(os.access(it, os.W_OK) for it in (target.parent, target) if it.exists()):
-        raise BadValueError(f"{path}: permission to write it is denied")
 
 
 def _check_extent(args: argparse.Namespace, given: Inputs) -> None:
@@ -221,14 +162,14 @@ def _search(index: sf.Index, given: Inputs, k: int | None, radius: float | None)
             found = Neighbours(given, distances * given.scale, ids)
         else:
             assert radius is not None
-            within = index.radius(queries, _unscaled(radius, given.scale))
+            within = index.radius(queries, unscaled(radius, given.scale))
             report, (offsets, distances, ids) = within.report, within
             found = Neighbours(given, distances * given.scale, ids, offsets)
     say_where_it_ran(report, len(found.queries.rows), given.metric)
     return found
 
 
-def _unscaled(radius: float, scale: float) -> float:
+def unscaled(radius: float, scale: float) -> float:
     """The largest distance within `radius` once scaled, so a printed distance finds its row."""
     if scale == 1 or math.isinf(radius):
         return radius

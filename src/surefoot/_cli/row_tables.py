@@ -10,10 +10,10 @@ from typing import IO, Any
 import numpy as np
 
 from surefoot._cli.arguments import add_input_arguments
+from surefoot._cli.destinations import unwind_on_sigterm
 from surefoot._cli.inputs import ids_of
-from surefoot._cli.knn import _unwind_on_sigterm
 from surefoot._cli.messages import count, say
-from surefoot._cli.writers import _csv_cell, _label_arrays
+from surefoot._cli.writers import csv_cell, label_arrays
 from surefoot._errors import BadValueError
 from surefoot._index.results import SearchReport
 from surefoot._util.arrays import HostArray
@@ -71,7 +71,7 @@ def write(table: Table, path: str | None) -> None:
 
 @contextmanager
 def new_file(path: str) -> Iterator[IO[bytes]]:
-    with _unwind_on_sigterm(), replacing(path) as file:
+    with unwind_on_sigterm(), replacing(path) as file:
         yield file
 
 
@@ -83,14 +83,14 @@ def _write_csv(file: IO[bytes], table: Table) -> None:
     file.write(f"{','.join(table)}\n".encode())
     for start in range(0, len(table["row"]), _BLOCK_ROWS):
         block = (column[start : start + _BLOCK_ROWS] for column in table.values())
-        cells = (map(_csv_cell if it.dtype == object else str, it.tolist()) for it in block)
+        cells = (map(csv_cell if it.dtype == object else str, it.tolist()) for it in block)
         file.write("\n".join([*map(",".join, zip(*cells, strict=True)), ""]).encode())
 
 
 def _write_npz(file: IO[bytes], table: Table) -> None:
     arrays: dict[str, Any] = {}
     for name, column in table.items():
-        arrays |= _label_arrays(name, column) if column.dtype == object else {name: column}
+        arrays |= label_arrays(name, column) if column.dtype == object else {name: column}
     np.savez(file, **arrays)
 
 

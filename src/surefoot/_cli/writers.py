@@ -80,7 +80,7 @@ def escape_formula(text: str) -> str:
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
-def _csv_cell(text: str) -> str:
+def csv_cell(text: str) -> str:
     text = escape_formula(text)
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
 
@@ -89,7 +89,7 @@ def write_csv(file: IO[bytes], found: Neighbours) -> None:
     file.write(f"{','.join(_COLUMNS)}\n".encode())
     for block in found.pairs():
         # A Python float prints in the fewest digits that read back exactly.
-        cells = (map(_csv_cell if it.dtype == object else repr, it.tolist()) for it in block)
+        cells = (map(csv_cell if it.dtype == object else repr, it.tolist()) for it in block)
         file.write("\n".join([*map(",".join, zip(*cells, strict=True)), ""]).encode())
 
 
@@ -113,13 +113,13 @@ def _write_npz(file: IO[bytes], found: Neighbours) -> None:
     if found.offsets is not None:
         arrays["offsets"] = found.offsets
     if found.data.labels is not None:
-        arrays |= _label_arrays("labels", _names(found.data)[found.positions])
+        arrays |= label_arrays("labels", _names(found.data)[found.positions])
     if found.queries.labels is not None:
-        arrays |= _label_arrays("query_labels", _names(found.queries))
+        arrays |= label_arrays("query_labels", _names(found.queries))
     np.savez(file, **arrays)
 
 
-def _label_arrays(key: str, labels: NDArray[Any]) -> dict[str, NDArray[Any]]:
+def label_arrays(key: str, labels: NDArray[Any]) -> dict[str, NDArray[Any]]:
     """Text in a form that, unlike an array of objects, loads without pickle."""
     lengths = np.fromiter(map(len, labels.flat), np.int64, labels.size)
     padded = labels.size * int(lengths.max(initial=0))
