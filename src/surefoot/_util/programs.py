@@ -3,10 +3,13 @@
 import argparse
 import importlib.util
 import os
+import pkgutil
 import runpy
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
 
 from surefoot._errors import SurefootError
 
@@ -25,7 +28,14 @@ class Program:
             return
         if not sys.flags.safe_path:  # as Python does for a script
             sys.path[0] = os.path.dirname(os.path.realpath(self.argv[0]))
-        runpy.run_path(self.argv[0], run_name="__main__")
+        path = os.path.join(os.getcwd(), self.argv[0])
+        if pkgutil.get_importer(path) or path.endswith(".pyc"):  # no source file
+            runpy.run_path(path, run_name="__main__")
+            return
+        # Python makes __file__ absolute and leaves argv[0] as typed. runpy gives both one value.
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        main.__file__ = path
+        exec(compile(Path(path).read_bytes(), path, "exec"), vars(main))
 
 
 def parse_program(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, Program]:
