@@ -53,6 +53,43 @@ def test_the_command_runs_a_script_and_says_where_its_searches_ran(tmp_path, sta
     assert "on reference" in done.stderr
 
 
+def test_a_script_sees_the_paths_that_python_gives_it(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import sys, __main__\n"
+        "print(__file__, __main__.__file__, sys._getframe().f_code.co_filename)\n"
+        "print(sys.argv, sys.path[0], __name__, __spec__, __package__)"
+    )
+    expected = run("script.py", "x", cwd=tmp_path).stdout
+    assert str(tmp_path.resolve() / "script.py") in expected
+    assert run("-m", "surefoot.faiss", "script.py", "x", cwd=tmp_path).stdout == expected
+
+
+def test_the_names_of_a_gpu_build_are_there_only_with_a_gpu(start):
+    program = """
+        import surefoot.faiss
+        from surefoot._devices.registry import named
+
+        surefoot.faiss._gpu.gpus = None  # The import must not look for any.
+        surefoot.faiss.patch()
+        import faiss
+        if "StandardGpuResources" in vars(faiss):
+            raise SystemExit(print("a GPU build" if hasattr(faiss, "GpuResources") else "added"))
+
+        names = "StandardGpuResources GpuIndexFlatL2 GpuClonerOptions index_cpu_to_gpu".split()
+        for gpus in [], [named("reference")]:
+            surefoot.faiss._gpu.gpus = lambda: gpus
+            star = {}
+            exec("from faiss import *", star)
+            assert "IndexFlatL2" in star and all(hasattr(surefoot.faiss, name) for name in names)
+            assert gpus or not hasattr(faiss, "GpuIndexIVFFlat")
+            print({hasattr(faiss, name) for name in names} | {name in star for name in names})
+    """
+    printed = output(start, program)
+    if printed == "a GPU build\n":
+        pytest.skip("this FAISS has GPU code")
+    assert printed == "{False}\n{True}\n"
+
+
 def test_the_command_refuses_a_missing_device_before_it_runs_anything(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["", "--device", "nonsense", "-m", "this"])
     with pytest.raises(SystemExit, match="2"):

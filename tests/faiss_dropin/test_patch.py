@@ -216,6 +216,38 @@ def test_any_history_gives_faisss_answers_and_bytes(kind, steps):
     assert_same(program(), expected)
 
 
+@pytest.mark.parametrize("kind", ["Flat", "IDMap2,Flat"])
+def test_bound_methods_follow_their_index_to_faiss(kind):
+    def program():
+        index, key = build(faiss, kind, count=20), 3 if kind == "Flat" else int(IDS[3])
+        calls = [
+            (index.train, ROWS),
+            (index.add, ROWS[20:40]) if kind == "Flat" else (index.add_with_ids, ROWS, IDS + 6000),
+            (index.merge_from, faiss.index_factory(12, kind)),
+            (index.search, QUERIES, 3),
+            (index.assign, QUERIES, 3),
+            (index.range_search, QUERIES, 9.0),
+            (index.reconstruct, key),
+            (index.remove_ids, np.array([key])),
+            (index.reset,),
+        ]
+        faiss.IndexShards(12).add_shard(index)
+        return [(method(*arguments), index.ntotal) for method, *arguments in calls]
+
+    agree(program)
+
+
+def test_a_method_that_the_program_has_wrapped_stays_wrapped():
+    def program():
+        index = build(faiss, count=20)
+        search = index.search
+        index.search = lambda queries: search(queries, 2)
+        index.get_xb()
+        return index.search(QUERIES)
+
+    agree(program)
+
+
 def test_an_id_map_follows_its_inner_index_to_faiss():
     def program():
         flat = faiss.IndexFlatL2(12)
@@ -312,8 +344,35 @@ def test_faisss_own_streams_carry_surefoots_indexes():
 def test_a_named_device_is_checked_and_warns_when_faiss_searches():
     with pytest.raises(sf.SurefootError, match="cpu:99"):
         patch("cpu:99")
-    with patch("cpu"), pytest.warns(RuntimeWarning, match="instead of cpu, as .* IndexLSH"):
+    with patch("cpu"), pytest.warns(RuntimeWarning, match="not in surefoot on cpu, as") as caught:
         filled(faiss.IndexLSH(12, 8)).search(QUERIES, 1)
+        faiss.knn(QUERIES, ROWS, 1, faiss.METRIC_Canberra)
+        means = faiss.Kmeans(12, 2, niter=1)
+        means.train(ROWS)
+        means.assign(QUERIES)  # FAISS's own Python code searches.
+    assert [each.filename for each in caught] == [__file__] * 3
+    assert str(caught[0].message).endswith("surefoot has no IndexLSH")
+
+
+@pytest.mark.skipif(hasattr(faiss, "StandardGpuResources"), reason="this FAISS has GPU code")
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: faiss.index_cpu_to_gpu(faiss.StandardGpuResources(), 0, build(faiss)),
+        lambda: faiss.index_gpu_to_cpu(build(faiss)),
+        lambda: faiss.index_cpu_to_all_gpus(build(faiss)),
+        lambda: faiss.index_cpu_to_gpus_list(build(faiss), gpus=[0]),
+        lambda: faiss.index_cpu_to_gpu_multiple_py([None], build(faiss)),
+        lambda: faiss.knn_gpu(None, ROWS, ROWS, 1),
+    ],
+)
+def test_without_a_gpu_a_gpu_call_fails_as_in_faiss(call, monkeypatch):
+    monkeypatch.setattr(_gpu, "gpus", list)
+    with pytest.raises((AttributeError, NameError, ValueError)) as expected:
+        call()
+    with patch(), pytest.raises(expected.type) as found:
+        call()
+    assert found.type is expected.type
 
 
 @pytest.mark.skipif(hasattr(faiss, "StandardGpuResources"), reason="this FAISS has GPU code")
@@ -331,9 +390,10 @@ def test_a_gpu_program_runs_on_a_faiss_without_gpus(monkeypatch):
             assert_same(index.search(QUERIES, 3), expected)
         assert_same(faiss.knn_gpu(resources, QUERIES, ROWS, 3), expected)
         assert summary().served == {"reference": 4}
-        with pytest.warns(RuntimeWarning, match="IndexFlatL2 has left reference"):
+        with pytest.warns(RuntimeWarning, match="IndexFlatL2 has left reference") as left:
             inverted = faiss.IndexIVFFlat(faiss.GpuIndexFlatL2(resources, 12), 12, 1)
-        with pytest.warns(RuntimeWarning, match="IndexIVFFlat stays on the CPU"):
+        with pytest.warns(RuntimeWarning, match="IndexIVFFlat stays on the CPU") as stayed:
             inverted = faiss.index_cpu_to_gpu(resources, 0, inverted)
+        assert left[0].filename == stayed[0].filename == __file__
         assert_same(faiss.index_gpu_to_cpu(filled(inverted)).search(QUERIES, 3), expected)
     assert not hasattr(faiss, "StandardGpuResources")

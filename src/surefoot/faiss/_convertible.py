@@ -8,9 +8,9 @@ come to differ.
 
 import copyreg
 import functools
-import warnings
+import inspect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import ModuleType
@@ -23,7 +23,7 @@ from surefoot._util.locks import Lock
 from surefoot.faiss import _gpu, _indexes
 from surefoot.faiss._files import serialize_index
 from surefoot.faiss._indexes import Index, IndexFlat, IndexIDMap
-from surefoot.faiss._routing import chosen_device
+from surefoot.faiss._routing import chosen_device, warn
 from surefoot.faiss._selectors import IDSelector
 from surefoot.faiss._vectors import IdVector
 from surefoot.formats._faiss import METRIC_NAMES
@@ -113,7 +113,22 @@ def convertible_class(faiss: ModuleType, name: str) -> Any:
         members |= {"index": None, "id_map": None}  # in place of FAISS's properties
     else:  # Programs also write through these two, so the rows must be in FAISS's memory.
         members |= {"codes": theirs.codes, "get_xb": theirs.get_xb}
-    return type(ours)(name, (Convertible, ours, theirs), members)
+    kind = type(ours)(name, (Convertible, ours, theirs), members)
+    for method, _ in inspect.getmembers(ours, inspect.isfunction):
+        if not method.startswith("_"):
+            setattr(kind, method, _following_conversion(method, getattr(kind, method)))
+    return kind
+
+
+def _following_conversion(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
+    """A program may keep a bound method until after its index has turned into FAISS's."""
+
+    @functools.wraps(ours)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        current = ours if isinstance(self, Convertible) else getattr(type(self), name)
+        return current(self, *args, **kwargs)
+
+    return method
 
 
 def become(index: Any, other: Any) -> None:
@@ -192,10 +207,9 @@ def _to_faiss(flat: Any) -> None:
                 setattr(theirs, name, value)
             elif name == "referenced_objects":
                 vars(theirs)[name] = [*value, *vars(theirs).get(name, ())]
-            elif name[0] != "_" and not hasattr(type(theirs), name):
+            elif name[0] != "_" and not isinstance(getattr(type(theirs), name, None), property):
                 vars(theirs)[name] = value
         vars(theirs)["_why_faiss"] = f"FAISS's own code has used this {type(theirs).__name__}"
         become(ours, theirs)
     if device not in ("auto", "cpu", chosen_device("auto")):
-        message = f"this {type(flat).__name__} has left {device}, as FAISS's own code uses it"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        warn(f"this {type(flat).__name__} has left {device}, as FAISS's own code uses it")

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from surefoot.faiss import _wrappers
+from surefoot.faiss._gpu_names import with_gpu_names_hidden
 from surefoot.faiss._missing import CLASS_MODULES, no_such
 
 _OURS = "surefoot.faiss"
@@ -84,7 +85,8 @@ class _AliasLoader(Loader):
         self._ours = ours
 
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = importlib.import_module(self._ours)
+        ours = importlib.import_module(self._ours)
+        sys.modules[module.__name__] = with_gpu_names_hidden(ours) if self._ours == _OURS else ours
 
 
 class _WrappingLoader(Loader):

@@ -1,5 +1,6 @@
 """What the patch in force asks of a search, and the count of where searches ran."""
 
+import inspect
 import warnings
 from dataclasses import dataclass
 
@@ -49,5 +50,12 @@ def count_declined(reason: str) -> None:
     if device == "auto":
         device = setting("device") or "auto"
     if device != "auto":
-        message = f"FAISS does this search instead of {device}, as {reason}"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        warn(f"this search runs in FAISS, not in surefoot on {device}, as {reason}")
+
+
+def warn(message: str) -> None:
+    """A RuntimeWarning at the program's own line, past surefoot's frames and FAISS's."""
+    frame, level = inspect.currentframe(), 1
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in ("surefoot", "faiss"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)

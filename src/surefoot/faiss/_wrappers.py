@@ -7,7 +7,6 @@ selectors, parameters and streams serve surefoot's indexes as they are.
 import functools
 import inspect
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -28,6 +27,7 @@ from surefoot.faiss._convertible import (
     to_surefoot,
     why_faiss_keeps,
 )
+from surefoot.faiss._gpu_names import GPU_NAMES, module_getattr
 from surefoot.faiss._indexes import Index
 from surefoot.formats._faiss import METRIC_NAMES
 
@@ -42,12 +42,6 @@ _GPU_COPIES = (
     "index_cpu_to_gpus_list",
     "index_cpu_to_gpu_multiple_py",
     "index_gpu_to_cpu",
-)
-_GPU_OPTIONS = (
-    "StandardGpuResources",
-    "GpuClonerOptions",
-    "GpuMultipleClonerOptions",
-    "GpuIndexFlatConfig",
 )
 
 _signature = functools.cache(inspect.signature)
@@ -67,15 +61,13 @@ def install(faiss: ModuleType) -> None:
         for name in vars(kind).keys() & _SEARCHES:
             _wrap(faiss, kind, name, _search)
     for name, handler in _handlers().items():
-        _wrap(faiss, faiss, name, handler)
+        if name in vars(faiss):
+            _wrap(faiss, faiss, name, handler)
     if _has_gpus(faiss):  # Its k-means must keep FAISS's own flat index on the GPU.
         for name in vars(faiss.Kmeans).keys() & ("__init__", "set_index", "train"):
             _wrap(faiss, faiss.Kmeans, name, _left_to_faiss)
     else:
-        for name in _GPU_OPTIONS:
-            _replace(faiss, name, getattr(_gpu, name))
-        for name in FLAT_NAMES:
-            _replace(faiss, f"Gpu{name}", convertible_class(faiss, f"Gpu{name}"))
+        _replace(faiss, "__getattr__", module_getattr(faiss, functools.partial(_gpu_name, faiss)))
         _wrap(faiss, faiss, "get_num_gpus", lambda faiss, original: _gpu.get_num_gpus())
     _rebind({id(old): new for old, new in _functions_replaced()})
 
@@ -111,14 +103,14 @@ def _handlers() -> dict[str, _Handler]:
 
 
 def _wrap(faiss: ModuleType, owner: Any, name: str, handler: _Handler) -> None:
-    original = getattr(owner, name, None)
+    original = getattr(owner, name)
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if original and (bypassing.get() or not _routing.patches):
+        if bypassing.get() or not _routing.patches:
             return original(*args, **kwargs)
         return handler(faiss, original, *args, **kwargs)
 
-    _replace(owner, name, functools.wraps(original or getattr(_gpu, name))(wrapper))
+    _replace(owner, name, functools.wraps(original)(wrapper))
 
 
 def _replace(owner: Any, name: str, value: Any) -> None:
@@ -151,7 +143,17 @@ def _index_classes(faiss: ModuleType) -> set[type]:
 
 def _has_gpus(faiss: ModuleType) -> bool:
     """Whether this build of FAISS has GPU code of its own."""
-    return getattr(faiss, "StandardGpuResources", None) not in (None, _gpu.StandardGpuResources)
+    return vars(faiss).get("StandardGpuResources") not in (None, _gpu.StandardGpuResources)
+
+
+def _gpu_name(faiss: ModuleType, name: str) -> Any:
+    """What the patch adds to a FAISS without GPU code."""
+    if name not in GPU_NAMES:
+        raise AttributeError(f"module 'faiss' has no attribute {name!r}")
+    if name in _GPU_COPIES:
+        return functools.partial(_copy_between_devices, name, faiss, None)
+    is_index = name.removeprefix("Gpu") in FLAT_NAMES
+    return convertible_class(faiss, name) if is_index else getattr(_gpu, name)
 
 
 def _construct(
@@ -202,6 +204,10 @@ def _ours_for(kind: type, ours: _Function) -> _Handler:
 
 
 def _knn(ours: _Function, faiss: Any, original: _Function, *args: Any, **kwargs: Any) -> Any:
+    if ours is _gpu.knn_gpu and not _gpu.get_num_gpus():
+        found = original(*args, **kwargs)
+        _routing.count_declined("surefoot finds no GPU")
+        return found
     metric = _signature(ours).bind(*args, **kwargs).arguments.get("metric", METRIC_L2)
     if metric in METRIC_NAMES or (ours is _gpu.knn_gpu and not _has_gpus(faiss)):
         return ours(*args, **kwargs)
@@ -221,18 +227,20 @@ def _set_threads(faiss: Any, original: _Function, num_threads: int) -> None:
 
 
 def _copy_between_devices(
-    name: str, faiss: Any, original: _Function, *args: Any, **kwargs: Any
+    name: str, faiss: Any, original: _Function | None, *args: Any, **kwargs: Any
 ) -> Any:
     """Programs copy every index to a GPU once `get_num_gpus` has found one."""
     ours = getattr(_gpu, name)
     kinds = faiss.Index, faiss.IndexBinary
     index = next((each for each in (*args, *kwargs.values()) if isinstance(each, kinds)), None)
-    if index is None or isinstance(index, Index):
-        return ours(*args, **kwargs)
-    if _has_gpus(faiss):
+    theirs = index is not None and not isinstance(index, Index)
+    # With no GPU, programs catch the error that FAISS gives.
+    if original and ((theirs and _has_gpus(faiss)) or not _gpu.get_num_gpus()):
         return _left_to_faiss(faiss, original, *args, **kwargs)
+    if not theirs:
+        return ours(*args, **kwargs)
     if name != "index_gpu_to_cpu":
-        message = f"this {type(index).__name__} stays on the CPU, as FAISS was built without GPUs"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        kind = type(index).__name__
+        _routing.warn(f"this {kind} stays on the CPU, as FAISS was built without GPUs")
     binary = isinstance(index, faiss.IndexBinary)
     return (faiss.clone_binary_index if binary else faiss.clone_index)(index)
