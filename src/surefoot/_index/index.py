@@ -27,6 +27,7 @@ from surefoot._util.arrays import Array, HostArray, filled, is_file_map, to_host
 from surefoot._util.eager import eager, eager_methods
 from surefoot._util.failures import host_errors, warn
 from surefoot._util.files import Path, replacing
+from surefoot._util.frames import check_column_order, column_names
 from surefoot._util.validation import as_float, as_integer, as_matrix, check_angles
 
 # What "auto" expects of an index, whose searches are not known when it is built.
@@ -53,6 +54,9 @@ class Index:
         `numpy.memmap` is never copied.
     """
 
+    # The names of the columns, if the data was a table. They are not saved.
+    _columns: tuple[str, ...] | None = None
+
     def __init__(
         self,
         data: Any,
@@ -62,6 +66,7 @@ class Index:
         memory_limit: int | None = None,
         copy: bool = True,
     ) -> None:
+        self._columns = column_names(data)
         data = self._as_rows(data, "data", metric_named(metric))
         self._start(
             data, metric, device, ids, copy and not is_file_map(data), _lasting(memory_limit)
@@ -130,6 +135,7 @@ class Index:
         By default ids count on from the largest that the index has ever held.
         """
         segments = self._open()
+        check_column_order(rows, "rows", self._columns)
         rows = _of_width(self._as_rows(rows, "rows", segments.metric), "rows", segments.dims)
         ids = None if ids is None else as_new_ids(ids, len(rows))
         return np.array(segments.add(rows, ids, True, "rows"), np.int64)
@@ -228,6 +234,7 @@ class Index:
 
     def _query(self, segments: SegmentList, queries: Any, allow: Any) -> Query:
         if queries is not None:
+            check_column_order(queries, "queries", self._columns)
             queries = _as_vectors(queries, "queries", segments.metric)
             _of_width(queries, "queries", segments.dims)
         allow = None if allow is None else as_filter(allow)
@@ -267,6 +274,7 @@ def knn(
     memory_limit: int | None = None,
 ) -> SearchResult:
     """The k nearest rows of `data` to each query: `Index(data).search(queries, k)` in one call."""
+    check_column_order(queries, "queries", column_names(data))
     data = as_matrix(data, "data")
     queries = None if queries is None else as_matrix(queries, "queries")
     count = len(data if queries is None else queries)

@@ -22,6 +22,7 @@ from surefoot._util.arrays import (
     take,
     to_host,
 )
+from surefoot._util.frames import check_no_times, column_names
 
 _DLPACK_GPUS = (2, 10, 14)  # CUDA, ROCm and oneAPI
 _SMALLEST_PEAK = math.sqrt(sys.float_info.min)
@@ -85,12 +86,15 @@ def _to_numpy(value: Any, name: str) -> HostArray:
 
 
 def _as_numpy(value: Any, name: str) -> HostArray:
+    check_no_times(value, name)
     try:
         array = _to_numpy(value, name)
     except ValueError as error:
         raise BadValueError(f"{name} is not a rectangular array: {error}") from None
-    if array.dtype.kind == "O":
-        array = _from_vectors(array, name) if _holds_vectors(array) else _from_objects(array, name)
+    if array.dtype.kind == "O" and _holds_vectors(array):
+        array = _from_vectors(array, name)
+    elif array.dtype.kind == "O":
+        array = _from_objects(array, name, column_names(value))
     if array.dtype.name.startswith(("bfloat16", "float8")):
         return array.astype(np.float32)
     if array.dtype.kind not in "fiub":
@@ -143,12 +147,13 @@ def _from_vectors(objects: HostArray, name: str) -> HostArray:
     return np.array(rows)
 
 
-def _from_objects(array: HostArray, name: str) -> HostArray:
+def _from_objects(array: HostArray, name: str, columns: tuple[str, ...] | None) -> HostArray:
     """Tables with mixed or nullable columns arrive as Python objects."""
     for position, item in enumerate(array.flat):
         if isinstance(item, str | bytes | complex) or not hasattr(item, "__float__"):
             row = position // (array.size // len(array)) if array.ndim else 0
             shown = "text" if isinstance(item, str | bytes) else type(item).__name__
+            shown += f" in column {columns[position % len(columns)]!r}" if columns else ""
             raise BadTypeError(f"{name} must hold real numbers, but row {row} holds {shown}")
     try:
         with np.errstate(all="ignore"):
