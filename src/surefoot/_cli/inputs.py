@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import glob
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,9 +16,8 @@ from surefoot._cli.messages import count, say
 from surefoot._errors import BadValueError
 from surefoot._util.progress import progress_bar
 from surefoot.formats import Vectors
-from surefoot.formats._coordinates import is_longitude_first
 from surefoot.formats._detect import has_magic, is_index, is_table
-from surefoot.formats._folders import Shards, is_pattern, open_input
+from surefoot.formats._folders import Shards, is_pattern, matches_of, open_input
 from surefoot.formats._options import Options
 from surefoot.formats._read import read_source
 from surefoot.formats._records import DelimitedText
@@ -61,7 +59,7 @@ class Inputs:
 def split_argument(argument: str) -> tuple[str, str | None]:
     """The path and the array's name in `FILE` or `FILE:ARRAY`."""
     path, _, array = argument.rpartition(":")
-    found = os.path.exists(path) or (is_pattern(path) and glob.glob(path, recursive=True))
+    found = os.path.exists(path) or (is_pattern(path) and matches_of(path))
     if found and not os.path.exists(argument) and path != os.path.splitdrive(argument)[0][:-1]:
         return path, array
     return argument, None
@@ -213,8 +211,6 @@ def _in_radians(argument: str, vectors: Vectors, degrees: bool) -> Vectors:
     if vectors.metric == "haversine":  # A saved index, whose rows were converted before.
         return vectors
     rows = np.asarray(vectors.rows, np.float64)
-    if vectors.columns and len(vectors.columns) == 1 and is_longitude_first(vectors.columns[0]):
-        rows = rows[:, ::-1]
     # float32's nearest to a right angle in radians lies a little above it.
     limits = (90, 360) if degrees else (np.pi / 2 + 1e-6, 2 * np.pi + 1e-6)
     if len(outside := np.argwhere(np.abs(rows) > limits)):

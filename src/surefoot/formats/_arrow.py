@@ -66,7 +66,9 @@ def read_arrow(source: Source, options: Options) -> Vectors:
         file = open_file()
         if not (file.metadata.num_rows if parquet else any(map(len, batches(1, [])))):
             raise NoRowsError.of(source, "the table has no rows")
-        table = _Table(pa, source, options, file.schema_arrow if parquet else file.schema, batches)
+        schema = file.schema_arrow if parquet else file.schema
+        parts = _by_field(pa, schema, batches) if options.coordinates else (schema, batches)
+        table = _Table(pa, source, options, *parts)
         return table.read(file.metadata.num_rows if parquet else None)
     except (pa.ArrowException, OSError, UnicodeError) as error:
         if getattr(error, "errno", None):  # The disk's fault, not the file's.
@@ -76,6 +78,34 @@ def read_arrow(source: Source, options: Options) -> Vectors:
                 f"a part of the {name} file is damaged, or too large for memory ({error})"
             ) from error
         raise source.error(f"the {name} file is cut short or damaged ({error})") from error
+
+
+def _by_field(pa: Any, schema: Any, batches: Batches) -> tuple[Any, Batches]:
+    """With records' fields as columns like `place.lat`, since their names give their order."""
+
+    def fields(name: str, column: Any) -> Iterator[tuple[str, Any]]:
+        column = getattr(column, "storage", column)
+        # Spark's vector is a record too.
+        if pa.types.is_struct(column.type) and column.type.get_field_index("indices") < 0:
+            for field, child in zip(column.type, column.flatten(), strict=True):
+                yield from fields(f"{name}.{field.name}", child)
+        else:
+            yield name, column
+
+    leaves = [
+        (field.name, name, column.type)
+        for field in schema
+        for name, column in fields(field.name, pa.nulls(0, field.type))
+    ]
+
+    def flat_batches(step: int, columns: list[str]) -> Iterator[Any]:
+        parents = list(dict.fromkeys(parent for parent, name, _ in leaves if name in columns))
+        for batch in batches(step, parents):
+            yield pa.RecordBatch.from_pydict(
+                dict(pair for name in parents for pair in fields(name, batch.column(name)))
+            )
+
+    return pa.schema([leaf[1:] for leaf in leaves], schema.metadata), flat_batches
 
 
 class _Table:
@@ -174,7 +204,7 @@ class _Table:
                 advance(collector.seen, total)
         if not collector.seen:
             raise self.source.error("the table is damaged: it promises rows, but holds none")
-        return collector.finish(self.choice.names, self.choice.notes)
+        return self.choice.in_order(collector.finish(self.choice.names, self.choice.notes))
 
     def _where(self, position: int, row: int) -> str:
         return f"row {row:,} (counting from 0), {self.columns.describe(position)}"

@@ -115,6 +115,17 @@ def classify(cell: str) -> Cell:
     return Cell.FRAGMENT if _lists.is_fragment(text) else Cell.TEXT
 
 
+def are_short_vectors(cells: Sequence[object]) -> bool:
+    """Whether each is like `34;82;33` and of one length, though one alone would be text."""
+    texts = []
+    for cell in filter(None, cells):
+        if not (isinstance(cell, str) and _lists.is_few_whole_numbers(cell)):
+            return False
+        texts.append(cell)
+    lengths = {len(_lists.list_items(text)) for text in texts}
+    return len(lengths) == 1 and Cell.TEXT in map(classify, texts)
+
+
 def numbers(cells: Sequence[str], mark: str) -> NDArray[np.float64]:
     """The cells' values, with NaN for each that is not a number."""
     plain = PLAIN[mark]

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from enum import Enum
 from functools import cached_property
 from typing import NamedTuple
@@ -11,8 +12,12 @@ from surefoot._errors import BadValueError
 from surefoot.formats import _coordinates
 from surefoot.formats._options import Options
 from surefoot.formats._source import Source
+from surefoot.formats._vectors import Vectors
 
-_IDENTIFIER = re.compile(r"(?i:id|index|unnamed: \d+|__index_level_\d+__|.*[_ .-]id)|.*[a-z]I[Dd]")
+_IDENTIFIER = re.compile(
+    r"(?i:id|index|unnamed: [\d.]+|__index_level_\d+__|__null_dask_index__|.*[_ .-]id"
+    r"|row[_ .]?(?:nr|num|number|idx?|index|names?))|.*[a-z]I[Dd]"
+)
 _VECTOR = re.compile(r"(?i)(?!(?:has|is)[_ ])(?:.*embeddings?|(?:.*[_ .-])?(?:emb|vec|vectors?))")
 _POSITIONS = re.compile(r"(\d{1,9})(?:-(\d{1,9}))?")
 
@@ -44,6 +49,10 @@ class Choice(NamedTuple):
     names: tuple[str, ...] | None
     notes: list[str]
     by_kind: bool  # Whether the columns were chosen for what they hold, and not by name.
+    longitude_first: bool  # Within one column that holds both coordinates.
+
+    def in_order(self, vectors: Vectors) -> Vectors:
+        return replace(vectors, rows=vectors.rows[:, ::-1]) if self.longitude_first else vectors
 
     @property
     def wanted(self) -> list[int]:
@@ -91,7 +100,16 @@ class Columns:
             positions = self._latitude_first(positions, by_kind)
         names = tuple(self.names[position] for position in positions) if self.names else None
         notes = self._notes(positions, id_position, reasons)
-        return Choice(positions, id_position, names, notes, by_kind)
+        longitude_first = False
+        if self.options.coordinates and self.names and names:
+            if self.options.columns is None:
+                self._check_no_hemisphere()
+            if len(names) == 1:
+                longitude_first = _coordinates.is_longitude_first(names[0], self.names)
+            named = longitude_first or any(_coordinates.axis_of(it) is not None for it in names)
+            if len(names) <= 2 and not (named or self._coordinates(positions)):
+                notes.append("took the latitude to come first, as the names do not say")
+        return Choice(positions, id_position, names, notes, by_kind, longitude_first)
 
     def mixed(self, example: str) -> BadValueError:
         return self.source.error(
@@ -205,6 +223,8 @@ class Columns:
             return False
         # A blank name marks an index only where pandas and R put one: first.
         name = self.names[position]
+        if name == "level_0":  # pandas' name for an index, once `index` is taken.
+            return "index" in self.names and "level_1" not in self.names
         return bool(_IDENTIFIER.fullmatch(name)) if name else position == 0
 
     def _coordinates(self, among: Sequence[int]) -> list[int]:
@@ -212,6 +232,15 @@ class Columns:
         if not (self.options.coordinates and self.names):
             return []
         return _coordinates.find_pair({position: self.names[position] for position in among})
+
+    def _check_no_hemisphere(self) -> None:
+        for position, name in enumerate(self.names or ()):
+            if _coordinates.is_hemisphere(name):
+                raise self.source.error(
+                    f"{self.describe(position)} seems to give the hemisphere, which is not read. "
+                    "Make south and west negative; once they are, name the columns, latitude "
+                    f"first, with {self.options.spell('columns')}"
+                )
 
     def _latitude_first(self, pair: list[int], by_kind: bool) -> list[int]:
         if ordered := self._coordinates(pair):
@@ -224,7 +253,7 @@ class Columns:
             )
         if axes[0] == _coordinates.LONGITUDE or axes[1] == _coordinates.LATITUDE:
             return pair[::-1]
-        if by_kind and axes == (None, None) and _coordinates.is_x_then_y(first, second):
+        if by_kind and axes == (None, None) and _coordinates.may_be_longitude_first(first, second):
             raise self.source.error(
                 f"either of {first!r} and {second!r} may be the latitude. Name them, latitude "
                 f"first: on a map that is {self.options.spell('columns')} {second},{first}"
@@ -259,6 +288,8 @@ class Columns:
             )
         if named:
             return named
+        if by_position and isinstance(item, str) and "," in item:
+            return [position for part in item.split(",") for position in self._find(part.strip())]
         span = _POSITIONS.fullmatch(str(item).strip()) if by_position else None
         if span and int(span[1]) <= int(span[2] or span[1]) < self.width:
             return list(range(int(span[1]), int(span[2] or span[1]) + 1))

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 LATITUDE, LONGITUDE = 0, 1
 
@@ -24,6 +24,14 @@ _USUAL = (
 _ANYWHERE = [re.compile(f"{long}|{short}") for long, short in _WORDS]
 _ALONE = [re.compile(f"{long}|(?<![^ ])(?:{short})(?![^ ])") for long, short in _WORDS]
 _MAP_AXES = re.compile(r"(?<![^ ])([xy])(?: ?coord\w*)?(?![^ ])")
+
+# Too short to be sure of: what may stand for the longitude, and then for the latitude.
+_HINTS = (
+    ("x", "y"), ("e", "n"), ("lo", "la"), ("lgt", "ltd"), ("lambda", "phi"), ("λ", "φ"),
+    ("ost", "nord"), ("est", "nord"), ("este", "norte"), ("oost", "noord"), ("rechts", "hoch"),
+)  # fmt: skip
+_GEOJSON_FIRST = re.compile(r"(?i).*(?:geo|loc)\w*\Wcoordinates[\W_]+0\W?")
+_HEMISPHERE = re.compile(r"(?:.* )?(?:dir|direction|ref|hem|hemi|hemisphere|ns|ew|n s|e w)")
 
 
 def _words(name: str) -> str:
@@ -56,14 +64,32 @@ def find_pair(names: Mapping[int, str]) -> list[int]:
     return worded[0] + worded[1] if len(worded[0]) == len(worded[1]) == 1 else []
 
 
-def is_x_then_y(first: str, second: str) -> bool:
+def may_be_longitude_first(first: str, second: str) -> bool:
     """On a map x is the longitude, but people also call any first column x."""
+    one, other = first.casefold(), second.casefold()
+    hinted = any(
+        one[: match.start()] + latitude + one[match.end() :] == other
+        for longitude, latitude in _HINTS
+        for match in re.finditer(longitude, one)
+    )
     found = [_MAP_AXES.findall(_words(name)) for name in (first, second)]
-    return found == [["x"], ["y"]]
+    return hinted or found == [["x"], ["y"]] or bool(_GEOJSON_FIRST.fullmatch(first))
 
 
-def is_longitude_first(name: str) -> bool:
+def is_hemisphere(name: str) -> bool:
+    """Whether it is like `lon_dir`, `GPSLatitudeRef` or `E/W`."""
+    words = _words(name)
+    if words in ("ns", "ew", "n s", "e w"):
+        return True
+    return axis_of(name) is not None and bool(_HEMISPHERE.fullmatch(words))
+
+
+def is_longitude_first(name: str, names: Sequence[str]) -> bool:
     """Of one column that holds both: `lon_lat`, or GeoJSON's coordinates."""
+    parent = name.removesuffix("coordinates")
+    fields = {other.removeprefix(parent) for other in names if other.startswith(parent)}
+    if fields - {"bbox"} == {"type", "coordinates"}:
+        return True
     name = name.casefold()
     both = re.search(r"(lon|lng|long|longitude)[\W_]*lat", name)
     return bool(both) or name.endswith("geometry.coordinates")

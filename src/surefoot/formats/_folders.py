@@ -16,8 +16,14 @@ from surefoot._util.files import Path, path_name
 from surefoot.formats._source import Source, open_source, suffix_of
 
 # What people and tools keep beside the shards.
-_DOCUMENT = re.compile(r"(?i:readme|license|licence|notice)(\.\w+)?|.*\.(md|crc|log|ya?ml|lock)")
-_METADATA = re.compile(r"(dataset_infos?|state|config|manifest|metadata|schema|.*\.index)\.json")
+_DOCUMENT = re.compile(
+    r"(?i:(readme|licen[cs]e|notice)(\.(rst|html?|pdf))?|desktop\.ini|thumbs\.db)|~\$.*"
+    r"|.*\.(md|crc|log|ya?ml|lock)|(dataset_infos?|.*\.index)\.json"
+)
+# These are shards where others have their suffix.
+_MAYBE_DOCUMENT = re.compile(
+    r"(?i:(readme|licen[cs]e|notice)\.txt)|(state|config|manifest|metadata|schema)\.json"
+)
 _NUMBERED = re.compile(r"(.*?)(\d+)-of-(\d+)(.*)")
 # Folders whose files are not simply the parts of one table, by an entry that gives them away.
 _STORES = {
@@ -52,21 +58,43 @@ def is_pattern(name: str) -> bool:
 def shard_paths(name: str) -> list[str] | None:
     """None if `name` is neither a folder nor a pattern."""
     if os.path.isdir(name):
-        paths = _ordered(_in_folder(name))
+        paths = _shards_among(_in_folder(name))
         _check_one_format(name, paths)
         _check_none_missing(name, paths)
     elif is_pattern(name):
-        if not (matches := glob.glob(name, recursive=True)):
+        if not (matches := matches_of(name)):
             raise FileNotFoundError(errno.ENOENT, "No such file, and none matches it", name)
         # `**` matches the folders as well as the files in them.
         whole = "**" not in os.path.basename(name)
         found = (_in_folder(it) if whole and os.path.isdir(it) else [it] for it in matches)
-        paths = _ordered(path for group in found for path in group if _is_match(name, path))
+        paths = _shards_among(path for group in found for path in group if _is_match(name, path))
     else:
         return None
     if not paths:
         raise BadValueError(f"{name}: there is no data file in this directory or among its matches")
     return paths
+
+
+def matches_of(pattern: str) -> list[str]:
+    """Brackets in the name of a folder that exists are no wildcard."""
+    folder = os.path.dirname(pattern)
+    while not os.path.isdir(folder) and folder != os.path.dirname(folder):
+        folder = os.path.dirname(folder)
+    return glob.glob(glob.escape(folder) + pattern[len(folder) :], recursive=True)
+
+
+def _shards_among(found: Iterable[str]) -> list[str]:
+    paths = _ordered(found)
+    sure = {suffix_of(it) for it in paths if not _MAYBE_DOCUMENT.fullmatch(os.path.basename(it))}
+    listed = set(paths)
+    for path in paths:
+        unpacked, suffix = os.path.splitext(path)
+        if unpacked in listed and suffix_of(path) != suffix.lower():
+            raise BadValueError(
+                f"{path} seems to be a packed copy of {unpacked}, whose rows would come twice. "
+                "Remove one, or name the shards with a pattern in quotes"
+            )
+    return [path for path in paths if suffix_of(path) in sure or not sure]
 
 
 def _is_match(pattern: str, path: str) -> bool:
@@ -82,7 +110,7 @@ def _is_hidden(name: str) -> bool:
 
 def _is_shard(path: str) -> bool:
     folder, name = os.path.split(path)
-    if _is_hidden(name) or _DOCUMENT.fullmatch(name) or _METADATA.fullmatch(name):
+    if _is_hidden(name) or _DOCUMENT.fullmatch(name):
         return False
     # Spark writes no bytes for a part of text with no rows. Elsewhere that is a failed copy.
     text = suffix_of(name) in ("", ".csv", ".json", ".txt")

@@ -94,6 +94,8 @@ class _Rows:
             raise self.source.error(
                 f"this JSON is one object of objects, which may be rows or columns. {_REWRITE}"
             )
+        if isinstance(value, dict) and value.keys() == {"columns", "index", "data"}:
+            raise self.source.error(f'this JSON is as pandas\' orient="split" has it. {_REWRITE}')
         if isinstance(value, dict) and Cell.LIST not in map(_values.classify, value.values()):
             # No record, but a wrapper around the rows, as {"data": [...], "usage": {...}} is.
             inside = [it for it in value.values() if _is_list_of_rows(it)]
@@ -161,6 +163,13 @@ class _Rows:
         if not counts:
             raise self.source.error("every row is empty")
         keys, kinds = list(counts), list(map(kind_of, counts.values()))
+        lists = [it[Cell.LIST] for it in counts.values()]
+        if len(lists) > 1 and set(lists) == {1} and not (self.options.columns or self.options.data):
+            raise self.source.error(
+                f"each of {len(keys):,} keys, such as {keys[0]!r}, has a list of its own, which "
+                'may be a row or a column. Write a line like {"name": "a", "vector": [0.1, 0.2]} '
+                "for each row"
+            )
         names = [_values.as_text(key) for key in keys] if isinstance(keys[0], str) else None
         columns = Columns(self.source, self.options, names, len(keys))
         choice = columns.choose(lambda these: [kinds[it] for it in these])
@@ -177,7 +186,7 @@ class _Rows:
             absent = [None] * len(block.numbers)
             cells = {at: block.columns.get(keys[at], absent) for at in choice.wanted}
             self._add(collector, block.numbers, cells, columns, choice, vectors)
-        return collector.finish(choice.names, [*choice.notes, *self.text.notes])
+        return choice.in_order(collector.finish(choice.names, [*choice.notes, *self.text.notes]))
 
     def _add(
         self,

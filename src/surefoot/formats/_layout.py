@@ -1,14 +1,14 @@
 """Finds a table's delimiter, and where it begins: past any title, at its header or first row."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import pairwise, starmap
 from typing import NamedTuple, TypeVar
 
 from surefoot._errors import BadValueError
-from surefoot.formats._cells import Cell, classify, number
+from surefoot.formats._cells import Cell, classify, is_word, number
 from surefoot.formats._columns import simplify
-from surefoot.formats._lists import list_items
+from surefoot.formats._lists import is_few_whole_numbers, list_items
 from surefoot.formats._options import Options
 from surefoot.formats._records import Record, is_blank, split
 from surefoot.formats._source import Source
@@ -22,6 +22,8 @@ _HEADER_WORDS = re.compile(
     r"(sample|name|label|class|key|id|index|item|wavelength|wavenumber|spectrum|frequency|time)"
     r"s?(id|name|no)?|unnamed:0"
 )
+# What is left of a quoted cell that another delimiter opens and this one has split.
+_OPEN_QUOTE = re.compile(r'[,;|\t] ?"[^"]*+\Z')
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
 
 
@@ -53,29 +55,55 @@ class _Row(NamedTuple):
 
 
 def find_delimiter(sample: list[str]) -> str:
-    """The delimiter that gives rows of one length and, after that, the most digits in numbers."""
+    """The one that keeps quotes whole, then gives rows of one length, then the most digits."""
     hint = _EXCEL_HINT.fullmatch(sample[0]) if sample else None
     if hint and hint[1] in _DELIMITERS:
         return hint[1]
     lines = _later_rows([line.strip() for line in sample if line.strip()])
     if lines and all(_is_one_vector(line) for line in lines):
         return "\t"  # It splits none of them.
-    scores: dict[str, tuple[bool, int]] = {}
+    scores: dict[str, tuple[bool, bool, int]] = {}
+    # The delimiters that give a header, and whether one column below it holds vectors.
+    headed: dict[str, bool] = {}
     for delimiter in _DELIMITERS:
         rows = [cells for _, cells in split(sample, delimiter) if not is_blank(cells)]
         later = _later_rows(rows)
         if not later or sum(len(cells) > 1 for cells in later) * 2 < len(later):
             continue
-        kinds = [(cell, classify(cell)) for cells in later for cell in cells]
+        kinds = [(cell, _kind(cell)) for cells in later for cell in cells]
         texts = sum(kind is Cell.TEXT for _, kind in kinds)
         # Spaces also stand between words and between groups of digits.
-        another_gives_numbers = any(digits for _, digits in scores.values())
+        another_gives_numbers = any(digits for *_, digits in scores.values())
         if delimiter == " " and (texts * 2 > len(kinds) or another_gives_numbers):
             continue
-        alike = max(Counter(map(len, later)).values())
+        width, alike = Counter(map(len, later)).most_common(1)[0]
         digits = sum(starmap(_characters_in_numbers, kinds))
-        scores[delimiter] = (alike >= 0.8 * len(later), digits)
-    return max(scores, key=scores.__getitem__, default=",")
+        split_quotes = sum(_is_split_quote(cell, delimiter, sample) for cell, _ in kinds)
+        scores[delimiter] = (split_quotes < len(later), alike >= 0.8 * len(later), digits)
+        above = (cells for cells in rows[: len(rows) // 2][:20] if len(cells) == width)
+        if any(map(_are_names, above)):
+            vectors = sum(kind is Cell.VECTOR_LIKE for _, kind in kinds)
+            headed[delimiter] = vectors <= len(later) < vectors * 2 and all(scores[delimiter][:2])
+    best = max(scores, key=scores.__getitem__, default=",")
+    if not headed or best in headed or best in sample[0]:
+        return best
+    # 1,34;82;33 is three numbers with a decimal comma, but not below `id,embedding`.
+    return next(filter(headed.get, headed), best)
+
+
+def _is_split_quote(cell: str, delimiter: str, sample: list[str]) -> bool:
+    """A quote within a quoted cell is doubled, so such a cell is not in the sample as it is."""
+    return bool(_OPEN_QUOTE.search(cell)) and any(cell + delimiter in line for line in sample)
+
+
+def _kind(cell: str) -> Cell:
+    kind = classify(cell)
+    return Cell.VECTOR_LIKE if kind is Cell.TEXT and is_few_whole_numbers(cell) else kind
+
+
+def _are_names(cells: list[str]) -> bool:
+    """Whether all are words, but for the blank corner above an index column."""
+    return all(map(is_word, map(str.strip, cells if cells[0] else cells[1:])))
 
 
 def _characters_in_numbers(cell: str, kind: Cell) -> int:
@@ -150,7 +178,7 @@ class _Guess:
         self.usual_fill = Counter(row.filled for row in later).most_common(1)[0][0]
         votes: Counter[int] = Counter()
         for row in later:
-            for position, kind in enumerate(map(classify, row.cells)):
+            for position, kind in enumerate(map(_kind, row.cells)):
                 if kind is not Cell.MISSING:
                     votes[position] += -1 if kind is Cell.TEXT else 2
         self.numeric = sorted(position for position, vote in votes.items() if vote > 0)
@@ -169,7 +197,9 @@ class _Guess:
             fullest = max(rows[at].filled for at in headers)
             headers = [at for at in headers if rows[at].filled == fullest]
             # Text below the header is a faulty row, to be reported; a title stands apart.
-            return next((at for at in headers[::-1] if rows[at].after_blank), headers[0]), True
+            start = next((at for at in headers[::-1] if rows[at].after_blank), headers[0])
+            self._check_one_level(start)
+            return start, True
         start = 0
         while start < min(first_data, len(rows) - 1) and self._is_title(start, first_data):
             start += 1
@@ -179,9 +209,28 @@ class _Guess:
             raise self._doubt(rows[start], sign)
         return start, False
 
+    def _check_one_level(self, at: int) -> None:
+        """pandas writes a header of two levels as `a,a,b,b` above `0,1,0,1`."""
+        header, row, *below = self.rows[at : at + 22] + self.rows[-1:]
+        groups = defaultdict(list)
+        for position in self.numeric:
+            if position < len(header.cells) and header.cells[position]:
+                groups[header.cells[position]].append(position)
+        repeated = [positions for positions in groups.values() if len(positions) > 1]
+        starts = {_counts_from(row, positions) for positions in repeated}
+        if not repeated or None in starts:
+            return
+        cells = (cell for other in below for cell in other.at(repeated[0]))
+        if starts == {0} or not all(map(str.isdigit, cells)):
+            raise AmbiguousHeaderError(
+                f"{self.source.name}: line {row.line} numbers the columns that share a name, so it "
+                f"may be the header's second line. Set {self.options.spell('header')} to "
+                f"{row.line} if it is, or to {header.line} if it is a row"
+            )
+
     def _count(self, row: _Row) -> tuple[int, int]:
         """How many of the numeric columns hold numbers in this row, and how many hold text."""
-        kinds = list(map(classify, row.at(self.numeric)))
+        kinds = list(map(_kind, row.at(self.numeric)))
         texts = kinds.count(Cell.TEXT)
         return len(kinds) - texts - kinds.count(Cell.MISSING), texts
 

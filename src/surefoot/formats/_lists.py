@@ -21,6 +21,12 @@ _BARE = re.compile(rf"{_NUMBER}(?:(?:\s*+[,;|]\s*+|\s++){_NUMBER})++")
 _TUPLE = re.compile(r"(?:c|\w{0,16}(?:Array|List|Vector|Seq)\w*+)?\(([^()]*+)\)")
 # A telephone number is no vector.
 _WHOLE_NUMBERS = re.compile(r"(?:-?(?:0|[1-9]\d*+)(?:[\s,;|]++|\Z)){4,}+")
+# Too few to tell from codes, unless a whole column has equally many.
+_FEW_WHOLE_NUMBERS = re.compile(r"-?\d++(?:[,;|\t] ?-?\d++){1,2}+")
+_DECIMAL_COMMAS = re.compile(r"(?=.*,)-?\d++(?:,\d++)?+(?:[;|] ?-?\d++(?:,\d++)?+)++")
+# Records of numbers: {'x': 1.5, 'y': 2.5} and Row(x=1.5, y=2.5).
+_FIELD = rf"""["']?+[\w$]++["']?+\s*+[:=]\s*+["']?+{_NUMBER}["']?+"""
+_RECORDS = re.compile(rf"\w*+[\[({{]++\s*+(?:{_FIELD}[\s,{{}}]*+)++[\])]?+")
 # Anywhere in a cell: numbers that fill a pair of brackets, or three fractions in a row.
 _IN_BRACKETS = re.compile(rf"[\[({{<]\s*+{_NUMBER}(?:[\s,;:]++{_NUMBER})++\s*+[\])}}>]")
 _RUN = re.compile(r"(?<![\d.])(?:-?\d++\.\d++(?:[eE][-+]?\d++)?+[\s,;:|]++){2}-?\d++\.\d")
@@ -55,6 +61,10 @@ def is_vector_like(text: str) -> bool:
     """Whether it may be a vector, in a spelling that may or may not be readable."""
     if _INDEXED.fullmatch(text) or _ENCODED.fullmatch(text):
         return True
+    if _DECIMAL_COMMAS.fullmatch(text):
+        return True
+    if _RECORDS.fullmatch(text):
+        return len(_FRACTION.findall(text)) > 1
     if text.startswith(("b'", 'b"')):
         return text.count("\\x") >= 4
     inside = _TUPLE.fullmatch(text)
@@ -68,6 +78,11 @@ def is_vector_like(text: str) -> bool:
     listed = any(len(_FRACTION.findall(it)) > 1 or it.count(",") > 2 for it in groups)
     # Prose may quote a few numbers.
     return (listed or bool(_RUN.search(text))) and len(_WORD.findall(text)) <= _MOST_WORDS
+
+
+def is_few_whole_numbers(text: str) -> bool:
+    """Whether it is like `34;82;33`."""
+    return bool(_FEW_WHOLE_NUMBERS.fullmatch(text.strip()))
 
 
 def is_fragment(text: str) -> bool:

@@ -48,6 +48,9 @@ class Options:
     # How much of what is decoded may stay in memory, where that is less than usual.
     memory_bytes: int | None = None
     command_line: bool = False
+    # Filled in by each shard of text whose numbers have a decimal comma (True) or an unsettled
+    # mark (False), with a cell that shows it.
+    marks: dict[str, tuple[bool, str] | None] | None = None
 
     def check(self) -> None:
         """Raise if an option has a value that could suit no file."""
@@ -99,6 +102,15 @@ class Options:
             usual = [name for name in _ARRAY_NAMES[self.role] if name in matrices]
             if usual or len(matrices) == 1:
                 return (usual or matrices)[0]
+            alike = {shapes[name] for name in matrices}
+            if len(alike) == 1 and len(shape := alike.pop()) == 1 and self.role == "data":
+                raise source.error(
+                    f"the file holds no matrix, but {len(matrices):,} arrays of {shape[0]:,} "
+                    f"values, such as {matrices[0]!r}. Stack them into one, as numpy.stack or "
+                    "torch.stack does, and save that"
+                    + "; --labels takes their names from a text file"
+                    * self.command_line
+                )
         listed = ", ".join(f"{name} {shapes[name]}" for name in list(shapes)[:_MOST_LISTED])
         listed += f", ... ({len(shapes):,} in all)" if len(shapes) > _MOST_LISTED else ""
         way = self.spell_array(source, matrices[0])

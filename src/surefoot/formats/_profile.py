@@ -37,6 +37,10 @@ class ColumnProfile:
 
     def add(self, lines: Sequence[int], cells: Sequence[str]) -> None:
         unknown = self._known.mismatches(cells)
+        if unknown and _cells.are_short_vectors(cells):
+            self._counts[Cell.VECTOR_LIKE] += len(cells)
+            self.examples.setdefault(Cell.VECTOR_LIKE, Example(lines[0], self.position, cells[0]))
+            return
         others = Counter(filterfalse(_cells.is_word, unknown))
         self._counts[Cell.NUMBER] += len(cells) - len(unknown)
         self._counts[Cell.TEXT] += len(unknown) - others.total()

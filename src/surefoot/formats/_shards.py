@@ -33,7 +33,7 @@ def read_shards(shards: Shards, options: Options, read_file: Reader) -> Vectors:
         with open_source(paths[0]) as source:
             vectors = read_file(source, each)
         return replace(vectors, notes=(f"using {paths[0]}", *vectors.notes))
-    table = _Joined(options)
+    table, each = _Joined(options), replace(each, marks={})
     for done, path in enumerate(paths):
         advance(done, len(paths))
         with open_source(path) as source, listening(lambda done, total: None):
@@ -44,6 +44,7 @@ def read_shards(shards: Shards, options: Options, read_file: Reader) -> Vectors:
                     problem = f"{named[0]!r} names a partition, which cannot be part of the vector"
                     raise shards.error(problem) from error
                 raise
+    _check_one_mark(shards, each)
     if table.first is None:
         raise shards.error(f"no shard has a complete row. {table.why_empty}")
     notes = [f"using {len(paths):,} files, from {paths[0]} to {paths[-1]}"]
@@ -51,6 +52,17 @@ def read_shards(shards: Shards, options: Options, read_file: Reader) -> Vectors:
     if others := [name for name in keys.values() if name not in used]:
         notes.append(f"left out {', '.join(others)} (a partition)")
     return table.finish(notes)
+
+
+def _check_one_mark(shards: Shards, options: Options) -> None:
+    """Alone, a shard takes "1,234" for 1234, which another's decimal commas put in doubt."""
+    marks = reversed((options.marks or {}).items())
+    cells = {mark[0]: f"{name}, {mark[1]}" for name, mark in marks if mark}
+    if len(cells) > 1:
+        raise shards.error(
+            f"{cells[True]}, with a decimal comma, but {cells[False]}, which may have either mark. "
+            f"Name the decimal mark, '.' or ',', with {options.spell('decimal')}"
+        )
 
 
 class _Joined:

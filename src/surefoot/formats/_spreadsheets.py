@@ -13,11 +13,14 @@ from surefoot.formats._vectors import Vectors
 
 _SUMMARY = re.compile(
     r"(?i)(?:(?:grand |overall )?totals?|sum|all|mean|average|avg|totale|totaal|summe|gesamt\w*"
-    r"|suma|somme|итого|всего|合计|总计|合計)\W*"
+    r"|suma|somme|итого|всего|合计|总计|合計|総計|총?합계|общий итог|eindtotaal"
+    r"|totale? (?:g[ée]n[ée]rale?|geral|complessivo))\W*"
 )
 _DATE = re.compile(r"(?i:(?:.*[_ .-])?(?:date|datum|fecha)(?:[_ .-].*)?)|.*[a-z]Date")
 # From 1954 to 2064, as days since 1900.
 _SERIAL_DATES = (20_000, 60_000)
+# Larger tables seldom come from a spreadsheet, and may not fit in memory.
+_MOST_SUMMED = 1 << 22
 
 
 def without_totals(source: Source, vectors: Vectors, line: int, texts: Sequence[str]) -> Vectors:
@@ -47,6 +50,18 @@ def without_totals(source: Source, vectors: Vectors, line: int, texts: Sequence[
         labels=vectors.labels and vectors.labels[:-1],
         notes=(*vectors.notes, f"left out line {line:,}, whose {word!r} sums up the rows above"),
     )
+
+
+def ends_with_sums(vectors: Vectors) -> bool:
+    """Whether the last row, whatever it is called, is the others' sum beyond likely chance."""
+    rows = vectors.rows
+    if len(rows) < 6 or rows.size > _MOST_SUMMED or len(set(rows[-1].tolist())) < 2:
+        return False
+    with np.errstate(all="ignore"):
+        agrees = np.allclose(rows[-1], rows[:-1].sum(axis=0), rtol=1e-6, atol=0)
+    # Small whole numbers agree by chance, as do rows that are mostly zero.
+    telling = (rows[-1] % 1).any() or np.abs(rows[-1]).max() > 100
+    return bool(agrees and telling and np.count_nonzero(rows[:-1].any(axis=1)) > 2)
 
 
 def serial_dates(vectors: Vectors) -> str | None:

@@ -25,7 +25,7 @@ from surefoot.formats._options import Options
 from surefoot.formats._profile import ColumnProfile, Example
 from surefoot.formats._records import DelimitedText, Record, is_blank, split
 from surefoot.formats._source import Source
-from surefoot.formats._spreadsheets import serial_dates, without_totals
+from surefoot.formats._spreadsheets import ends_with_sums, serial_dates, without_totals
 from surefoot.formats._vectors import Vectors
 
 
@@ -128,7 +128,7 @@ class _Table:
         notes = [*choice.notes, *self.text.notes, *self.layout.notes, *mark_notes]
         if self.empty_rows:
             notes.append(f"rows of nothing but delimiters, not counted: {self.empty_rows:,}")
-        vectors = collector.finish(choice.names, notes)
+        vectors = choice.in_order(collector.finish(choice.names, notes))
         if choice.by_kind and (name := serial_dates(vectors)):
             raise self.source.error(
                 f"column {name!r} seems to hold dates as counts of days, which may or may not "
@@ -137,7 +137,14 @@ class _Table:
         others = sorted(set(range(self.layout.width)).difference(choice.positions))
         if self.last_block and choice.positions and others:
             texts = [column[-1] for column in self.last_block.cells(others)]
-            vectors = without_totals(self.source, vectors, self.last_block.lines[-1], texts)
+            line = self.last_block.lines[-1]
+            rest = without_totals(self.source, vectors, line, texts)
+            if rest is vectors and choice.by_kind and ends_with_sums(vectors):
+                raise self.source.error(
+                    f"line {line:,} is the sum of the rows above. Delete it if it is a total, or "
+                    f"keep it by naming the columns with {self.options.spell('columns')}"
+                )
+            vectors = rest
         if choice.by_kind and len(choice.positions) > 1 and _counts_rows(vectors.rows[:, 0]):
             doubt = (
                 f"{self.columns.describe(choice.positions[0])} counts the rows, yet is part of the "
@@ -154,12 +161,29 @@ class _Table:
         for piece in self.text.pieces(self.delimiter, layout.width, first_line):
             block = piece if isinstance(piece, Grid) else self._tidy(piece)
             if block.lines:
+                self._check_for_header(block)
                 self.last_block = block
                 yield block
             advance(done * size + self.source.file.tell(), passes * size)
         if self.last_block is None:
             problem = f"there are no rows below the header on line {layout.line}"
             raise NoRowsError.of(self.source, problem)
+
+    def _check_for_header(self, block: Block) -> None:
+        """Where tables were appended, a header of numbers would pass for a row."""
+        names = self.layout.names
+        if not names or _cells.number(names[-1], ".") is None:
+            return
+        last = block.cells([len(names) - 1])[0]
+        if names[-1] not in last:
+            return
+        rows = [list(row) for row in zip(*block.cells(range(len(names))), strict=True)]
+        may_be_a_row = names[0].isdigit() and any(row[-1].isdigit() for row in rows if row != names)
+        if names in rows and not may_be_a_row:
+            raise self.source.error(
+                f"line {block.lines[rows.index(names)]:,} repeats the header, as where tables were "
+                "appended. Delete it, or keep each table in a file of its own and give the folder"
+            )
 
     def _tidy(self, records: list[Record]) -> SplitRows:
         width = self.layout.width
@@ -251,6 +275,9 @@ class _Table:
                 f"{self._show(comma)}, which may be a pair or a negative number. Write a vector in "
                 f"square brackets, or say that the comma is a decimal mark with {option}"
             )
+        if self.options.marks is not None:
+            example = comma or (None if point else ambiguous)
+            self.options.marks[self.source.name] = example and (bool(comma), self._show(example))
         if comma:
             return ",", ["numbers have a decimal comma"]
         if point or not ambiguous:

@@ -1,5 +1,6 @@
 """Cells as Python values, which is how JSON and Arrow's less regular columns give them."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from decimal import Decimal
@@ -17,11 +18,14 @@ _NUMBERS = {bool, int, float, Decimal}
 _VECTORS = (Cell.LIST, Cell.VECTOR_LIKE)
 # A sparse vector's size is only a promise, for which memory is taken.
 _LONGEST_SPARSE = 1 << 20
+_WKT = re.compile(r"(?i)(?:SRID=\d+;)?(?:MULTI)?(?:POINT|LINESTRING|POLYGON)[ ZM]*\(")
 
 
 def count_cells(values: Sequence[Any]) -> Counter[Cell]:
     if set(map(type, values)) <= _NUMBERS:
         return Counter({Cell.NUMBER: len(values)})
+    if _cells.are_short_vectors(values):
+        return Counter({Cell.VECTOR_LIKE: len(values)})
     return Counter(map(classify, values))
 
 
@@ -48,10 +52,23 @@ def classify(value: Any) -> Cell:
         return Cell.LIST
     if kinds.intersection(_VECTORS) or (isinstance(value, tuple) and type(value[-1]) is float):
         return Cell.VECTOR_LIKE
+    if len(value) > 1 and _are_records_of_numbers(value):
+        return Cell.VECTOR_LIKE
     # Whole numbers in quotes are more often codes.
     numeric = Cell.POINT in kinds or Cell.AMBIGUOUS in kinds or value[0] is None
     return (
         Cell.LIST if numeric and Cell.TEXT not in kinds and kinds != {Cell.MISSING} else Cell.TEXT
+    )
+
+
+def _are_records_of_numbers(items: Sequence[Any]) -> bool:
+    """As in MongoDB's [{"$numberDouble": "0.5"}, ...]. Whole numbers alone are more often codes."""
+    if not all(isinstance(item, dict) for item in items):
+        return False
+    fields = [field for item in items for field in item.values()]
+    kinds, fractions = set(map(classify, fields)), {Cell.POINT, Cell.AMBIGUOUS}
+    return kinds <= {Cell.NUMBER, *fractions} and (
+        bool(kinds & fractions) or float in map(type, fields)
     )
 
 
@@ -151,5 +168,10 @@ def fault(value: Any, vector: bool) -> str:
     shown = value.strip() if isinstance(value, str) else value
     if shown is None or shown == "":
         return "is empty"
+    if isinstance(shown, str) and _WKT.match(shown):
+        return (
+            f"holds {shown[:40]!r}, which is WKT and is not read; a point needs its latitude (y) "
+            "and longitude (x) in two columns"
+        )
     shown = repr(shown[:40]) if isinstance(shown, str) else repr(shown)[:40]
     return f"holds {shown}, which is not a {'list of numbers' if vector else 'number'}"
