@@ -13,7 +13,7 @@ OPENCL := $(shell find src tests -name '*.cl')
 NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/kernels/*)
 
 .PHONY: demo check test lint test-gpu test-install test-windows check-shaders cross-compile
-.PHONY: compile-opencl test-faiss-programs
+.PHONY: compile-opencl test-faiss-programs test-programs
 .PHONY: compile-newest-triton compile-intel sanitize sanitize-gpu soak
 
 demo: .venv/installed
@@ -66,6 +66,9 @@ compile-opencl: .venv/tools
 
 test-faiss-programs: .venv/tools
 	.ci/test-faiss-programs $(ARGS)
+
+test-programs: .venv/tools
+	SUREFOOT_ALL_PROGRAMS=1 $(BIN)/python -m pytest tests/loops/test_programs.py
 
 compile-newest-triton: .venv/tools
 	.ci/compile-newest-triton
