@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from surefoot._bench import cold_script
+from surefoot._bench.cold_script import UNPATCHED
 from surefoot._bench.knn import SHAPES, Shape
 from surefoot._bench.oracle import Oracle
 from surefoot._bench.table import format_table, publish
@@ -82,7 +83,7 @@ def _runs(route: str, shape: Shape, repeat: int, oracle: Oracle) -> Iterator[dic
 
 def _peer(shape: Shape) -> dict[str, Any]:
     count = -(-shape.queries // _PEER_SHARE)
-    timed = _script(cold_script.UNPATCHED, shape, count, {})
+    timed = _script(UNPATCHED, shape, count, {})
     if "error" in timed:
         return timed
     return {"queries": count, "scaled_seconds": timed["first"] * shape.queries / count}
@@ -107,7 +108,7 @@ def _describe(result: dict[str, Any]) -> str:
             *(each["route"], each["caches"], each["device"], "yes" if each["torch"] else "no"),
             *(f"{each[step]:.2f}" for step in steps),
             f"{each['wrong']:.0%}",
-            f"{theirs / each['first']:.1f}x" if theirs else "",
+            f"{theirs / each['first']:.1f}x" if theirs and each["device"] != UNPATCHED else "",
         )
         for each in result["runs"]
         if "error" not in each
@@ -118,6 +119,8 @@ def _describe(result: dict[str, Any]) -> str:
         format_table((*header, "against scikit-learn" if theirs else ""), rows),
         *("{route} failed: {error}".format(**each) for each in result["runs"] if "error" in each),
     ]
+    if any(each.get("device") == UNPATCHED for each in result["runs"]):
+        lines.append("The patch leaves a job with scikit-learn if no device would be quicker")
     if theirs:
         lines.append(f"scikit-learn alone: {theirs:.2f}, scaled from {peer['queries']:,} queries")
     elif peer:

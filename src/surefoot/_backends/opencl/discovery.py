@@ -104,9 +104,12 @@ def devices(only_nvidia: bool = False) -> list[Any]:
     with _loading:
         if _devices is None:
             alone = only_nvidia and nvidia_can_load_alone()
+            shared = "pyopencl" in sys.modules
             with _variables(_for_the_loader(alone)):
                 import pyopencl as cl
 
+                if not shared:  # its cache of wrappers fails in a home that cannot be written
+                    cl._PYOPENCL_NO_CACHE = True
                 forks.note_opencl()
                 _devices = distinct(_unless_none(cl.get_platforms))
         return _devices
