@@ -13,7 +13,7 @@ from support.shared import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-GPU_NAME = re.compile(r'"(gpu|(cuda|rocm|wgpu):\d)"')
+GPU_NAME = re.compile(r'"(gpu|(cuda|rocm|wgpu):\d)"(, "wgpu:\d")*')
 
 SAMPLES = """
 from unittest import mock
@@ -29,13 +29,25 @@ umap = scanpy = adata = mock.Mock()
 with open("glove.txt", "w") as file:
     file.writelines(f"word{i} {i}.5 1.25 -{i}.75\\n" for i in range(9))
 """
-FOR_PAGE = {
-    "loops.md": """
+TRAINING = """
 import torch
 import surefoot.torch
 
 model, criterion = torch.nn.Linear(8, 3), torch.nn.CrossEntropyLoss()
 images, labels = torch.rand(5, 16, 8), torch.randint(3, (5, 16))
+"""
+FOR_PAGE = {
+    "loops.md": TRAINING,
+    "data-parallel.md": TRAINING
+    + """
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+scheduler, loader = torch.optim.lr_scheduler.StepLR(optimizer, 5), [*zip(images, labels)]
+""",
+    "products.md": TRAINING
+    + """
+import jax
+
+x, y, step = images[0], labels[0], jax.numpy.matmul
 """,
     "scaling.md": """
 import distributed
