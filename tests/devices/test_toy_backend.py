@@ -13,7 +13,7 @@ from surefoot._protocols.backend import Findings
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
     planted_drivers.bare_registry(monkeypatch)
-    for backend in ("triton", "wgpu"):
+    for backend in ("triton", "opencl", "wgpu"):
         planted_drivers.finds(monkeypatch, backend, lambda: Findings(()))
     with toy_backend.registered():
         yield
