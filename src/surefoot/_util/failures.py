@@ -89,7 +89,7 @@ def warn(message: str) -> None:
     """A RuntimeWarning at the line of the user's that called surefoot."""
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame is not None and _package(frame) in ("surefoot", "contextlib", "torch"):
+    while frame is not None and _package(frame) in ("surefoot", "contextlib", "torch", "faiss"):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, RuntimeWarning, stacklevel=level)
 

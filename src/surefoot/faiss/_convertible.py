@@ -19,11 +19,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from surefoot._util.arrays import HostArray
+from surefoot._util.failures import warn
 from surefoot._util.locks import Lock
 from surefoot.faiss import _gpu, _indexes
 from surefoot.faiss._files import serialize_index
 from surefoot.faiss._indexes import Index, IndexFlat, IndexIDMap
-from surefoot.faiss._routing import chosen_device, warn
+from surefoot.faiss._routing import chosen_device
 from surefoot.faiss._selectors import IDSelector
 from surefoot.faiss._vectors import IdVector
 from surefoot.formats._faiss import METRIC_NAMES

@@ -1,10 +1,9 @@
 """What the patch in force asks of a search, and the count of where searches ran."""
 
-import inspect
-import warnings
 from dataclasses import dataclass
 
 from surefoot._util.call_counts import CallCounts, CallSummary
+from surefoot._util.failures import warn
 from surefoot._util.settings import setting
 
 
@@ -51,11 +50,3 @@ def count_declined(reason: str) -> None:
         device = setting("device") or "auto"
     if device != "auto":
         warn(f"this search runs in FAISS, not in surefoot on {device}, as {reason}")
-
-
-def warn(message: str) -> None:
-    """A RuntimeWarning at the program's own line, past surefoot's frames and FAISS's."""
-    frame, level = inspect.currentframe(), 1
-    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in ("surefoot", "faiss"):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, RuntimeWarning, stacklevel=level)

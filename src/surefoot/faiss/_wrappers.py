@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from surefoot._errors import BadValueError
+from surefoot._util.failures import warn
 from surefoot.faiss import _files, _functions, _gpu, _routing, _vectors
 from surefoot.faiss._conventions import METRIC_L2
 from surefoot.faiss._convertible import (
@@ -241,6 +242,6 @@ def _copy_between_devices(
         return ours(*args, **kwargs)
     if name != "index_gpu_to_cpu":
         kind = type(index).__name__
-        _routing.warn(f"this {kind} stays on the CPU, as FAISS was built without GPUs")
+        warn(f"this {kind} stays on the CPU, as FAISS was built without GPUs")
     binary = isinstance(index, faiss.IndexBinary)
     return (faiss.clone_binary_index if binary else faiss.clone_index)(index)
