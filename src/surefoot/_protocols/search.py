@@ -80,6 +80,31 @@ class Prepared:
     """Private to the backend."""
 
 
+class Filter(NamedTuple):
+    """For each query, the one group that its rows must be in, or must not be in."""
+
+    groups: HostArray
+    """(rows,) int32, never negative: each stored row's group. It is one object for a store's whole
+    life, so a backend may cache by its identity."""
+    named: HostArray
+    """(m,) int32: each query's group, or -1 for one that has no row here."""
+    inside: bool
+    """A row passes when `(groups[row] == named[query]) == inside`."""
+
+
+class Ranges(NamedTuple):
+    """Query i's rows are `rows[starts[i] : starts[i] + counts[i]]`. Ranges may overlap or be empty.
+
+    Consecutive queries usually have the same range.
+    """
+
+    starts: HostArray
+    counts: HostArray
+    """Both (m,) int64."""
+    rows: HostArray
+    """int32 positions in the store. Never changed afterwards, so it may be cached by identity."""
+
+
 @dataclass(frozen=True)
 class Request:
     """Which rows to list: those allowed whose upper bound reaches the query's threshold.
@@ -97,6 +122,8 @@ class Request:
     """(m,) float32: no wanted row scores lower. -infinity where nothing is known."""
     allowed: HostArray | None
     """(rows,) bool. It is never changed afterwards, so a backend may cache by its identity."""
+    filter: Filter | None = None
+    """For each query, a row that does not pass counts as not allowed."""
 
 
 class Shortlist(NamedTuple):
@@ -191,3 +218,9 @@ class Store(Protocol):
 
     def compare_within(self, queries: Array, allowed: HostArray | None, limit: float) -> Within:
         """All allowed rows with keys up to `limit`, by the formula alone."""
+
+    def nearest_in_ranges(self, queries: Array, ranges: Ranges, k: int) -> Nearest:
+        """The best k of each query's own range, by the formula alone, in bounded memory."""
+
+    def within_ranges(self, queries: Array, ranges: Ranges, limit: float) -> Within:
+        """The rows of each query's own range with keys up to `limit`, by the formula alone."""

@@ -1,5 +1,6 @@
 """The backend protocol in plain NumPy: slow, and the specification that the others are held to."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,7 @@ from surefoot._protocols.search import (
     Limits,
     Nearest,
     Prepared,
+    Ranges,
     Request,
     Scan,
     Shortlist,
@@ -107,9 +109,12 @@ class ReferenceStore:
 
     def shortlist(self, prepared: Prepared, request: Request) -> Shortlist:
         rows, queries = self._packed[prepared.precision], prepared.codes
-        allowed = self._positions(request.allowed)
+        allowed = for_all = self._positions(request.allowed)
         listed, listed_bounds, thresholds = [], [], request.lower_bounds.copy()
         for i in range(len(thresholds)):
+            if request.filter is not None:
+                groups, named, inside = request.filter
+                allowed = for_all[(groups[for_all] == named[i]) == inside]
             error = queries.length[i] * rows.residual + queries.residual[i] * rows.length
             raw = self._raw(queries.codes[i], rows.codes, prepared.precision)
             uppers = raw * (queries.step[i] * rows.step) + self._bias + error
@@ -148,6 +153,20 @@ class ReferenceStore:
     def compare_within(self, queries: HostArray, allowed: HostArray | None, limit: float) -> Within:
         rows = self._positions(allowed)
         return _up_to([self._ranked(self._keys(query, rows), rows) for query in queries], limit)
+
+    def nearest_in_ranges(self, queries: HostArray, ranges: Ranges, k: int) -> Nearest:
+        ranked = self._ranked_in(queries, ranges)
+        return _first([(keys[:k].copy(), ids[:k].copy()) for keys, ids in ranked], k)
+
+    def within_ranges(self, queries: HostArray, ranges: Ranges, limit: float) -> Within:
+        return _up_to(list(self._ranked_in(queries, ranges)), limit)
+
+    def _ranked_in(
+        self, queries: HostArray, ranges: Ranges
+    ) -> Iterator[tuple[HostArray, HostArray]]:
+        for query, start, count in zip(queries, ranges.starts, ranges.counts, strict=True):
+            rows = ranges.rows[start : start + count]
+            yield self._ranked(self._keys(query, rows), rows)
 
     def _positions(self, allowed: HostArray | None) -> HostArray:
         return np.arange(len(self.rows)) if allowed is None else np.flatnonzero(allowed)
