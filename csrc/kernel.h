@@ -53,10 +53,13 @@ struct TileJob {
   const uint32_t* rows;
   const uint32_t* next_rows;  // the tile to prefetch
   const float* bias;          // one per row; -infinity leaves the row out
+  const int32_t* groups;      // one per row, or null if there is no filter
+  bool inside;                // a row passes when (its group == named[query]) == inside
   Tile tile;
   int64_t words;
   int count;
   const uint32_t* queries;  // [q][words]
+  const int32_t* named;     // [q]
   const int32_t* start;     // [q] cancels Kernel::row_offset
   const float* step;        // [q]
   const float* length;      // [q]

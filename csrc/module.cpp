@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <cmath>
@@ -197,16 +198,23 @@ void bind_pack_queries(const Kernel& kernel, nb::handle queries, const Format& f
   });
 }
 
+using FilterArrays = std::tuple<Array<const int32_t>, Array<const int32_t>, bool>;
+
 nb::tuple bind_shortlist(const Kernel& kernel, const Format& format, Array<const int32_t> order,
                          Array<uint32_t> codes, Array<float> bias, Array<float> tiles,
                          Array<const int32_t> visit, Array<uint32_t> query_codes,
                          Array<int32_t> start, Array<float> factors, int64_t k, int64_t capacity,
                          float caution, Array<const float> lower_bounds,
-                         std::optional<Array<const bool>> allowed, int threads) {
+                         std::optional<Array<const bool>> allowed,
+                         std::optional<FilterArrays> filter, int threads) {
   const PackedRows rows = packed_rows(order, codes, bias, tiles);
   const PackedQueries queries = packed_queries(rows.words, query_codes, start, factors);
-  const Request request{k, capacity, caution, sized(lower_bounds, queries.count),
-                        allowed ? sized(*allowed, rows.count) : nullptr};
+  Request request{k, capacity, caution, sized(lower_bounds, queries.count),
+                  allowed ? sized(*allowed, rows.count) : nullptr};
+  if (filter) {
+    const auto& [groups, named, inside] = *filter;
+    request.filter = {sized(groups, int64_t(bias.size())), sized(named, queries.count), inside};
+  }
   Shortlist out = released(threads, [&](Team& team) {
     return shortlist(kernel, format, rows, sized(visit, ceil_div(rows.count, kTileRows)), queries,
                      request, team);

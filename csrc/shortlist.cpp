@@ -115,6 +115,9 @@ struct Scanner {
     job.error = thresholds + 2 * count;
     job.addend = thresholds + 3 * count;
     job.listed = listed.data();
+    const Filter& filter = request.filter;
+    job.named = filter.groups ? filter.named + first : nullptr;
+    job.inside = filter.inside;
 
     const int64_t tiles = ceil_div(rows.count, kTileRows), tile_words = rows.words * kTileRows;
     const int64_t poll_every = std::max<int64_t>(1, (1 << 24) / (tile_words * count));
@@ -130,6 +133,11 @@ struct Scanner {
       job.next_rows = rows.codes + next * tile_words;
       job.bias = bias + tile * kTileRows;
       job.tile = rows.tiles[tile];
+      if (filter.groups) {
+        job.groups = filter.groups + tile * kTileRows;
+        const int read = filter.inside ? kTileRows : 1;
+        for (int i = 0; i < read; i += 16) prefetch(filter.groups + next * kTileRows + i);
+      }
       const int found = scan(job, hits.get());
       for (int h = 0; h < found; ++h) {
         const Hit hit = hits[h];
@@ -183,7 +191,7 @@ Shortlist shortlist(const Kernel& kernel, const Format& format, const PackedRows
     if (split.slices > 1) lists[i].prune(request);
     out.starts.push_back(total);
     out.counts.push_back(int64_t(lists[i].candidates.size()));
-    out.thresholds.push_back(lists[i].threshold);
+    out.thresholds.push_back(lists[i].threshold == kLowest ? -kInfinity : lists[i].threshold);
     total += out.counts.back();
   }
   out.rows.reserve(total);

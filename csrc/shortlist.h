@@ -7,12 +7,19 @@
 
 namespace surefoot {
 
-// surefoot._protocols.search.Request describes these.
+// surefoot._protocols.search describes these two.
+struct Filter {
+  const int32_t* groups = nullptr;  // [tiles][kTileRows], in packed order; null for no filter
+  const int32_t* named = nullptr;   // one per query
+  bool inside = false;
+};
+
 struct Request {
   int64_t k, capacity;
   float caution;
   const float* lower_bounds;  // one per query
   const bool* allowed;        // one per stored row, or null
+  Filter filter = {};
 };
 
 struct Shortlist {

@@ -115,8 +115,9 @@ SUREFOOT_INLINE Hit* advance(const TileJob& job, const Block& block, const Block
 
 int scan_amx(const TileJob& job, Hit* const hits) {
   // The matrix unit takes every query or none, at about three times the speed.
-  if (job.count < kSide || 3 * count_in_reach(job) < job.count) {
-    return scan_tile<Avx512VnniOps, Vnni>(job, hits);
+  const int listed = list_queries<Avx512VnniOps>(job);
+  if (job.count < kSide || 3 * listed < job.count) {
+    return scan_listed<Avx512VnniOps, Vnni>(job, listed, hits);
   }
   const int depth = int(job.words / ((job.words + kSide - 1) / kSide));
   shape_registers(depth);

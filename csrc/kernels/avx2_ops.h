@@ -39,6 +39,10 @@ struct Avx2Ops {
   static Floats minus_gap(Floats a, Floats b) {
     return _mm256_or_ps(_mm256_sub_ps(a, b), splat(-0.0f));
   }
+  static unsigned equal(Ints a, Ints b) {
+    const __m256i same = _mm256_cmpeq_epi32(__m256i(a), __m256i(b));
+    return unsigned(_mm256_movemask_ps(_mm256_castsi256_ps(same)));
+  }
   static unsigned reaching(Floats a, Floats b) {
     return unsigned(_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GE_OQ)));
   }

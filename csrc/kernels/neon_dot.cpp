@@ -30,10 +30,12 @@ struct NeonDot {
   static Ints dot4(Ints sum, Ints rows, Ints query) {
     return vdotq_s32(sum, vreinterpretq_s8_s32(rows), vreinterpretq_s8_s32(query));
   }
-  static unsigned reaching(Floats a, Floats b) {
+  static unsigned bits(uint32x4_t lanes) {
     static constexpr uint32_t kBits[] = {1, 2, 4, 8};
-    return vaddvq_u32(vandq_u32(vcgeq_f32(a, b), vld1q_u32(kBits)));
+    return vaddvq_u32(vandq_u32(lanes, vld1q_u32(kBits)));
   }
+  static unsigned equal(Ints a, Ints b) { return bits(vceqq_s32(a, b)); }
+  static unsigned reaching(Floats a, Floats b) { return bits(vcgeq_f32(a, b)); }
 };
 
 }  // namespace

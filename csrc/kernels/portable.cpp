@@ -63,6 +63,11 @@ struct Portable {
       return total;
     });
   }
+  static unsigned equal(Ints a, Ints b) {
+    unsigned mask = 0;
+    for (int l = 0; l < kLanes; ++l) mask |= unsigned(a.at[l] == b.at[l]) << l;
+    return mask;
+  }
   static unsigned reaching(Floats a, Floats b) {
     unsigned mask = 0;
     for (int l = 0; l < kLanes; ++l) mask |= unsigned(a.at[l] >= b.at[l]) << l;

@@ -74,6 +74,27 @@ struct Chebyshev : FloatScan<Isa> {
   }
 };
 
+// A bit for each of `kRows` rows, from `lane` on, that passes the query's filter.
+template <class Isa, int kRows>
+SUREFOOT_INLINE uint64_t passing(const TileJob& job, int query, int lane) {
+  const auto named = Isa::splat(job.named[query]);
+  uint64_t same = 0;
+  for (int at = 0; at < kRows; at += Isa::kLanes) {
+    same |= uint64_t(Isa::equal(Isa::load_ints(job.groups + lane + at), named)) << at;
+  }
+  return job.inside ? same : same ^ (~uint64_t(0) >> (64 - kRows));
+}
+
+SUREFOOT_INLINE int lowest_bit(uint64_t mask) {
+#if defined(__GNUC__)
+  return __builtin_ctzll(mask);
+#else
+  int bit = 0;
+  while (!(mask >> bit & 1)) ++bit;
+  return bit;
+#endif
+}
+
 // One query's sums over a strip of four vectors of rows. The members have names, and the strips
 // below too, because GCC 12 keeps an array of accumulators on the stack.
 template <class Isa, class Scan>
@@ -116,34 +137,24 @@ struct Strip {
   }
 
   SUREFOOT_INLINE Hit* emit_all(const TileJob& job, int query, int lane, Hit* hits) const {
-    hits = emit(a, job, query, lane, hits);
-    hits = emit(b, job, query, lane + Isa::kLanes, hits);
-    hits = emit(c, job, query, lane + 2 * Isa::kLanes, hits);
-    return emit(d, job, query, lane + 3 * Isa::kLanes, hits);
-  }
-
-  static SUREFOOT_INLINE Hit* emit(Sum sum, const TileJob& job, int query, int lane, Hit* hits) {
-    const auto addend = Isa::add(Isa::load_floats(job.bias + lane), Isa::splat(job.error[query]));
-    const auto upper_bounds = Isa::fma(Scan::raw(sum), Isa::splat(job.gain[query]), addend);
-    unsigned mask = Isa::reaching(upper_bounds, Isa::splat(job.threshold[query]));
-    if (!mask) return hits;
-    float values[Isa::kLanes];
-    memcpy(values, &upper_bounds, sizeof values);
+    constexpr int kLanes = Isa::kLanes;
+    const auto gain = Isa::splat(job.gain[query]), error = Isa::splat(job.error[query]);
+    const auto threshold = Isa::splat(job.threshold[query]);
+    float values[4 * kLanes];
+    const auto reaching = [&](Sum sum, int at) {
+      const auto addend = Isa::add(Isa::load_floats(job.bias + lane + at), error);
+      const auto upper_bounds = Isa::fma(Scan::raw(sum), gain, addend);
+      memcpy(values + at, &upper_bounds, sizeof upper_bounds);
+      return uint64_t(Isa::reaching(upper_bounds, threshold)) << at;
+    };
+    uint64_t mask =
+        reaching(a, 0) | reaching(b, kLanes) | reaching(c, 2 * kLanes) | reaching(d, 3 * kLanes);
+    if (job.groups) mask &= passing<Isa, 4 * kLanes>(job, query, lane);
     for (; mask; mask &= mask - 1) {
       const int l = lowest_bit(mask);
       *hits++ = {query, lane + l, values[l]};
     }
     return hits;
-  }
-
-  static SUREFOOT_INLINE int lowest_bit(unsigned mask) {
-#if defined(__GNUC__)
-    return __builtin_ctz(mask);
-#else
-    int bit = 0;
-    while (!(mask >> bit & 1)) ++bit;
-    return bit;
-#endif
   }
 };
 
@@ -218,15 +229,31 @@ inline int count_in_reach(const TileJob& job) {
   return count;
 }
 
-// Fills `job.listed`, and returns its length.
-inline int list_in_reach(const TileJob& job) {
+inline bool is_one_group(const int32_t* groups) {
+  for (int lane = 1; lane < kTileRows; ++lane) {
+    if (groups[lane] != groups[0]) return false;
+  }
+  return true;
+}
+
+// Fills `job.listed` with the queries that may have a hit in this tile, and returns how many.
+template <class Isa>
+int list_queries(const TileJob& job) {
   int32_t* const listed = job.listed;
   const int queries = job.count;
+  int count = 0;
+  // Of two groups, one is outside any query's.
+  if (job.groups && (job.inside || is_one_group(job.groups))) {
+    for (int query = 0; query < queries; ++query) {
+      listed[count] = query;
+      count += in_reach(job, query) & (passing<Isa, kTileRows>(job, query, 0) != 0);
+    }
+    return count;
+  }
   if (count_in_reach(job) == queries) {  // as is usual, and this way is vectorised
     for (int query = 0; query < queries; ++query) listed[query] = query;
     return queries;
   }
-  int count = 0;
   for (int query = 0; query < queries; ++query) {
     listed[count] = query;
     count += in_reach(job, query);
@@ -266,8 +293,7 @@ class Prefetcher {
 };
 
 template <class Isa, class Scan>
-int scan_tile(const TileJob& job, Hit* const hits) {
-  const int count = list_in_reach(job);
+int scan_listed(const TileJob& job, int count, Hit* const hits) {
   if (!count) return 0;
   combine_factors(job, job.gain, job.error, job.addend);
   Prefetcher prefetcher(job, (count + Scan::kQueries - 1) / Scan::kQueries);
@@ -277,6 +303,11 @@ int scan_tile(const TileJob& job, Hit* const hits) {
     end = scan_some<Isa, Scan>(job, job.listed + first, count - first, end);
   }
   return int(end - hits);
+}
+
+template <class Isa, class Scan>
+int scan_tile(const TileJob& job, Hit* hits) {
+  return scan_listed<Isa, Scan>(job, list_queries<Isa>(job), hits);
 }
 
 template <class Isa>

@@ -39,6 +39,22 @@ std::vector<float> values(int64_t count, uint64_t state) {
   return out;
 }
 
+// Most rows are in group 0, so that some tiles hold no other.
+int32_t group_of(int32_t row) { return row % 40 ? 0 : row / 40; }
+
+// With no threshold, each query's list is just the rows that pass its filter.
+void check_filtered(const Shortlist& list, const Filter& filter, const Kernel& kernel) {
+  for (int64_t i = 0; i < kQueries; ++i) {
+    const auto first = list.rows.begin() + list.starts[i];
+    std::vector<int32_t> listed(first, first + list.counts[i]), passing;
+    std::sort(listed.begin(), listed.end());
+    for (int32_t row = 0; row < kRows; ++row) {
+      if ((group_of(row) == filter.named[i]) == filter.inside) passing.push_back(row);
+    }
+    check(listed == passing && list.thresholds[i] == -INFINITY, kernel, "a filter");
+  }
+}
+
 struct Problem {
   const Kernel& kernel;
   const Format format;
@@ -87,6 +103,15 @@ struct Problem {
       check(ranked.ids == direct.ids && ranked.keys == direct.keys, kernel, "the answer");
       for (int64_t i = 0; i < kQueries; ++i)
         check(ranked.lowest[i] >= terms[i], kernel, "an upper bound");
+    }
+    std::vector<int32_t> groups(tile_count * kTileRows), named(kQueries);
+    for (int64_t i = 0; i < kRows; ++i) groups[i] = group_of(order[i]);
+    for (int64_t i = 0; i < kQueries; ++i) named[i] = int32_t(i) - 1;
+    for (bool inside : {true, false}) {
+      const Filter filter{groups.data(), named.data(), inside};
+      const Request request{0, kRows, 1, lower_bounds.data(), nullptr, filter};
+      check_filtered(shortlist(kernel, format, packed, visit.data(), packed_queries, request, team),
+                     filter, kernel);
     }
     std::vector<int64_t> offsets(kQueries + 1), backwards = direct.ids;
     std::vector<double> keys(backwards.size());

@@ -10,6 +10,7 @@ from surefoot._native import Shortcut as Search
 from surefoot._protocols.bounds import Normalization, Precision
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import (
+    Filter,
     Footprint,
     Limits,
     Prepared,
@@ -62,6 +63,7 @@ class CpuStore(HostStore):
         codes = kernel.narrow_sums, kernel.row_offset, kernel.deepest
         super().__init__(kernel, rows, ids, measure, copy, *codes)
         self._packed: dict[Precision, tuple[PackedRows, HostArray]] = {}
+        self._groups: tuple[HostArray, HostArray] | None = None
 
     def pack(self, normalization: Normalization, precision: Precision) -> None:
         packed = self.pack_rows(normalization, precision)
@@ -86,9 +88,17 @@ class CpuStore(HostStore):
                 *(queries.codes, queries.start, queries.factors),
                 *(request.k, request.capacity, request.caution),
                 *(request.lower_bounds, request.allowed),
+                request.filter and self._in_packed_order(request.filter),
                 threads(),
             )
         )
+
+    def _in_packed_order(self, given: Filter) -> Filter:
+        known = self._groups
+        if known is None or known[0] is not given.groups:
+            packed = np.pad(given.groups[self.order], (0, -len(self.order) % TILE_ROWS), "edge")
+            known = self._groups = given.groups, packed
+        return given._replace(groups=known[1])
 
 
 def _visiting_order(tiles: int) -> HostArray:
