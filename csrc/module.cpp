@@ -269,6 +269,25 @@ nb::tuple bind_compare_all(const Kernel& kernel, nb::handle rows, Array<const in
   }));
 }
 
+nb::tuple bind_compare_ranges(const Kernel& kernel, nb::handle rows, Array<const int64_t> ids,
+                              int measure, nb::handle queries, Array<const int64_t> starts,
+                              Array<const int64_t> counts, Array<const int32_t> listed_rows,
+                              int64_t k, double limit, int threads) {
+  const Borrowed borrowed_rows(rows), borrowed_queries(queries);
+  const Matrix x = borrowed_rows.matrix(), q = borrowed_queries.matrix();
+  require(x.dims == q.dims && k > 0, "wrong shape");
+  const Stored stored{x, sized(ids, x.rows), Measure(measure)};
+  const Ranges ranges{sized(starts, q.rows), sized(counts, q.rows), listed_rows.data()};
+  for (int64_t i = 0; i < q.rows; ++i) {
+    const int64_t start = ranges.starts[i], count = ranges.counts[i];
+    require(!count || (start >= 0 && count > 0 && count <= int64_t(listed_rows.size()) - start),
+            "a range lies outside its list");
+  }
+  return to_tuple(released(threads, [&](Team& team) {
+    return compare_ranges(kernel, stored, q, ranges, {k, limit}, team);
+  }));
+}
+
 bool bind_pair_keys(const Kernel& kernel, nb::handle rows, int measure, nb::handle queries,
                     Array<const int64_t> offsets, Array<int64_t> listed_rows, Array<double> keys,
                     bool sort, int threads) {
@@ -373,6 +392,7 @@ NB_MODULE(_native, module) {
       .def("shortlist", bind_shortlist)
       .def("rerank", bind_rerank)
       .def("compare_all", bind_compare_all)
+      .def("compare_ranges", bind_compare_ranges)
       .def("pair_keys", bind_pair_keys);
   nb::class_<Shortcut>(module, "Shortcut")
       .def(

@@ -5,6 +5,7 @@
 #include <limits>
 #include <memory>
 #include <numeric>
+#include <stdexcept>
 
 #include "prefetch.h"
 #include "split.h"
@@ -97,6 +98,102 @@ Ranked collect(std::vector<Best>& best, int64_t m, Team& team) {
   }
   return out;
 }
+
+// `size` queries from `first` on, against `count` listed rows from `start` on.
+struct Block {
+  int64_t first, size, start, count;
+};
+
+Split split_block(int64_t queries, int64_t rows, int64_t padded, Wanted wanted, int threads) {
+  const int64_t most = std::clamp<int64_t>(kQueryBlockValues / padded, 1, 128);
+  return Split(queries, 4, most, rows / (2 * std::min(wanted.k, int64_t{1} << 16)), threads);
+}
+
+Block block_of(const Split& split, int64_t task, int64_t queries, int64_t rows) {
+  const int64_t block = task % split.blocks, slice = task / split.blocks;
+  const int64_t first = part_start(queries, split.blocks, block);
+  const int64_t start = part_start(rows, split.slices, slice);
+  return {first, part_start(queries, split.blocks, block + 1) - first, start,
+          part_start(rows, split.slices, slice + 1) - start};
+}
+
+// Applies the formula to whole blocks, on one thread.
+class Comparer {
+ public:
+  Comparer(const Kernel& kernel, const Stored& stored, const Matrix& queries, Team& team)
+      : kernel_(kernel),
+        stored_(stored),
+        queries_(queries),
+        team_(team),
+        padded_(queries.padded()),
+        step_(std::clamp<int64_t>(kRowBlockValues / padded_, 1, 128)),
+        unit_(stored.measure == Measure::kChord),
+        row_values_(step_ * padded_),
+        keys_(step_),
+        ids_(step_),
+        row_nonzero_(step_) {}
+
+  // Adds to each query's list, and with `finish` completes it. Null `rows` lists the stored rows.
+  template <class Position>
+  void compare(const Block& block, const Position* rows, Best* best, bool finish) {
+    query_values_.resize(block.size * padded_);
+    query_nonzero_.resize(block.size);
+    for (int64_t i = 0; i < block.size; ++i) {
+      query_nonzero_[i] =
+          kernel_.load(queries_, block.first + i, unit_, &query_values_[i * padded_]);
+    }
+    const int64_t end = block.start + block.count;
+    for (int64_t at = block.start; at < end; at += step_) {
+      if (team_.stopped()) return;
+      const int here = int(std::min(step_, end - at));
+      load_rows(rows, at, here);
+      for (int64_t i = 0; i < block.size; ++i) select(i, here, best[i]);
+    }
+    for (int64_t i = 0; finish && i < block.size && !team_.stopped(); ++i) best[i].finish();
+  }
+
+ private:
+  template <class Position>
+  void load_rows(const Position* rows, int64_t at, int count) {
+    const Matrix& matrix = stored_.rows;
+    // Such rows widen as one long row, which matters when they are short.
+    if (!rows && !unit_ && matrix.dims == padded_ &&
+        matrix.row_stride == padded_ * matrix.dim_stride) {
+      Matrix joined = matrix;
+      joined.dims *= count;
+      kernel_.load(joined, at, false, row_values_.data());
+      std::copy_n(stored_.ids + at, count, ids_.begin());
+      return;
+    }
+    for (int j = 0; j < count; ++j) {
+      const int64_t row = rows ? rows[at + j] : at + j;
+      row_nonzero_[j] = kernel_.load(matrix, row, unit_, &row_values_[j * padded_]);
+      ids_[j] = stored_.ids[row];
+    }
+  }
+
+  void select(int64_t query, int count, Best& best) {
+    const bool nonzero = query_nonzero_[query];
+    if (nonzero) {
+      kernel_.keys(stored_.measure, &query_values_[query * padded_], row_values_.data(), count,
+                   padded_, keys_.data());
+    }
+    for (int j = 0; j < count; ++j) {
+      const double key = !unit_ || (nonzero && row_nonzero_[j]) ? keys_[j] : kZeroVectorKey;
+      if (key <= best.worst_key()) best.add({key, ids_[j]});
+    }
+  }
+
+  const Kernel& kernel_;
+  const Stored& stored_;
+  const Matrix& queries_;
+  Team& team_;
+  const int64_t padded_, step_;
+  const bool unit_;
+  std::vector<double> query_values_, row_values_, keys_;
+  std::vector<int64_t> ids_;
+  std::vector<char> query_nonzero_, row_nonzero_;
+};
 
 // A matrix's rows as the formula reads them. They are widened at each use, unless they already
 // have that form, or are used so often that widening them all once is quicker.
@@ -195,58 +292,72 @@ Ranked rerank(const Kernel& kernel, const Stored& stored, const Matrix& queries,
 Ranked compare_all(const Kernel& kernel, const Stored& stored, const Matrix& queries,
                    const int64_t* rows, int64_t count, Wanted wanted, Team& team) {
   const int64_t m = queries.rows, padded = queries.padded();
-  const bool unit = stored.measure == Measure::kChord;
-  const int64_t block = std::clamp<int64_t>(kRowBlockValues / padded, 1, 128);
-  const int64_t most = std::clamp<int64_t>(kQueryBlockValues / padded, 1, 128);
   const int threads =
       int(std::clamp<int64_t>(m * count / ceil_div(kValuesPerTask, padded), 1, team.threads()));
-  const Split split(m, 4, most, count / (2 * std::min(wanted.k, int64_t{1} << 16)), threads);
-  // A block of such rows widens as one long row, which matters when rows are short.
-  const bool seamless = !rows && !unit && stored.rows.dims == padded &&
-                        stored.rows.row_stride == padded * stored.rows.dim_stride;
+  const Split split = split_block(m, count, padded, wanted, threads);
   std::vector<Best> best(m * split.slices, Best(wanted));
   team.run(split.tasks(), [&](int64_t task) {
-    const int64_t slice = task / split.blocks;
-    const int64_t first = part_start(m, split.blocks, task % split.blocks);
-    const int64_t size = part_start(m, split.blocks, task % split.blocks + 1) - first;
-    std::vector<double> query_values(size * padded), row_values(block * padded), keys(block);
-    std::vector<char> query_nonzero(size), row_nonzero(block);
-    std::vector<int64_t> ids(block);
-    Best* mine = best.data() + slice * m + first;
-    for (int64_t i = 0; i < size; ++i) {
-      query_nonzero[i] = kernel.load(queries, first + i, unit, &query_values[i * padded]);
+    const Block block = block_of(split, task, m, count);
+    Best* mine = best.data() + task / split.blocks * m + block.first;
+    Comparer(kernel, stored, queries, team).compare(block, rows, mine, split.slices == 1);
+  });
+  return collect(best, m, team);
+}
+
+Ranked compare_ranges(const Kernel& kernel, const Stored& stored, const Matrix& queries,
+                      const Ranges& ranges, Wanted wanted, Team& team) {
+  const int64_t m = queries.rows, padded = queries.padded();
+  const double pairs = std::accumulate(ranges.counts, ranges.counts + m, double(m));
+  // A task is consecutive blocks. A later slice of a range has lists of its own, past the first m.
+  struct Job {
+    Block block;
+    int64_t list;
+    bool whole;
+  };
+  std::vector<Job> jobs;
+  std::vector<size_t> tasks{0};
+  int64_t lists = m, values = 0;
+  for (int64_t first = 0, end = 0; first < m; first = end) {
+    const int64_t start = ranges.starts[first], count = ranges.counts[first];
+    while (end < m && ranges.starts[end] == start && ranges.counts[end] == count) ++end;
+    const double own = double(end - first) * double(count);
+    const double share =
+        std::min(std::ceil(own / pairs * team.threads()), own * double(padded) / kValuesPerTask);
+    const Split split = split_block(end - first, count, padded, wanted, std::max(int(share), 1));
+    for (int64_t task = 0; task < split.tasks(); ++task) {
+      Block block = block_of(split, task, end - first, count);
+      block.first += first;
+      block.start += start;
+      const bool later = task >= split.blocks;
+      jobs.push_back({block, later ? lists : block.first, split.slices == 1});
+      lists += later * block.size;
+      values += block.size * (block.count + 1) * padded;
+      if (values >= kValuesPerTask) tasks.push_back(jobs.size()), values = 0;
     }
-    const int64_t end = part_start(count, split.slices, slice + 1);
-    for (int64_t at = part_start(count, split.slices, slice); at < end; at += block) {
-      if (team.stopped()) return;
-      const int here = int(std::min(block, end - at));
-      if (seamless) {
-        Matrix joined = stored.rows;
-        joined.dims *= here;
-        kernel.load(joined, at, false, row_values.data());
-        std::copy_n(stored.ids + at, here, ids.begin());
+  }
+  if (tasks.back() < jobs.size()) tasks.push_back(jobs.size());
+
+  std::vector<Best> best(lists, Best(wanted));
+  team.run(int64_t(tasks.size()) - 1, [&](int64_t task) {
+    Comparer comparer(kernel, stored, queries, team);
+    for (size_t at = tasks[task]; at < tasks[task + 1]; ++at) {
+      const Job& job = jobs[at];
+      const int32_t* rows = ranges.rows + job.block.start;
+      const auto exists = [&](int32_t row) { return row >= 0 && row < stored.rows.rows; };
+      if (!std::all_of(rows, rows + job.block.count, exists)) {
+        throw std::out_of_range("a range names a row that does not exist");
       }
-      for (int j = 0; j < here && !seamless; ++j) {
-        const int64_t row = rows ? rows[at + j] : at + j;
-        row_nonzero[j] = kernel.load(stored.rows, row, unit, &row_values[j * padded]);
-        ids[j] = stored.ids[row];
-      }
-      for (int64_t i = 0; i < size; ++i) {
-        if (query_nonzero[i]) {
-          kernel.keys(stored.measure, &query_values[i * padded], row_values.data(), here, padded,
-                      keys.data());
-        }
-        for (int j = 0; j < here; ++j) {
-          const double key =
-              !unit || (query_nonzero[i] && row_nonzero[j]) ? keys[j] : kZeroVectorKey;
-          if (key <= mine[i].worst_key()) mine[i].add({key, ids[j]});
-        }
-      }
-    }
-    if (split.slices == 1) {
-      for (int64_t i = 0; i < size && !team.stopped(); ++i) mine[i].finish();
+      comparer.compare(job.block, ranges.rows, &best[job.list], job.whole);
     }
   });
+  // From the last, so that a block's first slice comes after the others.
+  for (auto job = jobs.rbegin(); job != jobs.rend(); ++job) {
+    for (int64_t i = 0; i < job->block.size && !job->whole; ++i) {
+      Best& joined = best[job->block.first + i];
+      job->list < m ? joined.finish() : joined.merge(best[job->list + i]);
+    }
+  }
+  best.erase(best.begin() + m, best.end());
   return collect(best, m, team);
 }
 

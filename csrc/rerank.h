@@ -42,6 +42,17 @@ Ranked rerank(const Kernel&, const Stored&, const Matrix& queries, const Listed&
 Ranked compare_all(const Kernel&, const Stored&, const Matrix& queries, const int64_t* rows,
                    int64_t count, Wanted, Team&);
 
+// Query i's rows are rows[starts[i]] ... rows[starts[i] + counts[i] - 1].
+struct Ranges {
+  const int64_t *starts, *counts;
+  const int32_t* rows;
+};
+
+// Compares each query with its own rows. Consecutive queries with one range share its widening.
+// Throws std::out_of_range if a range names a row that does not exist.
+Ranked compare_ranges(const Kernel&, const Stored&, const Matrix& queries, const Ranges&, Wanted,
+                      Team&);
+
 // Query i is paired with rows[offsets[i]] ... rows[offsets[i + 1] - 1].
 struct Pairs {
   const int64_t* offsets;

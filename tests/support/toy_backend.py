@@ -37,7 +37,7 @@ class ToyStore:
 
     def __getattr__(self, name):
         method = getattr(self._inner, name)
-        if name in ("prepare", "compare_nearest", "compare_within"):
+        if name == "prepare" or name.startswith("compare_") or name.endswith("_ranges"):
             return lambda queries, *others: method(queries._values, *others)
         return method
 

@@ -14,7 +14,7 @@ import surefoot._native as _native
 from surefoot._errors import DeviceFaultError, DeviceUnavailableError
 from surefoot._protocols.bounds import TILE_FACTORS, Normalization, Precision, rounding
 from surefoot._protocols.metrics import PARTIALS, Measure, reproduces_formula
-from surefoot._protocols.search import Certificate, Nearest, Prepared, Shortlist, Within
+from surefoot._protocols.search import Certificate, Nearest, Prepared, Ranges, Shortlist, Within
 from surefoot._util.arrays import Array, HostArray, to_host
 from surefoot._util.copying import copied
 from surefoot._util.settings import threads
@@ -209,6 +209,17 @@ class HostStore:
 
     def compare_within(self, queries: HostArray, allowed: HostArray | None, limit: float) -> Within:
         return self._compare(queries, allowed, _ALL, limit)
+
+    def nearest_in_ranges(self, queries: HostArray, ranges: Ranges, k: int) -> Nearest:
+        return _padded_to(self._compare_ranges(queries, ranges, k, np.inf), k)
+
+    def within_ranges(self, queries: HostArray, ranges: Ranges, limit: float) -> Within:
+        return self._compare_ranges(queries, ranges, _ALL, limit)
+
+    def _compare_ranges(self, queries: HostArray, ranges: Ranges, k: int, limit: float) -> Within:
+        stored = (self.rows, self._ids, self.measure)
+        ranked = self._kernel.compare_ranges(*stored, queries, *ranges, k, limit, threads())
+        return Within(*ranked[:3])
 
     def _rerank(
         self, prepared: Prepared, shortlist: Shortlist, k: int, limit: float

@@ -10,8 +10,9 @@ from surefoot._backends.opencl import sources
 from surefoot._backends.opencl.card import CardArray, Scratch
 from surefoot._backends.opencl.memory import USABLE_SHARE, Memory
 from surefoot._backends.opencl.sources import PIECE, Variant, type_code
+from surefoot._backends.ranges import joined_rows, nearest_in_parts, within_parts
 from surefoot._protocols.metrics import PARTIALS, Measure
-from surefoot._protocols.search import Certificate, Nearest, Shortlist, Within
+from surefoot._protocols.search import Certificate, Nearest, Ranges, Shortlist, Within
 from surefoot._util.arrays import HostArray, join, sort_pairs, to_host
 
 FLOAT64_COST = 64
@@ -115,6 +116,37 @@ class Ranking:
             answers.append(Within(counts, keys, ids))
         return Within(*map(join, zip(*answers, strict=True)))
 
+    def nearest_in_ranges(self, queries: HostArray, ranges: Ranges, k: int) -> Nearest:
+        def rank(block: slice, part: Ranges, kept: int) -> Nearest:
+            return self._download(self._sort_ranges(queries[block], part, kept, np.inf))[0]
+
+        return nearest_in_parts(ranges, k, *self._room_for_ranges(k), rank)
+
+    def within_ranges(self, queries: HostArray, ranges: Ranges, limit: float) -> Within:
+        def rank(block: slice, part: Ranges, kept: int) -> Within:
+            return self._download_within(self._sort_ranges(queries[block], part, kept, limit))[0]
+
+        return within_parts(ranges, *self._room_for_ranges(0), rank)
+
+    def _room_for_ranges(self, k: int) -> tuple[int, int]:
+        """The pairs that the workspace holds, and how many of them a query itself counts as."""
+        room, pairs = int(self._scratch.workspace * USABLE_SHARE), _MOST_PAIRS
+        while pairs > PIECE and sorting_bytes(pairs, k) + 20 * pairs > room:
+            pairs //= 2
+        own = sorting_bytes(1, min(k, PIECE)) + 2 * widened_bytes(self._rows.shape[1]) + 8
+        return pairs, -(-own // 20)
+
+    def _sort_ranges(self, queries: HostArray, ranges: Ranges, k: int, limit: float) -> _Sorted:
+        listed = joined_rows(ranges)
+        rows, starts, counts = (
+            self._scratch.holding(each.astype(np.int32, copy=False))
+            for each in (listed.rows, listed.starts, listed.counts)
+        )
+        pieces, source = -(-int(ranges.counts.max()) // PIECE), (rows, 0, 0, starts, counts)
+        return self._sort(
+            self._scratch, self._widen(queries), pieces, k, limit, (*source, None, None)
+        )
+
     def _compare(
         self, queries: HostArray, allowed: HostArray | None, k: int, limit: float
     ) -> Iterator[Iterator[_Sorted]]:
@@ -132,7 +164,7 @@ class Ranking:
             for first in range(0, live, step):
                 count = min(step, live - first)
                 listed = None if chosen is None else scratch.holding(chosen[first : first + count])
-                source = (listed, count, first * (chosen is None), None, None, None)
+                source = (listed, count, first * (chosen is None), None, None, None, None)
                 pieces, kept = -(-count // PIECE), min(k or count, count)
                 yield self._sort(scratch, widened, pieces, kept, limit, source)
 
@@ -160,7 +192,8 @@ class Ranking:
         limit: float,
     ) -> _Sorted:
         counts, rows, upper_bounds, thresholds = map(scratch.holding, shortlist[1:5])
-        source = (rows, len(shortlist.rows) // queries.count, 0, counts, upper_bounds, thresholds)
+        stride = len(shortlist.rows) // queries.count
+        source = (rows, stride, 0, None, counts, upper_bounds, thresholds)
         inputs = (queries, -(-length // PIECE), k, limit, source)
         return scratch.stage("sort", inputs, lambda: self._sort(scratch, *inputs))
 

@@ -24,7 +24,15 @@ from surefoot._backends.opencl.shortlists import Shortlister
 from surefoot._backends.opencl.sources import CHUNK_WORDS, TILE, Variant, chunks_of, type_code
 from surefoot._protocols.bounds import TILE_FACTORS, Normalization, Precision, rounding
 from surefoot._protocols.metrics import PARTIALS, Measure
-from surefoot._protocols.search import Certificate, Nearest, Prepared, Request, Shortlist, Within
+from surefoot._protocols.search import (
+    Certificate,
+    Nearest,
+    Prepared,
+    Ranges,
+    Request,
+    Shortlist,
+    Within,
+)
 from surefoot._util.arrays import HostArray
 
 # With so many, 10 million rows fall into buckets of about a tile.
@@ -146,6 +154,12 @@ class CardStore:
 
     def compare_within(self, queries: HostArray, allowed: HostArray | None, limit: float) -> Within:
         return self._ranking.compare_within(queries, allowed, limit)
+
+    def nearest_in_ranges(self, queries: HostArray, ranges: Ranges, k: int) -> Nearest:
+        return self._ranking.nearest_in_ranges(queries, ranges, k)
+
+    def within_ranges(self, queries: HostArray, ranges: Ranges, limit: float) -> Within:
+        return self._ranking.within_ranges(queries, ranges, limit)
 
     def _matrix(self, matrix: HostArray | CardArray) -> tuple[Any, ...]:
         """The first arguments of the packing kernels."""

@@ -5,13 +5,14 @@ import sys
 import numpy as np
 import torch
 
+from surefoot._backends.ranges import joined_rows, nearest_in_parts, within_parts
 from surefoot._backends.triton import transfer, tuning
 from surefoot._backends.triton.card import Card, cdiv
 from surefoot._backends.triton.launcher import EXACT, Launcher
 from surefoot._backends.triton.rerank import compare, rerank
 from surefoot._backends.triton.sort import sort_lists
 from surefoot._protocols.metrics import Measure
-from surefoot._protocols.search import Certificate, Nearest, Prepared, Shortlist, Within
+from surefoot._protocols.search import Certificate, Nearest, Prepared, Ranges, Shortlist, Within
 from surefoot._util.arrays import HostArray, join, sort_pairs, to_host
 
 # The re-rank sorts by counting, which is quadratic; longer lists are scattered into buckets first.
@@ -20,6 +21,8 @@ _LONGEST_COUNTED = 768
 _SHARE_TO_SORT = 1 / 32
 # Selecting from a block of keys takes about this much for each.
 _BYTES_PER_KEY, _MOST_KEYS = 48, 1 << 26
+# A range's pair is listed, sorted and kept, and its row is uploaded.
+_BYTES_PER_PAIR = 96
 _COMPARED_ROWS = 128
 # Sleeping through a wait adds about 0.1 ms, so one of a few milliseconds or less spins.
 _SLEEP_FROM_WORK = 2e12
@@ -53,9 +56,13 @@ class Ranking:
     def rerank_nearest(
         self, prepared: Prepared, shortlist: Shortlist, k: int
     ) -> tuple[Nearest, Certificate]:
-        queries = prepared.queries
+        slices = tuning.rerank_slices(prepared.queries.shape[0], k, self.card.processors)
+        return self._rerank(prepared.queries, prepared.terms, shortlist, k, slices)
+
+    def _rerank(
+        self, queries: torch.Tensor, terms: torch.Tensor, shortlist: Shortlist, k: int, slices: int
+    ) -> tuple[Nearest, Certificate]:
         (count, dims), capacity = queries.shape, max(k, shortlist.capacity)
-        slices = tuning.rerank_slices(count, k, self.card.processors)
         longest = _LONGEST_COUNTED if slices == 1 else -1
         with self.card.in_use():
             listed, nearest = self._pairs(count, capacity), self._pairs(count, k)
@@ -63,7 +70,7 @@ class Ranking:
             self.launch(
                 rerank,
                 (count, slices),
-                *(queries, self.rows, self._ids, *shortlist[:5], prepared.terms, *listed, *nearest),
+                *(queries, self.rows, self._ids, *shortlist[:5], terms, *listed, *nearest),
                 *(certificate, dims, queries.stride(0), self.rows.stride(0), capacity, k, longest),
                 MEASURE=self.measure,
                 **tuning.RERANK_OPTIONS,
@@ -112,6 +119,35 @@ class Ranking:
                 answers.append(_up_to(keys, self._ids[rows][order], limit))
                 del keys, order
             return Within(*(np.concatenate(column) for column in zip(*answers, strict=True)))
+
+    def nearest_in_ranges(self, queries: torch.Tensor, ranges: Ranges, k: int) -> Nearest:
+        def rank(block: slice, part: Ranges, kept: int) -> Nearest:
+            return self._sort_ranges(queries[block], part, kept)
+
+        with self.card.in_use():
+            return nearest_in_parts(ranges, k, *self._room_for(ranges), rank)
+
+    def within_ranges(self, queries: torch.Tensor, ranges: Ranges, limit: float) -> Within:
+        def rank(block: slice, part: Ranges, kept: int) -> Within:
+            return _up_to(*self._sort_ranges(queries[block], part, kept), limit)
+
+        with self.card.in_use():
+            return within_parts(ranges, *self._room_for(ranges), rank)
+
+    def _room_for(self, ranges: Ranges) -> tuple[int, int]:
+        """The pairs that the workspace holds, and how many of them a query itself counts as."""
+        wanted = min(_MOST_KEYS, len(ranges.counts) * (int(ranges.counts.max(initial=0)) + 2))
+        return max(1, self.workspace(_BYTES_PER_PAIR * wanted) // _BYTES_PER_PAIR), 2
+
+    def _sort_ranges(self, queries: torch.Tensor, ranges: Ranges, k: int) -> Nearest:
+        """By the re-rank, whose certificate is not wanted."""
+        count, longest = len(queries), int(ranges.counts.max())
+        starts, counts, rows = (transfer.upload(x, self.card.device) for x in joined_rows(ranges))
+        bounds = rows.new_zeros(max(len(rows), count), dtype=torch.float32)
+        terms = rows.new_zeros((3, count), dtype=torch.float64)
+        shortlist = Shortlist(starts, counts, rows, bounds, bounds, longest)
+        slices = tuning.rerank_slices(count, longest, self.card.processors)
+        return self._rerank(queries, terms, shortlist, k, slices)[0]
 
     def _download(self, certificate: torch.Tensor) -> HostArray:
         if certificate.shape[1] * self.rows.numel() > _SLEEP_FROM_WORK:

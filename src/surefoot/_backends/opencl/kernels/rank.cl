@@ -14,7 +14,8 @@ INLINE bool precedes(long key, ulong id, long other_key, ulong other_id) {
   return (key < other_key) | ((key == other_key) & (id < other_id));
 }
 
-// The grid is [piece][query]. Query q's list is `counts[q]` rows, from `listed + q * stride` on.
+// The grid is [piece][query]. Query q's list is `counts[q]` rows, from `listed + starts[q]` on,
+// or with null `starts` from `listed + q * stride` on.
 // With null `counts` it is `stride` rows, the same for every query: those of `listed` from
 // `first_row` on, or if that is null too, the stored rows from `first_row` on. Null `ids` count up
 // from `first_id`.
@@ -27,8 +28,8 @@ kernel WORKGROUP_OF(THREADS) void sort_pieces(
     global const uchar* matrix, int type, int dims, int measure, global const long* ids,
     long first_id, global const double8* widened, int queries, int pieces, int width, double limit,
     global long* sorted, global double* tail, long summary_start, global const int* listed,
-    int stride, int first_row, global const int* counts, global const float* upper_bounds,
-    global const float* thresholds, global const double* terms) {
+    int stride, int first_row, global const int* starts, global const int* counts,
+    global const float* upper_bounds, global const float* thresholds, global const double* terms) {
   local long keys[PIECE], piece_ids[PIECE];
   local double implied[THREADS];
   local int within;
@@ -39,9 +40,10 @@ kernel WORKGROUP_OF(THREADS) void sort_pieces(
   if (thread == 0) within = 0;
   barrier(CLK_LOCAL_MEM_FENCE);
 
+  const size_t start = starts ? starts[me] : counts ? (size_t)me * stride : first_row;
   double lowest = INFINITY;
   ROLLED for (int i = thread; i < here; i += THREADS) {
-    const size_t at = (counts ? (size_t)me * stride : first_row) + piece * PIECE + i;
+    const size_t at = start + piece * PIECE + i;
     const int row = listed ? listed[at] : at;
     piece_ids[i] = ids ? ids[row] : first_id + row;
     global const double8* query = widened + (size_t)me * ((dims + 7) / 8);
