@@ -50,14 +50,15 @@ def assembly(target, program):
         return "".join(path.read_text() for path in folder.glob("*.asm"))
 
 
-def scan(micro_kernel, shape):
-    return sources.scanning(micro_kernel, shape, "int8", Measure.PRODUCT, False)
+def scan(micro_kernel, shape, filtered=False):
+    return sources.scanning(micro_kernel, shape, "int8", Measure.PRODUCT, False, filtered)
 
 
-def check_scan(target, micro_kernel, shape, instruction):
-    found = len(re.findall(rf"\b{instruction}", assembly(target, scan(micro_kernel, shape))))
+def check_scan(target, micro_kernel, shape, instruction, filtered=False):
+    program = scan(micro_kernel, shape, filtered)
+    found = len(re.findall(rf"\b{instruction}", assembly(target, program)))
     assert found, f"{target}: no {instruction} in {shape}"
-    return f"{target}: {found} {instruction} in {tuple(shape)}"
+    return f"{target}: {found} {instruction} in {tuple(shape)}{', filtered' * filtered}"
 
 
 def check_other(target, name, program):
@@ -80,6 +81,7 @@ def other_programs(float64):
     yield "the portable scan", scan(kernels.PORTABLE, kernels.PORTABLE.shapes[0])
     yield "the float32 scan", sources.scanning(kernels.FLOAT32, kernels.FLOAT32.few, *manhattan)
     yield "selection", sources.selecting("int8", Measure.PRODUCT, False)
+    yield "filtered selection", sources.selecting("int8", Measure.PRODUCT, False, True)
     yield "gathering", sources.gathering()
     yield "the product", sources.multiplying(float64, True, False)
     if float64:
@@ -92,6 +94,7 @@ def main():
     for target, (kernel, instruction) in (AMD | INTEL).items():
         shapes = filter(None, (*kernel.shapes, kernel.few))
         checks += [partial(check_scan, target, kernel, shape, instruction) for shape in shapes]
+        checks.append(partial(check_scan, target, kernel, kernel.shapes[-1], instruction, True))
     for target in ("gfx1100", *INTEL):
         programs = other_programs(float64=target != "acm-g10")
         checks += [partial(check_other, target, *program) for program in programs]

@@ -27,7 +27,7 @@ from surefoot._protocols.metrics import Measure
 
 FOLDER = Path(backend.__file__).parent
 # The values that each parameter of a method of Kernels can take.
-_ARGUMENTS = {"block": BLOCKS}
+_ARGUMENTS = {"block": BLOCKS, "filtered": (False, True)}
 # A loop is scheduled differently on each of these.
 _ADAPTERS = {
     "gpu": ("D3D12", "DiscreteGPU"),

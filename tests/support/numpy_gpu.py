@@ -59,13 +59,14 @@ class NumpyKernels:
     def __init__(self, precision, measure):
         assert precision == "float32" and measure.by_product
 
-    def scan(self, block):
+    def scan(self, block, filtered):
+        assert not filtered
         return _Launch.scan
 
     def list_groups(self):
         return _Launch.list_groups
 
-    def rescan(self):
+    def rescan(self, filtered):
         return _Launch.rescan
 
     def list_rows(self):

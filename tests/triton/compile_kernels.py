@@ -84,7 +84,7 @@ def search_kernels(name, measure, precision, dims, queries, filtered=False, scan
     from surefoot._backends.triton import store as module
     from surefoot._backends.triton.backend import TritonBackend
     from surefoot._protocols.bounds import Normalization
-    from surefoot._protocols.search import Request
+    from surefoot._protocols.search import Filter, Request
 
     backend = TritonBackend("cpu")
     backend.card.hopper = name == "sm_90"
@@ -97,7 +97,9 @@ def search_kernels(name, measure, precision, dims, queries, filtered=False, scan
         store.pack(Normalization(np.zeros(dims), 1.0, 0.0), precision)
         prepared = store.prepare(torch.zeros(queries, dims), precision)
         allowed = np.ones(4096, bool) if filtered else None
-        request = Request(10, 512, 1.0, np.zeros(queries, np.float32), allowed)
+        groups = Filter(np.zeros(4096, np.int32), np.zeros(queries, np.int32), False)
+        lowest = np.zeros(queries, np.float32)
+        request = Request(10, 512, 1.0, lowest, allowed, groups if filtered else None)
         shortlist = store.shortlist(prepared, request)
         if not scan_only:
             store.rerank_nearest(prepared, shortlist, 1000)

@@ -84,7 +84,7 @@ def miscomputing(metric, kernel, old, new):
 
     def fault(runtime, step):
         precision = "int8" if metric == "euclidean" else "float32"
-        source = read_wgsl("shaders", "common", precision, kernel)
+        source = read_wgsl("shaders", "common", precision, "unfiltered", kernel)
         assert source.count(old) == 1
         threads = SCAN_THREADS if kernel == "scan" else RESCAN_THREADS
         constants = {"MANHATTAN": False, "CHEBYSHEV": metric == "chebyshev", "THREADS": threads}

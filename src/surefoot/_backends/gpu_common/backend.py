@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from surefoot._backends.gpu_common.plan import MOST_WORDS
 from surefoot._backends.gpu_common.protocol import BLOCKS, KernelFactory, Runtime
-from surefoot._backends.gpu_common.rows import GROUP, MOST_STRIPES, DeviceRows, TileTable
+from surefoot._backends.gpu_common.rows import GROUP, MOST_STRIPES, DeviceRows, Tables
 from surefoot._backends.gpu_common.shortlist import ListsTooLongError, build_shortlists
 from surefoot._backends.gpu_common.speed import Rates
 from surefoot._backends.gpu_common.store import CANARIES, GpuFront, GpuStore
@@ -63,8 +63,8 @@ class GpuBackend:
         return Limits(tuple(scans), rows, work, canaries=CANARIES, uncompiled=refused)
 
     def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:
-        # The rows stay on the host. Each copy has their order too, and the tables of filters.
-        packed = {precision: size + 6 for precision, size in packed_bytes(dims).items()}
+        # The rows stay on the host. Each copy has their order too, their masks and their groups.
+        packed = {precision: size + 11 for precision, size in packed_bytes(dims).items()}
         return Footprint(0, packed, LEAST_CAP, AMPLE_CAP)
 
     def place(self, array: Array) -> HostArray:
@@ -84,7 +84,7 @@ class GpuBackend:
         self._workspace.release()
 
     def select(
-        self, rows: DeviceRows, table: TileTable, queries: PackedQueries, request: Request, cap: int
+        self, rows: DeviceRows, tables: Tables, queries: PackedQueries, request: Request, cap: int
     ) -> Shortlist:
         rate, workspace = self._rate(rows.precision, rows.measure), self._workspace
         retry = OutOfMemoryRetry(workspace.shrink, unless=ListsTooLongError)
@@ -92,7 +92,7 @@ class GpuBackend:
             workspace.begin(cap)
             while True:
                 with retry:
-                    return build_shortlists(workspace, rows, table, rate, queries, request)
+                    return build_shortlists(workspace, rows, tables, rate, queries, request)
 
     def _rate(self, precision: Precision, measure: Measure) -> float:
         if precision == "int8":

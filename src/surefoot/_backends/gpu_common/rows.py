@@ -20,6 +20,8 @@ TILE = np.dtype([("factors", np.float32, len(TILE_FACTORS)), ("allowed", np.uint
 GROUP_ROWS = TILE_ROWS // 2
 GROUP = np.dtype([("bias", "f4", GROUP_ROWS), ("rows", "i4", GROUP_ROWS), ("checksum", "u4", 4)])
 """The checksum is one word, padded to four to keep the records aligned."""
+LABELS = np.dtype([("labels", "i4", GROUP_ROWS), ("checksum", "u4", 4)])
+"""For a group of rows. A row's label is its entry in `Filter.groups`."""
 MOST_STRIPES = 4
 """So a store whose int8 codes fill one binding can hold its float32 ones too."""
 _WORD = np.dtype(np.uint32)
@@ -45,15 +47,21 @@ class DeviceRows:
         self.stripes, (self.groups,) = stripes, groups
 
 
-class TileTable(NamedTuple):
-    """Beside the backend: the tiles' factors, and which of their rows a search may return."""
+class Table(NamedTuple):
+    """Beside the backend: a buffer that the scan reads whole, and the sum of what it reads."""
 
     buffer: Buffer
     checksum: int
 
 
+class Tables(NamedTuple):
+    tiles: Table
+    """The tiles' factors, and which of their rows a search may return."""
+    labels: Table | None
+
+
 class SentRows:
-    """The caller's side. `rows`, and what `table` returns, may stand for objects in a worker."""
+    """The caller's side. `rows`, and the tables, may stand for objects in a worker."""
 
     def __init__(
         self, host: Host, packer: RowPacker, precision: Precision, measure: Measure
@@ -83,6 +91,7 @@ class SentRows:
         self._host, self._order, self._factors = host, order, factors
         self._unfiltered = self._make_table(None)
         self._filtered: tuple[HostArray | None, Any] = None, None
+        self._labels: tuple[HostArray | None, Any] = None, None
 
     def table(self, allowed: HostArray | None) -> Any:
         """The last filter's table is kept, as removed rows bring the same one to every search."""
@@ -91,6 +100,17 @@ class SentRows:
         last = self._filtered
         if last[0] is not allowed:
             last = self._filtered = allowed, self._make_table(allowed)
+        return last[1]
+
+    def labels(self, groups: HostArray) -> Any:
+        last = self._labels
+        if last[0] is not groups:
+            table = np.zeros(2 * len(self._factors), LABELS)
+            padding = len(table) * GROUP_ROWS - len(groups)
+            table["labels"] = np.pad(groups[self._order], (0, padding)).reshape(len(table), -1)
+            total = int(checksum(table))
+            _add_checksums(table, 0)
+            last = self._labels = groups, self._host.host(_upload_table, table.view(_WORD), total)
         return last[1]
 
     def _make_table(self, allowed: HostArray | None) -> Any:
@@ -103,8 +123,8 @@ class SentRows:
         return self._host.host(_upload_table, table.view(_WORD), int(checksum(table)))
 
 
-def _upload_table(gpu: Gpu, words: HostArray, total: int) -> TileTable:
-    return TileTable(gpu.runtime.upload(words.view(TILE)), total)
+def _upload_table(gpu: Gpu, words: HostArray, total: int) -> Table:
+    return Table(gpu.runtime.upload(words), total)
 
 
 def _send(
@@ -133,5 +153,9 @@ def _write_groups(groups: HostArray, start: int, bias: HostArray, order: HostArr
     for name, values in (("bias", bias[: len(order)]), ("rows", order)):
         groups[name][:whole] = values[: whole * GROUP_ROWS].reshape(whole, GROUP_ROWS)
         groups[name][whole : whole + 1, :rest] = values[whole * GROUP_ROWS :]
+    _add_checksums(groups, start)
+
+
+def _add_checksums(groups: HostArray, start: int) -> None:
     numbers = start + 1 + np.arange(len(groups), dtype=np.uint32)  # so that zeros do not add up
     groups["checksum"][:, 0] = checksum(groups.reshape(-1, 1), axis=1) + numbers

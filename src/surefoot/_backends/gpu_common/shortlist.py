@@ -21,7 +21,7 @@ from surefoot._backends.gpu_common import plan as sizes
 from surefoot._backends.gpu_common.checks import GROUP_REPORT, ROW_REPORT
 from surefoot._backends.gpu_common.plan import Plan, default_max_groups, make_plan, max_groups_limit
 from surefoot._backends.gpu_common.protocol import RESCAN_THREADS, Buffer, Step
-from surefoot._backends.gpu_common.rows import GROUP_ROWS, DeviceRows, TileTable
+from surefoot._backends.gpu_common.rows import GROUP_ROWS, DeviceRows, Tables
 from surefoot._backends.gpu_common.slots import Slots, scores_of
 from surefoot._backends.gpu_common.workspace import Workspace
 from surefoot._backends.host import TILE_ROWS, PackedQueries
@@ -76,7 +76,7 @@ class _Shortlists:
 def build_shortlists(
     workspace: Workspace,
     rows: DeviceRows,
-    table: TileTable,
+    tables: Tables,
     rate: float,
     queries: PackedQueries,
     request: Request,
@@ -89,7 +89,7 @@ def build_shortlists(
 
     def select(chosen: HostArray, max_groups: int) -> HostArray:
         plan = make_plan(rows, len(chosen), request.k, max_groups, workspace.budget)
-        return _Selection(workspace, rows, table, rate, request, plan, lists).run(queries, chosen)
+        return _Selection(workspace, rows, tables, rate, request, plan, lists).run(queries, chosen)
 
     most = max_groups_limit(rows, request.capacity, workspace.budget)
     max_groups = min(most, default_max_groups(count, request.k, workspace.budget))
@@ -108,7 +108,7 @@ class _Selection:
         self,
         workspace: Workspace,
         rows: DeviceRows,
-        table: TileTable,
+        tables: Tables,
         rate: float,
         request: Request,
         plan: Plan,
@@ -121,8 +121,12 @@ class _Selection:
         self._plan = plan
         self._lists = lists
         self._submission_work = rate * _SUBMISSION_SECONDS
-        self._table = table
-        self._buffers = {"tiles": self._table.buffer, "groups": rows.groups}
+        self._filter = request.filter
+        self._buffers = {"tiles": tables.tiles.buffer, "groups": rows.groups}
+        self._checksum = tables.tiles.checksum
+        if tables.labels is not None:
+            self._buffers["labels"] = tables.labels.buffer
+            self._checksum = (self._checksum + tables.labels.checksum) % (1 << 32)
         self._params = {
             "words": rows.words,
             "tiles": rows.tiles,
@@ -141,9 +145,9 @@ class _Selection:
         size = plan.listed_blocks * (plan.block - 1)
         for part in (chosen[first : first + size] for first in range(0, len(chosen), size)):
             some = replace(queries, codes=queries.codes[part], factors=queries.factors[:, part])
-            slots = Slots(
-                self._rows, some, thresholds[part], plan.block, self._workspace.rotation()
-            )
+            passing = self._filter and self._filter._replace(named=self._filter.named[part])
+            rotation = self._workspace.rotation()
+            slots = Slots(self._rows, some, thresholds[part], passing, plan.block, rotation)
             if self._fits_at_once(len(chosen)):
                 return self._all_at_once(slots, part)
             reports = self._list_groups(slots)[slots.real]
@@ -214,13 +218,13 @@ class _Selection:
 
     def _checked_groups(self, slots: Slots, reports: HostArray, nonces: HostArray) -> HostArray:
         answers, known = np.full(len(reports), -1), self._rows.canaries.answers
-        answers[slots.spare] = known[slots.kinds] + np.uint32(self._table.checksum)
+        answers[slots.spare] = known[slots.kinds] + np.uint32(self._checksum)
         checks.check_group_reports(reports, nonces, self._plan.runs, slots.checksums, answers)
         return reports
 
     def _scan_steps(self, params: dict[str, float], blocks: int) -> Iterator[Step]:
         plan, rows = self._plan, self._rows
-        kernel = rows.kernels.scan(plan.block)
+        kernel = rows.kernels.scan(plan.block, self._filter is not None)
         workgroups = plan.runs // plan.teams // len(rows.stripes)
         tile_cost = TILE_ROWS * (rows.words + _EPILOGUE_WORDS) * max(plan.block, _FETCH)
         cost = blocks * plan.teams * -(-rows.tiles // plan.runs) * tile_cost / self._submission_work
@@ -297,13 +301,14 @@ class _Selection:
 
     def _rescan_steps(self, params: dict[str, float], groups: int, in_use: float) -> Iterator[Step]:
         rows = self._rows
+        kernel = rows.kernels.rescan(self._filter is not None)
         work = in_use * RESCAN_THREADS * GROUP_ROWS * (rows.words + 2) * _FETCH
         cost = work / self._submission_work
         for stripe, codes in enumerate(rows.stripes):
             buffers = {**self._buffers, "rows": codes}
             for first, count in self._cut(-(-groups // RESCAN_THREADS), cost):
                 own = {**params, "stripe": stripe, "first": first * RESCAN_THREADS, "last": groups}
-                yield Step(rows.kernels.rescan(), buffers, own, (count,), count * cost)
+                yield Step(kernel, buffers, own, (count,), count * cost)
 
     def _cut(self, workgroups: int, cost: float) -> Iterator[tuple[int, int]]:
         """(first, count) of nearly equal dispatches, each of which fits in a submission."""

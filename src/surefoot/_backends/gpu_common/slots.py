@@ -7,9 +7,19 @@ import numpy as np
 from surefoot._backends.gpu_common.checks import checksum
 from surefoot._backends.gpu_common.rows import DeviceRows
 from surefoot._backends.host import PackedQueries
+from surefoot._protocols.search import Filter
 from surefoot._util.arrays import HostArray
 
-QUERY = np.dtype([("factors", "f4", 3), ("shift", "u4"), ("least", "u4"), ("canary", "u4")])
+QUERY = np.dtype(
+    [
+        ("factors", "f4", 3),
+        ("shift", "u4"),
+        ("least", "u4"),
+        ("canary", "u4"),
+        ("named", "i4"),
+        ("inside", "u4"),
+    ]
+)
 _SIGN = np.uint32(1 << 31)
 _ALL_ONES = 0xFFFFFFFF
 # A little under 2^15, for the rounding of the bound itself.
@@ -30,10 +40,17 @@ class Slots:
     """`least` holds each query's first threshold. Unused slots of the last block hold canaries.
 
     `rotation` moves the canaries to other threads, and gives each another answer than last time.
+    A canary goes through the `passing` filter's code too, as a query outside a group with no rows.
     """
 
     def __init__(
-        self, rows: DeviceRows, queries: PackedQueries, least: HostArray, block: int, rotation: int
+        self,
+        rows: DeviceRows,
+        queries: PackedQueries,
+        least: HostArray,
+        passing: Filter | None,
+        block: int,
+        rotation: int,
     ) -> None:
         count = len(least)
         blocks = -(-count // (block - 1))
@@ -52,6 +69,10 @@ class Slots:
             self.queries["shift"][self.real] = _shifts(queries.factors, 4 * rows.words)
         self.queries["least"][self.real] = keys_of(least)
         self.queries["least"][self.spare] = self.queries["canary"][self.spare] = _ALL_ONES
+        if passing is not None:
+            self.queries["named"][self.spare] = -1
+            self.queries["named"][self.real] = passing.named
+            self.queries["inside"][self.real] = passing.inside
 
         codes = np.zeros((len(every), rows.words), np.uint32)
         codes[self.real] = queries.codes

@@ -7,8 +7,10 @@ import functools
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from surefoot._backends.gpu_common.protocol import BLOCKS
-from surefoot._backends.gpu_common.rows import SentRows
+from surefoot._backends.gpu_common.rows import SentRows, Tables
 from surefoot._backends.gpu_common.shortlist import MOST_LISTED
 from surefoot._backends.host import HostStore, choose_kernel
 from surefoot._errors import OutOfMemoryError
@@ -23,6 +25,7 @@ CANARIES = 4
 _VALUES_PER_BATCH = 1 << 24
 # Lists are rarely full. If a batch's are, it runs out of memory and the search halves it.
 _CAPACITY_PER_LISTED_ROW = 4
+_NO_GROUPS = np.empty(0, np.int32)
 
 
 class GpuFront:
@@ -65,8 +68,12 @@ class GpuStore(HostStore):
 
     def shortlist(self, prepared: Prepared, request: Request) -> Shortlist:
         sent = self._sent[prepared.precision]
-        table, request = sent.table(request.allowed), replace(request, allowed=None)
-        found = self._host.run(_select, sent.rows, table, prepared.codes, request, self.workspace)
+        tiles, labels, passing = sent.table(request.allowed), None, request.filter
+        if passing is not None:
+            labels, passing = sent.labels(passing.groups), passing._replace(groups=_NO_GROUPS)
+        request = replace(request, allowed=None, filter=passing)  # the tables stand for these
+        arguments = (sent.rows, tiles, labels, prepared.codes, request, self.workspace)
+        found = self._host.run(_select, *arguments)
         if not isinstance(found, Shortlist):
             raise found
         return found
@@ -76,10 +83,12 @@ def _limits(backend: Any, measure: Measure, dims: int) -> Any:
     return backend.limits(measure, dims)
 
 
-def _select(backend: Any, rows: Any, table: Any, queries: Any, request: Request, cap: int) -> Any:
+def _select(
+    backend: Any, rows: Any, tiles: Any, labels: Any, queries: Any, request: Request, cap: int
+) -> Any:
     """Returns the errors that the search can get past, as raising them would end the worker."""
     try:
-        return backend.select(rows, table, queries, request, cap)
+        return backend.select(rows, Tables(tiles, labels), queries, request, cap)
     except (CompileError, OutOfMemoryError) as error:
         if isinstance(error, OutOfMemoryError) and len(request.lower_bounds) == 1:
             raise  # no batch is smaller

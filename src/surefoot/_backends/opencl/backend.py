@@ -29,8 +29,8 @@ _INT8 = Scan("int8", capacity_share=1 / 1024, least=512, most=1 << 12)
 _FLOAT32 = Scan("float32", capacity_share=1 / 16, least=512, most=1 << 16)
 # Below this, int8 separates rows poorly, and most of its chunk would be padding.
 _INT8_FROM_DIMS = 16
-# An id, a place in the order, a filter, and the scratch of sorting the rows.
-_BYTES_PER_ROW, _HOST_RANKED_BYTES_PER_ROW = 24, 5
+# An id, a place in the order, a mask, and the scratch of sorting the rows or their groups.
+_BYTES_PER_ROW, _HOST_RANKED_BYTES_PER_ROW = 24, 13
 _LEAST_WORKSPACE, _AMPLE_WORKSPACE = 1 << 20, 512 << 20
 _MOST_ROWS = 1 << 30
 

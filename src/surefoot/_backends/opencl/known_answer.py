@@ -8,17 +8,20 @@ import numpy as np
 
 from surefoot._backends.opencl.card import Scratch
 from surefoot._backends.opencl.layout import in_chunks, upload_queries
-from surefoot._backends.opencl.scan import PackedRows, ScanKernel
+from surefoot._backends.opencl.scan import PackedFilter, PackedRows, ScanKernel
 from surefoot._backends.opencl.sources import CHUNK_WORDS, GROUP, TILE
 from surefoot._protocols.bounds import TILE_FACTORS, Precision
 from surefoot._protocols.metrics import Measure
 from surefoot._util.arrays import HostArray
 
 _TILES, _RUNS, _CHUNKS = 3, 2, 3
+# With so many, about half of a query's groups hold no row with its label.
+_LABELS = 40
 _NO_ROW = np.iinfo(np.int16).min
 
 
-def passes(scan: ScanKernel, precision: Precision, measure: Measure) -> bool:
+def passes(scan: ScanKernel, precision: Precision, measure: Measure, inside: bool | None) -> bool:
+    """`inside` is that of a `Filter`, or None if the scan takes none."""
     card, integer = scan.card, precision == "int8"
     chunks, count = scan.shape.held_chunks or _CHUNKS, 2 * scan.team_queries + 3
     dims = chunks * CHUNK_WORDS[precision] * (4 if integer else 1)
@@ -38,9 +41,14 @@ def passes(scan: ScanKernel, precision: Precision, measure: Measure) -> bool:
     own_factors = np.repeat(np.array([[1], [0], [0]], np.float32), count, axis=1)
     asked = upload_queries(scratch, queries.view(np.uint32), own_factors, precision)
     mask = scratch.holding(np.packbits(allowed, bitorder="little"))
-    scanned = scan.run(scratch, packed, asked, mask, _RUNS, 0.0)
+    sums, passing = _sums(queries, rows, measure).reshape(count, *allowed.shape), None
+    if inside is not None:
+        labels = random.integers(_LABELS, size=allowed.shape, dtype=np.int32)
+        named = random.integers(-1, _LABELS, count, np.int32)
+        passing = PackedFilter(scratch.holding(labels), scratch.holding(named), inside)
+        allowed = allowed & ((labels == named[:, None, None, None]) == inside)
+    scanned = scan.run(scratch, packed, asked, mask, _RUNS, 0.0, passing)
 
-    sums = _sums(queries, rows, measure).reshape(count, *allowed.shape)
     best = np.where(allowed, sums, -np.inf).max(axis=3)
     maxima = np.maximum(np.ceil(best / 2**packed.shift), _NO_ROW) if integer else best
     run_best = np.stack([best[:, run::_RUNS].max(axis=(1, 2)) for run in range(_RUNS)], axis=1)

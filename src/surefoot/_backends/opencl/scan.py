@@ -75,6 +75,14 @@ class Scanned(NamedTuple):
     error_weight: float
 
 
+class PackedFilter(NamedTuple):
+    """The last arguments of both kernels, when they are compiled for a `Filter`."""
+
+    labels: Memory
+    named: Memory
+    inside: bool
+
+
 def least_runs(tiles: int, k: int) -> int:
     """Balances reading all the runs against opening k of them."""
     return min(tiles, max(math.isqrt(tiles * max(k, 16)), _RUNS_PER_NEIGHBOUR * k))
@@ -104,6 +112,7 @@ class ScanKernel:
         allowed: Memory,
         runs: int,
         caution: float,
+        passing: PackedFilter | None,
     ) -> Scanned:
         count, tiles, teams = queries.count, rows.tile_count, self.shape.teams
         blocks = -(-count // self.team_queries)
@@ -124,5 +133,5 @@ class ScanKernel:
         values = rows.words * (4 if rows.precision == "int8" else 1) + _EPILOGUE_VALUES
         work = teams * self.team_queries * -(-tiles // runs) * TILE * values
         cost = work / self.micro_kernel.speedup
-        scratch.launch(self.kernel, workgroups, cost, (*scanned, across))
+        scratch.launch(self.kernel, workgroups, cost, (*scanned, across, *(passing or ())))
         return scanned

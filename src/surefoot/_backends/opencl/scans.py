@@ -34,30 +34,43 @@ class Scans:
         """Why the portable micro-kernel has taken the place of the vendor's."""
         self._unsaid: list[str] = []
         self._dp4a = nvidia_capability(device) >= (6, 1)
-        self._proven: dict[tuple[str, ScanShape, Measure], ScanKernel] = {}
+        self._proven: dict[tuple[str, ScanShape, Measure, bool], ScanKernel] = {}
         self._lock = Lock()
 
-    def scan(self, precision: Precision, measure: Measure, chunks: int, queries: int) -> ScanKernel:
+    def scan(
+        self,
+        precision: Precision,
+        measure: Measure,
+        chunks: int,
+        queries: int,
+        filtered: bool = False,
+    ) -> ScanKernel:
         """Raises CompileError if even the portable kernel does not compile or pass."""
         measure = sources.scanned_measure(measure)
         with self._lock:
             micro_kernel = self.micro_kernel if precision == "int8" else FLOAT32
             shape = _shape_for(micro_kernel, chunks, queries)
-            key = (micro_kernel.name, shape, measure)
+            key = (micro_kernel.name, shape, measure, filtered)
             if key not in self._proven:
                 try:
-                    self._proven[key] = self._prove(micro_kernel, shape, precision, measure)
+                    self._proven[key] = self._prove(
+                        micro_kernel, shape, precision, measure, filtered
+                    )
                 except CompileError as error:
                     if micro_kernel in (PORTABLE, FLOAT32):
                         raise
                     self.micro_kernel = PORTABLE
                     self.fallback = f"the {micro_kernel.name} micro-kernel is not used, as {error}"
                     self._unsaid.append(self.fallback)
-                    return self.scan(precision, measure, chunks, queries)
+                    return self.scan(precision, measure, chunks, queries, filtered)
             return self._proven[key]
 
-    def selection(self, precision: Precision, measure: Measure) -> Mapping[str, Kernel]:
-        program = sources.selecting(precision, sources.scanned_measure(measure), self._dp4a)
+    def selection(
+        self, precision: Precision, measure: Measure, filtered: bool = False
+    ) -> Mapping[str, Kernel]:
+        program = sources.selecting(
+            precision, sources.scanned_measure(measure), self._dp4a, filtered
+        )
         return self._card.compiler.build(program)
 
     def warn_of_fallback(self) -> None:
@@ -69,12 +82,18 @@ class Scans:
                 warn(f"{fallback}; searches stay exact on the portable one, but are slower")
 
     def _prove(
-        self, micro_kernel: MicroKernel, shape: ScanShape, precision: Precision, measure: Measure
+        self,
+        micro_kernel: MicroKernel,
+        shape: ScanShape,
+        precision: Precision,
+        measure: Measure,
+        filtered: bool,
     ) -> ScanKernel:
         card = self._card
-        program = sources.scanning(micro_kernel, shape, precision, measure, self._dp4a)
+        program = sources.scanning(micro_kernel, shape, precision, measure, self._dp4a, filtered)
         scan = ScanKernel(card, card.compiler.build(program)["scan"], micro_kernel, shape)
-        if not known_answer.passes(scan, precision, measure):
+        sides = (True, False) if filtered else (None,)
+        if not all(known_answer.passes(scan, precision, measure, inside) for inside in sides):
             raise CompileError(f"it fails its known-answer test on {card.runtime.name}")
         return scan
 

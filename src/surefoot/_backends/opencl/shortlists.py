@@ -9,6 +9,7 @@ from surefoot._backends.opencl.memory import USABLE_SHARE, Memory
 from surefoot._backends.opencl.scan import (
     MAXIMA_BYTES,
     RUN_BYTES,
+    PackedFilter,
     PackedQueries,
     PackedRows,
     ScanKernel,
@@ -18,7 +19,7 @@ from surefoot._backends.opencl.scans import Scans
 from surefoot._backends.opencl.sources import GROUP, TILE
 from surefoot._protocols.bounds import Precision
 from surefoot._protocols.metrics import Measure
-from surefoot._protocols.search import Request, Shortlist
+from surefoot._protocols.search import Filter, Request, Shortlist
 from surefoot._util.arrays import HostArray
 
 CANARIES = 16
@@ -29,7 +30,7 @@ _LISTED_PER_CAPACITY = 3
 _FETCH = 4
 
 
-class _Filter(NamedTuple):
+class _Mask(NamedTuple):
     allowed: HostArray | None
     packed: Memory
 
@@ -43,7 +44,8 @@ class Shortlister:
         self.order = order
         self.packed: dict[Precision, PackedRows] = {}
         self._card, self._scans, self._scratch, self._measure = card, scans, scratch, measure
-        self._filters: dict[bool, _Filter] = {}
+        self._masks: dict[bool, _Mask] = {}
+        self._labels: tuple[HostArray, Memory] | None = None
 
     def batch(self, precision: Precision, k: int, capacity: int, other_bytes: int) -> int:
         """How many queries fit in the workspace, if each takes `other_bytes` besides."""
@@ -58,14 +60,16 @@ class Shortlister:
     def shortlist(
         self, scratch: Scratch, precision: Precision, queries: PackedQueries, request: Request
     ) -> Shortlist:
-        rows = self.packed[precision]
-        scan = self._scans.scan(precision, self._measure, rows.chunks, queries.count)
+        rows, filtered = self.packed[precision], request.filter is not None
+        scan = self._scans.scan(precision, self._measure, rows.chunks, queries.count, filtered)
         self._scans.warn_of_fallback()
-        allowed = self._filter(rows, request.allowed)
-        lower_bounds = None
-        if request.lower_bounds.max() != -np.inf:  # these differ each time, so nothing is recorded
+        allowed = self._mask(rows, request.allowed, filtered)
+        lower_bounds = passing = None  # these differ each time, so with either nothing is recorded
+        if request.lower_bounds.max() != -np.inf:
             scratch, lower_bounds = self._scratch, self._scratch.holding(request.lower_bounds)
-        inputs = (scratch, scan, rows, queries, allowed, lower_bounds, request)
+        if request.filter is not None:
+            scratch, passing = self._scratch, self._filter(rows, request.filter)
+        inputs = (scratch, scan, rows, queries, allowed, passing, lower_bounds, request)
         key = (allowed, request.k, request.capacity, request.caution)
         return scratch.stage("shortlist", key, lambda: self._queue(*inputs))
 
@@ -76,13 +80,14 @@ class Shortlister:
         rows: PackedRows,
         queries: PackedQueries,
         allowed: Memory,
+        passing: PackedFilter | None,
         lower_bounds: Memory | None,
         request: Request,
     ) -> Shortlist:
         card, count = self._card, queries.count
-        select = self._scans.selection(rows.precision, self._measure)["select_rows"]
+        select = self._scans.selection(rows.precision, self._measure, bool(passing))["select_rows"]
         runs = scan.runs(rows.tile_count, count, request.k)
-        scanned = scan.run(scratch, rows, queries, allowed, runs, request.caution)
+        scanned = scan.run(scratch, rows, queries, allowed, runs, request.caution, passing)
 
         size = _list_size(rows, request.capacity)
         candidates = scratch.take(_CANDIDATE_BYTES * count * size)
@@ -91,7 +96,8 @@ class Shortlister:
         lists = (self.order, lower_bounds, candidates, entries, upper_bounds, counts, thresholds)
         rescanned = min(size * GROUP, rows.count) // _LISTED_PER_CAPACITY
         cost = _FETCH * (rescanned * rows.words + 16 * runs)
-        scratch.launch(select, count, cost, (*scanned, *lists, request.k, request.capacity, size))
+        sizes = (request.k, request.capacity, size)
+        scratch.launch(select, count, cost, (*scanned, *lists, *sizes, *(passing or ())))
         return Shortlist(
             np.arange(0, count * size, size),
             CardArray(card, counts, (count,), np.int32),
@@ -101,19 +107,30 @@ class Shortlister:
             min(request.capacity, size),
         )
 
-    def _filter(self, rows: PackedRows, allowed: HostArray | None) -> Memory:
+    def _mask(self, rows: PackedRows, allowed: HostArray | None, filtered: bool) -> Memory:
         """The last one is kept, as removed rows bring the same one to every search."""
-        kept = self._filters.get(allowed is None)
+        kept = self._masks.get(allowed is None)
         if kept is None or kept.allowed is not allowed:
             groups = rows.tile_count * TILE // GROUP
-            kept = _Filter(allowed, self._card.allocate(4 * groups))
+            kept = _Mask(allowed, self._card.allocate(4 * groups))
             bits = None if allowed is None else np.packbits(allowed, bitorder="little")
             stored = None if bits is None else self._scratch.holding(bits)
-            kernel = self._scans.selection(rows.precision, self._measure)["pack_filter"]
+            kernel = self._scans.selection(rows.precision, self._measure, filtered)["pack_filter"]
             arguments = (stored, self.order, kept.packed, rows.count, groups)
             self._card.runtime.launch_threads(kernel, groups, 32 * GROUP, arguments)
-            self._filters[allowed is None] = kept
+            self._masks[allowed is None] = kept
         return kept.packed
+
+    def _filter(self, rows: PackedRows, given: Filter) -> PackedFilter:
+        card, kept = self._card, self._labels
+        if kept is None or kept[0] is not given.groups:
+            padded = rows.tile_count * TILE
+            kept = given.groups, card.allocate(4 * padded)
+            kernel = self._scans.selection(rows.precision, self._measure, True)["pack_labels"]
+            arguments = (card.upload(given.groups), self.order, kept[1], rows.count, padded)
+            card.runtime.launch_threads(kernel, padded, 32, arguments)
+            self._labels = kept
+        return PackedFilter(kept[1], self._scratch.holding(given.named), bool(given.inside))
 
 
 def _list_size(rows: PackedRows, capacity: int) -> int:

@@ -50,16 +50,22 @@ def scanned_measure(measure: Measure) -> Measure:
     return max(measure, Measure.PRODUCT)
 
 
-def _codes(precision: Precision, measure: Measure, dp4a: bool) -> dict[str, float]:
+def _codes(precision: Precision, measure: Measure, dp4a: bool, filtered: bool) -> dict[str, float]:
     integer = precision == "int8"
-    return {**_LAYOUT, "INTEGER": integer, "MEASURE": measure, "DP4A": dp4a and integer}
+    flags = {"INTEGER": integer, "DP4A": dp4a and integer, "FILTERED": filtered}
+    return {**_LAYOUT, "MEASURE": measure, **flags}
 
 
 def scanning(
-    micro_kernel: MicroKernel, shape: ScanShape, precision: Precision, measure: Measure, dp4a: bool
+    micro_kernel: MicroKernel,
+    shape: ScanShape,
+    precision: Precision,
+    measure: Measure,
+    dp4a: bool,
+    filtered: bool = False,
 ) -> Program:
     constants = {
-        **_codes(precision, measure, dp4a),
+        **_codes(precision, measure, dp4a, filtered),
         "LANES": micro_kernel.lanes,
         "BLOCK_QUERIES": micro_kernel.block_queries,
         "QUERY_BLOCKS": shape.query_blocks,
@@ -72,11 +78,13 @@ def scanning(
 
 
 @functools.cache
-def selecting(precision: Precision, measure: Measure, dp4a: bool) -> Program:
-    constants = {**_codes(precision, measure, dp4a), "THREADS": _SELECT_THREADS}
+def selecting(
+    precision: Precision, measure: Measure, dp4a: bool, filtered: bool = False
+) -> Program:
+    constants = {**_codes(precision, measure, dp4a, filtered), "THREADS": _SELECT_THREADS}
     source = f"#define HUGE_BOUND {bounds.HUGE.hex()}f\n" + read_source("common", "codes", "select")
-    threads = dict.fromkeys(("select_rows", "pack_filter"), _SELECT_THREADS)
-    return Program(defining(constants, source), threads)
+    names = ["select_rows", "pack_filter", *["pack_labels"] * filtered]
+    return Program(defining(constants, source), dict.fromkeys(names, _SELECT_THREADS))
 
 
 class Variant(NamedTuple):

@@ -19,7 +19,8 @@ _FLOAT16 = Scan("float16", capacity_share=1 / 256, least=2048, most=1 << 15)
 _FLOAT32 = Scan("float32", capacity_share=1 / 16, least=2048, most=1 << 17)
 # Narrower rows are padded to 32 codes, so int8 would be no quicker.
 _INT8_FROM_DIMS = 17
-# An id, a place in the order, a filter, and the scratch of sorting the rows.
+# An id, a place in the order, and the scratch of sorting the rows, whose room is later taken by a
+# mask and the rows' groups.
 _BYTES_PER_ROW = 48
 _LEAST_WORKSPACE, _AMPLE_WORKSPACE = 4 << 20, 512 << 20
 

@@ -40,6 +40,11 @@ def query_factors(factors: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, tl.te
 
 
 @triton.jit
+def passes(labels: tl.tensor, named: tl.tensor, INSIDE: tl.constexpr) -> tl.tensor:
+    return labels == named if INSIDE else labels != named
+
+
+@triton.jit
 def _block(
     codes: tl.tensor,
     first: tl.tensor,
@@ -99,6 +104,8 @@ def scan(
     tiles: tl.tensor,
     biases: tl.tensor,
     allowed: tl.tensor,
+    labels: tl.tensor,
+    named: tl.tensor,
     raws: tl.tensor,
     group_maxima: tl.tensor,
     run_bounds: tl.tensor,
@@ -108,6 +115,7 @@ def scan(
     shift: tl.tensor,
     error_weight: tl.tensor,
     MEASURE: tl.constexpr,
+    INSIDE: tl.constexpr,
     INTEGER: tl.constexpr,
     QUERIES: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -124,6 +132,8 @@ def scan(
 
     `error_weight` is 1 + caution. With TMA the codes are tensor descriptors. For a k so large that
     most groups would be scanned again, `raws` [query][row] keeps every value.
+
+    `labels`, `named` and INSIDE are a `Filter`, with its groups in the packed order.
     """
     blocks = tl.num_programs(0) // runs
     run = tl.program_id(0) // blocks  # programs that run together share a run, through the cache
@@ -133,6 +143,8 @@ def scan(
     slots = rows[:, None] * 4 + tl.arange(0, 4)[None, :]
     if MEASURE <= PRODUCT and not WIDE:
         queries = _block(query_codes, first_query, 0, DEPTH, QUERIES, DEPTH, TMA)
+    if labels is not None:
+        own_label = tl.load(named + rows[:, None])
     max_upper = tl.full((QUERIES, 4), -INFINITY, tl.float32)
     max_lower = max_upper
 
@@ -165,20 +177,29 @@ def scan(
             tl.store(raws + places, _narrow(raw, shift) if INTEGER else raw)
         if allowed is not None:
             kept = tl.load(allowed + tile * TILE + tl.arange(0, TILE)) != 0
+        if labels is not None:
+            passing = passes(
+                tl.load(labels + tile * TILE + tl.arange(0, TILE))[None, :], own_label, INSIDE
+            )
 
         if biases is None:
             if allowed is not None:
                 raw = tl.where(kept[None, :], raw, NO_INT32)
+            if labels is not None:
+                raw = tl.where(passing, raw, NO_INT32)
             best = _group_maxima(raw, QUERIES)
             upper, stored = best.to(tl.float32) * gain + addend, _narrow(best, shift)
-            if allowed is not None:
+            if allowed is not None or labels is not None:
                 upper = tl.where(best == NO_INT32, -INFINITY, upper)
                 stored = tl.where(best == NO_INT32, NO_INT16, stored).to(tl.int16)
         else:
             bias = tl.load(biases + tile * TILE + tl.arange(0, TILE))
             if allowed is not None:
                 bias = tl.where(kept, bias, -INFINITY)
-            upper = _group_maxima(raw.to(tl.float32) * gain + bias[None, :], QUERIES) + error
+            scores = raw.to(tl.float32) * gain + bias[None, :]
+            if labels is not None:
+                scores = tl.where(passing, scores, -INFINITY)
+            upper = _group_maxima(scores, QUERIES) + error
             stored = upper
         tl.store(group_maxima + tile.to(tl.int64) * blocks * (QUERIES * 4) + slots, stored)
         max_upper = tl.maximum(max_upper, upper)

@@ -20,7 +20,7 @@ from surefoot._backends.triton.constants import (
     TILE,
     TILE_STRIDE,
 )
-from surefoot._backends.triton.scan import gain_and_error, query_factors
+from surefoot._backends.triton.scan import gain_and_error, passes, query_factors
 
 
 @triton.jit
@@ -158,6 +158,8 @@ def select(
     biases: tl.tensor,
     order: tl.tensor,
     allowed: tl.tensor,
+    labels: tl.tensor,
+    named: tl.tensor,
     raws: tl.tensor,
     group_maxima: tl.tensor,
     run_bounds: tl.tensor,
@@ -176,6 +178,7 @@ def select(
     capacity: tl.tensor,
     list_size: tl.tensor,
     MEASURE: tl.constexpr,
+    INSIDE: tl.constexpr,
     DEPTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -251,6 +254,8 @@ def select(
         position = group // 4 * TILE + member // 2 * 8 + group % 4 * 2 + member % 2
         if allowed is not None:
             listed &= tl.load(allowed + position) != 0
+        if labels is not None:
+            listed &= passes(tl.load(labels + position), tl.load(named + me), INSIDE)
         row_factors = tiles + group // 4 * TILE_STRIDE
         row_gain, row_error = gain_and_error(query, row_factors)
         row_gap = error_weight * row_error + tl.load(row_factors + SLACK)
@@ -271,6 +276,8 @@ def select(
         row_list, list_size, row_count, request, threshold, order, BLOCK
     )
 
+    if labels is not None:  # no row scores this low, so every one that passes is listed
+        threshold = tl.where(threshold < -HUGE / 2, -INFINITY, threshold)
     tl.store(starts + me, me * 6 * list_size)
     tl.store(counts + me, row_count)
     tl.store(thresholds + me, threshold)

@@ -43,6 +43,8 @@ class _Scanned(NamedTuple):
     """The arguments that `scan` and `select` share, in their order."""
 
     allowed: torch.Tensor | None
+    labels: torch.Tensor | None
+    named: torch.Tensor | None
     raws: torch.Tensor | None
     group_maxima: torch.Tensor
     run_bounds: torch.Tensor
@@ -61,7 +63,7 @@ class TritonStore(Ranking):
         self._tile_count = cdiv(self.count, _TILE)
         self._scanned_measure = max(self.measure, int(Measure.PRODUCT))  # products share a kernel
         self._packed: dict[Precision, _PackedRows] = {}
-        self._filter: tuple[HostArray, torch.Tensor] | None = None
+        self._by_position: dict[str, tuple[HostArray, torch.Tensor]] = {}
 
     def compute_norms(self, centre: HostArray) -> float:
         with self.card.in_use():
@@ -148,8 +150,15 @@ class TritonStore(Ranking):
         raws = None
         if tuning.keeps_every_value(self.count, request.k):
             raws = empty(padded, tiles * _TILE, dtype=torch.int16 if integer else torch.float32)
+        allowed = labels = named = None
+        if request.allowed is not None:
+            allowed = self._in_packed_order("allowed", request.allowed, np.uint8)
+        if request.filter is not None:
+            labels = self._in_packed_order("labels", request.filter.groups, np.int32)
+            whole_blocks = np.resize(request.filter.named, padded)
+            named = transfer.upload(whole_blocks, self.card.device, np.int32)
         scanned = _Scanned(
-            self._packed_filter(request.allowed),
+            *(allowed, labels, named),
             raws,
             empty(tiles, padded, 4, dtype=torch.float32 if biased else torch.int16),
             empty(padded, 2, runs, dtype=torch.float32),
@@ -163,6 +172,7 @@ class TritonStore(Ranking):
             _operand(rows.codes, _TILE, rows.depth, shape.tma),
             *(rows.tiles, rows.biases if biased else None, *scanned),
             MEASURE=self._scanned_measure,
+            INSIDE=_inside(request),
             INTEGER=integer,
             QUERIES=shape.queries,
             DEPTH=rows.depth,
@@ -190,6 +200,7 @@ class TritonStore(Ranking):
             *(*scanned, lowers, scratch, starts, counts, thresholds),
             *(queries.codes.shape[0], request.k, request.capacity, list_size),
             MEASURE=self._scanned_measure,
+            INSIDE=_inside(request),
             DEPTH=rows.depth,
             enable_fp_fusion=True,
             **tuning.select_options(scanned.raws is not None, count, self.card.processors),
@@ -201,15 +212,20 @@ class TritonStore(Ranking):
         values = np.append([normalization.scale, normalization.grid, error], normalization.centre)
         return transfer.upload(values, self.card.device)
 
-    def _packed_filter(self, allowed: HostArray | None) -> torch.Tensor | None:
-        if allowed is None:
-            return None
-        if self._filter is None or self._filter[0] is not allowed:
-            packed = self.card.empty(self._tile_count * _TILE, dtype=torch.uint8).zero_()
-            packed[: len(allowed)] = transfer.upload(allowed, self.card.device)[self._order]
+    def _in_packed_order(self, name: str, values: HostArray, dtype: type) -> torch.Tensor:
+        """A value for each row, padded with zeros. The last array of each name is kept."""
+        kept = self._by_position.get(name)
+        if kept is None or kept[0] is not values:
+            stored = transfer.upload(values, self.card.device, dtype)
+            kept = values, stored.new_zeros(self._tile_count * _TILE)
+            kept[1][: len(values)] = stored[self._order]
             transfer.wait(self.card.device)
-            self._filter = allowed, packed
-        return self._filter[1]
+            self._by_position[name] = kept
+        return kept[1]
+
+
+def _inside(request: Request) -> bool:
+    return request.filter is not None and bool(request.filter.inside)
 
 
 def _matrix(matrix: torch.Tensor) -> tuple[torch.Tensor, int, int, int]:

@@ -14,20 +14,21 @@ class Kernels:
     _precision: Precision
     _measure: Measure
 
-    def scan(self, block: int) -> Pipeline:
-        return self._scoring("scan", THREADS=SCAN_THREADS, BLOCK=block)
+    def scan(self, block: int, filtered: bool = False) -> Pipeline:
+        return self._scoring("scan", filtered, THREADS=SCAN_THREADS, BLOCK=block)
 
     def list_groups(self) -> Pipeline:
         return self._selecting(self._precision, "list_groups")
 
-    def rescan(self) -> Pipeline:
-        return self._scoring("rescan", THREADS=RESCAN_THREADS)
+    def rescan(self, filtered: bool = False) -> Pipeline:
+        return self._scoring("rescan", filtered, THREADS=RESCAN_THREADS)
 
     def list_rows(self) -> Pipeline:
         return self._selecting("float32", "list_rows")  # it reads no codes
 
-    def _scoring(self, name: str, **sizes: int) -> Pipeline:
-        source = read_wgsl("shaders", "common", self._precision, name)
+    def _scoring(self, name: str, filtered: bool, **sizes: int) -> Pipeline:
+        passing = "filtered" if filtered else "unfiltered"
+        source = read_wgsl("shaders", "common", self._precision, passing, name)
         return self._runtime.pipeline(source, {**_flags(self._measure), **sizes})
 
     def _selecting(self, precision: Precision, name: str) -> Pipeline:

@@ -23,6 +23,17 @@ INLINE float error_of(float4 query, Factors rows) {
   return query.y * rows.residual + query.z * rows.length;
 }
 
+#if FILTERED
+// A kernel's last parameters: a `Filter` of _protocols/search.py, with its groups as `labels`, in
+// the packed order.
+#define FILTER_PARAMETERS \
+  , global const int* restrict labels, global const int* restrict named, int inside
+#define PASSES(label, own_label) (((label) == (own_label)) == (inside != 0))
+#else
+#define FILTER_PARAMETERS
+#define PASSES(label, own_label) true
+#endif
+
 // An integer in the same order as the float.
 INLINE uint ordered(float value) {
   return as_uint(value) ^ (as_uint(as_int(value) >> 31) | 0x80000000u);

@@ -84,7 +84,7 @@ kernel TEAM_ATTRIBUTE WORKGROUP_OF(THREADS) void scan(
     global const uint* restrict row_codes, global const Factors* restrict row_factors,
     global const float* restrict biases, global const uint* restrict allowed,
     global Maximum* restrict maxima, global uint2* restrict run_bounds, int queries, int tile_count,
-    int runs, int chunks, int shift, float error_weight, int across) {
+    int runs, int chunks, int shift, float error_weight, int across FILTER_PARAMETERS) {
   local Slot slots[TEAMS][TEAM_QUERIES];
   const int lane = LANE;
   const int team = get_local_id(0) / LANES, workgroup = get_global_id(0) / THREADS;
@@ -109,6 +109,15 @@ kernel TEAM_ATTRIBUTE WORKGROUP_OF(THREADS) void scan(
     EACH(n, ROW_BLOCKS) ahead[c][n] = row_block(rows, c, n, lane);
     EACH(m, QUERY_BLOCKS) held[c][m] = query_block(query_codes, c, m, lane);
   }
+
+#if FILTERED
+  int own_labels[QUERY_BLOCKS][LANE_QUERIES];
+  EACH(m, QUERY_BLOCKS)
+    EACH(i, LANE_QUERIES) {
+      const int later = m * BLOCK_QUERIES + i * (BLOCK_QUERIES / LANE_QUERIES);
+      own_labels[m][i] = named[min(first_query + query_of(lane) + later, queries - 1)];
+    }
+#endif
 
   ROLLED for (int tile = idle ? tile_count : run; tile < tile_count; tile += runs) {
     const int next_tile = tile + runs < tile_count ? tile + runs : tile;
@@ -147,7 +156,10 @@ kernel TEAM_ATTRIBUTE WORKGROUP_OF(THREADS) void scan(
             EACH(m, QUERY_BLOCKS)
               EACH(i, LANE_QUERIES) {
                 const Sum value = sums[n][m][i * LANE_ROWS + j] + bias;
-                best[m][i] = value > best[m][i] ? value : best[m][i];
+                const Sum higher = value > best[m][i] ? value : best[m][i];
+                if (PASSES(labels[group * GROUP + first + member], own_labels[m][i])) {
+                  best[m][i] = higher;
+                }
               }
           }
       }
@@ -158,7 +170,8 @@ kernel TEAM_ATTRIBUTE WORKGROUP_OF(THREADS) void scan(
         EACH(i, LANE_QUERIES) {
           const int later = m * BLOCK_QUERIES + i * (BLOCK_QUERIES / LANE_QUERIES);
           local Slot* slot = slots[team] + lane_query + later;
-          const Maximum stored = finish_group(best[m][i], mask, factors, shift, error_weight, slot);
+          const bool some = FILTERED ? best[m][i] > EXCLUDED / 2 : mask != 0;
+          const Maximum stored = finish_group(best[m][i], some, factors, shift, error_weight, slot);
           if (lane_query + later < own_queries) out[later * GROUPS + group % GROUPS] = stored;
         }
     }

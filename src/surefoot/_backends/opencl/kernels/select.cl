@@ -66,7 +66,8 @@ kernel WORKGROUP_OF(THREADS) void select_rows(
     int tile_count, int runs, int chunks, int shift, float error_weight,
     global const int* restrict order, global const float* restrict lower_bounds,
     global Candidate* candidates, global int* entries, global float* upper_bounds,
-    global int* counts, global float* thresholds, int k, int capacity, int list_size) {
+    global int* counts, global float* thresholds, int k, int capacity,
+    int list_size FILTER_PARAMETERS) {
   local uint bins[FINE_BINS + COARSE_BINS];
   local int listed_runs, listed_groups, kept_groups, listed_rows, kept_rows;
   const int me = get_global_id(0) / THREADS, thread = get_local_id(0);
@@ -121,6 +122,7 @@ kernel WORKGROUP_OF(THREADS) void select_rows(
 
   ROLLED for (int i = thread; i < kept_groups * GROUP; i += THREADS) {
     const int group = entries[i / GROUP], position = group * GROUP + i % GROUP;
+    if (!PASSES(labels[position], named[me])) continue;
     global const uint4* row = (global const uint4*)(row_codes + code_offset(position, chunks));
     Sum sum = 0;
     ROLLED for (int chunk = 0; chunk < chunks; chunk++) {
@@ -152,12 +154,22 @@ kernel WORKGROUP_OF(THREADS) void select_rows(
   if (thread == 0) {
     const int longest = max(listed_runs, max(listed_groups, listed_rows));
     const bool overflowed = longest > list_size || kept_rows > capacity;
+    // No row scores this low, so every one that passes is listed.
+    if (FILTERED && threshold < ordered(-HUGE_BOUND / 2)) threshold = ordered(-INFINITY);
     counts[me] = overflowed ? 0 : kept_rows;
     thresholds[me] = overflowed ? INFINITY : unordered(threshold);
   }
 }
 
-// A filter in the packed order, from one with a bit for each stored row. Null allows every row.
+#if FILTERED
+kernel WORKGROUP_OF(THREADS) void pack_labels(global const int* stored, global const int* order,
+                                              global int* labels, int count, int padded) {
+  const int position = get_global_id(0);
+  if (position < padded) labels[position] = position < count ? stored[order[position]] : 0;
+}
+#endif
+
+// A mask in the packed order, from one with a bit for each stored row. Null allows every row.
 kernel WORKGROUP_OF(THREADS) void pack_filter(global const uchar* stored, global const int* order,
                                               global uint* allowed, int count, int groups) {
   const int group = get_global_id(0);

@@ -45,6 +45,8 @@ struct Query {
     shift: u32,   // int8 maxima are kept in units of 2^shift
     least: u32,   // the threshold starts at this key
     canary: u32,  // all ones or zero
+    named: u32,   // these two are its filter's, if it has one
+    inside: u32,
 }
 
 // Matches rows.GROUP.
@@ -165,6 +167,10 @@ fn fold4(digest: u32, words: vec4<u32>) -> u32 {
 
 fn total(words: vec4<u32>) -> u32 {
     return words.x + words.y + words.z + words.w;
+}
+
+fn sum_of(words: Words) -> u32 {
+    return total(words.a + words.b + words.c + words.d);
 }
 
 fn tile_digest(tile: u32, maxima: vec2<u32>) -> u32 {

@@ -106,7 +106,8 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
     workgroupBarrier();
     if thread == 0u {
         let factors = bitcast<vec3<u32>>(vec3(query.step, query.length, query.residual));
-        let checksum = total(vec4(factors, query.shift + query.least + query.canary));
+        let others = query.shift + query.least + query.canary + query.named + query.inside;
+        let checksum = total(vec4(factors, others));
         let a = vec4(atomicLoad(&listed), threshold, atomicLoad(&sums[0]), atomicLoad(&sums[1]));
         let b = vec3(atomicLoad(&sums[2]) + checksum, atomicLoad(&sums[3]), atomicLoad(&sums[4]));
         let tag = fold4(fold4(params.nonce, a), vec4(b, slot));

@@ -63,7 +63,8 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
 
     let query = queries[task.slot];
     let tile = tiles[at];
-    let allowed = select(tile.allowed.x, tile.allowed.y, group % 2u == 1u);
+    let passing = filter_group(group, query);
+    let allowed = select(tile.allowed.x, tile.allowed.y, group % 2u == 1u) & passing.x;
     let maximum = max(highest_allowed(low, allowed), highest_allowed(high, allowed >> 16u));
     var valid = word == params.words && agree(encode_maximum(maximum, query), entry.y, query, tile);
 
@@ -80,7 +81,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
         checksum += total(bitcast<vec4<u32>>(bias) + groups[group].rows[i]);
         valid = valid && all(finite(keys));
     }
-    valid = valid && checksum == groups[group].checksum;
+    valid = valid && checksum == groups[group].checksum && passing.y == 0u;
     rescanned[item].group = group;
     rescanned[item].maximum = entry.y;
     rescanned[item].gap = (1.0 + params.caution) * error + tile.slack;

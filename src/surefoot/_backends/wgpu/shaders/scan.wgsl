@@ -36,7 +36,7 @@ fn stage(thread: u32, start: u32, count: u32) -> u32 {
     let at = start * 16u + member * 4u;
     let words = Words(rows[at], rows[at + 1u], rows[at + 2u], rows[at + 3u]);
     staged[thread] = words;
-    return total(words.a + words.b + words.c + words.d);
+    return sum_of(words);
 }
 
 // `at` is where this thread's next rows are in `staged`, and its next codes in `codes`.
@@ -119,13 +119,20 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
             next += 4u * NEXT_WORD;
         }
 
+        let own = block_start + lane * 4u;
+        let row_labels = labels_of(at * 4u + quarter);
+        read += select(0u, sum_of(row_labels), lane == 0u);
+        sums.x = only_passing(sums.x, row_labels, queries[own]);
+        sums.y = only_passing(sums.y, row_labels, queries[own + 1u]);
+        sums.z = only_passing(sums.z, row_labels, queries[own + 2u]);
+        sums.w = only_passing(sums.w, row_labels, queries[own + 3u]);
+
         let tile = tiles[at];
         let allowed = select(tile.allowed.x, tile.allowed.y, quarter >= 2u) >> (quarter % 2u * 16u);
         if (allowed & 0xffffu) == 0xffffu {
             swapped[thread] = vec4(highest(sums.x), highest(sums.y), highest(sums.z), highest(sums.w));
         } else {
-            // A canary's answer is known for all the rows, so no filter applies to it.
-            let own = block_start + lane * 4u;
+            // A canary's answer is known for all the rows, so no mask applies to it.
             swapped[thread] = vec4(
                 highest_allowed(sums.x, allowed | queries[own].canary),
                 highest_allowed(sums.y, allowed | queries[own + 1u].canary),
