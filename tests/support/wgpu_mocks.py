@@ -67,7 +67,7 @@ def metal(which, trigger):
     """
     backend = backend_for(which, api="Metal")
     runtime, trigger = backend.runtime, Path(trigger)
-    encode = runtime._encode
+    record = runtime._record
 
     def failing(commands):
         passes = [each for each in commands if isinstance(each, Dispatch)]
@@ -75,10 +75,10 @@ def metal(which, trigger):
         work = trigger.read_text() if trigger.exists() else None
         if (work == "compute" and len(passes) > 1) or (work == "copy" and copies):
             trigger.unlink()
-            return encode(copies if work == "compute" else passes)
-        return encode(commands)
+            return record(copies if work == "compute" else passes)
+        return record(commands)
 
-    runtime._encode = failing
+    runtime._record = failing
     return backend
 
 

@@ -1,10 +1,10 @@
 """Time loops of small steps beside JAX and torch, where they are installed.
 
-Tracing, compiling and checking count only in "first step"; sending the state and the batches, and
-fetching the result, count always. Eager torch has its batches on the card beforehand. "error" is
-the greatest difference from the CPU after the first steps, relative to the largest value. With a
-wgpu device, the loop is also timed with a delay added to every submission, as a busy display may
-add, beside a loop that submits each step and waits for it.
+Opening the device, tracing, compiling and checking count only in "first step"; sending the state
+and the batches, and fetching the result, count always. Eager torch has its batches on the card
+beforehand. "error" is the greatest difference from the CPU after the first steps, relative to the
+largest value. With a wgpu device, the loop is also timed with a delay added to every submission, as
+a busy display may add, beside a loop that submits each step and waits for it.
 """
 
 import argparse
@@ -36,7 +36,7 @@ _WORKLOADS = {"logistic": (), "mlp": _JAX, "rk4": _JAX, "cnn": _TORCH, "gpt": _T
 """Each with the packages that it needs."""
 _COMPARED_STEPS, _COMPARED_LOSSES, _WRONG = 50, 4, 1e-3
 # A model's step is far longer than the others, so it takes one for this many of theirs.
-_SHORT_STEPS = 5
+_SHORT_STEPS = 10
 # Contenders that take one step at a time are timed for this long, not for every step.
 _SAMPLE_SECONDS = 0.3
 
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("workloads", nargs="*", metavar="NAME", help=", ".join(_WORKLOADS))
     parser.add_argument("--device", help="by default the best wgpu GPU, or else the best device")
     parser.add_argument(
-        "--steps", type=int, default=10_000, help="10,000 by default; a fifth for cnn and gpt"
+        "--steps", type=int, default=10_000, help="10,000 by default; a tenth for cnn and gpt"
     )
     parser.add_argument("--delay", type=float, default=8, metavar="MS", help="8 by default; or 0")
 
@@ -64,12 +64,15 @@ def run(args: argparse.Namespace) -> int:
     if args.steps < 1 or not args.delay >= 0:
         raise BadValueError("--steps must be at least 1, and --delay at least 0")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the card
+    started = time.perf_counter()
     device = _open(args.device)
+    opening = time.perf_counter() - started
     names = args.workloads or [name for name in _WORKLOADS if _is_default(name, device)]
     runs = (
         (_measure_model if _WORKLOADS[name] == _TORCH else _measure)(name, device, args)
         for name in names
     )
+    runs = ({**run, "first_step_seconds": opening + run["first_step_seconds"]} for run in runs)
     results = publish(runs, _describe, args.json, ("torch", "jax"))
     return int(not all(result["error"] < _WRONG for result in results))
 
@@ -209,9 +212,8 @@ def _sampled(step: Callable[[], Any], finish: Callable[[], Any] = lambda: None) 
     finish()
     started, count = time.perf_counter(), 0
     while time.perf_counter() - started < _SAMPLE_SECONDS:
-        for _ in range(10):
-            step()
-        count += 10
+        step()
+        count += 1
     finish()
     return count / (time.perf_counter() - started)
 

@@ -6,9 +6,10 @@ roundings added to every inexact operation, in pairs of opposite sign. Each elem
 differ by a multiple of how far those errors moved it.
 """
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,41 +37,71 @@ class Mismatch(NamedTuple):
     expected: Any
 
 
-def find_mismatch(
-    graph: Graph,
-    state: Sequence[HostArray],
-    inputs: Sequence[HostArray],
-    found: Sequence[HostArray],
-) -> Mismatch | None:
-    """`found` is the device's next state, followed by its outputs."""
+class Check:
+    """Of one step. Each run on the CPU is made once it is needed, unless it was made `ahead`."""
 
-    longest: dict[int, int] = defaultdict(int)
+    def __init__(self, graph: Graph, state: Sequence[HostArray], inputs: Sequence[HostArray]):
+        self._graph, self._state, self._inputs = graph, state, inputs
+        self._expected: list[HostArray] = []
+        self._allowed: list[HostArray] = []
+        self._runs = 0
+        self._longest: dict[int, int] = defaultdict(int)
+        self._abandoned = False
 
-    def may_repeat(exact: bool, loop: Node, repeats: int) -> bool:
-        if exact:
-            longest[id(loop)] = max(longest[id(loop)], repeats)
-        return repeats <= 2 * longest[id(loop)] + _EXTRA_REPEATS
+    @contextlib.contextmanager
+    def ahead(self) -> Iterator[None]:
+        """Makes runs on another thread for as long as the block lasts, as a device compiles."""
+        waiting = True
 
-    def run(make: Any) -> list[HostArray]:
-        interpreter = Interpreter(graph, NUMPY, make, partial(may_repeat, make is operation))
-        after, outputs = interpreter.step(state, inputs)
-        return [np.asarray(array) for array in (*after, *outputs)]
+        def work() -> None:
+            while waiting and self._runs <= 2 * _PAIRS:
+                self._run_next()
 
-    with NUMPY.in_use():
-        expected = run(operation)
-        gaps = [_distance(a, b) for a, b in zip(found, expected, strict=True)]
-        allowed = [_least_tolerance(array) for array in expected]
-        for trial in range(2 * _PAIRS + 1):
-            wrong = [i for i, gap in enumerate(gaps) if (gap > allowed[i]).any()]
-            if not wrong:
-                return None
-            if trial < 2 * _PAIRS:
-                noisy = run(_Noise(trial // 2, (-1) ** trial))
-                for i in wrong:
-                    allowed[i] = np.maximum(allowed[i], _MARGIN * _distance(noisy[i], expected[i]))
-    first = wrong[0]
-    element = tuple(np.argwhere(gaps[first] > allowed[first])[0].tolist())
-    return Mismatch(first, element, found[first][element].item(), expected[first][element].item())
+        with ThreadPoolExecutor(1, "surefoot-check") as pool:
+            runs = pool.submit(work)
+            try:
+                yield
+                waiting = False
+                runs.result()
+            except BaseException:
+                waiting, self._abandoned = False, True
+                raise
+
+    def mismatch(self, found: Sequence[HostArray]) -> Mismatch | None:
+        """`found` is the device's next state, followed by its outputs."""
+        if not self._runs:
+            self._run_next()
+        with NUMPY.in_use():
+            gaps = dict(enumerate(map(_distance, found, self._expected)))
+        while gaps := {i: gap for i, gap in gaps.items() if (gap > self._allowed[i]).any()}:
+            if self._runs > 2 * _PAIRS:
+                i = min(gaps)
+                element = tuple(np.argwhere(gaps[i] > self._allowed[i])[0].tolist())
+                return Mismatch(
+                    i, element, found[i][element].item(), self._expected[i][element].item()
+                )
+            self._run_next()
+        return None
+
+    def _run_next(self) -> None:
+        """The exact run, and after it one with errors."""
+        trial = self._runs - 1
+        make: Any = _Noise(trial // 2, (-1) ** trial) if self._runs else operation
+        with NUMPY.in_use():
+            interpreter = Interpreter(self._graph, NUMPY, make, self._may_repeat)
+            after, outputs = interpreter.step(self._state, self._inputs)
+            arrays = [np.asarray(array) for array in (*after, *outputs)]
+            if not self._runs:
+                self._expected, self._allowed = arrays, list(map(_least_tolerance, arrays))
+            else:
+                for i, moved in enumerate(map(_distance, arrays, self._expected)):
+                    self._allowed[i] = np.maximum(self._allowed[i], _MARGIN * moved)
+        self._runs += 1
+
+    def _may_repeat(self, loop: Node, repeats: int) -> bool:
+        if not self._runs:
+            self._longest[id(loop)] = max(self._longest[id(loop)], repeats)
+        return not self._abandoned and repeats <= 2 * self._longest[id(loop)] + _EXTRA_REPEATS
 
 
 def _distance(a: HostArray, b: HostArray) -> HostArray:
@@ -78,6 +109,8 @@ def _distance(a: HostArray, b: HostArray) -> HostArray:
     if a.dtype.kind != "f":
         return np.where(a == b, 0, np.maximum(1, np.abs(a.astype(float) - b)))
     finite = np.isfinite(a), np.isfinite(b)
+    if finite[0].all() and finite[1].all():
+        return np.asarray(np.abs(np.subtract(a, b, dtype=float)))
     apart = np.where(finite[0] | finite[1], np.inf, 0)
     return np.where(finite[0] & finite[1], np.abs(a.astype(float) - b), apart)
 

@@ -172,6 +172,8 @@ class Loop:
             if placed is None or placed.device != device:
                 placed, count = PlacedProgram(program, device), min(count, 1)
             entry.placed = placed
+            if not count:
+                placed.compile()
             try:
                 run.take_batch(placed, count, inputs)
             finally:

@@ -1,12 +1,13 @@
 """A program on a device, where its first results are checked."""
 
+import contextlib
 from collections.abc import Sequence
 
 import numpy as np
 
 from surefoot._devices.device import Device
 from surefoot._errors import DeviceFaultError, NoFloat64Error
-from surefoot._graph.check import find_mismatch
+from surefoot._graph.check import Check
 from surefoot._graph.resident import Outcome, ResidentStep
 from surefoot._loop.program import Program
 from surefoot._loop.stepper import Stepper
@@ -24,34 +25,47 @@ class PlacedProgram(Stepper):
         self.program, self.device = program, device
         self.unchecked = 0 if device.info.kind == "cpu" else _CHECKED_STEPS
         self._held: Sequence[HostArray] | None = None
+        self._resident: ResidentStep | None = None
+
+    def compile(self) -> ResidentStep:
+        """The first step does this, if nothing has before."""
         try:
-            self._resident = device.host(ResidentStep, program.graph)
+            self._resident = self._resident or self.device.host(ResidentStep, self.program.graph)
         except NoFloat64Error:
-            raise NoFloat64Error(explain_float64(program, device.info.name)) from None
+            raise NoFloat64Error(explain_float64(self.program, self.device.info.name)) from None
+        return self._resident
 
     def advance(
         self, state: Sequence[HostArray], steps: int, inputs: Sequence[HostArray]
     ) -> tuple[list[HostArray], list[HostArray]]:
-        held, self._held = self._held, None
-        outcome: Outcome | None = None
-        if held is not None and all(a is b for a, b in zip(held, state, strict=True)):
-            outcome = self._resident.advance(None, steps, inputs)
-        outcome = outcome or self._resident.advance(state, steps, inputs)
-        assert outcome is not None
+        check = None
+        if self.unchecked and steps == 1:
+            check = Check(self.program.graph, state, [x[0] for x in inputs])
+        with check.ahead() if check and self._resident is None else contextlib.nullcontext():
+            outcome = self._advance(state, steps, inputs)
         after = list(state)
         for i, array in zip(self.changing, outcome.changed, strict=True):
             after[i] = array
-        if self.unchecked and steps == 1:
-            self._check(state, [x[0] for x in inputs], after + [y[0] for y in outcome.outputs])
+        if check:
+            self._compare(check, after + [y[0] for y in outcome.outputs])
             self.unchecked -= 1
         self._held, self.method = after, outcome.method
         return after, outcome.outputs
 
-    def _check(
-        self, state: Sequence[HostArray], inputs: Sequence[HostArray], found: Sequence[HostArray]
-    ) -> None:
+    def _advance(
+        self, state: Sequence[HostArray], steps: int, inputs: Sequence[HostArray]
+    ) -> Outcome:
+        held, self._held, resident = self._held, None, self.compile()
+        outcome: Outcome | None = None
+        if held is not None and all(a is b for a, b in zip(held, state, strict=True)):
+            outcome = resident.advance(None, steps, inputs)
+        outcome = outcome or resident.advance(state, steps, inputs)
+        assert outcome is not None
+        return outcome
+
+    def _compare(self, check: Check, found: Sequence[HostArray]) -> None:
         program, info = self.program, self.device.info
-        if wrong := find_mismatch(program.graph, state, inputs, found):
+        if wrong := check.mismatch(found):
             name = [*program.state_names, *program.output_names][wrong.array]
             where = f" at {list(wrong.element)}" if wrong.element else ""
             raise DeviceFaultError(

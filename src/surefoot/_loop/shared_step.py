@@ -12,7 +12,7 @@ from surefoot._devices.device import Device
 from surefoot._devices.device_set import DeviceSet
 from surefoot._devices.executor import Executor, Task
 from surefoot._errors import DeviceFaultError, NoFloat64Error
-from surefoot._graph.check import find_mismatch
+from surefoot._graph.check import Check
 from surefoot._graph.replica import CompiledStages, Replica
 from surefoot._graph.stages import Partition, Stage
 from surefoot._loop.shares import BatchShares
@@ -132,7 +132,7 @@ class _Share:
     def _check(self, stage: Stage, known: Mapping[int, HostArray]) -> None:
         """Each stage is checked alone, as an exchange would spread one device's error to all."""
         inputs, found = ([known[key] for key in keys] for keys in (stage.reads, stage.writes))
-        if wrong := find_mismatch(stage.graph, (), inputs, found):
+        if wrong := Check(stage.graph, (), inputs).mismatch(found):
             raise DeviceFaultError(
                 f"{self.device.name} ({self.device.info.model}) computes the step wrongly: it "
                 f"gives {wrong.found} at {list(wrong.element)} in an array of shape "

@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._decomp import core_aten_decompositions, get_decompositions
+from torch import Tensor, _decomp
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -40,8 +39,11 @@ def import_function(
 
 @functools.cache
 def _decompositions() -> dict[Any, Any]:
-    more = get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED])
-    return {**dict(core_aten_decompositions().items()), **more}
+    """The public table takes half a second to add what each operator's `decompose` does anyway."""
+    public = _decomp.core_aten_decompositions
+    core: Any = getattr(_decomp, "_core_aten_decompositions_post_autograd", public)()
+    more = [getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED]
+    return {**core, **_decomp.get_decompositions(more)}
 
 
 class _Importer(TorchDispatchMode):

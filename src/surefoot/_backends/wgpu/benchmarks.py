@@ -16,9 +16,9 @@ def delay(backend: Any, seconds: float) -> None:
     """At wgpu's own queue, so that the submissions of downloads are delayed too."""
     runtime = backend.runtime
 
-    def enqueue(*arguments: Any) -> None:
+    def enqueue(*arguments: Any) -> Any:
         time.sleep(seconds)
-        type(runtime)._enqueue(runtime, *arguments)
+        return type(runtime)._enqueue(runtime, *arguments)
 
     vars(runtime).pop("_enqueue", None)
     if seconds:

@@ -5,6 +5,7 @@ search does on the card.
 """
 
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,6 +15,9 @@ from wgpu.backends.wgpu_native._api import ffi, lib, libf
 from surefoot._util.arrays import HostArray
 
 Buffer: TypeAlias = wgpu.GPUBuffer
+
+# Finishing a dispatch takes about three times as long as recording it.
+_FINISHING_THREADS = 4
 
 
 class Span(NamedTuple):
@@ -49,8 +53,8 @@ class Copy(NamedTuple):
 Command: TypeAlias = Dispatch | Copy
 
 
-def encode(device: wgpu.GPUDevice, commands: Iterable[Command]) -> Any:
-    """A command buffer, to be submitted once."""
+def record(device: wgpu.GPUDevice, commands: Iterable[Command]) -> Any:
+    """An encoder that holds them, for `finish`."""
     made = libf.wgpuDeviceCreateCommandEncoder(device._internal, ffi.NULL)
     encoder, compute = ffi.gc(made, lib.wgpuCommandEncoderRelease), None
     for command in commands:
@@ -73,11 +77,23 @@ def encode(device: wgpu.GPUDevice, commands: Iterable[Command]) -> Any:
         )
     if compute is not None:
         libf.wgpuComputePassEncoderEnd(compute)
+    return encoder
+
+
+def finish(encoder: Any) -> Any:
+    """A command buffer, to be submitted once. wgpu validates and translates the commands here."""
     return ffi.gc(libf.wgpuCommandEncoderFinish(encoder, ffi.NULL), lib.wgpuCommandBufferRelease)
 
 
-def submit(device: wgpu.GPUDevice, encoded: Any) -> None:
-    libf.wgpuQueueSubmit(device.queue._internal, 1, [encoded])
+def finish_in_threads(encoders: Iterable[Any]) -> list[Any]:
+    """Each is finished while the iterable records the next."""
+    with ThreadPoolExecutor(_FINISHING_THREADS, "surefoot-encoding") as pool:
+        return list(pool.map(finish, encoders))
+
+
+def submit(device: wgpu.GPUDevice, buffers: list[Any]) -> int:
+    """Returns the submission's index."""
+    return int(libf.wgpuQueueSubmitForIndex(device.queue._internal, len(buffers), buffers))
 
 
 def write(device: wgpu.GPUDevice, buffer: Buffer, offset: int, data: HostArray) -> None:

@@ -39,6 +39,11 @@ def wait(device: wgpu.GPUDevice, blocking: bool) -> None:
         time.sleep(min(max(_SHORTEST_PAUSE, (time.perf_counter() - start) / 10), _LONGEST_PAUSE))
 
 
+def wait_for(device: wgpu.GPUDevice, submission: int) -> None:
+    """A blocking wait for the submission of that index. Later ones may still be running."""
+    libf.wgpuDevicePoll(device._internal, True, [submission])
+
+
 class Readback:
     """A buffer that the device copies into and the host reads. One thread at a time uses it."""
 

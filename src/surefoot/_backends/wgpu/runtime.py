@@ -10,7 +10,7 @@ import itertools
 import re
 import threading
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import resources
 from typing import Any, TypeAlias
@@ -40,6 +40,9 @@ Constants: TypeAlias = Mapping[str, bool | int | float]
 # Running out of memory while staging an upload loses the device, so little is staged at a time.
 _TRANSFER_BYTES = 16 << 20
 _CACHED_PIPELINES = _CACHED_GROUPS = 512
+# A longer submission is several command buffers, which threads encode side by side. On one thread a
+# dispatch takes 10 us to encode, twice what a small one takes to run (`surefoot bench loop`, H200).
+_COMMANDS_PER_BUFFER = 256
 _UNIFORM_STRIDE = 256  # no adapter asks for a coarser alignment
 # FXC can take tens of seconds over one shader. A compiler is taken for hung only after this long.
 _COMPILE_SECONDS, _BEAT_SECONDS = 300, 0.1
@@ -81,7 +84,8 @@ class Runtime:
         """The launches' bind groups. Each holds its buffers' memory, so all go when one does."""
         self._per_thread = threading.local()
         self._staging: polling.Readback | None = None
-        self._unfinished = 0
+        self._unfinished: deque[int] = deque()
+        """The indices of the submissions that have not been waited for."""
         self._stamps = StampCount()
         # When a Metal command buffer fails, wgpu 29 hangs in a blocking wait or reports success.
         self._stamped = adapter.api == "Metal"
@@ -189,16 +193,19 @@ class Runtime:
     def submit(self, commands: Iterable[Command]) -> None:
         """Keep it under about 100 ms, or a watchdog may reset the card.
 
-        The host can prepare the next one meanwhile; every second call waits for the backlog.
+        The host can prepare the next one meanwhile. With two under way, it waits for the first.
         """
+        listed, most = list(commands), _COMMANDS_PER_BUFFER
         with self._translated("a submission"):
-            commands, stamps = self._with_stamps(commands) if self._stamped else (commands, 0)
-            encoded = self._encode(commands)
+            pieces = [self._with_stamps(listed[i : i + most]) for i in range(0, len(listed), most)]
+            if len(pieces) > 1:
+                buffers = encoding.finish_in_threads(self._record(piece) for piece, _ in pieces)
+            else:
+                buffers = self._encode(pieces[0][0] if pieces else [])
             with self._lock:
-                if self._unfinished >= 2:
-                    self.wait()
-                self._enqueue(encoded, stamps)
-                self._unfinished += 1
+                if len(self._unfinished) >= 2:
+                    self._wait_for_oldest()
+                self._unfinished.append(self._enqueue(buffers, sum(count for _, count in pieces)))
 
     def wait(self) -> None:
         with self._lock, self._translated("a submission"):
@@ -215,14 +222,24 @@ class Runtime:
             polling.wait(self._device, blocking=not self._stamped)
             self._finished()
 
+    def _wait_for_oldest(self) -> None:
+        if self._stamped:  # where only the end of all work can be polled for
+            self.wait()
+        else:
+            polling.wait_for(self._device, self._unfinished[0])
+            self._unfinished.popleft()
+            heartbeat.beat()
+
     def _make_stamps(self) -> tuple[Dispatch, Copy, Span]:
         """The stamps for a compute pass and for the copies after one, and the device's count."""
         count, following = (Span(self.buffer(STAMP_BYTES), 0, STAMP_BYTES) for _ in range(2))
         dispatch = self.dispatch(self.pipeline(read_wgsl("", "stamp")), [count, following], (1,))
         return dispatch, Copy(following, count.buffer), count
 
-    def _with_stamps(self, commands: Iterable[Command]) -> tuple[list[Command], int]:
+    def _with_stamps(self, commands: list[Command]) -> tuple[list[Command], int]:
         """Metal gets each run of dispatches, and each run of copies, as a command buffer."""
+        if not self._stamped:
+            return commands, 0
         stamped: list[Command] = []
         stamps = 0
         for computes, run in itertools.groupby(commands, lambda each: isinstance(each, Dispatch)):
@@ -232,12 +249,12 @@ class Runtime:
             stamps += 1
         return stamped, stamps
 
-    def _enqueue(self, encoded: Any, stamps: int) -> None:
+    def _enqueue(self, buffers: list[Any], stamps: int) -> int:
         with self._stamps.submitting(stamps):
-            encoding.submit(self._device, encoded)
+            return encoding.submit(self._device, buffers)
 
     def _finished(self) -> None:
-        self._unfinished = 0
+        self._unfinished.clear()
         heartbeat.beat()
 
     def _allocate(self, size: int, usage: int) -> Buffer:
@@ -302,8 +319,11 @@ class Runtime:
         heartbeat.beat()
         return Pipeline(handle, layout, {name: number for number, _, name in declared})
 
-    def _encode(self, commands: Iterable[Command]) -> Any:
-        return encoding.encode(self._device, commands)
+    def _encode(self, commands: Iterable[Command]) -> list[Any]:
+        return [encoding.finish(self._record(commands))]
+
+    def _record(self, commands: Iterable[Command]) -> Any:
+        return encoding.record(self._device, commands)
 
     @contextlib.contextmanager
     def _translated(self, what: str) -> Iterator[None]:

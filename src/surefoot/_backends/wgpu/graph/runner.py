@@ -42,7 +42,7 @@ _LEAST_TILED = 8
 _UNEVENNESS = 2
 # The runtime sends a longer write by a submission of its own, to bound what is staged.
 _WRITTEN_WORDS, _STAGED_WORDS = 1 << 20, 1 << 24
-_COMPILING_THREADS = 8
+_COMPILING_THREADS = 16
 _UNIFORM_WORDS = 64  # no adapter asks for a coarser alignment
 
 
@@ -92,8 +92,8 @@ class WgslRunner:
             launch: Shader(launch, layout, tuning.unroll, launch is parts[-1], whole, near)
             for launch in every
         }
-        sources = dict.fromkeys(shader.source for shader in self._shaders.values())
-        with ThreadPoolExecutor(_COMPILING_THREADS) as pool:
+        sources = sorted({shader.source for shader in self._shaders.values()}, key=len)[::-1]
+        with ThreadPoolExecutor(_COMPILING_THREADS) as pool:  # the longest start first
             self._pipelines = dict(pool.map(lambda text: (text, runtime.pipeline(text)), sources))
         self._never_waits = parts == every and not any(s.pauses for s in self._shaders.values())
         self._may_overflow = any(shader.may_overflow for shader in self._shaders.values())

@@ -1,9 +1,9 @@
 """Splits a kernel into parts that share no work, so that different workgroups can run them."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
-from surefoot._protocols.loop import Fold, Kernel, Let, Product
+from surefoot._protocols.loop import Fold, Kernel, Let, Product, Put
 
 
 def split(kernel: Kernel) -> list[Kernel]:
@@ -29,13 +29,29 @@ def split(kernel: Kernel) -> list[Kernel]:
         if joined and is_allowed(joined):
             groups = [group for group in groups if not group & shared] + [joined]
     return [
-        Kernel(
-            kernel.size,
-            [part for part in kernel.body if needs[part.name] & group],
-            [put for number, put in enumerate(kernel.puts) if group >> number & 1],
-        )
+        _part(kernel, [put for n, put in enumerate(kernel.puts) if group >> n & 1], group, needs)
         for group in groups
     ]
+
+
+def _part(kernel: Kernel, puts: list[Put], group: int, needs: Mapping[str, int]) -> Kernel:
+    """Its instructions are in the order of their first use, its folds and products first.
+
+    So parts that do the same to other arrays, such as each layer's update, come out alike and share
+    their code, whichever of them first used a value that they have in common.
+    """
+    left = {part.name: part for part in kernel.body if needs[part.name] & group}
+    first = [name for name, part in left.items() if not isinstance(part, Let)]
+    stack = [*first, *(name for put in puts for name in (put.name, put.at))][::-1]
+    body = []
+    while stack:
+        if (part := left.get(stack[-1])) is None:
+            stack.pop()
+        elif missing := [name for name in _operands(part) if name in left]:
+            stack += reversed(missing)
+        else:
+            body.append(left.pop(stack.pop()))
+    return Kernel(kernel.size, body, puts)
 
 
 def _operands(part: Let | Fold | Product) -> Iterable[str]:
