@@ -1,6 +1,7 @@
 # The search core, without Python. Each kernel file is compiled for its own instruction set.
 add_library(surefoot_core STATIC
-  copy.cpp dispatch.cpp pack.cpp rerank.cpp shortlist.cpp team.cpp kernels/portable.cpp)
+  copy.cpp dispatch.cpp pack.cpp rerank.cpp shortlist.cpp team.cpp kernels/portable.cpp
+  bits/nearest.cpp bits/rows.cpp bits/scan.cpp kernels/bits_portable.cpp)
 set_target_properties(surefoot_core PROPERTIES
   POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_compile_features(surefoot_core PUBLIC cxx_std_17)
@@ -56,6 +57,8 @@ foreach(processor IN LISTS processors)
     add_kernel(avx2 /arch:AVX2 -mavx2 -mfma)
     add_kernel(avx512 /arch:AVX512 ${avx512})
     add_kernel(avx512_vnni /arch:AVX512 ${avx512} -mavx512vnni)
+    add_kernel(bits_avx2 /arch:AVX2 -mavx2 -mpopcnt)
+    add_kernel(bits_avx512 /arch:AVX512 ${avx512} -mpopcnt)
     if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
       include(CheckCXXCompilerFlag)
       check_cxx_compiler_flag(-mamx-int8 compiler_has_amx)
@@ -67,5 +70,6 @@ foreach(processor IN LISTS processors)
   elseif(processor MATCHES "^(aarch64|arm64)$" AND NOT MSVC)
     define_for_processor(SUREFOOT_ARM)
     add_kernel(neon_dot "" -march=armv8.2-a+dotprod)
+    add_kernel(bits_neon "" -march=armv8-a)
   endif()
 endforeach()

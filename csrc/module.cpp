@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "bindings.h"
+#include "bits/module.h"
 #include "copy.h"
 #include "dispatch.h"
 #include "rerank.h"
@@ -261,6 +262,7 @@ NB_MODULE(_native, module) {
       .def(
           nb::init<const Kernel&, nb::handle, Array<const int64_t>, int, int64_t, double, double>())
       .def("search", &Shortcut::search);
+  bind_bits(module.def_submodule("bits"));
   module.def("copy", bind_copy);
   module.def("kernels", supported_kernels, nb::rv_policy::reference);
 }

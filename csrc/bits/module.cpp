@@ -1,9 +1,11 @@
 // Python bindings of the search over binary rows. The callers allocate the planes.
+#include "module.h"
+
 #include <nanobind/stl/optional.h>
 
 #include <algorithm>
 
-#include "../binding.h"
+#include "../bindings.h"
 #include "../split.h"
 #include "search.h"
 

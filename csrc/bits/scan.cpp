@@ -164,10 +164,11 @@ Found scan(const Kernel& kernel, const Sliced& rows, const Rows& queries, const 
     for (int64_t i = first; i < end; ++i) {
       scans.emplace_back(kernel, rows, queries, order[i], request, selection.of(order[i], slice));
     }
-    // A slice is every so-manyth tile. It starts at rows like the queries, the likeliest to be near.
+    // A slice is every so-manyth tile. It starts at rows like the queries, the likeliest to be
+    // near.
     const int32_t* counts = rows.bit_counts;
-    const int64_t like = std::lower_bound(counts, counts + rows.count, bit_counts[order[first]]) -
-                         counts;
+    const int64_t like =
+        std::lower_bound(counts, counts + rows.count, bit_counts[order[first]]) - counts;
     const int64_t own = ceil_div(tiles - slice, split.slices);
     alignas(sizeof(Plane)) Plane sum[kMostDigits + 1];
     for (int64_t step = 0; step < own; ++step) {
