@@ -71,7 +71,7 @@ def test_every_flipped_bit_is_refused():
         (b"", "the file is empty"),
         (pickle.dumps(ROWS), "not a saved surefoot index"),
         (VERSION_1.read_bytes() + b"\n", "1 bytes follow the end"),
-        (edited(8, "<I", 2), "format version 2.*upgrade surefoot"),
+        (edited(8, "<I", 3), "format version 3.*upgrade surefoot"),
         (edited(12, "<I", 3), "flags 0x3; upgrade surefoot"),
         (edited(16, "16s", b"hamming"), "metric 'hamming'"),
         (edited(32, "8s", b"O"), "element type 'O'"),

@@ -45,28 +45,22 @@ class Entry:
     """Whether the rows are a file's, or as many, and so are never copied to compact them."""
     angles: HostArray | None
     """Haversine's rows, as they were given."""
+    groups: HostArray | None
     removals: _Removals | None = None
     version: int = 0
 
     @classmethod
-    def build(
-        cls,
-        factory: SegmentFactory,
-        metric: Metric,
-        rows: Array,
-        ids: HostArray | range,
-        copy: bool,
-        label: str,
-        first_row: int,
-    ) -> "Entry":
+    def build(cls, factory: SegmentFactory, metric: Metric, source: Source, copy: bool) -> "Entry":
+        """`source` holds the rows as the user gave them."""
+        rows, ids = source.rows, source.ids
         bulky = (is_mapped(rows) and not copy) or factory.is_bulky(rows)
         angles = None
         if metric.on_sphere:
             angles = np.array(to_host(rows))
             rows, copy = sphere_points(angles), False
-        segment = factory.build(Source(pinned(rows), ids, metric.measure, label, first_row), copy)
+        segment = factory.build(replace(source, rows=pinned(rows)), copy)
         by_id = cache(partial(np.argsort, ids))
-        return cls(segment, ids, by_id, len(ids), bulky, angles)
+        return cls(segment, ids, by_id, len(ids), bulky, angles, source.groups)
 
     def without(self, positions: HostArray) -> "Entry":
         """Only the latest version may be asked, by one thread at a time."""

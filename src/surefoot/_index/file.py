@@ -18,14 +18,15 @@ from surefoot._util.files import Path, path_name
 
 # As in PNG, a transfer that strips the high bit or changes line ends spoils the first bytes.
 MAGIC = b"\x89SFI\r\n\x1a\n"
-VERSION = 1
+VERSION = 2
 
 # The magic, the version and the place of the header's checksum are the same in every version.
 _HEADER = struct.Struct("<8sII16s8sQQQQ52x")
 _CHECKSUM = struct.Struct("<I")
 _HEADER_BYTES = _HEADER.size + _CHECKSUM.size
 _ALIGNMENT = 64
-_HAS_LABELS = 1
+_HAS_LABELS, _HAS_GROUPS = 1, 2
+_FLAGS_OF_VERSION = {1: _HAS_LABELS, 2: _HAS_LABELS | _HAS_GROUPS}
 _DTYPES = ("b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
 _BYTES_PER_CHECK = 1 << 26  # so that Ctrl-C is heard
 
@@ -51,6 +52,7 @@ class SavedIndex:
     metric: str
     next_id: int
     packed_labels: Labels | None
+    groups: HostArray | None = None
 
     @property
     def labels(self) -> tuple[str, ...] | None:
@@ -67,15 +69,23 @@ def write_index(
     metric: str,
     next_id: int,
     labels: Labels | None,
+    groups: HostArray | None = None,
 ) -> None:
-    """Write rows that arrive in blocks, one row for each id, without holding them all."""
+    """Write rows that arrive in blocks, one row for each id, without holding them all.
+
+    The version is the lowest that can hold them, so that older releases read what they can.
+    """
     flags, text_bytes = (0, 0) if labels is None else (_HAS_LABELS, len(labels.text))
+    flags |= 0 if groups is None else _HAS_GROUPS
+    version = min(number for number, known in _FLAGS_OF_VERSION.items() if not flags & ~known)
     names = metric.encode(), dtype.str[1:].encode()
-    header = _HEADER.pack(MAGIC, VERSION, flags, *names, len(ids), dims, next_id, text_bytes)
+    header = _HEADER.pack(MAGIC, version, flags, *names, len(ids), dims, next_id, text_bytes)
     file.write(header + _CHECKSUM.pack(zlib.crc32(header)))
     sections = [(blocks, dtype.newbyteorder("<")), ([ids], np.dtype("<i8"))]
     if labels is not None:
         sections += [([labels.ends], np.dtype("<i8")), ([labels.text], np.dtype("u1"))]
+    if groups is not None:
+        sections.append(([groups], np.dtype("<i8")))
     checksum = size = 0
     for arrays, stored_as in sections:
         for array in arrays:
@@ -113,7 +123,8 @@ def _parse(data: HostArray) -> SavedIndex:
     header = _header(data)
     metric = header.metric.rstrip(b"\0").decode("latin-1")
     code = header.dtype.rstrip(b"\0").decode("latin-1")
-    if metric not in METRICS or code not in _DTYPES or header.flags & ~_HAS_LABELS:
+    unknown_flags = header.flags & ~_FLAGS_OF_VERSION[header.version]
+    if metric not in METRICS or code not in _DTYPES or unknown_flags:
         raise BadValueError(
             f"this surefoot does not know the file's metric {metric!r}, its element type {code!r} "
             f"or its flags {header.flags:#x}; upgrade surefoot"
@@ -123,12 +134,16 @@ def _parse(data: HostArray) -> SavedIndex:
     layout = [(f"<{code}", header.rows * header.dims), ("<i8", header.rows)]
     if header.flags & _HAS_LABELS:
         layout += [("<i8", header.rows), ("u1", header.text_bytes)]
+    if header.flags & _HAS_GROUPS:
+        layout.append(("<i8", header.rows))
     rows, ids, *label_arrays = _sections(data, layout)
+    groups = label_arrays.pop() if header.flags & _HAS_GROUPS else None
     _check_ids(ids, header.next_id)
     labels = Labels(*label_arrays) if label_arrays else None
     if labels and (np.diff(labels.ends, prepend=0, append=len(labels.text)) < 0).any():
         raise _damaged("its labels overlap")
-    return SavedIndex(rows.reshape(header.rows, header.dims), ids, metric, header.next_id, labels)
+    rows = rows.reshape(header.rows, header.dims)
+    return SavedIndex(rows, ids, metric, header.next_id, labels, groups)
 
 
 def _header(data: HostArray) -> _Header:
@@ -144,10 +159,10 @@ def _header(data: HostArray) -> _Header:
     if _CHECKSUM.unpack_from(head, _HEADER.size) != (zlib.crc32(head[: _HEADER.size]),):
         raise _damaged("its header does not match its checksum")
     header = _Header(*_HEADER.unpack_from(head))
-    if header.version != VERSION:
+    if header.version not in _FLAGS_OF_VERSION:
         raise BadValueError(
-            f"the file has format version {header.version}, and this surefoot reads only version "
-            f"{VERSION}; upgrade surefoot"
+            f"the file has format version {header.version}, and this surefoot reads versions 1 "
+            f"to {VERSION}; upgrade surefoot"
         )
     return header
 

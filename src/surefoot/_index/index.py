@@ -2,8 +2,9 @@
 
 import io
 import math
+import numbers
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -11,9 +12,11 @@ from typing import Any, Self
 import numpy as np
 
 from surefoot._devices.selection import Wanted
-from surefoot._errors import BadValueError, DeviceUnavailableError
+from surefoot._errors import BadTypeError, BadValueError, DeviceUnavailableError
 from surefoot._index.file import SavedIndex, parse_index, read_index
-from surefoot._index.ids import as_filter, as_ids, as_new_ids
+from surefoot._index.filters import as_filters
+from surefoot._index.ids import LARGEST_ID, as_filter, as_groups, as_ids, as_integers, as_new_ids
+from surefoot._index.iteration import Iteration
 from surefoot._index.placement import segments_on
 from surefoot._index.query import Query
 from surefoot._index.results import RadiusResult, SearchReport, SearchResult
@@ -23,11 +26,12 @@ from surefoot._protocols.metrics import Measure, Metric, metric_named
 from surefoot._search.budget import as_memory_limit
 from surefoot._search.searcher import Workload
 from surefoot._search.stats import Stats
-from surefoot._util.arrays import Array, HostArray, filled, is_file_map, to_host
+from surefoot._util.arrays import Array, HostArray, beside, filled, is_file_map, to_host
 from surefoot._util.eager import eager, eager_methods
-from surefoot._util.failures import host_errors, warn
+from surefoot._util.failures import device_errors, host_errors, warn
 from surefoot._util.files import Path, replacing
 from surefoot._util.frames import check_column_order, column_names
+from surefoot._util.progress import CallBar
 from surefoot._util.validation import as_float, as_integer, as_matrix, check_angles
 
 # What "auto" expects of an index, whose searches are not known when it is built.
@@ -52,6 +56,7 @@ class Index:
         each search. Without a limit, so do those that outgrow the device.
     copy: with False the index may read `data` in place, which must then not change. A file's
         `numpy.memmap` is never copied.
+    groups: an integer for each row, by which each query can be filtered.
     """
 
     # The names of the columns, if the data was a table. They are not saved.
@@ -65,12 +70,13 @@ class Index:
         ids: Any = None,
         memory_limit: int | None = None,
         copy: bool = True,
+        *,
+        groups: Any = None,
     ) -> None:
         self._columns = column_names(data)
         data = self._as_rows(data, "data", metric_named(metric))
-        self._start(
-            data, metric, device, ids, copy and not is_file_map(data), _lasting(memory_limit)
-        )
+        copy = copy and not is_file_map(data)
+        self._start(data, metric, device, ids, copy, _lasting(memory_limit), groups)
 
     def _as_rows(self, value: Any, name: str, metric: Metric) -> Array:
         """A hook for subclasses: what users pass as rows, as a matrix that segments can take."""
@@ -83,24 +89,45 @@ class Index:
         return segments_on(device, data, metric, workload)
 
     def _start(
-        self, data: Array, metric: str, device: Wanted, ids: Any, copy: bool, workload: Workload
+        self,
+        data: Array,
+        metric: str,
+        device: Wanted,
+        ids: Any,
+        copy: bool,
+        workload: Workload,
+        groups: Any = None,
     ) -> None:
         self._device, self._home = device, filled((0,), 0, "float32", data)
         ids = None if ids is None else as_new_ids(ids, len(data))
+        groups = None if groups is None else as_groups(groups, "groups", len(data), "rows")
         segments = self._new_segments(device, data, metric_named(metric), workload)
-        segments.add(data, ids, copy, "data")
+        segments.add(data, ids, copy, "data", groups)
         self._segments: SegmentList | None = segments
 
-    def search(self, queries: Any, k: int, allow: Any = None) -> SearchResult:
+    def search(
+        self,
+        queries: Any,
+        k: int,
+        allow: Any = None,
+        *,
+        in_group: Any = None,
+        not_in_group: Any = None,
+        exclude: Any = None,
+    ) -> SearchResult:
         """The k nearest rows to each query, as (distances, ids) with a `.report`.
 
         queries: (count, dimensions). None searches for every row, in the order that they were
             added, each left out of its own answer. Results are on the GPU if the queries are.
-        allow: the ids to consider, or a boolean mask indexed by id. If fewer than k remain, the
-            rest of the answer has id -1 and an infinite distance.
+        allow: the ids to consider, or a boolean mask indexed by id.
+        in_group, not_in_group: for each query, the group that its rows must be in, or not be in.
+        exclude: (count, e) ids that each query must not get, padded with -1.
+
+        If the filters leave fewer than k rows, the rest have id -1 and an infinite distance.
         """
         started, segments = time.perf_counter(), self._open()
-        if allow is None and type(queries) is np.ndarray and type(k) is int:
+        unfiltered = allow is None and in_group is None and not_in_group is None and exclude is None
+        if unfiltered and type(queries) is np.ndarray and type(k) is int:
             snapshot, metric = segments.snapshot, segments.metric
             shortcut = None if metric.on_sphere else snapshot.shortcut
             if shortcut and (found := shortcut(queries, k)):
@@ -108,37 +135,102 @@ class Index:
                 arrays = metric.distances(found[0]), found[1]
                 seconds = time.perf_counter() - started
                 return SearchResult(arrays, SearchReport(device, reason, "float64", seconds, 0, 0))
-        k = as_integer(k, "k")
-        if k < 1:
-            raise BadValueError(f"k must be at least 1, not {k}")
-        query = self._query(segments, queries, allow)
-        arrays = segments.run(partial(query.nearest, k), query.work, searching=True)
+        k = _as_k(k)
+        query = self._query(segments, queries, allow, (in_group, not_in_group, exclude))
+        with CallBar(" queries"):
+            arrays = segments.run(partial(query.nearest, k), query.work, searching=True)
         return SearchResult(tuple(arrays), query.report(started))
 
-    def radius(self, queries: Any, r: float, allow: Any = None) -> RadiusResult:
+    def radius(
+        self,
+        queries: Any,
+        r: float,
+        allow: Any = None,
+        *,
+        in_group: Any = None,
+        not_in_group: Any = None,
+        exclude: Any = None,
+    ) -> RadiusResult:
         """Every row at distance <= r (for inner product, >= r), as (offsets, distances, ids).
 
-        Query i's rows are [offsets[i], offsets[i + 1]), nearest first. `queries` and `allow` are as
-        in `search`. A result too large for the free memory is refused with a MemoryError.
+        Query i's rows are [offsets[i], offsets[i + 1]), nearest first. `queries` and the filters
+        are as in `search`. A result too large for the free memory is refused with a MemoryError.
         """
         started, segments = time.perf_counter(), self._open()
-        r = as_float(r, "r")
-        if math.isnan(r) or (r < 0 and segments.metric.measure is not Measure.PRODUCT):
-            raise BadValueError(f"r must be a distance, not {r}")
-        query = self._query(segments, queries, allow)
-        arrays = segments.run(partial(query.within, r), query.work, searching=True)
+        r = _as_radius(r, segments.metric)
+        query = self._query(segments, queries, allow, (in_group, not_in_group, exclude))
+        with CallBar(" queries"):
+            arrays = segments.run(partial(query.within, r), query.work, searching=True)
         return RadiusResult(arrays, query.report(started))
 
-    def add(self, rows: Any, ids: Any = None) -> HostArray:
+    def iter_search(
+        self,
+        queries: Any,
+        k: int,
+        allow: Any = None,
+        *,
+        in_group: Any = None,
+        not_in_group: Any = None,
+        exclude: Any = None,
+    ) -> Iterator[SearchResult]:
+        """As `search`, but the results of consecutive blocks of queries, each with its `.start`.
+
+        Every block sees the rows as they are now, whatever is added or removed meanwhile.
+        """
+        segments, k = self._open().frozen(), _as_k(k)
+        query = self._query(segments, queries, allow, (in_group, not_in_group, exclude))
+        return Iteration(segments, query).nearest(k)
+
+    def iter_radius(
+        self,
+        queries: Any,
+        r: float,
+        allow: Any = None,
+        *,
+        in_group: Any = None,
+        not_in_group: Any = None,
+        exclude: Any = None,
+    ) -> Iterator[RadiusResult]:
+        """As `radius`, in blocks like those of `iter_search`. Each block's offsets start at 0."""
+        segments = self._open().frozen()
+        r = _as_radius(r, segments.metric)
+        query = self._query(segments, queries, allow, (in_group, not_in_group, exclude))
+        return Iteration(segments, query).within(r)
+
+    @property
+    def ids(self) -> HostArray:
+        """A copy of the rows' ids, in the order that the rows were added."""
+        return self._open().snapshot.ids()
+
+    @property
+    def groups(self) -> HostArray | None:
+        """A copy of the rows' groups, in the order of `ids`, or None if they have none."""
+        return self._open().snapshot.groups()
+
+    def get(self, ids: Any) -> Array:
+        """A copy of the rows with these ids, of shape (*ids.shape, dimensions).
+
+        It is on the GPU if the index was built from data there. A missing id is an error.
+        """
+        segments, shaped = self._open(), as_integers(ids, "ids")
+        snapshot, flat = segments.snapshot, as_ids(shaped.ravel(), "ids", lowest=-1)
+        with device_errors(snapshot.factory.location()):
+            rows = snapshot.rows_with(flat) if len(flat) else np.empty(0, np.float32)
+            return beside(rows, self._home).reshape(*shaped.shape, segments.dims)
+
+    def add(self, rows: Any, ids: Any = None, groups: Any = None) -> HostArray:
         """Add a copy of these rows, and return their ids.
 
-        By default ids count on from the largest that the index has ever held.
+        By default ids count on from the largest that the index has ever held. Either all of an
+        index's rows have groups, or none do.
         """
-        segments = self._open()
-        check_column_order(rows, "rows", self._columns)
-        rows = _of_width(self._as_rows(rows, "rows", segments.metric), "rows", segments.dims)
-        ids = None if ids is None else as_new_ids(ids, len(rows))
-        return np.array(segments.add(rows, ids, True, "rows"), np.int64)
+        return np.array(self._add(rows, ids, groups, replacing=False), np.int64)
+
+    def upsert(self, rows: Any, ids: Any, groups: Any = None) -> None:
+        """Add a copy of these rows, in place of any that have the same ids, as one change."""
+        if ids is None:
+            raise BadTypeError("upsert needs the rows' ids; add gives rows new ones")
+        self._add(rows, ids, groups, replacing=True)
 
     def remove(self, ids: Any) -> None:
         """Remove rows. The rest keep their ids. If an id is not there, nothing is removed."""
@@ -174,6 +266,18 @@ class Index:
 
     def __len__(self) -> int:
         return self._open().snapshot.count
+
+    def __contains__(self, id_: object) -> bool:
+        entries = self._open().snapshot.entries
+        if getattr(id_, "ndim", None) == 0:
+            id_ = id_.item()  # type: ignore[attr-defined]
+        if hasattr(id_, "__len__") and not isinstance(id_, str | bytes):
+            raise BadTypeError("`in` takes one id; for many, use numpy.isin(ids, index.ids)")
+        if isinstance(id_, float) and id_.is_integer():
+            id_ = int(id_)
+        if not isinstance(id_, numbers.Integral) or not 0 <= int(id_) <= LARGEST_ID:
+            return False
+        return any(len(entry.find_alive(np.array([id_], np.int64))) for entry in entries)
 
     def __enter__(self) -> Self:
         return self
@@ -221,7 +325,7 @@ class Index:
     def _restore(self, saved: SavedIndex, device: Wanted, memory_limit: int | None) -> None:
         ids = None if np.array_equal(saved.ids, np.arange(len(saved.ids))) else saved.ids
         rows = _as_vectors(saved.rows, "data", metric_named(saved.metric))
-        self._start(rows, saved.metric, device, ids, False, _lasting(memory_limit))
+        self._start(rows, saved.metric, device, ids, False, _lasting(memory_limit), saved.groups)
         segments = self._open()
         segments.snapshot = replace(segments.snapshot, next_id=saved.next_id)
         if saved.packed_labels is not None:
@@ -232,13 +336,40 @@ class Index:
             raise BadValueError("the index is closed")
         return self._segments
 
-    def _query(self, segments: SegmentList, queries: Any, allow: Any) -> Query:
+    def _query(
+        self, segments: SegmentList, queries: Any, allow: Any, filters: tuple[Any, Any, Any]
+    ) -> Query:
         if queries is not None:
             check_column_order(queries, "queries", self._columns)
             queries = _as_vectors(queries, "queries", segments.metric)
             _of_width(queries, "queries", segments.dims)
         allow = None if allow is None else as_filter(allow)
-        return Query(segments, queries, allow, self._home if queries is None else queries)
+        given = any(each is not None for each in filters)
+        for_queries = (lambda count: as_filters(count, *filters)) if given else None
+        home = self._home if queries is None else queries
+        return Query(segments, queries, allow, home, for_queries)
+
+    def _add(self, rows: Any, ids: Any, groups: Any, replacing: bool) -> HostArray | range:
+        segments = self._open()
+        check_column_order(rows, "rows", self._columns)
+        rows = _of_width(self._as_rows(rows, "rows", segments.metric), "rows", segments.dims)
+        ids = None if ids is None else as_new_ids(ids, len(rows))
+        groups = None if groups is None else as_groups(groups, "groups", len(rows), "rows")
+        return segments.add(rows, ids, True, "rows", groups, replacing)
+
+
+def _as_k(k: Any) -> int:
+    count = as_integer(k, "k")
+    if count < 1:
+        raise BadValueError(f"k must be at least 1, not {k}")
+    return count
+
+
+def _as_radius(r: Any, metric: Metric) -> float:
+    radius = as_float(r, "r")
+    if math.isnan(radius) or (radius < 0 and metric.measure is not Measure.PRODUCT):
+        raise BadValueError(f"r must be a distance, not {radius}")
+    return radius
 
 
 def _as_vectors(value: Any, name: str, metric: Metric) -> Array:

@@ -85,10 +85,10 @@ class _OnOneDevice(SegmentList):
     def _rebuilt_by(self, factory: DeviceFactory) -> tuple[Entry, ...]:
         entries: list[Entry] = []
         for entry in self.snapshot.entries:
-            rows, ids = contents([entry])
-            if not factory.streams and outgrows(factory.device, rows, self.metric.measure, False):
+            source = contents([entry], self.metric.measure)
+            if not factory.streams and outgrows(factory.device, source.rows, source.measure, False):
                 raise OutOfMemoryError(f"the rows do not fit on {factory.device.name}")
-            entries += self.build(factory, rows, ids, False)
+            entries += self.build(factory, source, False)
         return tuple(entries)
 
     def _stream(self, old_rows_too: bool) -> bool:
@@ -103,7 +103,7 @@ class _OnOneDevice(SegmentList):
                 if not isinstance(entry.segment, StreamedSegment):
                     rows = to_host(entry.segment.read(np.arange(len(entry.ids))))
                     # Not loaded yet, as the old segment still holds its memory.
-                    source = Source(rows, entry.ids, self.metric.measure)
+                    source = Source(rows, entry.ids, self.metric.measure, groups=entry.groups)
                     segment = factory.build(source, False, load=False)
                     bulky = entry.bulky or factory.is_bulky(rows)
                     entries[i] = replace(entry, segment=segment, bulky=bulky)

@@ -1,19 +1,33 @@
 """Runs one call's queries: chunk by chunk, segment by segment, and from keys to distances."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from surefoot._errors import BadValueError, ResultTooLargeError
+from surefoot._index.entry import Entry
+from surefoot._index.filters import NO_FILTERS, Filters, is_excluded, nearest_not_excluded
 from surefoot._index.results import SearchReport
 from surefoot._index.segments import SegmentList, Snapshot
 from surefoot._protocols.metrics import sphere_points
 from surefoot._protocols.search import PAIRS_AT_ONCE, Nearest
 from surefoot._search.reductions import Answer, Radius, Reduction, TopK, blank
+from surefoot._search.source import Source
 from surefoot._search.stats import Stats
 from surefoot._util import progress
-from surefoot._util.arrays import Array, HostArray, beside, in_host_memory, join, namespace, to_host
+from surefoot._util.arrays import (
+    Array,
+    HostArray,
+    beside,
+    in_host_memory,
+    is_file_map,
+    join,
+    namespace,
+    take,
+    to_host,
+)
 from surefoot._util.failures import warn
 from surefoot._util.system import free_memory, free_memory_in_words
 from surefoot._util.validation import check_values, holds_float64
@@ -24,66 +38,91 @@ _VALUES_PER_CHUNK = 1 << 24
 _BYTES_PER_PAIR = 64
 
 
+class Chunk(NamedTuple):
+    """Consecutive queries of a call."""
+
+    start: int
+    queries: Array
+    """As the user gave them."""
+    own_ids: HostArray | None
+    """In a self-search."""
+
+    def part(self, start: int, stop: int) -> "Chunk":
+        own_ids = None if self.own_ids is None else self.own_ids[start:stop]
+        return Chunk(self.start + start, self.queries[start:stop], own_ids)
+
+
 class Query:
     """One call. With `queries` None, every row is a query and is left out of its own answer.
 
-    `nearest`, `within` and `keys` are jobs for `SegmentList.run`. Results go beside `home`.
+    `nearest`, `within` and `keys` are jobs for `SegmentList.run`. So is `start` followed by
+    `nearest_of` or `within_of`, for one of the `chunks`. Results go beside `home`.
     """
 
     def __init__(
-        self, segments: SegmentList, queries: Array | None, allow: HostArray | None, home: Array
+        self,
+        segments: SegmentList,
+        queries: Array | None,
+        allow: HostArray | None,
+        home: Array,
+        filters: Callable[[int], Filters] | None = None,
     ) -> None:
+        """`filters` takes the number of queries, which in a self-search is the snapshot's."""
         self._metric, self._dims = segments.metric, segments.dims
         self._queries, self._allow, self._home = queries, allow, home
+        self._make_filters, self._filters = filters, NO_FILTERS
+        self._checked = queries is None
+        self._entries: tuple[Entry, ...] = ()
         rows = segments.snapshot.count
         self.work = float(rows) * self._dims * (rows if queries is None else queries.shape[0])
 
     def nearest(self, k: int, snapshot: Snapshot) -> tuple[Array, Array]:
-        self._start(snapshot)
-        self._check_k(k)
-        reduction, result = TopK(k + (self._queries is None)), None
-        for start, queries, own_ids in self._chunks(reduction.k):
-            answer = self._search(queries, reduction)
-            if own_ids is not None:
-                answer = without_self(answer, own_ids)
-            distances = beside(self._distances(answer.keys), self._home)
-            ids = beside(answer.ids, self._home)
-            if queries.shape[0] == self._count:
-                progress.advance(self._count, self._count)
+        self.start(snapshot)
+        self.check_k(k)
+        self._check_room(k)
+        result = None
+        for chunk in self._reported(self.chunks(k + (self._queries is None))):
+            distances, ids = self.nearest_of(k, chunk)
+            if chunk.queries.shape[0] == self.count:
+                progress.advance(self.count, self.count)
                 return distances, ids
-            result = result or blank((self._count, k), self._home)
-            where = slice(start, start + len(queries))
+            result = result or blank((self.count, k), self._home)
+            where = slice(chunk.start, chunk.start + len(chunk.queries))
             result.keys[where], result.ids[where] = distances, ids
         return result or blank((0, k), self._home)
 
-    def within(self, radius: float, snapshot: Snapshot) -> tuple[Array, Array, Array]:
-        self._start(snapshot)
-        possible = self._count * snapshot.count
-        room = possible if possible <= PAIRS_AT_ONCE else free_memory() // _BYTES_PER_PAIR
-        reduction = Radius(self._metric.key_limit(radius), room)
-        counts, distances, ids = [np.zeros(1, np.int64)], [], []
-        for _, queries, own_ids in self._chunks(1):
-            sizes, keys, found_ids = answer = self._search(queries, reduction)
-            reduction, found = reduction.after(answer), self._metric.distances(keys)
-            kept = self._metric.within(found, radius)
-            if own_ids is not None:
-                kept &= found_ids != np.repeat(own_ids, sizes)
-            if not kept.all():
-                owners = np.repeat(np.arange(len(queries)), sizes)
-                sizes = np.bincount(owners[kept], minlength=len(queries))
-                found, found_ids = found[kept], found_ids[kept]
-            counts.append(sizes)
-            distances.append(found)
-            ids.append(found_ids)
-        return (
-            beside(np.cumsum(join(counts)), self._home),
-            beside(join(distances or [np.empty(0)]), self._home),
-            beside(join(ids or [np.empty(0, np.int64)]), self._home),
-        )
+    def nearest_of(self, k: int, chunk: Chunk) -> tuple[Array, Array]:
+        queries, own_ids = self._points(chunk), chunk.own_ids
+        groups, exclude = self._filters_of(chunk)
+        reduction = TopK(k + (own_ids is not None), None, groups)
+
+        def search(some: HostArray, wanted: int) -> Nearest:
+            return self._search(take(queries, some), TopK(wanted, None, groups).for_queries(some))
+
+        if exclude is None:
+            answer = self._search(queries, reduction)
+        else:
+            answer = nearest_not_excluded(search, exclude, reduction.k, self._limits.pairs)
+        if own_ids is not None:
+            answer = without_self(answer, own_ids)
+        return beside(self._distances(answer.keys), self._home), beside(answer.ids, self._home)
+
+    def within(self, radius: float, snapshot: Snapshot) -> tuple[Array, ...]:
+        self.start(snapshot)
+        room, pieces = self._free_pairs(self.count), []
+        for chunk in self._reported(self.chunks(1)):
+            pieces.append(self._within(radius, room, chunk))
+            room -= len(pieces[-1][2])
+        return self._with_offsets(pieces)
+
+    def within_of(self, radius: float, room: int | None, chunk: Chunk) -> tuple[Array, ...]:
+        """More than `room` pairs, or than fit in memory, raise ResultTooLargeError."""
+        room = room or self._free_pairs(len(chunk.queries))
+        return self._with_offsets([self._within(radius, room, chunk)])
 
     def keys(self, reduction: Reduction[Answer], snapshot: Snapshot) -> Answer:
         """All the queries at once, as keys, since two of those may round to one distance."""
-        self._start(snapshot)
+        self.start(snapshot)
         return self._search(self._queries, reduction)
 
     def report(self, started: float) -> SearchReport:
@@ -97,21 +136,72 @@ class Query:
             device, reason, stats.precision, seconds, *counts, shares, stats.fallbacks
         )
 
-    def _start(self, snapshot: Snapshot) -> None:
+    def start(self, snapshot: Snapshot) -> None:
         """Start afresh, and refuse bad queries. A backend that can is left to find them."""
         if not snapshot.count:
             raise BadValueError("the index is empty; add rows before searching it")
         queries, self._snapshot, self.stats = self._queries, snapshot, Stats()
-        self._count: int = snapshot.count if queries is None else queries.shape[0]
+        self.count: int = snapshot.count if queries is None else queries.shape[0]
         self._limits = snapshot.factory.limits(self._metric.measure, self._dims)
-        self._masks: list[tuple[HostArray | None, int]] = []
-        for entry in snapshot.entries:
-            mask = None if self._allow is None else entry.allowed(self._allow)
-            unfiltered = entry.alive, entry.live
-            self._masks.append(unfiltered if mask is None else (mask, int(np.count_nonzero(mask))))
+        if snapshot.entries is not self._entries:
+            self._masks = [self._mask_of(entry) for entry in snapshot.entries]
+            if self._make_filters:
+                self._filters = self._make_filters(self.count)
+                if self._filters.groups and not snapshot.has_groups:
+                    raise BadValueError(
+                        "in_group and not_in_group need an index that was built with groups="
+                    )
+            self._entries = snapshot.entries
         scanned = self._limits.takes_any_queries and any(live for _, live in self._masks)
-        if queries is not None and (not scanned or holds_float64(queries)):
+        if not self._checked and (not scanned or holds_float64(queries)):
             check_values(queries, "queries")
+
+    def check_queries(self) -> None:
+        """Refuse a bad query now, on any backend. Those in a file do not stay in memory."""
+        if not self._checked:
+            source = Source(self._queries, range(0), self._metric.measure, "queries")
+            source.check(release=is_file_map(self._queries))
+            self._checked = True
+
+    def _mask_of(self, entry: Entry) -> tuple[HostArray | None, int]:
+        if self._allow is None:
+            return entry.alive, entry.live
+        mask = entry.allowed(self._allow)
+        return mask, int(np.count_nonzero(mask))
+
+    def _points(self, chunk: Chunk) -> Array:
+        return sphere_points(to_host(chunk.queries)) if self._metric.on_sphere else chunk.queries
+
+    def _filters_of(self, chunk: Chunk) -> Filters:
+        if self._filters is NO_FILTERS:
+            return NO_FILTERS
+        return self._filters.of(slice(chunk.start, chunk.start + len(chunk.queries)))
+
+    def _free_pairs(self, queries: int) -> int:
+        possible = queries * self._snapshot.count
+        return possible if possible <= PAIRS_AT_ONCE else free_memory() // _BYTES_PER_PAIR
+
+    def _within(self, radius: float, room: int, chunk: Chunk) -> tuple[HostArray, ...]:
+        """Each query's count, and the distances and ids of them all."""
+        groups, exclude = self._filters_of(chunk)
+        reduction = Radius(self._metric.key_limit(radius), room, groups)
+        sizes, keys, ids = self._search(self._points(chunk), reduction)
+        distances = self._metric.distances(keys)
+        kept = self._metric.within(distances, radius)
+        if chunk.own_ids is None and exclude is None and kept.all():
+            return sizes, distances, ids
+        owners = np.repeat(np.arange(len(sizes)), sizes)
+        if chunk.own_ids is not None:
+            kept &= ids != chunk.own_ids[owners]
+        if exclude is not None:
+            kept &= ~is_excluded(exclude, owners, ids)
+        return np.bincount(owners[kept], minlength=len(sizes)), distances[kept], ids[kept]
+
+    def _with_offsets(self, pieces: list[tuple[HostArray, ...]]) -> tuple[Array, ...]:
+        none = np.empty(0, np.int64)
+        sizes, distances, ids = map(join, zip(*pieces or [(none, np.empty(0), none)], strict=True))
+        offsets = np.concatenate([[0], np.cumsum(sizes)])
+        return tuple(beside(array, self._home) for array in (offsets, distances, ids))
 
     def _search(self, queries: Array, reduction: Reduction[Answer]) -> Answer:
         answers, rest = [], reduction
@@ -135,16 +225,19 @@ class Query:
             return by_row
         return error
 
-    def _check_k(self, k: int) -> None:
-        rows, needed = self._snapshot.count, 16 * self._count * k
+    def check_k(self, k: int) -> None:
+        rows = self._snapshot.count
         if self._queries is None and k >= rows:
             raise BadValueError(f"k is {k}, but each of the {rows} rows has {rows - 1} others")
         if k > rows:
             raise BadValueError(f"k is {k}, but the index has only {rows} rows")
+
+    def _check_room(self, k: int) -> None:
+        needed = 16 * self.count * k
         if needed > 1 << 25 and needed > free_memory():
             raise ResultTooLargeError(
-                f"{k} neighbours of {self._count} queries take {needed / 1e6:,.0f} MB, with "
-                f"{free_memory_in_words()}; search fewer queries to a call"
+                f"{k} neighbours of {self.count} queries take {needed / 1e6:,.0f} MB, with "
+                f"{free_memory_in_words()}; search fewer queries to a call, or use iter_search"
             )
 
     def _distances(self, keys: Array) -> Array:
@@ -154,24 +247,27 @@ class Query:
             keys = to_host(keys)
         return self._metric.distances(keys)
 
-    def _chunks(self, k: int) -> Iterator[tuple[int, Array, HostArray | None]]:
-        """(first query, queries, their ids in a self-search), each a second or so of work."""
+    def chunks(self, k: int, pairs: int | None = None) -> Iterator[Chunk]:
+        """Each is a second or so of work, and has at most so many `pairs` at k to a query."""
         limits = self._limits
+        pairs = min(pairs or limits.pairs, limits.pairs)
         size = max(_FEWEST_QUERIES, int(limits.work / (self._snapshot.count * self._dims)))
-        size = max(1, min(size, _MOST_QUERIES, limits.pairs // k, _VALUES_PER_CHUNK // self._dims))
-        blocks: Iterator[tuple[Array, HostArray | None]]
+        size = max(1, min(size, _MOST_QUERIES, pairs // k, _VALUES_PER_CHUNK // self._dims))
         if (given := self._queries) is None:
-            blocks = self._snapshot.blocks(size)
-        elif 0 < self._count <= size:
-            blocks = iter([(given, None)])
+            start = 0
+            for rows, ids in self._snapshot.blocks(size):
+                yield Chunk(start, rows, ids)
+                start += len(ids)
+        elif 0 < self.count <= size:
+            yield Chunk(0, given, None)
         else:
-            blocks = ((given[at : at + size], None) for at in range(0, len(given), size))
-        start = 0
-        progress.advance(0, self._count)
-        for queries, ids in blocks:
-            yield start, sphere_points(to_host(queries)) if self._metric.on_sphere else queries, ids
-            start += len(queries)
-            progress.advance(start, self._count)
+            yield from (Chunk(at, given[at : at + size], None) for at in range(0, self.count, size))
+
+    def _reported(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        progress.advance(0, self.count)
+        for chunk in chunks:
+            yield chunk
+            progress.advance(chunk.start + len(chunk.queries), self.count)
 
 
 def without_self(answer: Nearest, own_ids: HostArray) -> Nearest:

@@ -35,6 +35,8 @@ class SearchReport:
 
 class _Result(tuple[Array, ...]):
     report: SearchReport
+    start: int = 0
+    """In a block from `iter_search` or `iter_radius`, the number of its first query."""
 
     def __new__(cls, arrays: tuple[Array, ...], report: SearchReport) -> Self:
         result = super().__new__(cls, arrays)
@@ -42,7 +44,7 @@ class _Result(tuple[Array, ...]):
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (tuple(self), self.report)
+        return type(self), (tuple(self), self.report), {"start": self.start} if self.start else None
 
     @property
     def distances(self) -> Array:

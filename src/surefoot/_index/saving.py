@@ -23,8 +23,7 @@ def write_segments(
     """
     with segments.writing:
         snapshot, label_set = segments.snapshot, segments.labels.current
-        kept = [entry.ids_at(entry.positions()) for entry in snapshot.entries]
-        ids = np.concatenate([np.empty(0, np.int64), *kept])
+        ids = snapshot.ids()
         if labels is not None:
             label_set = segments.labels.new_set(ids, Labels.pack(labels, len(ids)))
         packed = None if label_set is None else label_set.of(ids)
@@ -39,5 +38,6 @@ def write_segments(
         metric=segments.metric.name,
         next_id=snapshot.next_id,
         labels=packed,
+        groups=snapshot.groups(),
     )
     return label_set

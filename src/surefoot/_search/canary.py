@@ -20,7 +20,7 @@ from surefoot._util.locks import Lock
 _FEWEST_QUERIES = 32
 # Rows are drawn for ever more batches at once, as each draw waits for the device twice.
 _FIRST_DRAWS, _MOST_DRAWS, _DRAWN_VALUES = 4, 64, 1 << 16
-_NONE = np.empty(0)
+_NONE = np.empty(0, np.intp)
 
 
 class Canaries:
@@ -41,15 +41,15 @@ class Canaries:
 
     def join(
         self, queries: Array, allowed: HostArray | None, limit: float
-    ) -> tuple[Array, HostArray]:
-        """The queries with canaries after them, and the key that each canary must reach."""
+    ) -> tuple[Array, HostArray, HostArray]:
+        """The queries with canaries after them, the key that each must reach, and their rows."""
         if not self._count or queries.shape[0] < _FEWEST_QUERIES:
-            return queries, _NONE
+            return queries, _NONE, _NONE
         with self._lock:
             self._drawn = self._drawn or self._draw()
             positions, rows, keys = self._drawn.pop()
         findable = keys <= limit if allowed is None else (keys <= limit) & allowed[positions]
-        return self._append(queries, rows), np.where(findable, keys, np.inf)
+        return self._append(queries, rows), np.where(findable, keys, np.inf), positions
 
     def _draw(self) -> list[tuple[HostArray, Array, HostArray]]:
         stored, count = self._store.rows, self._count

@@ -5,7 +5,7 @@ work is spent.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Generic
 
 import numpy as np
@@ -13,8 +13,9 @@ import numpy as np
 from surefoot._errors import DeviceFaultError
 from surefoot._protocols import bounds
 from surefoot._protocols.bounds import Precision
-from surefoot._protocols.search import Request, Store
+from surefoot._protocols.search import Filter, Ranges, Request, Store
 from surefoot._search.canary import Canaries, check_canaries
+from surefoot._search.groups import Groups
 from surefoot._search.reductions import Answer, Collector, Reduction
 from surefoot._search.stats import Stats
 from surefoot._util.arrays import Array, HostArray, span, take, to_host
@@ -36,8 +37,12 @@ class QueryBatch(Generic[Answer]):
         allowed: HostArray | None,
         canaries: Canaries,
         unchecked: bool,
+        groups: Groups | None = None,
     ) -> None:
-        """`unchecked` queries may hold NaN or infinity, which raises a BadValueError."""
+        """`unchecked` queries may hold NaN or infinity, which raises a BadValueError.
+
+        `groups` are those of the store's rows, if the reduction filters by them.
+        """
         count, self._dims = queries.shape
         self.allowed = allowed
         self.stats = Stats()
@@ -45,6 +50,8 @@ class QueryBatch(Generic[Answer]):
         self.answers: Collector[Answer] = reduction.collector(count)
         self._reduction: Reduction[Answer] = reduction
         self._store = store
+        self._groups = groups
+        self.filter = groups.coded(reduction.groups) if groups and reduction.groups else None
         self._queries = queries
         self._canaries = canaries
         self._unchecked = unchecked
@@ -88,11 +95,34 @@ class QueryBatch(Generic[Answer]):
 
     def compare(self, positions: HostArray, allowed: HostArray | None, live: int) -> None:
         """Settle queries by the formula alone, over the `live` rows that `allowed` leaves."""
-        for batch in _batches(positions, self._reduction.compare_batch(len(positions), live)):
+        reduction = self._reduction
+        if self.filter:
+            live = int(self.ranges(positions, allowed).counts.max())
+        for batch in _batches(positions, reduction.compare_batch(len(positions), live)):
             queries = take(self._queries, batch)
             self._check(queries)
-            answer = self._reduction.compare(self._store, queries, allowed)
+            if self.filter:
+                answer = reduction.compare_ranges(self._store, queries, self.ranges(batch, allowed))
+            else:
+                answer = reduction.compare(self._store, queries, allowed)
             self._record(batch, answer, np.ones(len(batch), bool), "float64")
+
+    def ranges(self, positions: HostArray, allowed: HostArray | None) -> Ranges:
+        """Under a filter: the rows that pass it, for each of these queries."""
+        assert self._groups and self.filter
+        return self._groups.ranges(self.filter.named[positions], self.filter.inside, allowed)
+
+    def delegate(
+        self,
+        positions: HostArray,
+        search: Callable[[Array, Reduction[Answer]], tuple[Answer, Stats]],
+    ) -> None:
+        """Settle queries by a search of just the rows that pass their filter."""
+        reduction = self._reduction.for_queries(positions).filtered(None)
+        answer, stats = search(take(self._queries, positions), reduction)
+        self.answers.keep(positions, answer, np.ones(len(positions), bool))
+        self.stats.add(stats)
+        self._open[positions] = False
 
     def _scan_batches(
         self, positions: HostArray, precision: Precision, capacity: int, caution: float
@@ -127,13 +157,14 @@ class QueryBatch(Generic[Answer]):
     ) -> HostArray:
         count, where, dims, reduction = len(batch), span(batch), self._dims, self._reduction
         queries = take(self._queries, batch)
-        queries, canary_keys = self._canaries.join(queries, self.allowed, reduction.limit)
+        queries, canary_keys, canaries = self._canaries.join(queries, self.allowed, reduction.limit)
         prepared = self._store.prepare(queries, precision)
         lower_bounds = np.full(count + len(canary_keys), -np.inf, np.float32)
         if self._key_bounds[where].min() < np.inf:
             keys = np.append(self._key_bounds[where], np.full(len(canary_keys), reduction.limit))
             lower_bounds = _thresholds(keys, to_host(prepared.terms), dims)
-        request = Request(self.k, capacity, caution, lower_bounds, self.allowed)
+        passing = self.filter and _with_canaries(self.filter, where, canaries)
+        request = Request(self.k, capacity, caution, lower_bounds, self.allowed, passing)
         shortlist = self._store.shortlist(prepared, request)
         answer, (thresholds, terms, keys, lowest) = reduction.rerank(
             self._store, prepared, shortlist
@@ -167,6 +198,12 @@ class QueryBatch(Generic[Answer]):
         self.stats.retried += int(np.count_nonzero(settled & self._tried[where]))
         self._open[where] = ~settled
         self._tried[where] = True
+
+
+def _with_canaries(whole: Filter, where: slice | HostArray, canaries: HostArray) -> Filter:
+    """For some of the queries, and then for canaries, whose own rows must pass."""
+    own = whole.groups[canaries] if whole.inside else np.full(len(canaries), -1, np.int32)
+    return whole._replace(named=np.concatenate([whole.named[where], own]))
 
 
 def _batches(positions: HostArray, most: int) -> Iterator[HostArray]:

@@ -18,21 +18,25 @@ def has_duplicates(sample: HostArray) -> bool:
 
 
 class Duplicates:
-    """The groups of equal rows in a matrix."""
+    """The sets of equal rows in a matrix. Rows of different `groups` do not count as equal."""
 
-    def __init__(self, rows: Array, ids: HostArray | range, workspace: int | None) -> None:
+    def __init__(
+        self,
+        rows: Array,
+        ids: HostArray | range,
+        workspace: int | None,
+        groups: HostArray | None = None,
+    ) -> None:
         self._count = len(rows)
         room = min(workspace or _AMPLE_BYTES, _AMPLE_BYTES)
         step = max(1, room // (_BYTES_PER_VALUE * rows.shape[1]))
         prints = np.concatenate(
             [_fingerprints(computable(rows[i : i + step])) for i in range(0, len(rows), step)]
         )
-        order = (
-            np.argsort(prints, kind="stable")
-            if isinstance(ids, range)
-            else np.lexsort((ids, prints))
-        )
+        order = np.lexsort([key for key in (ids, groups, prints) if isinstance(key, np.ndarray)])
         repeats = np.append(False, prints[order[1:]] == prints[order[:-1]])
+        if groups is not None:
+            repeats[1:] &= groups[order[1:]] == groups[order[:-1]]
         suspects = np.flatnonzero(repeats)
         for start in range(0, len(suspects), step):  # unequal rows may share a fingerprint
             places = suspects[start : start + step]
@@ -42,7 +46,7 @@ class Duplicates:
             repeats[places] = to_host((later == earlier).all(1))
         grouped = repeats | np.append(repeats[1:], False)
         self._members = order[grouped]
-        """Group after group, each by id."""
+        """Set after set, each by id."""
         self._leads = ~repeats[grouped]
         self._latest: tuple[int, HostArray | None, HostArray | None] | None = None
 

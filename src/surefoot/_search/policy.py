@@ -30,8 +30,10 @@ class LazyRows(Protocol):
     def ensure_packed(self, precision: Precision, queries: int) -> bool:
         """Whether this precision is packed, packing it now if enough queries have wanted it."""
 
-    def mask_duplicates(self, allowed: HostArray | None, k: int, failed: int) -> HostArray | None:
-        """Mask all but the first k copies of each row.
+    def mask_duplicates(
+        self, allowed: HostArray | None, k: int, failed: int, by_group: bool
+    ) -> HostArray | None:
+        """Mask all but the first k copies of each row, or of each row in each group.
 
         Duplicates are looked for once enough queries have `failed` to certify.
         """
@@ -58,7 +60,8 @@ class ScanPolicy:
     def settle(self, batch: QueryBatch[Any], rows: LazyRows) -> None:
         """Give every query an exact answer."""
         (count, dims), k, allowed = self._shape, batch.k, batch.allowed
-        batch.allowed = rows.mask_duplicates(allowed, k, 0)
+        filtered = batch.filter is not None
+        batch.allowed = rows.mask_duplicates(allowed, k, 0, filtered)
         scans = self._fallbacks.scans()
         while scans and len(remaining := batch.remaining()):
             scan = scans.pop(0)
@@ -78,11 +81,17 @@ class ScanPolicy:
                 self._fallbacks.drop(scan.precision, error)
                 continue
             failed = len(batch.remaining())
-            if failed and k and self._zero_ties and len(zeros := batch.zero_queries()):
+            if (
+                failed
+                and k
+                and self._zero_ties
+                and not filtered
+                and len(zeros := batch.zero_queries())
+            ):
                 batch.compare(zeros, rows.lowest_ids(batch.allowed, k), k)
                 failed -= len(zeros)
             if failed and batch.allowed is allowed:
-                batch.allowed = rows.mask_duplicates(allowed, k, failed)
+                batch.allowed = rows.mask_duplicates(allowed, k, failed, filtered)
                 if batch.allowed is not allowed:  # duplicates were the cause, not the scan
                     scans = self._fallbacks.scans()
                     self._skipped.clear()

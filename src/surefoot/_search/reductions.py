@@ -12,7 +12,16 @@ from typing import Generic, Protocol, Self, TypeVar
 import numpy as np
 
 from surefoot._errors import ResultTooLargeError
-from surefoot._protocols.search import Certificate, Nearest, Prepared, Shortlist, Store, Within
+from surefoot._protocols.search import (
+    Certificate,
+    Nearest,
+    Prepared,
+    Ranges,
+    Shortlist,
+    Store,
+    Within,
+)
+from surefoot._search.groups import GroupFilter
 from surefoot._util.arrays import (
     Array,
     HostArray,
@@ -28,7 +37,7 @@ from surefoot._util.arrays import (
 Answer = TypeVar("Answer", Nearest, Within)
 
 # A radius search by the formula may match every pair that it compares; each takes up to 48 bytes.
-_PAIRS_PER_BATCH = 1 << 23
+_PAIRS_PER_BATCH, _FEWEST_PAIRS = 1 << 23, 1 << 20
 
 
 class Collector(Protocol[Answer]):
@@ -49,6 +58,8 @@ class Reduction(ABC, Generic[Answer]):
     """A key above which no row is wanted."""
     known: HostArray | None = None
     """For each query, a key above which rows may be left out."""
+    groups: GroupFilter | None = None
+    """Only for segments whose rows have groups."""
 
     @abstractmethod
     def rerank(
@@ -59,6 +70,10 @@ class Reduction(ABC, Generic[Answer]):
     @abstractmethod
     def compare(self, store: Store, queries: Array, allowed: HostArray | None) -> Answer:
         """An answer from all rows, by the formula alone."""
+
+    @abstractmethod
+    def compare_ranges(self, store: Store, queries: Array, ranges: Ranges) -> Answer:
+        """An answer from each query's own rows, by the formula alone."""
 
     def compare_batch(self, queries: int, rows: int) -> int:
         """How many of so many queries `compare` may be given at once."""
@@ -71,8 +86,13 @@ class Reduction(ABC, Generic[Answer]):
         """For a block that has only so many allowed rows."""
         return self
 
-    def for_queries(self, some: slice) -> Self:
-        return self
+    def for_queries(self, some: slice | HostArray) -> Self:
+        if self.groups is None:
+            return self
+        return self.filtered(self.groups._replace(named=self.groups.named[some]))
+
+    @abstractmethod
+    def filtered(self, groups: GroupFilter | None) -> Self: ...
 
     def after(self, answer: Answer) -> Self:
         """For the rest of a call, while this answer is held."""
@@ -97,6 +117,7 @@ class TopK(Reduction[Nearest]):
 
     k: int
     known: HostArray | None = None
+    groups: GroupFilter | None = None
     limit = np.inf
 
     def rerank(
@@ -107,14 +128,21 @@ class TopK(Reduction[Nearest]):
     def compare(self, store: Store, queries: Array, allowed: HostArray | None) -> Nearest:
         return store.compare_nearest(queries, allowed, self.k)
 
+    def compare_ranges(self, store: Store, queries: Array, ranges: Ranges) -> Nearest:
+        return store.nearest_in_ranges(queries, ranges, self.k)
+
     def collector(self, queries: int) -> "_NearestCollector":
         return _NearestCollector((queries, self.k))
 
     def over(self, rows: int) -> Self:
         return self if self.k <= rows else replace(self, k=rows)
 
-    def for_queries(self, some: slice) -> Self:
-        return self if self.known is None else replace(self, known=self.known[some])
+    def for_queries(self, some: slice | HostArray) -> Self:
+        part = super().for_queries(some)
+        return part if self.known is None else replace(part, known=self.known[some])
+
+    def filtered(self, groups: GroupFilter | None) -> Self:
+        return replace(self, groups=groups)
 
     def fold(self, answers: list[Nearest]) -> tuple[list[Nearest], Self]:
         best = self.merge(answers, len(answers[0].keys))
@@ -175,6 +203,7 @@ class Radius(Reduction[Within]):
 
     limit: float
     room: int
+    groups: GroupFilter | None = None
     k = 0
 
     def rerank(
@@ -185,8 +214,14 @@ class Radius(Reduction[Within]):
     def compare(self, store: Store, queries: Array, allowed: HostArray | None) -> Within:
         return store.compare_within(queries, allowed, self.limit)
 
+    def compare_ranges(self, store: Store, queries: Array, ranges: Ranges) -> Within:
+        return store.within_ranges(queries, ranges, self.limit)
+
     def compare_batch(self, queries: int, rows: int) -> int:
-        return max(1, _PAIRS_PER_BATCH // rows)
+        return max(1, min(_PAIRS_PER_BATCH, max(self.room, _FEWEST_PAIRS)) // max(1, rows))
+
+    def filtered(self, groups: GroupFilter | None) -> Self:
+        return replace(self, groups=groups)
 
     def collector(self, queries: int) -> "_WithinCollector":
         return _WithinCollector(self, queries)
@@ -216,7 +251,7 @@ class Radius(Reduction[Within]):
         if sum(len(answer.ids) for answer in answers) > self.room:
             raise ResultTooLargeError(
                 "the rows within this radius do not fit in the memory that is free; "
-                "use a smaller radius, or fewer queries to a call"
+                "use a smaller radius, fewer queries to a call, or iter_radius"
             )
 
 

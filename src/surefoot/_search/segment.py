@@ -1,5 +1,6 @@
 """A fixed block of rows in one backend: its normalization, its packed copies, and its searches."""
 
+import functools
 import math
 from collections import Counter
 
@@ -14,12 +15,13 @@ from surefoot._protocols.bounds import (
     choose_normalization,
 )
 from surefoot._protocols.metrics import widen
-from surefoot._protocols.search import Shortcut
+from surefoot._protocols.search import Filter, Shortcut
 from surefoot._search.budget import MemoryBudget
 from surefoot._search.canary import Canaries
 from surefoot._search.certify import QueryBatch
 from surefoot._search.duplicates import Duplicates, has_duplicates
 from surefoot._search.fallback import Fallbacks
+from surefoot._search.groups import Groups, plan_groups
 from surefoot._search.policy import ScanPolicy
 from surefoot._search.reductions import Answer, Reduction
 from surefoot._search.source import Source
@@ -33,6 +35,8 @@ _ROWS_FOR_A_CENTRE, _ROWS_FOR_DUPLICATES, _SAMPLE_VALUES = 511, 2047, 1 << 18
 # Packing costs about as much as this many queries by the formula alone, so a finer copy is built
 # only once so many have wanted it.
 _QUERIES_WORTH_A_PACK = 16
+# What building and searching one more segment takes, however small it is.
+_SEGMENT_SECONDS = 0.002
 
 
 class Segment:
@@ -51,13 +55,14 @@ class Segment:
         (count, dims), measure = source.rows.shape, source.measure
         self._backend = backend
         self._store = store = backend.store(source.rows, source.ids, measure, copy)
-        self._ids = source.ids
+        self._ids, self._measure, self._row_groups = source.ids, measure, source.groups
         self._budget = budget
         self._workspace = None if budget is None else budget.scan_workspace()
         if self._workspace is not None:
             store.confine(self._workspace)
-        self._duplicates: Duplicates | None = None
-        self._sought_duplicates, self._failed = False, 0
+        self._duplicates: dict[bool, Duplicates | None] = {}
+        """By whether a row's group counts, once they have been looked for."""
+        self._failed = 0
         self._packing = Lock()
         self._packed: list[Precision] = []
         self._wanted: Counter[Precision] = Counter()
@@ -86,12 +91,45 @@ class Segment:
         self, queries: Array, reduction: Reduction[Answer], allowed: HostArray | None
     ) -> tuple[Answer, Stats]:
         queries, unchecked = self._backend.place(queries), self._limits.takes_any_queries
-        batch = QueryBatch(self._store, queries, reduction, allowed, self._canaries, unchecked)
+        groups = None if reduction.groups is None else self._groups
+        batch = QueryBatch(
+            self._store, queries, reduction, allowed, self._canaries, unchecked, groups
+        )
+        if batch.filter:
+            self._settle_small_groups(batch, batch.filter)
         self._policy.settle(batch, self)
         return batch.answers.result(), batch.stats
 
     def read(self, positions: HostArray) -> Array:
         return take(self._store.rows, positions)
+
+    @functools.cached_property
+    def _groups(self) -> Groups:
+        assert self._row_groups is not None
+        return Groups(self._row_groups)
+
+    def _settle_small_groups(self, batch: QueryBatch[Answer], passing: Filter) -> None:
+        """The queries that so few rows pass that a scan of all rows would be a waste."""
+        if not (scans := self._fallbacks.scans()):
+            return
+        ranges = batch.ranges(batch.remaining(), batch.allowed)
+        # A budget has no room for another segment.
+        overhead = math.inf if self._budget else _SEGMENT_SECONDS * self._limits.work
+        costs = 1 / scans[0].capacity_share, overhead / self._store.rows.shape[1]
+        # A scan cannot certify fewer than k rows.
+        sizes = np.where(ranges.counts <= batch.k, 0, ranges.counts)
+        plan = plan_groups(passing, sizes, *costs, _QUERIES_WORTH_A_PACK)
+        if len(plan.by_formula):
+            batch.compare(plan.by_formula, batch.allowed, batch.live())
+        for positions in plan.by_own_segment:
+            start, count = ranges.starts[positions[0]], ranges.counts[positions[0]]
+            segment = self._of_rows(ranges.rows[start : start + count].astype(np.intp))
+            batch.delegate(positions, functools.partial(segment.search, allowed=None))
+
+    def _of_rows(self, positions: HostArray) -> "Segment":
+        ids = self._ids
+        ids = positions + ids.start if isinstance(ids, range) else ids[positions]
+        return Segment(self._backend, Source(self.read(positions), ids, self._measure), False)
 
     def _sample(self, most: int) -> HostArray:
         count, dims = self._store.rows.shape
@@ -119,15 +157,22 @@ class Segment:
             check_values(rows, source.label, source.first_row)
         return choose_normalization(centre, integers, longest)
 
-    def mask_duplicates(self, allowed: HostArray | None, k: int, failed: int) -> HostArray | None:
-        if k and failed and not self._sought_duplicates:
+    def mask_duplicates(
+        self, allowed: HostArray | None, k: int, failed: int, by_group: bool
+    ) -> HostArray | None:
+        if k and failed and by_group not in self._duplicates:
             with self._packing:
                 self._failed += failed
-                if self._failed >= _QUERIES_WORTH_A_PACK and not self._sought_duplicates:
-                    if has_duplicates(self._sample(_ROWS_FOR_DUPLICATES)):
-                        self._duplicates = Duplicates(self._store.rows, self._ids, self._workspace)
-                    self._sought_duplicates = True
-        return self._duplicates.mask(allowed, k) if k and self._duplicates else allowed
+                if self._failed >= _QUERIES_WORTH_A_PACK and by_group not in self._duplicates:
+                    self._duplicates[by_group] = self._find_duplicates(by_group)
+        duplicates = self._duplicates.get(by_group)
+        return duplicates.mask(allowed, k) if k and duplicates else allowed
+
+    def _find_duplicates(self, by_group: bool) -> Duplicates | None:
+        if not has_duplicates(self._sample(_ROWS_FOR_DUPLICATES)):
+            return None
+        groups = self._row_groups if by_group else None
+        return Duplicates(self._store.rows, self._ids, self._workspace, groups)
 
     def lowest_ids(self, allowed: HostArray | None, k: int) -> HostArray:
         rows = np.arange(len(self._ids)) if allowed is None else np.flatnonzero(allowed)

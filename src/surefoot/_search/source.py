@@ -27,11 +27,14 @@ class Source:
     measure: Measure
     label: str = "data"
     first_row: int = 0
+    groups: HostArray | None = None
+    """(rows,) int64."""
 
     def part(self, span: range) -> "Source":
         cut = slice(span.start, span.stop)
         first_row = self.first_row + span.start
-        return Source(self.rows[cut], self.ids[cut], self.measure, self.label, first_row)
+        groups = None if self.groups is None else self.groups[cut]
+        return Source(self.rows[cut], self.ids[cut], self.measure, self.label, first_row, groups)
 
     def check(self, release: bool = False) -> None:
         """Refuse the first row that cannot be searched. `release` keeps no page of a map."""

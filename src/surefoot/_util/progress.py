@@ -1,14 +1,18 @@
 """Reports how far a long call has come, to a progress bar or a worker's parent."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
+
+from surefoot._util.settings import setting
 
 Listener = Callable[[int, int | None], None]
 
 # Work that ends sooner than this shows no bar.
-_DELAY_SECONDS = 1.0
+_DELAY_SECONDS, _CALL_DELAY_SECONDS = 1.0, 2.0
 # A log file keeps every redraw, so it gets far fewer of them than a terminal.
 _LOG_INTERVAL_SECONDS = 10.0
 
@@ -32,36 +36,79 @@ def advance(done: int, total: int | None) -> None:
         listener(done, total)
 
 
+class CallBar:
+    """A library call's bar, as the setting `progress` asks. A short call pays next to nothing.
+
+    Inside a `with` block it listens to `advance`. If the caller listens already, it passes that on.
+    """
+
+    def __init__(self, unit: str) -> None:
+        self._unit, self._started, self._outer = unit, time.monotonic(), _listener.get()
+        self._bar: Any = None
+
+    def advance(self, done: int, total: int | None) -> None:
+        if self._outer is not None:
+            self._outer(done, total)
+        elif self._bar is not None:
+            _show(self._bar, done, total)
+        elif done != total and time.monotonic() - self._started >= _CALL_DELAY_SECONDS:
+            wanted = setting("progress")
+            if wanted is True or (wanted is not False and _is_live()):
+                self._bar = _new_bar(None, self._unit, initial=done, total=total)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def __enter__(self) -> None:
+        self._token = _listener.set(self.advance)
+
+    def __exit__(self, *exception: object) -> None:
+        _listener.reset(self._token)
+        self.close()
+
+
 @contextmanager
 def progress_bar(
     description: str | None, unit: str | None = " queries", shown: bool = True
 ) -> Iterator[None]:
-    """Show on standard error how far the calls inside have come, if they take long.
+    """For commands and loops: show how far the calls inside have come, in a log file too.
 
     With no `unit`, the bar shows a percentage and times, but no counts. One with no description
-    is a library call's, and waits longer before it writes to a log file.
+    is a loop's, and waits longer before it writes to a log file.
     """
+    delay = _DELAY_SECONDS if _is_live() or description else _LOG_INTERVAL_SECONDS
+    hidden = not shown or setting("progress") is False
+    with _new_bar(description, unit, delay=delay, disable=hidden) as bar:
+        with listening(lambda done, total: _show(bar, done, total)):
+            yield
+        if description and bar.total:  # a command may have done the last part in another way
+            _show(bar, bar.total, bar.total)
+
+
+def _is_live() -> bool:
+    return sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+
+
+def _new_bar(
+    description: str | None, unit: str | None, disable: bool = False, **options: Any
+) -> Any:
     from tqdm import tqdm
 
-    live = sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
-    with tqdm(
+    return tqdm(
         desc=description,
         unit=unit or "",
         bar_format=None if unit else "{l_bar}{bar}| [{elapsed}<{remaining}]",
         miniters=0,
         file=sys.stderr,
-        delay=_DELAY_SECONDS if live or description else _LOG_INTERVAL_SECONDS,
-        leave=not live,
-        dynamic_ncols=live,
-        disable=not shown or sys.stderr is None,
-    ) as bar:
+        leave=not _is_live(),
+        dynamic_ncols=_is_live(),
+        disable=disable or sys.stderr is None,
+        **options,
+    )
 
-        def show(done: int, total: int | None) -> None:
-            bar.total = total
-            if bar.update(done - bar.n) and not live:
-                bar.mininterval = _LOG_INTERVAL_SECONDS
 
-        with listening(show):
-            yield
-        if description and bar.total:  # a command may have done the last part in another way
-            show(bar.total, bar.total)
+def _show(bar: Any, done: int, total: int | None) -> None:
+    bar.total = total
+    if bar.update(done - bar.n) and not _is_live():
+        bar.mininterval = _LOG_INTERVAL_SECONDS

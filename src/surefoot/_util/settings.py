@@ -74,6 +74,7 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "deadline": _seconds,
     "queues": _queue_count,
     "idle_timeout": _seconds,
+    "progress": _switch,
 }
 
 
@@ -158,6 +159,7 @@ def configure(
     deadline: float | None = None,
     queues: int | str | None = None,
     idle_timeout: float | None = None,
+    progress: bool | str | None = None,
 ) -> _Restore:
     """Change settings for the whole process, or, in a `with` block, until the block ends.
 
@@ -171,6 +173,8 @@ def configure(
         where a second stream can hold an idle card at full load, and 2 elsewhere.
     idle_timeout: the seconds without a call after which a worker ends and frees its device (300).
         The next call brings it back. `math.inf` turns this, or the deadline, off.
+    progress: whether a call that has taken two seconds shows a bar on standard error. "auto" shows
+        it on a terminal and in a notebook, and True in a log file too.
 
     Each setting can also come from the environment, as SUREFOOT_<NAME>.
     """
@@ -181,6 +185,7 @@ def configure(
         "deadline": deadline,
         "queues": queues,
         "idle_timeout": idle_timeout,
+        "progress": progress,
     }
     parsed = {name: _PARSERS[name](v, name) for name, v in given.items() if v is not None}
     if parsed.get("queues") == 1 and rocm.KFD_DEVICE.exists():

@@ -77,7 +77,7 @@ class ClusterFactory:
         metric = next(name for name in METRICS if METRICS[name].measure is source.measure)
         recipe = self.recipe._replace(metric=metric, label=source.label)
         with _workers.seceded():
-            resident = ClusterSegment(self.client, rows, source.ids, recipe)
+            resident = ClusterSegment(self.client, rows, source.ids, recipe, source.groups)
             replicate = self._replicate
             replicate = self._worth_replicating(rows) if replicate is None else replicate
             resident.distribute(replicate)
@@ -123,19 +123,31 @@ class _Piece:
         return self.shard is not None and self.shard.status == "finished"
 
 
-def _shard_of_rows(span: range, ids: HostArray | range, recipe: Recipe, rows: Array) -> Shard:
-    return Shard(Block(rows, span.start, {}), ids, recipe)
+def _shard_of_rows(
+    span: range, ids: HostArray | range, recipe: Recipe, groups: HostArray | None, rows: Array
+) -> Shard:
+    return Shard(Block(rows, span.start, {}), ids, recipe, groups)
 
 
-def _shard_of_blocks(span: range, ids: HostArray | range, recipe: Recipe, *blocks: Block) -> Shard:
-    return Shard(joined(span, *blocks), ids, recipe)
+def _shard_of_blocks(
+    span: range, ids: HostArray | range, recipe: Recipe, groups: HostArray | None, *blocks: Block
+) -> Shard:
+    return Shard(joined(span, *blocks), ids, recipe, groups)
 
 
 class ClusterSegment:
     """A `Searcher`."""
 
-    def __init__(self, client: Any, rows: Array, ids: HostArray | range, recipe: Recipe) -> None:
+    def __init__(
+        self,
+        client: Any,
+        rows: Array,
+        ids: HostArray | range,
+        recipe: Recipe,
+        groups: HostArray | None = None,
+    ) -> None:
         self._client, self._rows, self._ids, self._recipe = client, rows, ids, recipe
+        self._groups = groups
         self._repairing = Lock()
         self._threads: dict[str, int] = {}
         self._pieces: list[_Piece] = []
@@ -295,12 +307,14 @@ class ClusterSegment:
             where = slice(piece.rows.start, piece.rows.stop)
             ids = self._ids[where]
             ids = ids if isinstance(ids, range) else self._send(ids, piece)
+            groups = None if self._groups is None else self._send(self._groups[where], piece)
             build: Callable[..., Shard] = _shard_of_blocks
             sources = blocks[piece.rows]
             if not self._graph:
                 build = _shard_of_rows
                 sources = [self._send(np.ascontiguousarray(self._rows[where]), piece)]
-            piece.shard = self._submit(piece.home, build, piece.rows, ids, self._recipe, *sources)
+            arguments = piece.rows, ids, self._recipe, groups, *sources
+            piece.shard = self._submit(piece.home, build, *arguments)
         probes = [self._submit(p.home, Shard.read, p.shard, np.empty(0, np.intp)) for p in pieces]
         answers = self._answers(probes, pieces, list(held.values()))
         for piece in pieces:  # its probe's result may have come before the news of its own

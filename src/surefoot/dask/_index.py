@@ -49,6 +49,7 @@ class Index(index.Index):
         memory_limit: int | None = None,
         copy: bool = True,
         *,
+        groups: Any = None,
         client: Any = None,
         replicate: bool | None = None,
     ) -> None:
@@ -57,7 +58,7 @@ class Index(index.Index):
         self._wanted_client, self._replicate = client, replicate
         check_names(device)
         try:
-            super().__init__(data, metric, device, ids, memory_limit, copy)
+            super().__init__(data, metric, device, ids, memory_limit, copy, groups=groups)
         except BaseException:
             self._owned.close()
             raise

@@ -50,10 +50,12 @@ class Answer(NamedTuple):
 class Shard:
     """Rows on one worker's own devices."""
 
-    def __init__(self, block: Block, ids: HostArray | range, recipe: Recipe) -> None:
+    def __init__(
+        self, block: Block, ids: HostArray | range, recipe: Recipe, groups: HostArray | None = None
+    ) -> None:
         rows = as_matrix(block.rows, recipe.label)
         self._block, self._label = block._replace(rows=rows), recipe.label
-        self._arguments = self._block, ids, recipe
+        self._arguments = self._block, ids, recipe, groups
         self._count = len(rows)
         # The index knows each row by the rank of its id, so that a filter is a short mask.
         self._order = None if isinstance(ids, range) else np.argsort(ids)
@@ -66,7 +68,7 @@ class Shard:
         with self._on_the_worker():
             device = on_this_worker(recipe.device)
             self._segments = segments_on(device, rows, metric, recipe.workload)
-            self._segments.add(rows, ranks, False, "data")
+            self._segments.add(rows, ranks, False, "data", groups)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Dask may spill it to disk, or move it."""

@@ -1,0 +1,118 @@
+"""Filters for each query: checks what users pass, and drops excluded ids from answers."""
+
+import numbers
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from surefoot._errors import BadTypeError, BadValueError
+from surefoot._index.ids import LARGEST_ID, as_groups, as_ids, as_integers
+from surefoot._protocols.search import Nearest
+from surefoot._search.groups import NO_GROUP, GroupFilter
+from surefoot._search.reductions import blank
+from surefoot._util.arrays import HostArray, distinct, to_host
+
+# Excluded rows are often not among the nearest, so a long list is first met with fewer spare ones.
+_FIRST_SPARE, _GROWTH = 32, 8
+
+
+class Filters(NamedTuple):
+    """Each holds an entry for every query."""
+
+    groups: GroupFilter | None = None
+    exclude: HostArray | None = None
+    """(queries, e) ids, padded with -1."""
+
+    def of(self, some: slice | HostArray) -> "Filters":
+        groups, exclude = self
+        return Filters(
+            groups and groups._replace(named=groups.named[some]),
+            None if exclude is None else exclude[some],
+        )
+
+
+NO_FILTERS = Filters()
+
+
+def as_filters(queries: int, in_group: Any, not_in_group: Any, exclude: Any) -> Filters:
+    inside, outside = (
+        None if value is None else _for_each_query(value, name, queries)
+        for name, value in (("in_group", in_group), ("not_in_group", not_in_group))
+    )
+    groups = None if outside is None else GroupFilter(outside, False)
+    if inside is not None:
+        groups = GroupFilter(np.where(inside == outside, NO_GROUP, inside), True)
+    return Filters(groups, None if exclude is None else _as_excluded(exclude, queries))
+
+
+def _for_each_query(value: Any, name: str, queries: int) -> HostArray:
+    if isinstance(value, numbers.Integral) or getattr(value, "ndim", None) == 0:
+        return np.repeat(as_groups(value, name, 1, "query"), queries)
+    return as_groups(value, name, queries, "queries")
+
+
+def _as_excluded(value: Any, queries: int) -> HostArray | None:
+    if not hasattr(value, "shape") or getattr(value, "dtype", None) == np.object_:
+        value = _padded(value)
+    ids = as_integers(value, "exclude")
+    if ids.ndim != 2 or len(ids) != queries:
+        raise BadValueError(
+            f"exclude must have a row of ids for each of the {queries} queries, padded with -1, "
+            f"not shape {ids.shape}. For one id each, pass ids[:, None]; for ids that no query "
+            "may have, use allow"
+        )
+    if not ids.size:
+        return None
+    for extreme in (int(ids.min()), int(ids.max())):
+        if not -1 <= extreme <= LARGEST_ID:
+            raise BadValueError(f"exclude must hold ids, or -1 as padding, not {extreme}")
+    return ids.astype(np.int64)
+
+
+def _padded(lists: Any) -> Any:
+    """Collections of ids, of any lengths, as a matrix. Anything else is left as it is."""
+    if isinstance(lists, str | bytes | dict) or not isinstance(lists, Collection):
+        raise BadTypeError(f"exclude must hold ids for each query, not {type(lists).__name__}")
+    if not all(isinstance(each, Collection) and getattr(each, "ndim", 1) for each in lists):
+        return lists
+    rows = [as_ids(each, "exclude", lowest=-1) for each in lists]
+    matrix = np.full((len(rows), max(map(len, rows), default=0)), -1)
+    for padded, row in zip(matrix, rows, strict=True):
+        padded[: len(row)] = row
+    return matrix
+
+
+def is_excluded(exclude: HostArray, owners: HostArray, ids: HostArray) -> HostArray:
+    """Whether each id is in its owner's row of `exclude`."""
+    known = distinct(exclude.ravel())
+    ranks = np.searchsorted(known, ids).clip(max=len(known) - 1)
+    offsets = np.arange(len(exclude)) * len(known)
+    pairs = (np.sort(np.searchsorted(known, exclude), axis=1) + offsets[:, None]).ravel()
+    sought = offsets[owners] + ranks
+    found = pairs[np.searchsorted(pairs, sought).clip(max=len(pairs) - 1)] == sought
+    return np.asarray(found & (known[ranks] == ids))
+
+
+def nearest_not_excluded(
+    search: Callable[[HostArray, int], Nearest], exclude: HostArray, k: int, pairs: int
+) -> Nearest:
+    """The best k that are not excluded are among the best k + e.
+
+    `search(positions, k)` answers some of the queries, and is asked for at most `pairs` at once.
+    """
+    result, counts = blank((len(exclude), k), exclude), np.count_nonzero(exclude >= 0, axis=1)
+    short, spare = np.arange(len(exclude)), max(k, _FIRST_SPARE)
+    while len(short):
+        wanted, still_short = k + min(spare, int(counts[short].max())), []
+        size = max(1, pairs // wanted)
+        for some in (short[start : start + size] for start in range(0, len(short), size)):
+            keys, ids = map(to_host, search(some, wanted))
+            kept = (ids >= 0) & ~is_excluded(exclude[some], np.arange(len(some))[:, None], ids)
+            ranks = np.cumsum(kept, axis=1)
+            owners, columns = np.nonzero(kept & (ranks <= k))
+            places = some[owners], ranks[owners, columns] - 1
+            result.keys[places], result.ids[places] = keys[owners, columns], ids[owners, columns]
+            still_short.append(some[(ranks[:, -1] < k) & (ids[:, -1] >= 0)])
+        short, spare = np.concatenate(still_short), spare * _GROWTH
+    return result
