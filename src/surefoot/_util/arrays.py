@@ -6,6 +6,7 @@ last can only be indexed and downloaded, so whatever else is asked of one is don
 
 import contextlib
 import functools
+import math
 import mmap
 import sys
 from array import array as python_array
@@ -14,7 +15,7 @@ from types import ModuleType
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 HostArray: TypeAlias = NDArray[Any]
 Array: TypeAlias = Any
@@ -97,6 +98,13 @@ def synchronize(array: Array) -> None:
     """Wait for this thread's stream on a tensor's device, before another thread uses the tensor."""
     if is_tensor(array) and not array.is_cpu:
         getattr(namespace(array), array.device.type).current_stream(array.device).synchronize()
+
+
+def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> HostArray:
+    """It begins a cache line, as XLA needs of memory that it is to use without a copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + 64, np.uint8)
+    return np.ndarray(tuple(shape), dtype, memory.data, -memory.ctypes.data % 64)
 
 
 def distinct(values: HostArray) -> HostArray:
