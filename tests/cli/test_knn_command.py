@@ -375,7 +375,7 @@ def test_a_saved_index_keeps_its_metric_ids_and_names(surefoot):
         ("data.npy queries.npy -k 41", "data.npy has 40 rows"),
         ("data.npy --radius -1", "no distance is negative"),
         ("data.npy --radius nan", "needs a number"),
-        ("data.npy -k 1 --metric jaccard", "invalid choice"),
+        ("data.npy -k 1 --metric canberra", "invalid choice"),
         ("absent.npy -k 1", "absent.npy: No such file"),
         (". -k 1", "directory holds files of several kinds"),
         ("*.fvecs -k 1", "none matches"),

@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from support.answers import assert_identical
+from support.answers import assert_identical, rows_for
 from support.hard_cases import CASES
 
 import surefoot as sf
@@ -29,13 +29,15 @@ def alike_under_either_setting(job):
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("options", [{}, {"memory_limit": 2**18}, {"device": ["cpu", "reference"]}])
 def test_an_index(metric, options):
+    rows = rows_for(metric, ROWS)
+
     def job():
-        index = sf.Index(ROWS[:2000], metric, **options)
-        tiny = index.search(ROWS[5:6], 200)
-        index.add(ROWS[2000:])
+        index = sf.Index(rows[:2000], metric, **options)
+        tiny = index.search(rows[5:6], 200)
+        index.add(rows[2000:])
         index.remove(range(1600))
         index = pickle.loads(pickle.dumps(index))
-        return *tiny, *index.search(ROWS[:200], 3), *index.radius(ROWS[-200:], 0.0)
+        return *tiny, *index.search(rows[:200], 3), *index.radius(rows[-200:], 0.0)
 
     alike_under_either_setting(job)
 

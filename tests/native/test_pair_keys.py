@@ -27,7 +27,7 @@ def defined(rows, queries, measure, offsets, listed):
 @settings(max_examples=150)
 @given(
     st.integers(0, 2**32),
-    st.sampled_from(Measure),
+    st.sampled_from([measure for measure in Measure if not measure.on_bits]),
     st.sampled_from([np.float64, np.float32, np.float16, np.int16]),
     st.sampled_from([1, 3, 8, 19, 32]),
     st.sampled_from([4, 300]),

@@ -44,10 +44,11 @@ def test_any_chunks_give_one_devices_answer(seed, metric, itself):
     random = np.random.default_rng(seed)
     sizes = (*random.choice([0, 1, 2, 40, 400], random.integers(1, 7)).tolist(), 9)
     data = random.integers(-3, 4, (sum(sizes), 2 if metric == "haversine" else 5)) / 2
+    data, asked = (answers.rows_for(metric, x) for x in (data, data[:7] * 0.9))
     rows, k = da.from_array(data, (sizes, 2)), int(random.integers(1, 9))
-    queries = None if itself else da.from_array(data[:7] * 0.9, 3)
+    queries = None if itself else da.from_array(asked, 3)
     (result,) = dask.compute(surefoot.dask.knn(rows, queries, k, metric, "cpu"), scheduler="sync")
-    expected = sf.knn(data, None if itself else data[:7] * 0.9, k, metric, "cpu")
+    expected = sf.knn(data, None if itself else asked, k, metric, "cpu")
     answers.assert_identical(result, expected)
 
 

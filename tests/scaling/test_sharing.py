@@ -40,6 +40,7 @@ def test_any_split_behaves_as_one_device(seed, metric, weights, limit):
     random = np.random.default_rng(seed)
     count, dims = int(random.integers(4, 2500)), 2 if metric == "haversine" else 10
     data, more, queries = (random.integers(-3, 4, (n, dims)) / 2 for n in (count, 30, 9))
+    data, more, queries = (answers.rows_for(metric, x) for x in (data, more, queries))
     ids, k = random.permutation(2 * count)[:count], int(random.integers(1, min(count, 60)))
 
     def story(index):

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.neighbors import BallTree, KDTree, NearestNeighbors
+from support.answers import BINARY_METRICS
 
 import surefoot as sf
 import surefoot.sklearn
@@ -13,7 +14,7 @@ from surefoot._protocols.metrics import METRICS
 from surefoot.sklearn import _costs, _trees, patch, summary
 
 SEARCHES = [
-    *((metric, "brute") for metric in METRICS if metric != "inner_product"),
+    *((metric, "brute") for metric in METRICS if metric not in ("inner_product", *BINARY_METRICS)),
     *((metric, "kd_tree") for metric in ("euclidean", "manhattan", "chebyshev")),
     *((metric, "ball_tree") for metric in ("euclidean", "manhattan", "chebyshev", "haversine")),
 ]

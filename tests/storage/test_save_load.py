@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.answers import rows_for
 
 import surefoot as sf
 from surefoot._index import saving
@@ -36,7 +37,7 @@ def path(tmp_path):
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize(("source", "target"), [("cpu", "reference"), ("reference", "cpu")])
 def test_another_device_gives_the_same_answers(path, metric, source, target):
-    rows = ROWS[:, :2] if metric == "haversine" else ROWS
+    rows = ROWS[:, :2] if metric == "haversine" else rows_for(metric, ROWS)
     index = sf.Index(rows, metric, source, ids=np.arange(1000)[::-1] * 7)
     index.save(path)
     loaded = sf.Index.load(path, target)

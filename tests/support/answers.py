@@ -2,6 +2,8 @@
 
 import numpy as np
 
+BINARY_METRICS = ("hamming", "jaccard", "tanimoto")
+
 
 def _sum(terms):
     s = [np.zeros(terms.shape[:-1]) for _ in range(8)]
@@ -15,8 +17,25 @@ def _unit(vectors):
     return np.divide(vectors, length, out=np.zeros_like(vectors), where=length > 0)
 
 
+def _between_bits(data, queries, metric):
+    data, queries = (x if x.dtype == bool else np.unpackbits(x, 1) > 0 for x in (data, queries))
+    for query in queries:
+        differing = np.count_nonzero(data != query, axis=1).astype(np.float64)
+        if metric != "hamming":
+            differing /= np.count_nonzero(data | query, axis=1).clip(min=1)
+        yield differing, differing
+
+
+def rows_for(metric, rows):
+    """The values as the metric takes them: their signs, if it is on bits."""
+    return rows > 0 if metric in BINARY_METRICS else rows
+
+
 def all_distances(data, queries, metric):
     """Yield each query's (keys, distances) to every row."""
+    if metric in BINARY_METRICS:
+        yield from _between_bits(data, queries, metric)
+        return
     data, queries = np.asarray(data, np.float64, order="F"), np.asarray(queries, np.float64)
     if metric == "cosine":
         data, queries = _unit(data), _unit(queries)

@@ -107,7 +107,7 @@ class RowPacker:
         """The rows at these int32 positions, in that order."""
         tiles = -(-len(positions) // TILE_ROWS)
         out = out or PackedRows(
-            _aligned_words(tiles * self.words * TILE_ROWS).reshape(tiles, -1, TILE_ROWS),
+            aligned_words(tiles * self.words * TILE_ROWS).reshape(tiles, -1, TILE_ROWS),
             np.empty((tiles, TILE_ROWS), np.float32),
             np.empty((tiles, len(TILE_FACTORS)), np.float32),
         )
@@ -180,7 +180,7 @@ class HostStore:
         count, dims = queries.shape
         form = self.format(precision)
         packed = PackedQueries(
-            _aligned_words(count * form.words(dims)).reshape(count, -1),
+            aligned_words(count * form.words(dims)).reshape(count, -1),
             np.empty(count, np.int32),
             np.empty((3, count), np.float32),
         )
@@ -193,7 +193,7 @@ class HostStore:
         self, prepared: Prepared, shortlist: Shortlist, k: int
     ) -> tuple[Nearest, Certificate]:
         *ranked, lowest = self._rerank(prepared, shortlist, k, np.inf)
-        nearest = _padded_to(Within(*ranked), k)
+        nearest = padded_to(Within(*ranked), k)
         bounds = nearest.keys[:, -1]
         return nearest, Certificate(shortlist.thresholds, prepared.terms, bounds, lowest)
 
@@ -205,13 +205,13 @@ class HostStore:
         return Within(*ranked), Certificate(shortlist.thresholds, prepared.terms, bounds, lowest)
 
     def compare_nearest(self, queries: HostArray, allowed: HostArray | None, k: int) -> Nearest:
-        return _padded_to(self._compare(queries, allowed, k, np.inf), k)
+        return padded_to(self._compare(queries, allowed, k, np.inf), k)
 
     def compare_within(self, queries: HostArray, allowed: HostArray | None, limit: float) -> Within:
         return self._compare(queries, allowed, _ALL, limit)
 
     def nearest_in_ranges(self, queries: HostArray, ranges: Ranges, k: int) -> Nearest:
-        return _padded_to(self._compare_ranges(queries, ranges, k, np.inf), k)
+        return padded_to(self._compare_ranges(queries, ranges, k, np.inf), k)
 
     def within_ranges(self, queries: HostArray, ranges: Ranges, limit: float) -> Within:
         return self._compare_ranges(queries, ranges, _ALL, limit)
@@ -244,14 +244,14 @@ def _padded(centre: HostArray) -> HostArray:
     return np.append(centre, np.zeros(-len(centre) % PARTIALS))
 
 
-def _aligned_words(count: int) -> HostArray:
+def aligned_words(count: int) -> HostArray:
     """A vector load that straddles two cache lines costs two."""
     words = np.empty(count + 16, np.uint32)
     skip = -words.ctypes.data % 64 // 4
     return words[skip : skip + count]
 
 
-def _padded_to(ranked: Within, k: int) -> Nearest:
+def padded_to(ranked: Within, k: int) -> Nearest:
     counts, keys, ids = ranked
     if len(keys) == len(counts) * k:
         return Nearest(keys.reshape(-1, k), ids.reshape(-1, k))

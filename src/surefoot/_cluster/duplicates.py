@@ -21,6 +21,7 @@ from surefoot._cluster.results import DuplicatesResult
 from surefoot._cluster.searches import KeyIndex, SearchLog
 from surefoot._devices.selection import Wanted, check_names
 from surefoot._errors import BadValueError, ResultTooLargeError
+from surefoot._index.bits import BitWidth
 from surefoot._protocols.metrics import Measure, Metric, metric_named
 from surefoot._search.duplicates import Duplicates
 from surefoot._search.reductions import Radius
@@ -66,6 +67,8 @@ def find_duplicates(data: Any, r: float, metric: str, device: Wanted) -> Duplica
         if chosen.on_sphere:
             check_angles(to_host(data), "data")
         check_values(data, "data")
+        if chosen.measure.on_bits:
+            data = BitWidth.of(data, "data").packed(data, "data")
         groups = _Groups(data, chosen, r)
         if count := len(data):
             with np.errstate(all="ignore"):

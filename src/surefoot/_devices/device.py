@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from surefoot._devices.worker.supervisor import Worker
 from surefoot._protocols.backend import Backend, DeviceInfo, Filler, SearchBackend
+from surefoot._protocols.bits import UNPACKED_MEASURE, BitSearcher, bit_limits
 from surefoot._protocols.hosting import Feed, LocalHost
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import Limits
@@ -56,6 +57,8 @@ class Device:
         return function(self.backend, *arguments)
 
     def limits(self, measure: Measure, dims: int) -> Limits:
+        if measure.on_bits:
+            return self.run(bit_limits, measure, dims)
         return self.backend.limits(measure, dims)
 
     def warm(self, measure: Measure, dims: int, dtype: str) -> None:
@@ -109,7 +112,7 @@ class IsolatedDevice(Device):
 
     def limits(self, measure: Measure, dims: int) -> Limits:
         if (measure, dims) not in self._limits:
-            self._limits[measure, dims] = self.backend.limits(measure, dims)
+            self._limits[measure, dims] = super().limits(measure, dims)
         return self._limits[measure, dims]
 
     def release(self) -> None:
@@ -120,6 +123,10 @@ def _front(backend: Backend) -> Any:
     return getattr(backend, "front", None)
 
 
-def _warm(backend: Backend, *shape: Any) -> None:
+def _warm(backend: Backend, measure: Measure, dims: int, dtype: str) -> None:
+    if measure.on_bits:
+        if isinstance(backend, BitSearcher):
+            return
+        measure, dims = UNPACKED_MEASURE[measure], 8 * dims
     if warm := getattr(backend, "warm", None):
-        begin_early(functools.partial(warm, *shape))
+        begin_early(functools.partial(warm, measure, dims, dtype))

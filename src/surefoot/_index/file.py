@@ -11,6 +11,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from surefoot._errors import BadValueError
+from surefoot._index.bits import BitWidth
 from surefoot._index.packed_labels import Labels
 from surefoot._protocols.metrics import METRICS
 from surefoot._util.arrays import HostArray
@@ -28,6 +29,8 @@ _ALIGNMENT = 64
 _HAS_LABELS, _HAS_GROUPS = 1, 2
 _FLAGS_OF_VERSION = {1: _HAS_LABELS, 2: _HAS_LABELS | _HAS_GROUPS}
 _DTYPES = ("b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
+# Booleans under a binary metric are stored packed, and the dimensions count their bits.
+_BIT = "bit"
 _BYTES_PER_CHECK = 1 << 26  # so that Ctrl-C is heard
 
 
@@ -53,6 +56,8 @@ class SavedIndex:
     next_id: int
     packed_labels: Labels | None
     groups: HostArray | None = None
+    width: BitWidth | None = None
+    """Of binary rows, which `rows` holds packed."""
 
     @property
     def labels(self) -> tuple[str, ...] | None:
@@ -70,6 +75,7 @@ def write_index(
     next_id: int,
     labels: Labels | None,
     groups: HostArray | None = None,
+    width: BitWidth | None = None,
 ) -> None:
     """Write rows that arrive in blocks, one row for each id, without holding them all.
 
@@ -78,7 +84,8 @@ def write_index(
     flags, text_bytes = (0, 0) if labels is None else (_HAS_LABELS, len(labels.text))
     flags |= 0 if groups is None else _HAS_GROUPS
     version = min(number for number, known in _FLAGS_OF_VERSION.items() if not flags & ~known)
-    names = metric.encode(), dtype.str[1:].encode()
+    code, dims = (_BIT, width.bits) if width and width.boolean else (dtype.str[1:], dims)
+    names = metric.encode(), code.encode()
     header = _HEADER.pack(MAGIC, version, flags, *names, len(ids), dims, next_id, text_bytes)
     file.write(header + _CHECKSUM.pack(zlib.crc32(header)))
     sections = [(blocks, dtype.newbyteorder("<")), ([ids], np.dtype("<i8"))]
@@ -124,14 +131,20 @@ def _parse(data: HostArray) -> SavedIndex:
     metric = header.metric.rstrip(b"\0").decode("latin-1")
     code = header.dtype.rstrip(b"\0").decode("latin-1")
     unknown_flags = header.flags & ~_FLAGS_OF_VERSION[header.version]
-    if metric not in METRICS or code not in _DTYPES or unknown_flags:
+    on_bits = metric in METRICS and METRICS[metric].measure.on_bits
+    codes = (_BIT, "u1") if on_bits else _DTYPES
+    if metric not in METRICS or code not in codes or unknown_flags:
         raise BadValueError(
             f"this surefoot does not know the file's metric {metric!r}, its element type {code!r} "
             f"or its flags {header.flags:#x}; upgrade surefoot"
         )
     if not 0 < header.dims < 2**56 or header.next_id > 2**63:
         raise _damaged(f"it claims {header.dims} dimensions and the next id {header.next_id}")
-    layout = [(f"<{code}", header.rows * header.dims), ("<i8", header.rows)]
+    width, dims = None, header.dims
+    if on_bits:
+        width = BitWidth(dims, True) if code == _BIT else BitWidth(8 * dims, False)
+        code, dims = "u1", -(-width.bits // 8)
+    layout = [(f"<{code}", header.rows * dims), ("<i8", header.rows)]
     if header.flags & _HAS_LABELS:
         layout += [("<i8", header.rows), ("u1", header.text_bytes)]
     if header.flags & _HAS_GROUPS:
@@ -142,8 +155,8 @@ def _parse(data: HostArray) -> SavedIndex:
     labels = Labels(*label_arrays) if label_arrays else None
     if labels and (np.diff(labels.ends, prepend=0, append=len(labels.text)) < 0).any():
         raise _damaged("its labels overlap")
-    rows = rows.reshape(header.rows, header.dims)
-    return SavedIndex(rows, ids, metric, header.next_id, labels, groups)
+    rows = rows.reshape(header.rows, dims)
+    return SavedIndex(rows, ids, metric, header.next_id, labels, groups, width)
 
 
 def _header(data: HostArray) -> _Header:

@@ -13,6 +13,7 @@ import numpy as np
 
 from surefoot._devices.selection import Wanted
 from surefoot._errors import BadTypeError, BadValueError, DeviceUnavailableError
+from surefoot._index.bits import BitWidth, warn_if_unpacked
 from surefoot._index.file import SavedIndex, parse_index, read_index
 from surefoot._index.filters import as_filters
 from surefoot._index.ids import LARGEST_ID, as_filter, as_groups, as_ids, as_integers, as_new_ids
@@ -48,7 +49,8 @@ class Index:
 
     data: (rows, dimensions), of any real or boolean dtype, on the host or a GPU. It may be empty.
     metric: "euclidean", "sqeuclidean", "cosine", "inner_product" (largest first), "manhattan",
-        "chebyshev", or "haversine" for (latitude, longitude) in radians.
+        "chebyshev", "haversine" for (latitude, longitude) in radians, or "hamming" and "jaccard"
+        ("tanimoto") for booleans, or for uint8 that holds eight bits each.
     device: "auto", "cpu", "gpu", "reference", a name from `surefoot.devices()`, "all", or a list
         of names to share the work among. Only "auto", "all" and lists ever move work elsewhere.
     ids: unique non-negative integers, one for each row. By default they count up from 0.
@@ -82,6 +84,12 @@ class Index:
         """A hook for subclasses: what users pass as rows, as a matrix that segments can take."""
         return _as_vectors(value, name, metric)
 
+    def _packed(self, width: BitWidth, rows: Array, name: str) -> Array:
+        """A hook for subclasses: what `_as_rows` gave, as packed bits."""
+        if name == "data":
+            warn_if_unpacked(rows, name)
+        return width.packed(rows, name)
+
     def _new_segments(
         self, device: Wanted, data: Array, metric: Metric, workload: Workload
     ) -> SegmentList:
@@ -97,11 +105,17 @@ class Index:
         copy: bool,
         workload: Workload,
         groups: Any = None,
+        width: BitWidth | None = None,
     ) -> None:
+        """With a `width`, `data` is packed already."""
         self._device, self._home = device, filled((0,), 0, "float32", data)
+        if width is None and metric_named(metric).measure.on_bits:
+            width = BitWidth.of(data, "data")
+            data, copy = self._packed(width, data, "data"), copy and not width.boolean
         ids = None if ids is None else as_new_ids(ids, len(data))
         groups = None if groups is None else as_groups(groups, "groups", len(data), "rows")
         segments = self._new_segments(device, data, metric_named(metric), workload)
+        segments.width = width
         segments.add(data, ids, copy, "data", groups)
         self._segments: SegmentList | None = segments
 
@@ -215,8 +229,11 @@ class Index:
         segments, shaped = self._open(), as_integers(ids, "ids")
         snapshot, flat = segments.snapshot, as_ids(shaped.ravel(), "ids", lowest=-1)
         with device_errors(snapshot.factory.location()):
-            rows = snapshot.rows_with(flat) if len(flat) else np.empty(0, np.float32)
-            return beside(rows, self._home).reshape(*shaped.shape, segments.dims)
+            none = np.empty((0, segments.dims), np.uint8 if segments.width else np.float32)
+            rows = snapshot.rows_with(flat) if len(flat) else none
+            if segments.width:
+                rows = segments.width.as_given(to_host(rows))
+            return beside(rows, self._home).reshape(*shaped.shape, rows.shape[1])
 
     def add(self, rows: Any, ids: Any = None, groups: Any = None) -> HostArray:
         """Add a copy of these rows, and return their ids.
@@ -289,7 +306,8 @@ class Index:
         name = f"{type(self).__module__.partition('._')[0]}.{type(self).__name__}"
         if (segments := self._segments) is None:
             return f"<{name}, closed>"
-        shape = f"{len(self)} x {segments.dims}, {segments.metric.name}"
+        dims = f"{segments.width.bits} bits" if segments.width else segments.dims
+        shape = f"{len(self)} x {dims}, {segments.metric.name}"
         return f"<{name} of {shape}, on {segments.snapshot.factory.location()}>"
 
     def __getstate__(self) -> dict[str, Any]:
@@ -325,7 +343,8 @@ class Index:
     def _restore(self, saved: SavedIndex, device: Wanted, memory_limit: int | None) -> None:
         ids = None if np.array_equal(saved.ids, np.arange(len(saved.ids))) else saved.ids
         rows = _as_vectors(saved.rows, "data", metric_named(saved.metric))
-        self._start(rows, saved.metric, device, ids, False, _lasting(memory_limit), saved.groups)
+        workload = _lasting(memory_limit)
+        self._start(rows, saved.metric, device, ids, False, workload, saved.groups, saved.width)
         segments = self._open()
         segments.snapshot = replace(segments.snapshot, next_id=saved.next_id)
         if saved.packed_labels is not None:
@@ -342,6 +361,8 @@ class Index:
         if queries is not None:
             check_column_order(queries, "queries", self._columns)
             queries = _as_vectors(queries, "queries", segments.metric)
+            if segments.width:
+                queries = segments.width.packed(queries, "queries")
             _of_width(queries, "queries", segments.dims)
         allow = None if allow is None else as_filter(allow)
         given = any(each is not None for each in filters)
@@ -352,7 +373,10 @@ class Index:
     def _add(self, rows: Any, ids: Any, groups: Any, replacing: bool) -> HostArray | range:
         segments = self._open()
         check_column_order(rows, "rows", self._columns)
-        rows = _of_width(self._as_rows(rows, "rows", segments.metric), "rows", segments.dims)
+        rows = self._as_rows(rows, "rows", segments.metric)
+        if segments.width:
+            rows = self._packed(segments.width, rows, "rows")
+        _of_width(rows, "rows", segments.dims)
         ids = None if ids is None else as_new_ids(ids, len(rows))
         groups = None if groups is None else as_groups(groups, "groups", len(rows), "rows")
         return segments.add(rows, ids, True, "rows", groups, replacing)

@@ -29,6 +29,8 @@ def write_segments(
         packed = None if label_set is None else label_set.of(ids)
     # NumPy's promotions leave every value reading as the same float64.
     dtypes = [to_host(entry.rows(np.arange(1))).dtype for entry in snapshot.entries]
+    if segments.width:
+        dtypes = [np.dtype(np.uint8)]
     write_index(
         file,
         (to_host(rows) for rows, _ in snapshot.blocks(max(1, _VALUES_PER_BLOCK // segments.dims))),
@@ -39,5 +41,6 @@ def write_segments(
         next_id=snapshot.next_id,
         labels=packed,
         groups=snapshot.groups(),
+        width=segments.width,
     )
     return label_set

@@ -18,6 +18,7 @@ import numpy as np
 
 from surefoot._devices.device_set import DeviceSet
 from surefoot._errors import DEVICE_FAILURES, BadValueError
+from surefoot._index.bits import BitWidth
 from surefoot._index.entry import Entry
 from surefoot._index.ids import LARGEST_ID
 from surefoot._index.labels import LabelStore
@@ -117,6 +118,8 @@ class SegmentList:
     ) -> None:
         self.snapshot = Snapshot(factory)
         self.metric, self.dims, self.workload = metric, dims, workload
+        self.width: BitWidth | None = None
+        """Of binary rows, whose `dims` count bytes."""
         self.labels = LabelStore()
         self.writing = Lock()
         self._shared_among = devices

@@ -1,7 +1,8 @@
 """Metrics, and the one float64 formula that defines every answer.
 
-Rows are ranked by a *key*, smaller being nearer, and then by id. A backend knows only the five
-measures below; a metric adds the step from keys to the distances that users see.
+Rows are ranked by a *key*, smaller being nearer, and then by id. A metric is one of the measures
+below, and the step from its keys to the distances that users see. A store of vectors knows the
+first five; `_protocols.bits` explains the other two.
 """
 
 import math
@@ -19,13 +20,20 @@ ZERO_VECTOR_KEY = 2.0
 
 
 class Measure(IntEnum):
-    """What a key is. The values match csrc/kernel.h."""
+    """What a key is. The values match csrc/kernel.h and csrc/bits/search.h."""
 
     SQUARED = 0  # sum (q - x)^2
     CHORD = 1  # the same between unit vectors, or ZERO_VECTOR_KEY if either is zero
     PRODUCT = 2  # -sum q x
     MANHATTAN = 3  # sum |q - x|
     CHEBYSHEV = 4  # max |q - x|
+    HAMMING = 5  # the bits that differ
+    JACCARD = 6  # the same over the bits that are set in either, or 0 if none is
+
+    @property
+    def on_bits(self) -> bool:
+        """Whether rows are bits, packed into uint8."""
+        return self >= Measure.HAMMING
 
     @property
     def by_product(self) -> bool:
@@ -147,8 +155,11 @@ METRICS = {
         Metric("manhattan", Measure.MANHATTAN, lambda k: k, lambda r: r),
         Metric("chebyshev", Measure.CHEBYSHEV, lambda k: k, lambda r: r),
         Metric("haversine", Measure.SQUARED, _arc, _squared_chord, on_sphere=True),
+        Metric("hamming", Measure.HAMMING, lambda k: k, lambda r: r),
+        Metric("jaccard", Measure.JACCARD, lambda k: k, lambda r: r),
     )
 }
+METRICS["tanimoto"] = METRICS["jaccard"]
 
 
 def metric_named(name: str) -> Metric:

@@ -7,6 +7,7 @@ from typing import Any
 from surefoot._devices.device import Device
 from surefoot._errors import BadValueError, SurefootError
 from surefoot._protocols.backend import DeviceInfo
+from surefoot._protocols.bits import bit_footprint
 from surefoot._protocols.bounds import MOST_DIMS, Precision
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import Footprint
@@ -134,7 +135,11 @@ def budget_for(device: Device, rows: Array, measure: Measure, limit: int) -> Mem
     """The device is asked only once, as its worker may be busy or gone the next time."""
     _, dims, _ = shape = shape_of(rows, measure)
     if (key := (device.info, *shape)) not in _budgets:
-        limits, footprint = device.limits(measure, dims), device.backend.footprint(*shape)
+        limits = device.limits(measure, dims)
+        if measure.on_bits:
+            footprint = device.run(bit_footprint, measure, dims)
+        else:
+            footprint = device.backend.footprint(*shape)
         scans = (scan.precision for scan in limits.scans if dims <= MOST_DIMS[scan.precision])
         first_copy = next((footprint.packed[precision] for precision in scans), 1)
         _budgets[key] = MemoryBudget(footprint, first_copy, dims, limits.rows)

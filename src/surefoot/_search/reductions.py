@@ -249,10 +249,14 @@ class Radius(Reduction[Within]):
 
     def _check_room(self, answers: Sequence[Within]) -> None:
         if sum(len(answer.ids) for answer in answers) > self.room:
-            raise ResultTooLargeError(
-                "the rows within this radius do not fit in the memory that is free; "
-                "use a smaller radius, fewer queries to a call, or iter_radius"
-            )
+            raise no_room()
+
+
+def no_room() -> ResultTooLargeError:
+    return ResultTooLargeError(
+        "the rows within this radius do not fit in the memory that is free; "
+        "use a smaller radius, fewer queries to a call, or iter_radius"
+    )
 
 
 class _WithinCollector:

@@ -1,6 +1,7 @@
 """Segments that stay on one device, in this process or in the device's worker."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
@@ -12,6 +13,7 @@ from surefoot._protocols.backend import Backend, Filler
 from surefoot._protocols.hosting import Feed
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import Limits
+from surefoot._search.bits import bit_segment
 from surefoot._search.budget import MemoryBudget, fits_on_host, shape_of
 from surefoot._search.reductions import Answer, Reduction
 from surefoot._search.searcher import Searcher
@@ -33,12 +35,12 @@ def segment_on(
     device: Device, source: Source, copy: bool, budget: MemoryBudget | None = None
 ) -> Searcher:
     if not isinstance(device, IsolatedDevice):
-        return device.host(Segment, source, copy, budget)
+        return device.host(_kind(source), source, copy, budget)
     if device.front is None:
         return RemoteSegment(device, source, copy, budget)
     if copy and on_host(source.rows) and not fits_on_host(source.rows.nbytes):
         raise OutOfMemoryError("a copy of the rows does not fit in the host's memory")
-    return Segment(device.front, source, copy, budget)
+    return _kind(source)(device.front, source, copy, budget)
 
 
 class RemoteSegment:
@@ -51,9 +53,10 @@ class RemoteSegment:
         rows = source.rows
         self._in_place = rows if is_mapped(rows) and not copy else None
         # Rows that are sent whole are copied, and both processes then read that one copy.
-        if not copy and not is_mapped(rows) and _is_large(rows) and device.takes_pieces:
+        whole = copy or is_mapped(rows) or source.measure.on_bits
+        if not whole and _is_large(rows) and device.takes_pieces:
             self._in_place, source = rows, replace(source, rows=_fed(device, rows))
-        self._segment = device.worker.host(Segment, source, False, budget, files=not copy)
+        self._segment = device.worker.host(_kind(source), source, False, budget, files=not copy)
         self._last_mask: tuple[HostArray, Proxy] | None = None
 
     def search(
@@ -75,6 +78,10 @@ class RemoteSegment:
         if last is None or last[0] is not allowed:
             last = self._last_mask = (allowed, self._worker.host(_as_given, allowed))
         return last[1]
+
+
+def _kind(source: Source) -> Callable[..., Searcher]:
+    return bit_segment if source.measure.on_bits else Segment
 
 
 def _is_large(rows: Array) -> bool:

@@ -1,11 +1,13 @@
 """Takes Dask collections without computing them."""
 
+from functools import partial
 from typing import Any
 
 import dask
 import dask.array as da
 import numpy as np
 
+from surefoot._index.bits import BitWidth
 from surefoot._util.arrays import to_host
 from surefoot._util.validation import as_array, as_matrix
 from surefoot.dask._workers import compute
@@ -39,6 +41,16 @@ def as_rows(value: Any, name: str, client: Any = None) -> Any:
     array = as_lazy_or_host(value, name, client)
     as_matrix(shaped_like(array), name)
     return array
+
+
+def packed(width: BitWidth, rows: Any, name: str) -> Any:
+    """Binary rows as uint8. A Dask array is checked now, and packed chunk by chunk."""
+    if not is_lazy(rows):
+        return width.packed(rows, name)
+    meta = width.packed(shaped_like(rows)[:0], name)
+    rows = rows.rechunk({1: -1})
+    chunks = rows.chunks[0], meta.shape[1:]
+    return rows.map_blocks(partial(width.packed, name=name), chunks=chunks, meta=meta)
 
 
 def shaped_like(array: Any) -> Any:

@@ -9,12 +9,13 @@ import distributed
 from surefoot._devices.selection import Wanted, check_names
 from surefoot._errors import BadTypeError, DeviceUnavailableError
 from surefoot._index import index
+from surefoot._index.bits import BitWidth
 from surefoot._index.segments import SegmentList
 from surefoot._protocols.metrics import Metric
 from surefoot._search.searcher import Workload
 from surefoot._util.arrays import Array
 from surefoot._util.validation import check_angles
-from surefoot.dask._arrays import as_rows, is_lazy
+from surefoot.dask._arrays import as_rows, is_lazy, packed
 from surefoot.dask._cluster import ClusterFactory
 from surefoot.dask._shard import Recipe
 from surefoot.dask._workers import compute
@@ -76,6 +77,9 @@ class Index(index.Index):
             rows = compute(self._client, rows) if is_lazy(rows) else rows
             check_angles(rows, name)
         return rows
+
+    def _packed(self, width: BitWidth, rows: Array, name: str) -> Array:
+        return packed(width, rows, name) if is_lazy(rows) else super()._packed(width, rows, name)
 
     def _new_segments(
         self, device: Wanted, data: Array, metric: Metric, workload: Workload

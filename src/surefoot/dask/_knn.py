@@ -14,6 +14,7 @@ import numpy as np
 from surefoot._devices.device_set import shares_of
 from surefoot._devices.selection import Wanted, check_names
 from surefoot._errors import BadValueError
+from surefoot._index.bits import BitWidth
 from surefoot._index.query import without_self
 from surefoot._index.results import SearchReport, SearchResult
 from surefoot._protocols.metrics import metric_named, sphere_points
@@ -23,7 +24,7 @@ from surefoot._search.searcher import Workload
 from surefoot._search.stats import Stats
 from surefoot._util.arrays import HostArray, to_host
 from surefoot._util.validation import as_integer, check_angles, check_values
-from surefoot.dask._arrays import as_rows, is_lazy
+from surefoot.dask._arrays import as_rows, is_lazy, packed
 from surefoot.dask._blocks import (
     Block,
     Checksums,
@@ -81,6 +82,10 @@ def knn(
         client = connect(client, owned)
         data = as_rows(data, "data", client)
         queries = None if itself else as_rows(queries, "queries", client)
+        if metric_named(metric).measure.on_bits:
+            width = BitWidth.of(data, "data")
+            queries = None if itself else packed(width, queries, "queries")
+            data = packed(width, data, "data")
         asked = data if itself else queries
         _check_sizes(data, asked, k, itself)
         if is_lazy(asked):

@@ -11,4 +11,5 @@ from surefoot.formats._vectors import Vectors
 def read_saved_index(source: Source, options: Options) -> Vectors:
     index = read_index(source.name, source.file)
     counting = np.array_equal(index.ids, np.arange(len(index.ids)))
-    return Vectors(index.rows, None if counting else index.ids, index.labels, metric=index.metric)
+    rows = index.width.as_given(index.rows) if index.width else index.rows
+    return Vectors(rows, None if counting else index.ids, index.labels, metric=index.metric)

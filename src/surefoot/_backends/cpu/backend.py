@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from surefoot._backends.blas import DriverlessBackend
+from surefoot._backends.cpu.bits import BitSearch
 from surefoot._backends.host import TILE_ROWS, HostStore, PackedRows, choose_kernel, packed_bytes
 from surefoot._native import Shortcut as Search
 from surefoot._protocols.bounds import Normalization, Precision
@@ -37,7 +38,7 @@ _FLOAT32 = Scan("float32", capacity_share=1 / 8, least=256, most=1 << 17, max_fa
 _INT8_FROM_DIMS = 9
 
 
-class CpuBackend(DriverlessBackend):
+class CpuBackend(BitSearch, DriverlessBackend):
     def __init__(self, kernel: str | None = None) -> None:
         self.kernel = choose_kernel(kernel)
 

@@ -26,7 +26,7 @@ _LAYOUT = {
     "TILE": TILE,
     "GROUP": GROUP,
     **{f"{precision.upper()}_CHUNK_WORDS": words for precision, words in CHUNK_WORDS.items()},
-    **{measure.name: measure for measure in Measure},
+    **{measure.name: measure for measure in Measure if not measure.on_bits},
 }
 _FORMULA = {
     **_LAYOUT,

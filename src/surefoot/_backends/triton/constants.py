@@ -15,7 +15,8 @@ STEP, MAX_BIAS, RESIDUAL, LENGTH, SLACK, GROUP_SLACK = map(tl.constexpr, _FACTOR
 SCALE, GRID, ROUNDING, CENTRE = map(tl.constexpr, range(4))
 """Indices into the float64 normalization array; Triton would pass a Python float as float32."""
 
-SQUARED, CHORD, PRODUCT, MANHATTAN, CHEBYSHEV = (tl.constexpr(int(m)) for m in Measure)
+_MEASURES = [int(measure) for measure in Measure if not measure.on_bits]
+SQUARED, CHORD, PRODUCT, MANHATTAN, CHEBYSHEV = map(tl.constexpr, _MEASURES)
 ZERO_VECTOR_KEY = tl.constexpr(metrics.ZERO_VECTOR_KEY)
 
 MARGIN = tl.constexpr(bounds.MARGIN)
