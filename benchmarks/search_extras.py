@@ -9,6 +9,7 @@ import argparse
 import os
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 
@@ -52,6 +53,25 @@ def radius_and_filter(device):
     seconds, found = timed(lambda: index.search(queries, 10, allow=mask), 0.3)
     assert mask[to_host(found.ids)].all()
     show("1% filter", seconds, plain, "no filter")
+
+
+def groups(device):
+    """1,500 labels, each a cluster, so that a query's own label holds its nearest rows."""
+    data, queries = sift(device)
+    labels, centres = np.arange(len(data)) % 1500, uniform(device, 1500, 128, 2)
+    own = labels[: len(queries)]
+    data, queries = data + centres[labels], queries + centres[own]
+    index = sf.Index(data, device=device, copy=False, groups=labels)
+    plain, nearest = timed(lambda: index.search(queries, 10), 0.3)
+    for name in ("not_in_group", "in_group"):
+        seconds, found = timed(partial(index.search, queries, 10, **{name: own}), 0.3)
+        for i in (0, len(queries) - 1):
+            allow = (labels == own[i]) == (name == "in_group")
+            assert (index.search(queries[i : i + 1], 10, allow).ids[0] == found.ids[i]).all()
+        show(f"{name}, 1,500 labels", seconds, plain, "no filter")
+    seconds, found = timed(lambda: index.search(queries, 10, exclude=nearest.ids), 0.3)
+    assert (index.search(queries, 20).ids[:, 10:] == found.ids).all()
+    show("exclude, the 10 nearest", seconds, plain, "no filter")
 
 
 def growth(device):
@@ -129,8 +149,8 @@ def first_answer(device):
         print(f"first answer, {dims} dimensions, k={k}: {seconds:.2f} s; {added} kernels compiled")
 
 
-CPU_PARTS = [radius_and_filter, growth, manhattan, one_off, tiny]
-GPU_PARTS = [radius_and_filter, growth, self_search, first_answer]
+CPU_PARTS = [radius_and_filter, groups, growth, manhattan, one_off, tiny]
+GPU_PARTS = [radius_and_filter, groups, growth, self_search, first_answer]
 
 
 def main():

@@ -12,7 +12,8 @@ from support.shared import shared_file
 from support.vector_files import ENCODERS
 
 import surefoot as sf
-from surefoot._cli import writers
+from surefoot._cli import neighbours, npz, writers
+from surefoot._index import iteration
 from surefoot._util import progress
 
 RNG = np.random.default_rng(0)
@@ -74,7 +75,7 @@ def test_every_input_format(surefoot, name):
 
 
 def test_radius(surefoot, monkeypatch):
-    monkeypatch.setattr(writers, "_BLOCK_PAIRS", 2)
+    monkeypatch.setattr(neighbours, "_BLOCK_PAIRS", 2)
     Path("line.csv").write_text("x\n50\n0\n1\n99\n3\n")
     rows = surefoot("knn line.csv --radius 3").rows
     assert [" ".join(row) for row in rows] == [
@@ -420,14 +421,41 @@ def test_a_missing_device_is_reported_before_any_reading(surefoot):
     ("failure", "code"), [(KeyboardInterrupt(), 130), (OSError(28, "No space left on device"), 3)]
 )
 def test_a_failure_while_writing_leaves_the_older_file(surefoot, monkeypatch, failure, code):
-    def fail(done, total):
+    def fail(*_):
         raise failure
 
     Path("out.csv").write_text("older")
     before = set(os.listdir())
-    monkeypatch.setattr(writers, "advance", fail)
+    monkeypatch.setattr(neighbours, "say_where_it_ran", fail)
     assert surefoot("knn data.npy -k 3 -o out.csv").code == code
     assert Path("out.csv").read_text() == "older" and set(os.listdir()) == before
+
+
+def _arrays_of(name):
+    if name.endswith(".npz"):
+        return dict(np.load(name))
+    if name.endswith(".h5"):
+        with pytest.importorskip("h5py").File(name) as file:
+            return {key: file[key][:] for key in file}
+    if name.endswith(".parquet"):
+        return pytest.importorskip("pyarrow.parquet").read_table(name).to_pydict()
+    return {"bytes": np.fromfile(name, np.uint8)}
+
+
+@pytest.mark.parametrize(
+    ("suffix", "extent"),
+    [(suffix, "-k 3") for suffix in ("csv", "parquet", "npz", "ivecs", "ibin", "bin", "h5")]
+    + [(suffix, "--radius 2") for suffix in ("csv", "parquet", "npz", "bin")],
+)
+def test_an_answer_in_many_blocks_is_the_same(surefoot, monkeypatch, suffix, extent):
+    index = sf.Index(DATA, device="cpu", ids=RNG.permutation(90)[:40])
+    index.save("data.sfi", labels=["é" * (i % 7) + str(i) for i in range(40)])
+    assert surefoot(f"knn data.sfi {extent} -o whole.{suffix}").code == 0
+    monkeypatch.setattr(iteration, "PAIRS_AT_ONCE", 24)
+    monkeypatch.setattr(writers, "_SPOOL_BYTES", 100)
+    monkeypatch.setattr(npz, "_BLOCK_BYTES", 56)
+    assert surefoot(f"knn data.sfi {extent} -o blocks.{suffix}").code == 0
+    np.testing.assert_equal(_arrays_of(f"blocks.{suffix}"), _arrays_of(f"whole.{suffix}"))
 
 
 def test_a_bar_appears_on_long_work_only(surefoot, monkeypatch):

@@ -48,7 +48,7 @@ def test_a_closed_pipe_makes_no_noise(tmp_path):
         process.stdout.close()
         errors = process.stderr.read().decode()
     assert process.returncode == 141
-    assert errors.splitlines()[-1].startswith("searched 3,000 queries")
+    assert errors.splitlines() == [f"{tmp_path / 'a.npy'}: 3,000 rows of 1 dimension"]
 
 
 @pytest.mark.parametrize(
@@ -150,9 +150,9 @@ def test_a_signal_while_writing_leaves_the_older_file(tmp_path, number):
     np.save(tmp_path / "a.npy", np.eye(3))
     (tmp_path / "out.csv").write_text("older")
     script = (
-        "import signal, sys; from surefoot._cli import main, writers\n"
+        "import signal, sys; from surefoot._cli import main, neighbours\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        f"writers.advance = lambda *_: signal.raise_signal({int(number)})\n"
+        f"neighbours.say_where_it_ran = lambda *_: signal.raise_signal({int(number)})\n"
         "sys.exit(main.main('knn a.npy -k 1 -o out.csv'.split()))"
     )
     command = [sys.executable, "-c", script]

@@ -76,3 +76,13 @@ def test_excluded_ids_give_way_to_the_next_nearest(rig):
     assert_identical(index.search(queries, 3, **filters), model.search(queries, 3, **filters))
     found = rig.ran(index.search(queries, 3, exclude=exclude))
     assert_identical(found, model.search(queries, 3, exclude=exclude))
+
+
+def test_upserted_rows_are_read_back_and_searched_in_blocks(rig):
+    index, _, queries, _, ids = _problem(rig, "euclidean")
+    before = index.get(ids[[7, 3]])
+    index.upsert(queries[2:4] + 1, ids[[3, 4]], [TINY, TINY])
+    assert_identical([index.get(ids[[7, 3]])], [np.stack([before[0], queries[2] + 1])])
+    model = Model(index.get(index.ids), "euclidean", index.ids, index.groups)
+    (block,) = index.iter_search(queries, 3, not_in_group=0)
+    assert_identical(rig.ran(block), model.search(queries, 3, not_in_group=[0] * len(queries)))

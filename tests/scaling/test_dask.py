@@ -87,10 +87,15 @@ def test_unknown_sizes_and_no_queries(data):
 @pytest.mark.parametrize(("lazy", "replicate"), [(True, False), (False, False), (False, True)])
 def test_the_resident_index_has_every_method(client, data, random, tmp_path, lazy, replicate):
     ids, queries = random.permutation(9000)[:3000], data[:12] + 0.25
+    groups = random.integers(4, size=3000)
 
     def story(index, wrap):
         told = [index.search(queries, 40), index.search(queries, 40, allow=ids[:30])]
-        index.add(wrap(data[:7] + 0.5))
+        told.append(index.search(queries, 5, not_in_group=groups[:12], exclude=told[0].ids[:, :2]))
+        told += index.iter_radius(queries, 1.7, in_group=groups[:12])
+        index.upsert(wrap(data[:3] + 2), ids[:3], groups[:3])
+        told.append([index.get(ids[[9, 1]])])
+        index.add(wrap(data[:7] + 0.5), groups=groups[:7])
         index.remove(ids[100:])
         index.save(tmp_path / "index.sfi")
         told += [index.radius(queries, 1.7), index.search(None, 3)]
@@ -99,9 +104,10 @@ def test_the_resident_index_has_every_method(client, data, random, tmp_path, laz
     def wrap(rows):
         return da.from_array(rows, (700, 4)) if lazy else rows
 
-    with surefoot.dask.Index(wrap(data), ids=ids, client=client, replicate=replicate) as index:
+    rows = {"ids": ids, "groups": groups}
+    with surefoot.dask.Index(wrap(data), client=client, replicate=replicate, **rows) as index:
         told = story(index, wrap)
-    for mine, theirs in zip(told, story(sf.Index(data, ids=ids), np.asarray), strict=True):
+    for mine, theirs in zip(told, story(sf.Index(data, **rows), np.asarray), strict=True):
         answers.assert_identical(mine, theirs)
     assert list(told[0].report.shares.values()) == [0.5, 0.5]
     assert ("replicated" in told[0].report.reason) == replicate

@@ -4,19 +4,18 @@ import argparse
 import math
 import re
 import sys
+from contextlib import closing
 
 import numpy as np
 
-import surefoot as sf
 from surefoot._cli import inputs, writers
 from surefoot._cli.arguments import add_input_arguments, positive_integer
 from surefoot._cli.destinations import check_destinations, unwind_on_sigterm
 from surefoot._cli.inputs import Inputs
-from surefoot._cli.messages import count, say, say_where_it_ran
-from surefoot._cli.writers import Neighbours
+from surefoot._cli.messages import count, say
+from surefoot._cli.neighbours import Neighbours
 from surefoot._errors import BadValueError
 from surefoot._util.files import replacing
-from surefoot._util.progress import progress_bar
 
 # Under a smaller memory limit, Python and its libraries alone take the other half.
 _WORTH_SHARING = 200 * 10**6
@@ -121,14 +120,16 @@ def run(args: argparse.Namespace) -> int:
             say(f"saved the index as {args.save_index}")
         if not searching:
             return 0
-        found = _search(index, given, args.k, args.radius)
-
-    if output and writer:
-        with unwind_on_sigterm(), progress_bar("writing", unit=None), replacing(output) as file:
-            writer.write(file, found)
-        say(f"wrote {count(found.ids.size, 'neighbour')} to {output}")
-    else:
-        writers.write_csv(sys.stdout.buffer, found)
+        radius = None if args.radius is None else unscaled(args.radius, given.scale)
+        # A bar would be drawn among the lines of an answer that goes to the terminal.
+        found = Neighbours(index, given, args.k, radius, bool(output) or not sys.stdout.isatty())
+        with closing(found.blocks):
+            if output and writer:
+                with unwind_on_sigterm(), replacing(output) as file:
+                    writer.write(file, found)
+                say(f"wrote {count(found.count, 'neighbour')} to {output}")
+            else:
+                writers.write_csv(sys.stdout.buffer, found)
     return 0
 
 
@@ -151,22 +152,6 @@ def _check_extent(args: argparse.Namespace, given: Inputs) -> None:
         raise BadValueError(f"-k is {args.k:,}, but {args.data} has {count(rows, 'row')}{besides}")
     if args.radius is not None and args.radius < 0 and given.metric != "inner_product":
         raise BadValueError(f"--radius is {args.radius:g}, but no distance is negative")
-
-
-def _search(index: sf.Index, given: Inputs, k: int | None, radius: float | None) -> Neighbours:
-    queries = given.queries and given.queries.rows
-    with progress_bar("searching"):
-        if k is not None:
-            nearest = index.search(queries, k)
-            report, (distances, ids) = nearest.report, nearest
-            found = Neighbours(given, distances * given.scale, ids)
-        else:
-            assert radius is not None
-            within = index.radius(queries, unscaled(radius, given.scale))
-            report, (offsets, distances, ids) = within.report, within
-            found = Neighbours(given, distances * given.scale, ids, offsets)
-    say_where_it_ran(report, len(found.queries.rows), given.metric)
-    return found
 
 
 def unscaled(radius: float, scale: float) -> float:

@@ -2,10 +2,11 @@
 
 import argparse
 import sys
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import PurePath
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from surefoot._cli.arguments import add_input_arguments
 from surefoot._cli.destinations import unwind_on_sigterm
 from surefoot._cli.inputs import ids_of
 from surefoot._cli.messages import count, say
-from surefoot._cli.writers import csv_cell, label_arrays
+from surefoot._cli.npz import write_array, write_labels
+from surefoot._cli.writers import csv_cell
 from surefoot._errors import BadValueError
 from surefoot._index.results import SearchReport
 from surefoot._util.arrays import HostArray
@@ -88,10 +90,9 @@ def _write_csv(file: IO[bytes], table: Table) -> None:
 
 
 def _write_npz(file: IO[bytes], table: Table) -> None:
-    arrays: dict[str, Any] = {}
-    for name, column in table.items():
-        arrays |= label_arrays(name, column) if column.dtype == object else {name: column}
-    np.savez(file, **arrays)
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, column in table.items():
+            (write_labels if column.dtype == object else write_array)(archive, name, column)
 
 
 def _write_parquet(file: IO[bytes], table: Table) -> None:

@@ -1,30 +1,31 @@
-"""Writes neighbours in the format that the output's suffix names."""
+"""Writes neighbours as they are found, in the format that the output's suffix names."""
 
+import itertools
 import re
 import struct
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
-from functools import cached_property, partial
+import zipfile
+from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import PurePath
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from surefoot._cli.inputs import Inputs, ids_of, positions_of
+from surefoot._cli.inputs import Inputs, ids_of
 from surefoot._cli.messages import say
+from surefoot._cli.neighbours import Neighbours, names_of
+from surefoot._cli.npz import flat_blocks, write_array, write_labels
 from surefoot._errors import BadValueError
-from surefoot._util.progress import advance
+from surefoot._util.arrays import release_pages
+from surefoot._util.progress import advance, progress_bar
 from surefoot.formats import Vectors
 from surefoot.formats._hdf5 import METRIC_NAMES
 from surefoot.formats._optional import require
-from surefoot.formats._spool import block_rows
+from surefoot.formats._spool import Spool, block_rows
 
 _COLUMNS = ("query", "rank", "neighbor", "distance")
-_BLOCK_PAIRS = 1 << 16
-# In an .npz, labels are padded to the longest unless that takes this many times their own length,
-# and more characters than this in all.
-_MOST_PADDING, _FEW_CHARACTERS = 16, 1 << 20
+# Where a format has one array after another, the later ones wait on disk once they are this large.
+_SPOOL_BYTES = 1 << 22
 _VIBE_METRICS = {
     "inner_product": "ip",
     **{name: name for name in ("euclidean", "cosine", "hamming")},
@@ -33,46 +34,6 @@ _VIBE_METRICS = {
 _FORMULA = re.compile(r"'*(?:\s*[-+=@\uff0d\uff0b\uff1d\uff20]|[\t\r])")
 _NUMBER = re.compile(r"-\d+(\.\d+)?")
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]|^ | $')
-
-
-@dataclass(frozen=True)
-class Neighbours:
-    """A search's answer: arrays of shape (queries, k), or flat ones with `offsets` for a radius."""
-
-    inputs: Inputs
-    distances: NDArray[np.float64]
-    ids: NDArray[np.int64]
-    offsets: NDArray[np.int64] | None = None
-
-    @property
-    def data(self) -> Vectors:
-        return self.inputs.data
-
-    @property
-    def queries(self) -> Vectors:
-        return self.inputs.queries or self.inputs.data
-
-    @cached_property
-    def positions(self) -> NDArray[np.int64]:
-        return self.ids if self.data.ids is None else positions_of(self.data, self.ids)
-
-    def pairs(self) -> Iterator[tuple[NDArray[Any], ...]]:
-        """Blocks of the four `_COLUMNS`, naming rows by their text where they have any."""
-        offsets = self.offsets
-        if offsets is None:
-            offsets = np.arange(len(self.ids) + 1) * self.ids.shape[1]
-        query_names, data_names = _names(self.queries), _names(self.data)
-        positions, distances = self.positions.ravel(), self.distances.ravel()
-        for start in range(0, len(positions), _BLOCK_PAIRS):
-            pair = np.arange(start, min(start + _BLOCK_PAIRS, len(positions)))
-            query = np.searchsorted(offsets, pair, side="right") - 1
-            rank = pair - offsets[query] + 1
-            yield query_names[query], rank, data_names[positions[pair]], distances[pair]
-            advance(start + len(pair), len(positions))
-
-
-def _names(vectors: Vectors) -> NDArray[Any]:
-    return ids_of(vectors) if vectors.labels is None else np.array(vectors.labels, object)
 
 
 def escape_formula(text: str) -> str:
@@ -86,8 +47,10 @@ def csv_cell(text: str) -> str:
 
 
 def write_csv(file: IO[bytes], found: Neighbours) -> None:
+    pairs = found.pairs()
+    first = list(itertools.islice(pairs, 1))  # a search that is refused leaves no header
     file.write(f"{','.join(_COLUMNS)}\n".encode())
-    for block in found.pairs():
+    for block in itertools.chain(first, pairs):
         # A Python float prints in the fewest digits that read back exactly.
         cells = (map(csv_cell if it.dtype == object else repr, it.tolist()) for it in block)
         file.write("\n".join([*map(",".join, zip(*cells, strict=True)), ""]).encode())
@@ -105,53 +68,50 @@ def _write_parquet(file: IO[bytes], found: Neighbours) -> None:
 
 
 def _write_npz(file: IO[bytes], found: Neighbours) -> None:
-    arrays: dict[str, Any] = {
-        "distances": found.distances,
-        "ids": found.ids,
-        "query_ids": ids_of(found.queries),
-    }
-    if found.offsets is not None:
-        arrays["offsets"] = found.offsets
-    if found.data.labels is not None:
-        arrays |= label_arrays("labels", _names(found.data)[found.positions])
-    if found.queries.labels is not None:
-        arrays |= label_arrays("query_labels", _names(found.queries))
-    np.savez(file, **arrays)
-
-
-def label_arrays(key: str, labels: NDArray[Any]) -> dict[str, NDArray[Any]]:
-    """Text in a form that, unlike an array of objects, loads without pickle."""
-    lengths = np.fromiter(map(len, labels.flat), np.int64, labels.size)
-    padded = labels.size * int(lengths.max(initial=0))
-    # Every label comes with an id and a distance, which take as much as four characters.
-    if padded <= max(_FEW_CHARACTERS, _MOST_PADDING * int(np.sum(lengths + 4))):
-        return {key: labels.astype(str)}
-    say(f"a few labels are very long, so {key} is written as {key}_utf8 and {key}_offsets")
-    encoded = [label.encode() for label in labels.flat]
-    return {
-        f"{key}_utf8": np.frombuffer(b"".join(encoded), np.uint8),
-        f"{key}_offsets": np.cumsum([0, *map(len, encoded)], dtype=np.int64),
-    }
+    counts, distances, ids, positions = (Spool(_SPOOL_BYTES) for _ in range(4))
+    for block in found.blocks:
+        counts.append(block.counts)
+        distances.append(block.distances)
+        ids.append(block.ids)
+        if found.data.labels is not None:
+            positions.append(found.positions(block.ids))
+    with progress_bar("writing", unit=None), zipfile.ZipFile(file, "w") as archive:
+        write_array(archive, "distances", distances.finish())
+        write_array(archive, "ids", ids.finish())
+        write_array(archive, "query_ids", ids_of(found.queries))
+        if found.k is None:
+            write_array(archive, "offsets", np.concatenate([[0], np.cumsum(counts.finish())]))
+        if found.data.labels is not None:
+            write_labels(archive, "labels", names_of(found.data), positions.finish())
+        if found.queries.labels is not None:
+            write_labels(archive, "query_labels", names_of(found.queries))
 
 
 def _write_ivecs(file: IO[bytes], found: Neighbours) -> None:
-    file.write(np.insert(found.ids.astype("<i4"), 0, found.ids.shape[1], axis=1).tobytes())
+    for block in found.blocks:
+        file.write(np.insert(block.ids.astype("<i4"), 0, block.ids.shape[1], axis=1).tobytes())
 
 
 def _write_ibin(file: IO[bytes], found: Neighbours) -> None:
-    file.write(struct.pack("<II", *found.ids.shape))
-    file.write(found.ids.astype("<i4").tobytes())
+    file.write(struct.pack("<II", len(found.queries.rows), found.k))
+    for block in found.blocks:
+        file.write(block.ids.astype("<i4").tobytes())
 
 
 def _write_big_ann(file: IO[bytes], found: Neighbours) -> None:
-    if found.offsets is None:
-        _write_ibin(file, found)
-    else:
-        file.write(struct.pack("<ii", len(found.offsets) - 1, len(found.ids)))
-        file.write(np.diff(found.offsets).astype("<i4").tobytes())
-        file.write(found.ids.astype("<i4").tobytes())
-    with np.errstate(over="ignore"):
-        file.write(found.distances.astype("<f4").tobytes())
+    counts, ids, distances = spools = [Spool(_SPOOL_BYTES) for _ in range(3)]
+    for block in found.blocks:
+        if found.k is None:
+            if found.count >= 2**31:
+                raise BadValueError("this format holds under 2**31 neighbours; write .npz instead")
+            counts.append(block.counts.astype("<i4"))
+        ids.append(block.ids.astype("<i4"))
+        with np.errstate(over="ignore"):
+            distances.append(block.distances.astype("<f4"))
+    file.write(struct.pack("<II", len(found.queries.rows), found.k or found.count))
+    with progress_bar("writing", unit=None):
+        for spool in spools:
+            file.writelines(values.tobytes() for values in flat_blocks(spool.finish()))
 
 
 def _write_hdf5(file: IO[bytes], found: Neighbours, vibe: bool = False) -> None:
@@ -162,24 +122,34 @@ def _write_hdf5(file: IO[bytes], found: Neighbours, vibe: bool = False) -> None:
         out.attrs["distance"] = (_VIBE_METRICS if vibe else METRIC_NAMES).get(metric, metric)
         out.attrs["dimension"] = train.shape[1]
         out.attrs["point_type"] = "float" if train.dtype.kind == "f" else train.dtype.name
-        for name, vectors in (("train", found.data), ("test", found.queries)):
-            rows = vectors.rows
-            dataset = out.create_dataset(name, rows.shape, rows.dtype)
-            step = block_rows(rows.shape[1])
-            for start in range(0, len(rows), step):
-                dataset[start : start + step] = rows[start : start + step]
-                advance(start, len(rows))
-            if vectors.ids is not None:
-                out[f"{name}_ids"] = vectors.ids
-            if vectors.labels is not None:
-                # HDF5's strings end at a NUL.
-                labels = [label.replace("\0", "\ufffd") for label in vectors.labels]
-                out.create_dataset(f"{name}_labels", data=labels, dtype=h5py.string_dtype())
+        with progress_bar("writing", unit=None):
+            _write_vectors(h5py, out, "train", found.data)
+            _write_vectors(h5py, out, "test", found.queries)
+        shape = len(found.queries.rows), found.k
         # ann-benchmarks uses these to index `train`, whatever ids its rows have.
-        out["neighbors"] = found.positions.astype(np.int32 if len(train) < 2**31 else np.int64)
+        positions = out.create_dataset("neighbors", shape, "i4" if len(train) < 2**31 else "i8")
+        distances = out.create_dataset("distances", shape, "f8")
         # VIBE counts every answer up to the k-th distance as right, so smaller must be nearer.
         negated = vibe and metric == "inner_product"
-        out["distances"] = -found.distances if negated else found.distances
+        for block in found.blocks:
+            where = slice(block.start, block.start + len(block.ids))
+            positions[where] = found.positions(block.ids)
+            distances[where] = -block.distances if negated else block.distances
+
+
+def _write_vectors(h5py: Any, out: Any, name: str, vectors: Vectors) -> None:
+    rows, step = vectors.rows, block_rows(vectors.rows.shape[1])
+    dataset = out.create_dataset(name, rows.shape, rows.dtype)
+    for start in range(0, len(rows), step):
+        dataset[start : start + step] = rows[start : start + step]
+        release_pages(rows[start : start + step])
+        advance(start, len(rows))
+    if vectors.ids is not None:
+        out[f"{name}_ids"] = vectors.ids
+    if vectors.labels is not None:
+        # HDF5's strings end at a NUL.
+        labels = [label.replace("\0", "\ufffd") for label in vectors.labels]
+        out.create_dataset(f"{name}_labels", data=labels, dtype=h5py.string_dtype())
 
 
 class Writer(NamedTuple):

@@ -8,7 +8,7 @@ from typing import TypeVar
 from surefoot._errors import ResultTooLargeError
 from surefoot._index.query import Chunk, Query
 from surefoot._index.results import RadiusResult, SearchResult
-from surefoot._index.segments import SegmentList, Snapshot
+from surefoot._index.segments import SegmentList
 from surefoot._protocols.search import PAIRS_AT_ONCE
 from surefoot._util import progress
 from surefoot._util.arrays import Array, release_pages
@@ -35,9 +35,8 @@ class Iteration:
 
     def nearest(self, k: int) -> Iterator[SearchResult]:
         self._query.check_k(k)
-        search = partial(self._query.nearest_of, k)
-        chunks = self._query.chunks(k + 1, self._pairs)
-        return self._reported(self._answer(SearchResult, search, chunk) for chunk in chunks)
+        job, chunks = partial(self._query.nearest, k), self._query.chunks(k + 1, self._pairs)
+        return self._reported(self._answer(SearchResult, job, chunk) for chunk in chunks)
 
     def within(self, radius: float) -> Iterator[RadiusResult]:
         return self._reported(self._within(radius))
@@ -49,9 +48,9 @@ class Iteration:
             while count := len(rest.queries):
                 size = min(size, count)
                 room = self._pairs if size > 1 else None
-                search = partial(self._query.within_of, radius, room)
+                job = partial(self._query.within, radius, room=room)
                 try:
-                    result = self._answer(RadiusResult, search, rest.part(0, size))
+                    result = self._answer(RadiusResult, job, rest.part(0, size))
                 except ResultTooLargeError:
                     if size == 1:
                         raise
@@ -63,15 +62,11 @@ class Iteration:
 
     @eager
     def _answer(
-        self, kind: type[_Result], search: Callable[[Chunk], tuple[Array, ...]], chunk: Chunk
+        self, kind: type[_Result], job: Callable[..., tuple[Array, ...]], chunk: Chunk
     ) -> _Result:
         query, started = self._query, time.perf_counter()
-
-        def job(snapshot: Snapshot) -> tuple[Array, ...]:
-            query.start(snapshot)
-            return search(chunk)
-
-        result = kind(self._segments.run(job, query.work, searching=True), query.report(started))
+        arrays = self._segments.run(partial(job, only=chunk), query.work, searching=True)
+        result = kind(tuple(arrays), query.report(started))
         result.start = chunk.start
         if self._segments.workload.memory_limit:
             release_pages(chunk.queries)

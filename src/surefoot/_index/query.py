@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from surefoot._index.results import SearchReport
 from surefoot._index.segments import SegmentList, Snapshot
 from surefoot._protocols.metrics import sphere_points
 from surefoot._protocols.search import PAIRS_AT_ONCE, Nearest
+from surefoot._search.groups import GroupFilter
 from surefoot._search.reductions import Answer, Radius, Reduction, TopK, blank
 from surefoot._search.source import Source
 from surefoot._search.stats import Stats
@@ -55,8 +57,8 @@ class Chunk(NamedTuple):
 class Query:
     """One call. With `queries` None, every row is a query and is left out of its own answer.
 
-    `nearest`, `within` and `keys` are jobs for `SegmentList.run`. So is `start` followed by
-    `nearest_of` or `within_of`, for one of the `chunks`. Results go beside `home`.
+    `nearest`, `within` and `keys` are jobs for `SegmentList.run`. The first two can answer `only`
+    one of the `chunks`. Results go beside `home`.
     """
 
     def __init__(
@@ -76,49 +78,46 @@ class Query:
         rows = segments.snapshot.count
         self.work = float(rows) * self._dims * (rows if queries is None else queries.shape[0])
 
-    def nearest(self, k: int, snapshot: Snapshot) -> tuple[Array, Array]:
+    def nearest(self, k: int, snapshot: Snapshot, only: Chunk | None = None) -> tuple[Array, Array]:
         self.start(snapshot)
         self.check_k(k)
-        self._check_room(k)
+        count, wanted = len(only.queries) if only else self.count, k + (self._queries is None)
+        _check_room(count, k)
         result = None
-        for chunk in self._reported(self.chunks(k + (self._queries is None))):
-            distances, ids = self.nearest_of(k, chunk)
-            if chunk.queries.shape[0] == self.count:
-                progress.advance(self.count, self.count)
+        for chunk in [only] if only else self._reported(self.chunks(wanted)):
+            groups, exclude = self._filters_of(chunk)
+            if exclude is None:
+                answer = self._search(self._points(chunk), TopK(wanted, None, groups))
+            else:
+                search = partial(self._search_some, self._points(chunk), groups)
+                answer = nearest_not_excluded(search, exclude, wanted, self._limits.pairs)
+            if chunk.own_ids is not None:
+                answer = without_self(answer, chunk.own_ids)
+            distances = beside(self._distances(answer.keys), self._home)
+            ids = beside(answer.ids, self._home)
+            if chunk.queries.shape[0] == count:
+                progress.advance(chunk.start + count, self.count)
                 return distances, ids
-            result = result or blank((self.count, k), self._home)
+            result = result or blank((count, k), self._home)
             where = slice(chunk.start, chunk.start + len(chunk.queries))
             result.keys[where], result.ids[where] = distances, ids
         return result or blank((0, k), self._home)
 
-    def nearest_of(self, k: int, chunk: Chunk) -> tuple[Array, Array]:
-        queries, own_ids = self._points(chunk), chunk.own_ids
-        groups, exclude = self._filters_of(chunk)
-        reduction = TopK(k + (own_ids is not None), None, groups)
-
-        def search(some: HostArray, wanted: int) -> Nearest:
-            return self._search(take(queries, some), TopK(wanted, None, groups).for_queries(some))
-
-        if exclude is None:
-            answer = self._search(queries, reduction)
-        else:
-            answer = nearest_not_excluded(search, exclude, reduction.k, self._limits.pairs)
-        if own_ids is not None:
-            answer = without_self(answer, own_ids)
-        return beside(self._distances(answer.keys), self._home), beside(answer.ids, self._home)
-
-    def within(self, radius: float, snapshot: Snapshot) -> tuple[Array, ...]:
+    def within(
+        self, radius: float, snapshot: Snapshot, only: Chunk | None = None, room: int | None = None
+    ) -> tuple[Array, ...]:
+        """More than `room` pairs, or than fit in memory, raise ResultTooLargeError."""
         self.start(snapshot)
-        room, pieces = self._free_pairs(self.count), []
-        for chunk in self._reported(self.chunks(1)):
+        possible = (len(only.queries) if only else self.count) * snapshot.count
+        room = room or (possible if possible <= PAIRS_AT_ONCE else free_memory() // _BYTES_PER_PAIR)
+        pieces = []
+        for chunk in [only] if only else self._reported(self.chunks(1)):
             pieces.append(self._within(radius, room, chunk))
             room -= len(pieces[-1][2])
-        return self._with_offsets(pieces)
-
-    def within_of(self, radius: float, room: int | None, chunk: Chunk) -> tuple[Array, ...]:
-        """More than `room` pairs, or than fit in memory, raise ResultTooLargeError."""
-        room = room or self._free_pairs(len(chunk.queries))
-        return self._with_offsets([self._within(radius, room, chunk)])
+        none = np.empty(0, np.int64)
+        sizes, distances, ids = map(join, zip(*pieces or [(none, np.empty(0), none)], strict=True))
+        offsets = np.concatenate([[0], np.cumsum(sizes)])
+        return tuple(beside(array, self._home) for array in (offsets, distances, ids))
 
     def keys(self, reduction: Reduction[Answer], snapshot: Snapshot) -> Answer:
         """All the queries at once, as keys, since two of those may round to one distance."""
@@ -177,10 +176,6 @@ class Query:
             return NO_FILTERS
         return self._filters.of(slice(chunk.start, chunk.start + len(chunk.queries)))
 
-    def _free_pairs(self, queries: int) -> int:
-        possible = queries * self._snapshot.count
-        return possible if possible <= PAIRS_AT_ONCE else free_memory() // _BYTES_PER_PAIR
-
     def _within(self, radius: float, room: int, chunk: Chunk) -> tuple[HostArray, ...]:
         """Each query's count, and the distances and ids of them all."""
         groups, exclude = self._filters_of(chunk)
@@ -197,11 +192,10 @@ class Query:
             kept &= ~is_excluded(exclude, owners, ids)
         return np.bincount(owners[kept], minlength=len(sizes)), distances[kept], ids[kept]
 
-    def _with_offsets(self, pieces: list[tuple[HostArray, ...]]) -> tuple[Array, ...]:
-        none = np.empty(0, np.int64)
-        sizes, distances, ids = map(join, zip(*pieces or [(none, np.empty(0), none)], strict=True))
-        offsets = np.concatenate([[0], np.cumsum(sizes)])
-        return tuple(beside(array, self._home) for array in (offsets, distances, ids))
+    def _search_some(
+        self, queries: Array, groups: GroupFilter | None, some: HostArray, k: int
+    ) -> Nearest:
+        return self._search(take(queries, some), TopK(k, None, groups).for_queries(some))
 
     def _search(self, queries: Array, reduction: Reduction[Answer]) -> Answer:
         answers, rest = [], reduction
@@ -232,14 +226,6 @@ class Query:
         if k > rows:
             raise BadValueError(f"k is {k}, but the index has only {rows} rows")
 
-    def _check_room(self, k: int) -> None:
-        needed = 16 * self.count * k
-        if needed > 1 << 25 and needed > free_memory():
-            raise ResultTooLargeError(
-                f"{k} neighbours of {self.count} queries take {needed / 1e6:,.0f} MB, with "
-                f"{free_memory_in_words()}; search fewer queries to a call, or use iter_search"
-            )
-
     def _distances(self, keys: Array) -> Array:
         # Arcsines always come from the host, and so do square roots unless a GPU holds the keys:
         # torch does not promise to round those correctly on the CPU.
@@ -268,6 +254,15 @@ class Query:
         for chunk in chunks:
             yield chunk
             progress.advance(chunk.start + len(chunk.queries), self.count)
+
+
+def _check_room(queries: int, k: int) -> None:
+    needed = 16 * queries * k
+    if needed > 1 << 25 and needed > free_memory():
+        raise ResultTooLargeError(
+            f"{k} neighbours of {queries} queries take {needed / 1e6:,.0f} MB, with "
+            f"{free_memory_in_words()}; search fewer queries to a call, or use iter_search"
+        )
 
 
 def without_self(answer: Nearest, own_ids: HostArray) -> Nearest:
