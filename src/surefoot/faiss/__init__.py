@@ -3,6 +3,14 @@
 from typing import Any
 
 from surefoot.faiss import _missing
+from surefoot.faiss._binary import (
+    IndexBinary,
+    IndexBinaryFlat,
+    IndexBinaryIDMap,
+    IndexBinaryIDMap2,
+    index_binary_factory,
+    knn_hamming,
+)
 from surefoot.faiss._conventions import (
     METRIC_INNER_PRODUCT,
     METRIC_L1,
@@ -15,7 +23,9 @@ from surefoot.faiss._files import (
     IO_FLAG_MMAP_IFC,
     IO_FLAG_READ_ONLY,
     deserialize_index,
+    deserialize_index_binary,
     read_index,
+    read_index_binary,
     serialize_index,
     write_index,
 )
@@ -31,6 +41,8 @@ from surefoot.faiss._functions import (
 )
 from surefoot.faiss._gpu import (
     GpuClonerOptions,
+    GpuIndexBinaryFlat,
+    GpuIndexBinaryFlatConfig,
     GpuIndexFlat,
     GpuIndexFlatConfig,
     GpuIndexFlatIP,
@@ -38,6 +50,8 @@ from surefoot.faiss._gpu import (
     GpuMultipleClonerOptions,
     StandardGpuResources,
     get_num_gpus,
+    index_binary_cpu_to_gpu,
+    index_binary_gpu_to_cpu,
     index_cpu_to_all_gpus,
     index_cpu_to_gpu,
     index_cpu_to_gpu_multiple_py,
@@ -105,6 +119,8 @@ __all__ = [
     "FileIOReader",
     "FileIOWriter",
     "GpuClonerOptions",
+    "GpuIndexBinaryFlat",
+    "GpuIndexBinaryFlatConfig",
     "GpuIndexFlat",
     "GpuIndexFlatConfig",
     "GpuIndexFlatIP",
@@ -123,6 +139,10 @@ __all__ = [
     "IOReader",
     "IOWriter",
     "Index",
+    "IndexBinary",
+    "IndexBinaryFlat",
+    "IndexBinaryIDMap",
+    "IndexBinaryIDMap2",
     "IndexFlat",
     "IndexFlatIP",
     "IndexFlatL2",
@@ -138,11 +158,17 @@ __all__ = [
     "StandardGpuResources",
     "VectorIOReader",
     "VectorIOWriter",
+    "clone_binary_index",
     "clone_index",
     "copy_array_to_vector",
     "deserialize_index",
+    "deserialize_index_binary",
+    "downcast_IndexBinary",
     "downcast_index",
     "get_num_gpus",
+    "index_binary_cpu_to_gpu",
+    "index_binary_factory",
+    "index_binary_gpu_to_cpu",
     "index_cpu_to_all_gpus",
     "index_cpu_to_gpu",
     "index_cpu_to_gpu_multiple_py",
@@ -152,6 +178,7 @@ __all__ = [
     "is_similarity_metric",
     "knn",
     "knn_gpu",
+    "knn_hamming",
     "merge_knn_results",
     "normalize_L2",
     "omp_get_max_threads",
@@ -159,14 +186,21 @@ __all__ = [
     "pairwise_distances",
     "patch",
     "read_index",
+    "read_index_binary",
     "rev_swig_ptr",
     "serialize_index",
+    "serialize_index_binary",
     "summary",
     "swig_ptr",
     "unpatch",
     "vector_to_array",
     "write_index",
+    "write_index_binary",
 ]
+
+# An index's own type tells these which kind it is.
+write_index_binary, serialize_index_binary = write_index, serialize_index
+clone_binary_index, downcast_IndexBinary = clone_index, downcast_index
 
 __version__ = "1.16.1"
 """The release of FAISS whose interface this follows. Libraries check it before they use FAISS."""

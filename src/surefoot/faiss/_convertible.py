@@ -21,22 +21,23 @@ import numpy as np
 from surefoot._util.arrays import HostArray
 from surefoot._util.failures import warn
 from surefoot._util.locks import Lock
-from surefoot.faiss import _gpu, _indexes
+from surefoot.faiss import _binary, _gpu, _indexes
+from surefoot.faiss._base import AnyIndex, IdMap
+from surefoot.faiss._binary import IndexBinary
 from surefoot.faiss._files import serialize_index
-from surefoot.faiss._indexes import Index, IndexFlat, IndexIDMap
 from surefoot.faiss._routing import chosen_device
 from surefoot.faiss._selectors import IDSelector
 from surefoot.faiss._vectors import IdVector
 from surefoot.formats._faiss import METRIC_NAMES
 
-FLAT_NAMES = ("IndexFlat", "IndexFlatL2", "IndexFlatIP")
-MAP_NAMES = ("IndexIDMap", "IndexIDMap2")
+FLAT_NAMES = ("IndexFlat", "IndexFlatL2", "IndexFlatIP", "IndexBinaryFlat")
+MAP_NAMES = ("IndexIDMap", "IndexIDMap2", "IndexBinaryIDMap", "IndexBinaryIDMap2")
 
 bypassing = ContextVar("bypassing", default=False)
 """While it is true, the patch's wrappers pass each call to FAISS, uncounted."""
 _converting = Lock()
 # What a converted index keeps, beside its rows and ids.
-_SETTINGS = ("verbose", "metric_arg", "is_trained")
+_SETTINGS = ("verbose", "metric_arg", "is_trained", "use_heap", "query_batch_size")
 
 
 @contextmanager
@@ -48,7 +49,7 @@ def faiss_itself() -> Iterator[None]:
         bypassing.reset(token)
 
 
-class Convertible(Index):
+class Convertible(AnyIndex):
     """Comes first among the bases, then surefoot's class, then FAISS's."""
 
     _faiss: ClassVar[Any]
@@ -62,7 +63,7 @@ class Convertible(Index):
         return vars(self)["this"]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        inner = name == "index" and isinstance(self, IndexIDMap)
+        inner = name == "index" and isinstance(self, IdMap)
         read_only = isinstance(getattr(type(self), name, None), property)  # as ntotal is here
         if read_only or (inner and not isinstance(value, Convertible)):
             _ = self.this
@@ -77,12 +78,14 @@ class Convertible(Index):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """FAISS's own pickle, so that it loads without the patch and without surefoot."""
+        if isinstance(self, IndexBinary):  # FAISS has none for these
+            return self._faiss.deserialize_index_binary, (serialize_index(self),)
         rebuild = vars(copyreg)["_reconstructor"]
         state = {"this": serialize_index(self).tobytes()}
         return rebuild, (self._faiss_class, object, None), state
 
     def merge_from(self, otherIndex: Any, add_id: int = 0) -> None:
-        if isinstance(otherIndex, Index):
+        if isinstance(otherIndex, AnyIndex):
             super().merge_from(otherIndex, add_id)  # type: ignore[safe-super]
         else:
             _ = self.this
@@ -107,13 +110,15 @@ class Convertible(Index):
 @functools.cache
 def convertible_class(faiss: ModuleType, name: str) -> Any:
     """surefoot's class of this name. Those for GPUs turn into FAISS's classes for the CPU."""
-    ours = getattr(_gpu if name.startswith("Gpu") else _indexes, name)
+    module = _binary if "Binary" in name else _indexes
+    ours = getattr(_gpu if name.startswith("Gpu") else module, name)
     theirs = getattr(faiss, name.removeprefix("Gpu"))
     members = {"__module__": "surefoot.faiss", "_faiss": faiss, "_faiss_class": theirs}
-    if issubclass(ours, IndexIDMap):
+    if issubclass(ours, IdMap):
         members |= {"index": None, "id_map": None}  # in place of FAISS's properties
-    else:  # Programs also write through these two, so the rows must be in FAISS's memory.
-        members |= {"codes": theirs.codes, "get_xb": theirs.get_xb}
+    else:  # Programs also write through these, so the rows must be in FAISS's memory.
+        names = ["xb"] if issubclass(ours, IndexBinary) else ["codes", "get_xb"]
+        members |= {name: getattr(theirs, name) for name in names}
     kind = type(ours)(name, (Convertible, ours, theirs), members)
     for method, _ in inspect.getmembers(ours, inspect.isfunction):
         if not method.startswith("_"):
@@ -146,22 +151,31 @@ def become(index: Any, other: Any) -> None:
 
 def why_faiss_keeps(faiss: Any, index: Any) -> str | None:
     """None if surefoot has an index like this one of FAISS's."""
-    if type(index) is faiss.Index:  # as the `quantizer` of another index is
-        index = faiss.downcast_index(index)
+    if type(index) in (faiss.Index, faiss.IndexBinary):  # as the `quantizer` of another index is
+        index = _downcast(faiss, index)
     name = type(index).__name__
     if type(index) is not getattr(faiss, name, None):
         return f"{name} is the program's own subclass"
     if name in MAP_NAMES:
-        if isinstance(faiss.downcast_index(index.index), faiss.IndexIDMap):
+        if type(_downcast(faiss, index.index)).__name__ in MAP_NAMES:
             return "one id map is inside another"
         return why_faiss_keeps(faiss, index.index)
     if name not in FLAT_NAMES:
         return f"surefoot has no {name}"
     if index.metric_type not in METRIC_NAMES:
         return f"surefoot has no metric {index.metric_type}"
-    if not getattr(index.codes, "is_owned", True):
+    if not getattr(_codes(faiss, index), "is_owned", True):
         return "the rows are mapped from a file"
     return None
+
+
+def _downcast(faiss: Any, index: Any) -> Any:
+    binary = isinstance(index, faiss.IndexBinary)
+    return (faiss.downcast_IndexBinary if binary else faiss.downcast_index)(index)
+
+
+def _codes(faiss: Any, flat: Any) -> Any:
+    return flat.xb if isinstance(flat, faiss.IndexBinary) else flat.codes
 
 
 def to_surefoot(faiss: Any, index: Any) -> None:
@@ -172,13 +186,14 @@ def to_surefoot(faiss: Any, index: Any) -> None:
     if why_faiss_keeps(faiss, index):
         return
     is_map = type(index).__name__ in MAP_NAMES
-    theirs = faiss.downcast_index(index.index) if is_map else index
+    theirs = _downcast(faiss, index.index) if is_map else index
     flat = object.__new__(convertible_class(faiss, type(theirs).__name__))
     try:
-        IndexFlat.__init__(flat, theirs.d, theirs.metric_type)
+        flat._start(theirs.d, theirs.metric_type, "auto")
         if theirs.ntotal:
-            values = faiss.rev_swig_ptr(theirs.get_xb(), theirs.ntotal * theirs.d)
-            flat.add(values.reshape(-1, theirs.d))
+            codes = _codes(faiss, theirs)
+            values = faiss.rev_swig_ptr(codes.data(), codes.size()).view(flat._rows.dtype)
+            flat.add(values.reshape(theirs.ntotal, -1))
     except ValueError as error:
         vars(index)["_why_faiss"] = f"surefoot refuses the index: {error}"
         return

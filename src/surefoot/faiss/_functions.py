@@ -94,7 +94,7 @@ def index_factory(
     raise not_supported(f"the index {description!r}")
 
 
-def clone_index(index: Index) -> Index:
+def clone_index(index: _T) -> _T:
     """An independent copy."""
     return copy.copy(index)
 

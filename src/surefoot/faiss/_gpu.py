@@ -4,15 +4,19 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from surefoot._devices.registry import gpus
 from surefoot._util.arrays import Array
+from surefoot.faiss._base import AnyIndex
+from surefoot.faiss._binary import IndexBinaryFlat
 from surefoot.faiss._conventions import METRIC_L2, FaissError, into
 from surefoot.faiss._functions import nearest
-from surefoot.faiss._indexes import Index, IndexFlat, IndexFlatIP, IndexFlatL2
+from surefoot.faiss._indexes import IndexFlat, IndexFlatIP, IndexFlatL2
 from surefoot.faiss._missing import full_name, not_supported
 from surefoot.faiss._tensors import like
+
+_Index = TypeVar("_Index", bound=AnyIndex)
 
 
 class StandardGpuResources:
@@ -83,23 +87,35 @@ class GpuIndexFlatIP(IndexFlatIP):
         super().__init__(d, device=_gpu(config.device if config else 0))
 
 
+@dataclass
+class GpuIndexBinaryFlatConfig:
+    device: int = 0
+
+
+class GpuIndexBinaryFlat(IndexBinaryFlat):
+    def __init__(
+        self, resources: Any, d: int, config: GpuIndexBinaryFlatConfig | None = None
+    ) -> None:
+        super().__init__(d, device=_gpu(config.device if config else 0))
+
+
 def get_num_gpus() -> int:
     return len(gpus())
 
 
-def index_cpu_to_gpu(resources: Any, device: int, index: Index, options: Any = None) -> Index:
+def index_cpu_to_gpu(resources: Any, device: int, index: _Index, options: Any = None) -> _Index:
     """A copy on the GPU with this place among those of `surefoot.devices()`."""
     return _copy_to(_gpu(device), index)
 
 
-def index_cpu_to_all_gpus(index: Index, co: Any = None, ngpu: int = -1) -> Index:
+def index_cpu_to_all_gpus(index: _Index, co: Any = None, ngpu: int = -1) -> _Index:
     """A copy that is shared out among every GPU, or the first `ngpu`."""
     return index_cpu_to_gpus_list(index, co, None, ngpu)
 
 
 def index_cpu_to_gpus_list(
-    index: Index, co: Any = None, gpus: Iterable[int] | None = None, ngpu: int = -1
-) -> Index:
+    index: _Index, co: Any = None, gpus: Iterable[int] | None = None, ngpu: int = -1
+) -> _Index:
     """A copy that is shared out among the GPUs with these numbers; by default as above."""
     if gpus is None:
         gpus = range(max(1, get_num_gpus() if ngpu == -1 else ngpu))
@@ -109,15 +125,18 @@ def index_cpu_to_gpus_list(
 
 
 def index_cpu_to_gpu_multiple_py(
-    resources: Sequence[Any], index: Index, co: Any = None, gpus: Iterable[int] | None = None
-) -> Index:
+    resources: Sequence[Any], index: _Index, co: Any = None, gpus: Iterable[int] | None = None
+) -> _Index:
     """As `index_cpu_to_gpus_list`; by default on one GPU for each of the resources."""
     return index_cpu_to_gpus_list(index, co, gpus, len(resources))
 
 
-def index_gpu_to_cpu(index: Index) -> Index:
+def index_gpu_to_cpu(index: _Index) -> _Index:
     """A copy on the CPU."""
     return _copy_to("cpu", index)
+
+
+index_binary_cpu_to_gpu, index_binary_gpu_to_cpu = index_cpu_to_gpu, index_gpu_to_cpu
 
 
 def knn_gpu(
@@ -147,8 +166,8 @@ def first_gpus(count: int) -> str:
     return ",".join(map(_gpu, range(count)))
 
 
-def _copy_to(device: str, index: Index) -> Index:
-    if not isinstance(index, Index):
+def _copy_to(device: str, index: _Index) -> _Index:
+    if not isinstance(index, AnyIndex):
         raise not_supported(full_name(index))
     return index._clone(device)
 

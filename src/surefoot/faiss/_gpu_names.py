@@ -8,12 +8,16 @@ from surefoot.faiss._gpu import get_num_gpus
 
 GPU_NAMES = (
     "GpuClonerOptions",
+    "GpuIndexBinaryFlat",
+    "GpuIndexBinaryFlatConfig",
     "GpuIndexFlat",
     "GpuIndexFlatConfig",
     "GpuIndexFlatIP",
     "GpuIndexFlatL2",
     "GpuMultipleClonerOptions",
     "StandardGpuResources",
+    "index_binary_cpu_to_gpu",
+    "index_binary_gpu_to_cpu",
     "index_cpu_to_gpu",
     "index_gpu_to_cpu",
 )

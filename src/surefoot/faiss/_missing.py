@@ -21,8 +21,8 @@ _OTHER_INDEXES = re.compile(
 
 def not_supported(what: str) -> FaissError:
     return FaissError(
-        f"{what} is not supported: surefoot.faiss's indexes are its own IndexFlat, IndexFlatL2 and "
-        f"IndexFlatIP, alone or in an IndexIDMap or IndexIDMap2. {_REMEDY}"
+        f"{what} is not supported: surefoot.faiss's indexes are its own IndexFlat, IndexFlatL2, "
+        f"IndexFlatIP and IndexBinaryFlat, alone or in an id map of the same kind. {_REMEDY}"
     )
 
 

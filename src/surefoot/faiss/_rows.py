@@ -22,6 +22,7 @@ class Rows:
     def __init__(self, dims: int, metric: str, device: str) -> None:
         self.dims = dims
         self.metric = metric
+        self.dtype = np.dtype(np.uint8 if metric == "hamming" else np.float32)
         self.device = _routing.chosen_device(device)
         self.count = 0
         self.report: SearchReport | None = None
@@ -68,7 +69,7 @@ class Rows:
     def read(self, positions: HostArray) -> HostArray:
         """A copy of the rows at these positions, which may repeat and be in any order."""
         if not len(positions):
-            return np.empty((0, self.dims), np.float32)
+            return np.empty((0, self.dims), self.dtype)
         snapshot = snapshot_of(self._settled())  # first, as it gives the waiting rows their ids
         distinct, order = np.unique(positions, return_inverse=True)
         ids = distinct if self._ids is None else self._ids[distinct]

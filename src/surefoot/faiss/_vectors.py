@@ -82,16 +82,16 @@ class ByteVector(Vector):
 
 
 class CodeVector(Vector):
-    """A flat index's `codes`: the bytes of its rows."""
+    """A flat index's `codes` or `xb`: the bytes of its rows."""
 
     def __init__(self, rows: Rows) -> None:
         self._rows = rows
 
     def size(self) -> int:
-        return 4 * self._rows.dims * self._rows.count
+        return self._rows.dtype.itemsize * self._rows.dims * self._rows.count
 
     def _array(self) -> HostArray:
-        blocks = [np.empty((0, self._rows.dims), np.float32), *self._rows.blocks()]
+        blocks = [np.empty((0, self._rows.dims), self._rows.dtype), *self._rows.blocks()]
         return np.concatenate(blocks).ravel().view(np.uint8)
 
     def _assign(self, values: HostArray) -> None:

@@ -15,7 +15,9 @@ import numpy as np
 
 from surefoot._errors import BadValueError
 from surefoot._util.failures import warn
-from surefoot.faiss import _files, _functions, _gpu, _routing, _vectors
+from surefoot.faiss import _binary, _files, _functions, _gpu, _routing, _vectors
+from surefoot.faiss._base import AnyIndex
+from surefoot.faiss._binary import IndexBinary
 from surefoot.faiss._conventions import METRIC_L2
 from surefoot.faiss._convertible import (
     FLAT_NAMES,
@@ -43,6 +45,8 @@ _GPU_COPIES = (
     "index_cpu_to_gpus_list",
     "index_cpu_to_gpu_multiple_py",
     "index_gpu_to_cpu",
+    "index_binary_cpu_to_gpu",
+    "index_binary_gpu_to_cpu",
 )
 
 _signature = functools.cache(inspect.signature)
@@ -57,7 +61,8 @@ def install(faiss: ModuleType) -> None:
         raise BadValueError(f"{faiss.__file__} is imported as faiss, but is not FAISS")
     for name in (*FLAT_NAMES, *MAP_NAMES):
         _wrap(faiss, getattr(faiss, name), "__init__", functools.partial(_construct, name))
-        _wrap(faiss, getattr(faiss, name), "__setstate__", _unpickle)
+        if "Binary" not in name:  # FAISS does not pickle those.
+            _wrap(faiss, getattr(faiss, name), "__setstate__", _unpickle)
     for kind in _index_classes(faiss):
         for name in vars(kind).keys() & _SEARCHES:
             _wrap(faiss, kind, name, _search)
@@ -86,13 +91,19 @@ def remove() -> None:
 
 
 def _handlers() -> dict[str, _Handler]:
-    """`serialize_index` and `deserialize_index` call two of these."""
+    """The functions that serialize an index call those that write and read one."""
     return {
         "read_index": _load,
         "index_factory": _load,
         "write_index": _ours_for(Index, _files.write_index),
         "clone_index": _ours_for(Index, _functions.clone_index),
         "downcast_index": _ours_for(Index, _functions.downcast_index),
+        "read_index_binary": _load,
+        "index_binary_factory": _load,
+        "write_index_binary": _ours_for(IndexBinary, _files.write_index),
+        "clone_binary_index": _ours_for(IndexBinary, _functions.clone_index),
+        "downcast_IndexBinary": _ours_for(IndexBinary, _functions.downcast_index),
+        "knn_hamming": _ours_for(object, _binary.knn_hamming),
         "vector_to_array": _ours_for(_vectors.Vector, _vectors.vector_to_array),
         "copy_array_to_vector": _ours_for(_vectors.Vector, _vectors.copy_array_to_vector),
         "rev_swig_ptr": _ours_for(np.ndarray, _vectors.rev_swig_ptr),
@@ -234,13 +245,13 @@ def _copy_between_devices(
     ours = getattr(_gpu, name)
     kinds = faiss.Index, faiss.IndexBinary
     index = next((each for each in (*args, *kwargs.values()) if isinstance(each, kinds)), None)
-    theirs = index is not None and not isinstance(index, Index)
+    theirs = index is not None and not isinstance(index, AnyIndex)
     # With no GPU, programs catch the error that FAISS gives.
     if original and ((theirs and _has_gpus(faiss)) or not _gpu.get_num_gpus()):
         return _left_to_faiss(faiss, original, *args, **kwargs)
     if not theirs:
         return ours(*args, **kwargs)
-    if name != "index_gpu_to_cpu":
+    if not name.endswith("gpu_to_cpu"):
         kind = type(index).__name__
         warn(f"this {kind} stays on the CPU, as FAISS was built without GPUs")
     binary = isinstance(index, faiss.IndexBinary)

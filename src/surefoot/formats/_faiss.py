@@ -16,17 +16,22 @@ from surefoot.formats._vectors import Vectors
 
 Wrapper = Literal["IndexIDMap", "IndexIDMap2"]
 
-_FLAT = (b"IxF2", b"IxFI", b"IxFl")
-_WRAPPERS: dict[bytes, Wrapper] = {b"IxMp": "IndexIDMap", b"IxM2": "IndexIDMap2"}
+_FLAT = (b"IxF2", b"IxFI", b"IxFl", b"IBxF")
+_WRAPPERS: dict[bytes, Wrapper] = {
+    **dict.fromkeys((b"IxMp", b"IBMp"), "IndexIDMap"),
+    **dict.fromkeys((b"IxM2", b"IBM2"), "IndexIDMap2"),
+}
 KINDS = (*_FLAT, *_WRAPPERS)
 
 # Kind, dimensions, rows, two unused numbers, whether it is trained, metric.
 _HEADER = "<4siq16x?i"
+# Kind, bits, bytes, rows, whether it is trained, and a metric that means nothing.
+BINARY_HEADER = "<4siiq?i"
 METRIC_NAMES = {0: "inner_product", 1: "sqeuclidean", 2: "manhattan", 3: "chebyshev"}
 
 
 class FlatIndex(NamedTuple):
-    rows: NDArray[np.float32]  # Memory-mapped, read-only, and not aligned to four bytes.
+    rows: NDArray[Any]  # float32 or packed bits. Memory-mapped, read-only, and not aligned.
     metric: str  # surefoot's name for it. FAISS's L2 is "sqeuclidean".
     ids: NDArray[np.int64] | None  # As stored: FAISS allows repeated and negative ids.
     wrapper: Wrapper | None
@@ -45,10 +50,12 @@ def parse_flat_index(source: Source) -> FlatIndex:
     if len(kind) == 4 and kind not in _FLAT:
         raise source.error(
             f"this is not a flat FAISS index: its kind is {kind.decode('latin-1')!r}. Only "
-            "IndexFlat, alone or in an IndexIDMap, is read; save the vectors themselves instead"
+            "IndexFlat and IndexBinaryFlat, alone or in an id map, are read; save the vectors "
+            "themselves instead"
         )
     dimensions, count, metric, offset = _header(source, offset)
-    rows, offset = _vector(source, offset, "<f4", (count, dimensions))
+    dtype = "u1" if metric == "hamming" else "<f4"
+    rows, offset = _vector(source, offset, dtype, (count, dimensions))
     ids = None
     if wrapper:
         mapped_ids, offset = _vector(source, offset, "<i8", (count,))
@@ -59,7 +66,12 @@ def parse_flat_index(source: Source) -> FlatIndex:
 
 
 def _header(source: Source, offset: int) -> tuple[int, int, str, int]:
-    """Dimensions, rows, metric, and the offset of what follows."""
+    """Dimensions, rows, metric, and the offset of what follows. Bits count as bytes."""
+    if source.bytes_at(offset, 2) == b"IB":
+        _, bits, size, count, *_ = source.unpack(BINARY_HEADER, offset)
+        if bits != 8 * size:
+            raise source.error(f"the FAISS index is damaged: its {bits} bits take {size} bytes")
+        return size, count, "hamming", offset + struct.calcsize(BINARY_HEADER)
     _, dimensions, count, _, code = source.unpack(_HEADER, offset)
     if code not in METRIC_NAMES:
         raise source.error(
