@@ -17,6 +17,7 @@ from surefoot._protocols.metrics import METRICS, sphere_points
 from surefoot._util.arrays import HostArray
 from surefoot._util.settings import threads
 from surefoot.sklearn import _trees
+from surefoot.sklearn._bits import BIT_METRICS
 from surefoot.sklearn._hooks import sklearn_threads
 from surefoot.sklearn._search import Search
 
@@ -32,6 +33,8 @@ _FEWEST_QUERIES, _FEWEST_PAIRS = 4, 1 << 17
 # A tree in few dimensions is so quick that its cost is sampled only for a large call.
 _FEWEST_TREE_QUERIES, _FEWEST_SHALLOW_TREE_QUERIES, _SHALLOW_DIMS = 256, 4096, 5
 _TREE_SAMPLE = 8
+# Only so few bits let a ball tree skip enough of so many rows.
+_SHALLOW_BITS, _MANY_ROWS = 15, 1 << 17
 # The share of scikit-learn's time that may be spent on sampling the data.
 _SAMPLING_SHARE, _SAMPLE_QUERIES, _SAMPLE_ROWS = 0.01, 16, 1 << 14
 # The assumed speed of any GPU, in CPU cores, and its overhead for a call.
@@ -109,6 +112,10 @@ def why_sklearn_is_faster(search: Search, on_gpu: bool) -> str | None:
     rows, dims = estimator._fit_X.shape
     if is_tiny(search.count, rows):
         return SMALL
+    if search.metric in BIT_METRICS:  # scikit-learn spends on a bit what the engine does on a row.
+        shallow = dims <= _SHALLOW_BITS and rows > _MANY_ROWS
+        few = search.count < _FEWEST_TREE_QUERIES
+        return TREE if estimator._tree is not None and (shallow or few) else None
     job = _Job(
         rows=rows,
         dims=dims,

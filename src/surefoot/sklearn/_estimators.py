@@ -18,6 +18,7 @@ from surefoot._index.results import RadiusResult, SearchReport, SearchResult
 from surefoot._util.arrays import is_file_map
 from surefoot._util.locks import Lock
 from surefoot.sklearn import _hooks, _methods
+from surefoot.sklearn._bits import NOT_BITS, as_searched, has_other_values
 from surefoot.sklearn._search import BAD_RADIUS, METRIC_NAMES, Search, named_device, unsupported_fit
 from surefoot.sklearn._summary import log
 
@@ -50,7 +51,8 @@ class _Searcher:
         with self._building:
             if self._built is None or self._built[0] != estimator.device:
                 metric = METRIC_NAMES[estimator.effective_metric_]
-                index = Index(estimator._fit_X, metric, estimator.device, copy=False)
+                rows = as_searched(estimator._fit_X, metric)
+                index = Index(rows, metric, estimator.device, copy=False)
                 self._built = estimator.device, index
             return self._built[1]
 
@@ -98,6 +100,7 @@ class _OnDevice:
 
     algorithm: str
     device: str
+    effective_metric_: Any
 
     @property
     def report_(self) -> SearchReport | None:
@@ -114,9 +117,12 @@ class _OnDevice:
         finally:
             self.algorithm = algorithm
         self._searcher = _Searcher()
-        if not _why_not(self, unsupported_fit(self)):
-            if not is_file_map(self._fit_X):
-                self._fit_X: Any = np.array(self._fit_X)
+        problem, metric = unsupported_fit(self), self.effective_metric_
+        if not problem and has_other_values(self._fit_X, metric):
+            problem = NOT_BITS
+        if not _why_not(self, problem):
+            rows = self._fit_X if is_file_map(self._fit_X) else np.array(self._fit_X)
+            self._fit_X: Any = as_searched(rows, metric)
             self._searcher.index(self)
         return self
 
@@ -136,6 +142,7 @@ def _needs_no_tree(estimator: Any, X: Any) -> bool:
         supported = estimator.p in (1, 2, math.inf)
     else:
         supported = metric in METRIC_NAMES and metric in neighbors.VALID_METRICS["brute"]
+        supported = supported and not has_other_values(X, metric)
     return supported and not _wants_tree(estimator)
 
 

@@ -28,7 +28,7 @@ _SQUARES_ARE_ROUNDED = platform.machine().lower() in ("x86_64", "amd64")
 
 def kneighbors(estimator: Any, X: Any, distances: HostArray, ids: HostArray) -> Any:
     """scikit-learn's answer, with the formula's distances."""
-    if _sums_as_the_formula(estimator) and _SQUARES_ARE_ROUNDED:
+    if _on_bits(estimator) or (_sums_as_the_formula(estimator) and _SQUARES_ARE_ROUNDED):
         return distances, ids
     offsets = np.arange(0, ids.size + 1, ids.shape[1], dtype=np.int64)
     queries = _queries(estimator, X)
@@ -51,6 +51,8 @@ def radius_neighbors(
     """`search(radius, return_distance)` is scikit-learn's. It is asked to look a little farther."""
     if radius is None and not return_distance and _sums_as_the_formula(estimator):
         # This is DBSCAN on a map. It finds what it would unpatched, without the cost of distances.
+        return search(radius, return_distance)
+    if _on_bits(estimator) and estimator._tree is None:
         return search(radius, return_distance)
     try:
         radii = _as_radii(estimator.radius if radius is None else radius)
@@ -90,7 +92,8 @@ def _drop_beyond(
     if not len(doubtful):
         return
     starts = np.searchsorted(doubtful, offsets).astype(np.int64, copy=False)
-    found[doubtful] = _exact(estimator, queries, starts, np.concatenate(ids)[doubtful])[0]
+    if not _on_bits(estimator):
+        found[doubtful] = _exact(estimator, queries, starts, np.concatenate(ids)[doubtful])[0]
     for i in np.flatnonzero(np.diff(starts)):
         own = found[offsets[i] : offsets[i + 1]]
         kept = np.flatnonzero(own <= radii[i])
@@ -109,6 +112,11 @@ def _as_radii(radius: Any) -> Any:
 
 def _metric(estimator: Any) -> Metric:
     return METRICS[METRIC_NAMES[estimator.effective_metric_]]
+
+
+def _on_bits(estimator: Any) -> bool:
+    """Both libraries then make the same one division. Only a tree's bounds are rounded."""
+    return _metric(estimator).measure.on_bits
 
 
 def _sums_as_the_formula(estimator: Any) -> bool:

@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Sized
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 from scipy.sparse import issparse
@@ -15,13 +15,20 @@ from surefoot._index.index import Index
 from surefoot._index.results import RadiusResult, SearchResult
 from surefoot._util.arrays import HostArray
 from surefoot._util.settings import setting
+from surefoot.sklearn._bits import (
+    BIT_METRICS,
+    NOT_BITS,
+    as_searched,
+    differing_bits,
+    has_other_values,
+)
 from surefoot.sklearn._radii import within_each
 
 METRIC_NAMES = {
     **dict.fromkeys(("euclidean", "l2"), "euclidean"),
     **dict.fromkeys(("manhattan", "cityblock", "l1"), "manhattan"),
     **dict.fromkeys(("chebyshev", "infinity"), "chebyshev"),
-    **{name: name for name in ("sqeuclidean", "cosine", "haversine")},
+    **{name: name for name in ("sqeuclidean", "cosine", "haversine", *BIT_METRICS)},
 }
 PRECOMPUTED = "the distances are precomputed"
 BAD_RADIUS = "the radius is neither a non-negative number nor one for each query"
@@ -42,7 +49,7 @@ def expected_metric(estimator: Any, dims: int) -> str | None:
     """Before `fit`: the metric of its searches, if they will be brute force and can be served."""
     metric = estimator.metric
     brute = estimator.algorithm == "brute" or (estimator.algorithm == "auto" and dims > _TREE_DIMS)
-    if not brute or not isinstance(metric, str) or estimator.metric_params:
+    if not brute or not isinstance(metric, str) or estimator.metric_params or metric in BIT_METRICS:
         return None
     return _MINKOWSKI.get(estimator.p) if metric == "minkowski" else METRIC_NAMES.get(metric)
 
@@ -102,7 +109,7 @@ class Search:
 
     @property
     def rows(self) -> HostArray:
-        return np.asarray(self.estimator._fit_X)
+        return as_searched(np.asarray(self.estimator._fit_X), self.metric)
 
     @cached_property
     def radii(self) -> HostArray | None:
@@ -129,6 +136,8 @@ class Search:
             return SPARSE
         if not self.k and self.radii is None:
             return BAD_RADIUS
+        if any(has_other_values(each, self.metric) for each in (self.estimator._fit_X, self.X)):
+            return NOT_BITS
         return None
 
     def tree_disagrees(self) -> str | None:
@@ -146,12 +155,22 @@ class Search:
         """Checked as scikit-learn checks them, with its errors and its warnings on column names."""
         if self.X is None:
             return None
-        return np.asarray(validate_data(self.estimator, self.X, reset=False))
+        checked = np.asarray(validate_data(self.estimator, self.X, reset=False))
+        return as_searched(checked, self.metric)
 
     def run(self, index: Index, queries: HostArray | None) -> SearchResult | RadiusResult:
-        if self.k:
+        radii = None if self.k else self.radii
+        if self.metric != "hamming":
+            return self._run(index, queries, radii)
+        bits = self.estimator._fit_X.shape[1]
+        result = self._run(index, queries, None if radii is None else differing_bits(radii, bits))
+        return type(result)((*result[:-2], result.distances / bits, result.ids), result.report)
+
+    def _run(
+        self, index: Index, queries: HostArray | None, radii: HostArray | None
+    ) -> SearchResult | RadiusResult:
+        if radii is None:
             return index.search(queries, self.k)
-        radii = cast(HostArray, self.radii)
         if radii.min() == radii.max():
             return index.radius(queries, float(radii[0]))
         return within_each(index, self.rows if queries is None else queries, radii, queries is None)
