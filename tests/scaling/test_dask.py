@@ -231,3 +231,17 @@ def test_a_worker_killed_in_mid_search(client, data, tmp_path, monkeypatch, kind
             answers.assert_identical(index.search(data[:12], 40), expected)
             assert len(index) == len(data)
     assert len(workers - set(client.nthreads())) == 1
+
+
+@pytest.mark.parametrize("replicate", [False, True])
+def test_an_index_of_bits(client, replicate, tmp_path):
+    rows = np.random.default_rng(0).random((400, 21)) < 0.2
+    lazy, expected = da.from_array(rows, (150, 5)), answers.nearest(rows, rows[:9], 4, "jaccard")
+    with surefoot.dask.Index(lazy[:300], "jaccard", client=client, replicate=replicate) as index:
+        index.add(lazy[300:])
+        answers.assert_identical(index.search(rows[:9], 4), expected)
+        answers.assert_identical([index.get([3, 399])], [rows[[3, 399]]])
+        index.save(tmp_path / "index")
+        with pytest.raises(TypeError, match="rows holds int64"):
+            index.add(lazy * 1)
+    answers.assert_identical(sf.Index.load(tmp_path / "index").search(rows[:9], 4), expected)

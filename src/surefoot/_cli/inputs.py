@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 import surefoot as sf
 from surefoot._cli.messages import count, say
 from surefoot._errors import BadValueError
+from surefoot._index.bits import BitWidth
+from surefoot._protocols.metrics import METRICS
 from surefoot._util.progress import progress_bar
 from surefoot.formats import Vectors
 from surefoot.formats._detect import has_magic, is_index, is_table
@@ -117,14 +119,20 @@ def load(args: argparse.Namespace, memory_limit: int | None = None) -> Inputs:
     if args.labels:
         data = replace(data, labels=_labels(args, options, data))
     metric = "haversine" if args.degrees else args.metric or data.metric or "euclidean"
-    if data.metric and data.metric != metric:
+    metric = METRICS[metric].name
+    if data.metric and METRICS[data.metric].name != metric:
         say(f"{args.data}: made for the {data.metric} metric, but searched with {metric}")
+    if on_bits := METRICS[metric].measure.on_bits:
+        data = _as_bits(args.data, data, metric)
     queries = None
     if args.queries is not None:
         options = replace(
             options, role="queries", coordinates=metric == "haversine", needs_metric=False
         )
         queries = _queries(args, options, data, passed_on)
+        if on_bits:
+            queries = _like_bits(args.queries, _as_bits(args.queries, queries, metric), data)
+        _check_width(args, data, queries)
     if metric == "haversine":
         data = _in_radians(args.data, data, args.degrees)
         queries = queries and _in_radians(args.queries, queries, args.degrees)
@@ -153,6 +161,10 @@ def _queries(
     with opened(args.queries, options) as (source, options):
         queries = read_source(source, options)
     _announce_rows(args.queries, queries)
+    return queries
+
+
+def _check_width(args: argparse.Namespace, data: Vectors, queries: Vectors) -> None:
     ours, theirs = data.rows.shape[1], queries.rows.shape[1]
     if ours != theirs:
         raise BadValueError(
@@ -160,7 +172,31 @@ def _queries(
             "If only some columns belong to the vector, name them with --columns and "
             "--query-columns"
         )
-    return queries
+
+
+def _as_bits(argument: str, vectors: Vectors, metric: str) -> Vectors:
+    """A table has no booleans, so any other numbers that are all 0 or 1 stand for them."""
+    rows = vectors.rows
+    if rows.dtype == np.uint8:
+        say(f"{argument}: each byte is taken as eight packed bits")
+    if rows.dtype in (np.uint8, bool):
+        return vectors
+    bits = rows == 1
+    if np.count_nonzero(bits) != np.count_nonzero(rows):
+        row, column = np.unravel_index((rows != bits).argmax(), rows.shape)
+        raise BadValueError(
+            f"{argument}: {metric} needs bits, but row {ids_of(vectors)[row]:,} (counting from 0) "
+            f"holds {rows[row, column]:g}. Give values that are all 0 or 1, or packed bits as uint8"
+        )
+    return replace(vectors, rows=bits)
+
+
+def _like_bits(argument: str, queries: Vectors, data: Vectors) -> Vectors:
+    """Booleans if the data's rows are, and otherwise packed."""
+    if queries.rows.dtype == data.rows.dtype:
+        return queries
+    width = BitWidth.of(data.rows, "data")
+    return replace(queries, rows=width.as_given(width.packed(queries.rows, f"{argument}'s rows")))
 
 
 def _labels(args: argparse.Namespace, options: Options, data: Vectors) -> tuple[str, ...]:
