@@ -145,4 +145,6 @@ inline PackedQueries packed_queries(int64_t words, Array<uint32_t> codes, Array<
   return {m, sized(codes, m * words), start.data(), step, step + m, step + 2 * m};
 }
 
+void add_dense_bindings(nb::module_&);
+
 }  // namespace surefoot

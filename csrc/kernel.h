@@ -16,6 +16,7 @@ namespace surefoot {
 
 // Rows are packed in tiles, laid out [word][row]. A word is four int8 codes or one float.
 constexpr int kTileRows = 64;
+constexpr int kLineWords = 16;  // in a cache line
 // Term j of the exact formula goes to partial sum j mod kPartials. Rows of doubles are padded with
 // zeros to a multiple of it.
 constexpr int kPartials = 8;
@@ -68,11 +69,37 @@ struct TileJob {
   float* gain;              // [q] out: raw product to score
   float* error;             // [q] out: the upper bound's allowance for rounding
   float* addend;            // [q] out: error plus the tile's highest bias
-  int32_t* listed;          // [q] scratch
+  int32_t* listed;          // [q] scratch; for a dense scan, 0, 1, 2 ...
+  // A dense scan has no thresholds and no filter. It writes these instead of hits.
+  int lanes;  // the tile's rows
+  int64_t stride;
+  float* upper_bounds;  // [q][stride]
+  float* maxima;        // [q][stride / 4]
 };
 
 // Writes at most count * kTileRows hits and returns how many.
 using ScanTile = int (*)(const TileJob&, Hit*);
+
+struct Scans {
+  ScanTile int8, product, manhattan, chebyshev;
+};
+
+// What a dense scan wrote for one query. Each of the `maxima` is the highest of four `values`: one
+// lane's, in a strip of four of the kernel's vectors. -infinity fills the last strip.
+struct UpperBounds {
+  const float *values, *maxima;
+  int rows;
+};
+
+struct Candidate {
+  int32_t position;
+  float upper_bound;
+};
+
+struct TopTwo {
+  float first, second;
+  int32_t position;  // of the first
+};
 
 struct Kernel {
   const char* name;
@@ -82,7 +109,13 @@ struct Kernel {
   int row_offset;  // added to rows' int8 codes, for instructions with one unsigned operand
   int deepest;     // int8 rows are padded to equal pieces of at most this many words
 
-  ScanTile int8, product, manhattan, chebyshev;
+  Scans listing, dense;
+
+  TopTwo (*top_two)(const UpperBounds&);
+  // Writes the rows with low <= upper bound < high, and returns how many. `low` is finite.
+  int (*collect)(const UpperBounds&, float low, float high, Candidate* out);
+  // A finite upper bound that, as a rule, k rows or a few more reach.
+  float (*cut)(const UpperBounds&, int k);
 
   // Widens a row to padded doubles. With `unit` it gets length 1; false means it is all zeros.
   bool (*load)(const Matrix&, int64_t row, bool unit, double* out);
@@ -97,6 +130,9 @@ struct Kernel {
   // These two write the codes and leave the rounding residual in `row`.
   void (*round_int8)(double* row, int64_t padded, double step, int offset, uint8_t* out);
   void (*round_float)(double* row, int64_t padded, float* out);
+  // Rounds each term to a multiple of the last place of `shift`, which is 1.5 times a power of two,
+  // adds that multiple to its digit, and leaves the rest. Returns whether any rest is not zero.
+  bool (*add_digits)(double* terms, int64_t count, double shift, int64_t* digits);
 };
 
 }  // namespace surefoot

@@ -263,6 +263,7 @@ NB_MODULE(_native, module) {
           nb::init<const Kernel&, nb::handle, Array<const int64_t>, int, int64_t, double, double>())
       .def("search", &Shortcut::search);
   bind_bits(module.def_submodule("bits"));
+  add_dense_bindings(module);
   module.def("copy", bind_copy);
   module.def("kernels", supported_kernels, nb::rv_policy::reference);
 }

@@ -223,6 +223,14 @@ void pack_rows(const Kernel& kernel, const Matrix& rows, const Normalization& no
   });
 }
 
+std::vector<float> masked_bias(const PackedRows& rows, const bool* allowed) {
+  std::vector<float> bias(rows.bias, rows.bias + ceil_div(rows.count, kTileRows) * kTileRows);
+  for (int64_t i = 0; i < rows.count; ++i) {
+    bias[i] = allowed[rows.order[i]] ? bias[i] : -std::numeric_limits<float>::infinity();
+  }
+  return bias;
+}
+
 void pack_queries(const Kernel& kernel, const Matrix& queries, const Normalization& normalization,
                   const Format& format, const PackedQueries& out, double* terms, Team& team) {
   in_pieces(out.count, queries.dims, team, [&](int64_t first, int64_t last) {

@@ -2,6 +2,8 @@
 // surefoot._protocols.bounds states the format and the bound.
 #pragma once
 
+#include <vector>
+
 #include "kernel.h"
 #include "split.h"
 #include "team.h"
@@ -26,6 +28,10 @@ struct Format {
     return int8 ? pieces * ceil_div(whole, pieces) : dims;
   }
   bool product() const { return measure != Measure::kManhattan && measure != Measure::kChebyshev; }
+  ScanTile scan(const Scans& scans) const {
+    if (product()) return int8 ? scans.int8 : scans.product;
+    return measure == Measure::kManhattan ? scans.manhattan : scans.chebyshev;
+  }
 };
 
 struct PackedRows {
@@ -49,6 +55,9 @@ void compute_norms(const Kernel&, const Matrix& rows, Measure, const double* cen
 
 void pack_rows(const Kernel&, const Matrix& rows, const Normalization&, const Format&,
                const PackedRows&, Team&);
+
+// The rows' biases, with -infinity for each that is not allowed.
+std::vector<float> masked_bias(const PackedRows&, const bool* allowed);
 
 // `terms` is [3][count]: offset, gain and size.
 void pack_queries(const Kernel&, const Matrix& queries, const Normalization&, const Format&,

@@ -9,29 +9,18 @@
 
 #include "prefetch.h"
 #include "split.h"
+#include "widened.h"
 
 namespace surefoot {
 namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
-constexpr double kZeroVectorKey = 2;  // cosine distance 1
 // Fewer values than this are compared before another thread would wake.
 constexpr int64_t kValuesPerTask = 1 << 16;
 // compare_all keeps a block of rows in the first-level cache, and of queries in the second.
 constexpr int64_t kRowBlockValues = 2048, kQueryBlockValues = 1 << 15;
-// pair_keys widens every row beforehand only up to this many values, which fit in a cache.
-constexpr int64_t kMostWidenedValues = 1 << 20;
-// Its tasks are longer, as it follows another library's search, whose threads still spin.
+// pair_keys' tasks are longer, as it follows another library's search, whose threads still spin.
 constexpr int64_t kValuesPerPairTask = 1 << 20;
-
-struct Neighbour {
-  double key;
-  int64_t id;
-
-  bool operator<(const Neighbour& other) const {
-    return key < other.key || (key == other.key && id < other.id);
-  }
-};
 
 // The best k seen so far, trimmed whenever twice that many are held.
 class Best {
@@ -193,48 +182,6 @@ class Comparer {
   std::vector<double> query_values_, row_values_, keys_;
   std::vector<int64_t> ids_;
   std::vector<char> query_nonzero_, row_nonzero_;
-};
-
-// A matrix's rows as the formula reads them. They are widened at each use, unless they already
-// have that form, or are used so often that widening them all once is quicker.
-class WidenedRows {
- public:
-  WidenedRows(const Kernel& kernel, const Matrix& matrix, bool unit, int64_t uses)
-      : kernel_(kernel), matrix_(matrix), unit_(unit) {
-    const int64_t padded = matrix.padded();
-    if (!unit && matrix.element == Element::kF64 && matrix.dim_stride == 8 &&
-        matrix.dims == padded && (uintptr_t(matrix.data) | uintptr_t(matrix.row_stride)) % 8 == 0) {
-      ready_ = reinterpret_cast<const double*>(matrix.data);
-      stride_ = matrix.row_stride / 8;
-    } else if (uses >= 2 * matrix.rows && matrix.rows * padded <= kMostWidenedValues) {
-      values_.reset(new double[matrix.rows * padded]);
-      zero_.resize(matrix.rows);
-      for (int64_t i = 0; i < matrix.rows; ++i) zero_[i] = !load(i, &values_[i * padded]);
-      ready_ = values_.get();
-      stride_ = padded;
-    }
-  }
-
-  // Null for a row that has no direction, if the rows are to have length 1.
-  const double* at(int64_t row, double* scratch) const {
-    if (!ready_) return load(row, scratch) ? scratch : nullptr;
-    return unit_ && zero_[row] ? nullptr : ready_ + row * stride_;
-  }
-
- private:
-  // A row whose length overflows is divided down to zeros.
-  bool load(int64_t row, double* out) const {
-    return kernel_.load(matrix_, row, unit_, out) &&
-           (!unit_ || std::any_of(out, out + matrix_.dims, [](double x) { return x != 0; }));
-  }
-
-  const Kernel& kernel_;
-  const Matrix& matrix_;
-  const bool unit_;
-  std::unique_ptr<double[]> values_;
-  std::vector<char> zero_;
-  const double* ready_ = nullptr;
-  int64_t stride_ = 0;
 };
 
 void sort_by_key(double* keys, int64_t* rows, int64_t count, std::vector<Neighbour>& scratch) {

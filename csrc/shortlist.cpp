@@ -19,11 +19,6 @@ constexpr int64_t kBlockBytes = 256 << 10, kMostQueries = 256, kFewestQueries = 
 // Less than this is scanned before another thread would wake.
 constexpr int64_t kSliceBytes = 512 << 10;
 
-struct Candidate {
-  int32_t position;
-  float upper_bound;
-};
-
 // One query's candidates from one slice of the rows.
 class CandidateList {
  public:
@@ -78,12 +73,6 @@ class CandidateList {
   }
 };
 
-ScanTile scan_for(const Kernel& kernel, const Format& format) {
-  if (format.measure == Measure::kManhattan) return kernel.manhattan;
-  if (format.measure == Measure::kChebyshev) return kernel.chebyshev;
-  return format.int8 ? kernel.int8 : kernel.product;
-}
-
 struct Scanner {
   ScanTile scan;
   const PackedRows& rows;
@@ -136,7 +125,7 @@ struct Scanner {
       if (filter.groups) {
         job.groups = filter.groups + tile * kTileRows;
         const int read = filter.inside ? kTileRows : 1;
-        for (int i = 0; i < read; i += 16) prefetch(filter.groups + next * kTileRows + i);
+        for (int i = 0; i < read; i += kLineWords) prefetch(filter.groups + next * kTileRows + i);
       }
       const int found = scan(job, hits.get());
       for (int h = 0; h < found; ++h) {
@@ -154,12 +143,6 @@ struct Scanner {
   }
 };
 
-std::vector<float> masked_bias(const PackedRows& rows, const bool* allowed) {
-  std::vector<float> bias(rows.bias, rows.bias + ceil_div(rows.count, kTileRows) * kTileRows);
-  for (int64_t i = 0; i < rows.count; ++i) bias[i] = allowed[rows.order[i]] ? bias[i] : -kInfinity;
-  return bias;
-}
-
 }  // namespace
 
 Shortlist shortlist(const Kernel& kernel, const Format& format, const PackedRows& rows,
@@ -172,7 +155,7 @@ Shortlist shortlist(const Kernel& kernel, const Format& format, const PackedRows
   const std::vector<float> masked =
       request.allowed ? masked_bias(rows, request.allowed) : std::vector<float>();
   const float* bias = request.allowed ? masked.data() : rows.bias;
-  const Scanner scanner{scan_for(kernel, format), rows, bias, visit, queries, request, team};
+  const Scanner scanner{format.scan(kernel.listing), rows, bias, visit, queries, request, team};
 
   std::vector<CandidateList> lists(m * split.slices);
   team.run(split.tasks(), [&](int64_t task) {

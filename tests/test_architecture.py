@@ -10,7 +10,7 @@ import pytest
 from support import paced
 
 import surefoot as sf
-from surefoot._backends.cpu.backend import CpuStore
+from surefoot._backends.cpu.store import CpuStore
 from surefoot._backends.drivers import DRIVERS
 
 PACKAGE = Path(sf.__file__).parent

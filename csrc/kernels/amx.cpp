@@ -85,6 +85,7 @@ SUREFOOT_INLINE void store(Sums sums, int lane) {
 }
 
 // One of the block's two sets of queries.
+template <bool kDense>
 SUREFOOT_INLINE Hit* test(const TileJob& job, const Block& block, Sums sums, int set, Hit* hits) {
   const int from = block.from + set * kSide, to = from + kSide < block.to ? from + kSide : block.to;
   if (from >= to) return hits;
@@ -92,33 +93,33 @@ SUREFOOT_INLINE Hit* test(const TileJob& job, const Block& block, Sums sums, int
   for (int query = from; query < to; ++query, row += kTileRows) {
     const auto part = [&](int i) { return Avx512Ops::load_ints(row + i * kSide); };
     Strip<Avx512VnniOps, Vnni> strip{part(0), part(1), part(2), part(3)};
-    if (!strip.promising(job, query, strip.best() + job.start[query])) continue;
+    if (!kDense && !strip.promising(job, query, strip.best() + job.start[query])) continue;
     const int32_t start = job.start[query];
     strip = {strip.a + start, strip.b + start, strip.c + start, strip.d + start};
-    hits = strip.emit_all(job, query, 0, hits);
+    if constexpr (kDense) {
+      strip.store_all(job, query, 0);
+    } else {
+      hits = strip.emit_all(job, query, 0, hits);
+    }
   }
   return hits;
 }
 
 // The vector units test one block's sums while the matrix unit works on the next.
-template <bool Both>
+template <bool Both, bool kDense>
 SUREFOOT_INLINE Hit* advance(const TileJob& job, const Block& block, const Block* before, Sums sums,
                              Sums sums_before, int depth, Prefetcher& prefetcher, Hit* hits) {
   for (int half = 0; half < 2; ++half) {
     multiply<Both>(job, block, half * kBlock, depth);
     prefetcher.advance();
-    if (before) hits = test(job, *before, sums_before, half, hits);
+    if (before) hits = test<kDense>(job, *before, sums_before, half, hits);
     store<Both>(sums, half * kBlock);
   }
   return hits;
 }
 
-int scan_amx(const TileJob& job, Hit* const hits) {
-  // The matrix unit takes every query or none, at about three times the speed.
-  const int listed = list_queries<Avx512VnniOps>(job);
-  if (job.count < kSide || 3 * listed < job.count) {
-    return scan_listed<Avx512VnniOps, Vnni>(job, listed, hits);
-  }
+template <bool kDense>
+int scan_all(const TileJob& job, Hit* const hits) {
   const int depth = int(job.words / ((job.words + kSide - 1) / kSide));
   shape_registers(depth);
   combine_factors(job, job.gain, job.error, job.addend);
@@ -130,18 +131,32 @@ int scan_amx(const TileJob& job, Hit* const hits) {
   for (int first = 0; first < job.count; first += kBlock, turn ^= 1) {
     const Block block(first, job.count);
     const Block* before = first ? &last : nullptr;
-    end = block.to - block.from > kSide ? advance<true>(job, block, before, sums[turn],
-                                                        sums[turn ^ 1], depth, prefetcher, end)
-                                        : advance<false>(job, block, before, sums[turn],
-                                                         sums[turn ^ 1], depth, prefetcher, end);
+    end = block.to - block.from > kSide
+              ? advance<true, kDense>(job, block, before, sums[turn], sums[turn ^ 1], depth,
+                                      prefetcher, end)
+              : advance<false, kDense>(job, block, before, sums[turn], sums[turn ^ 1], depth,
+                                       prefetcher, end);
     last = block;
   }
-  for (int set = 0; set < 2; ++set) end = test(job, last, sums[turn ^ 1], set, end);
+  for (int set = 0; set < 2; ++set) end = test<kDense>(job, last, sums[turn ^ 1], set, end);
   return int(end - hits);
+}
+
+int scan_amx(const TileJob& job, Hit* const hits) {
+  // The matrix unit takes every query or none, at about three times the speed.
+  const int listed = list_queries<Avx512VnniOps>(job);
+  if (job.count < kSide || 3 * listed < job.count) {
+    return scan_listed<Avx512VnniOps, Vnni>(job, listed, hits);
+  }
+  return scan_all<false>(job, hits);
+}
+
+int scan_amx_dense(const TileJob& job, Hit* hits) {
+  return job.count < kSide ? scan_dense<Avx512VnniOps, Vnni>(job, hits) : scan_all<true>(job, hits);
 }
 
 }  // namespace
 
-extern const Kernel kAmx = make_kernel<Avx512VnniOps>("amx", scan_amx, kSide);
+extern const Kernel kAmx = make_kernel<Avx512VnniOps>("amx", scan_amx, scan_amx_dense, kSide);
 
 }  // namespace surefoot

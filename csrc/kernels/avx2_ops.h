@@ -39,6 +39,15 @@ struct Avx2Ops {
   static Floats minus_gap(Floats a, Floats b) {
     return _mm256_or_ps(_mm256_sub_ps(a, b), splat(-0.0f));
   }
+  static void store(float* to, Floats a) { _mm256_storeu_ps(to, a); }
+  static float highest(Floats a) {
+    __m128 top = _mm_max_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps(a, 1));
+    top = _mm_max_ps(top, _mm_movehl_ps(top, top));
+    return _mm_cvtss_f32(_mm_max_ss(top, _mm_movehdup_ps(top)));
+  }
+  static Floats where_reaching(Floats a, Floats b, Floats then, Floats otherwise) {
+    return _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps(a, b, _CMP_GE_OQ));
+  }
   static unsigned equal(Ints a, Ints b) {
     const __m256i same = _mm256_cmpeq_epi32(__m256i(a), __m256i(b));
     return unsigned(_mm256_movemask_ps(_mm256_castsi256_ps(same)));

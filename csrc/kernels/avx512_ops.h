@@ -35,6 +35,11 @@ struct Avx512Ops {
   static Floats minus_gap(Floats a, Floats b) {
     return _mm512_or_ps(_mm512_sub_ps(a, b), splat(-0.0f));
   }
+  static void store(float* to, Floats a) { _mm512_storeu_ps(to, a); }
+  static float highest(Floats a) { return _mm512_reduce_max_ps(a); }
+  static Floats where_reaching(Floats a, Floats b, Floats then, Floats otherwise) {
+    return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, _CMP_GE_OQ), otherwise, then);
+  }
   static unsigned equal(Ints a, Ints b) { return _mm512_cmpeq_epi32_mask(__m512i(a), __m512i(b)); }
   static unsigned reaching(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
 };

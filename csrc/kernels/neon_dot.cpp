@@ -30,6 +30,11 @@ struct NeonDot {
   static Ints dot4(Ints sum, Ints rows, Ints query) {
     return vdotq_s32(sum, vreinterpretq_s8_s32(rows), vreinterpretq_s8_s32(query));
   }
+  static void store(float* to, Floats a) { vst1q_f32(to, a); }
+  static float highest(Floats a) { return vmaxvq_f32(a); }
+  static Floats where_reaching(Floats a, Floats b, Floats then, Floats otherwise) {
+    return vbslq_f32(vcgeq_f32(a, b), then, otherwise);
+  }
   static unsigned bits(uint32x4_t lanes) {
     static constexpr uint32_t kBits[] = {1, 2, 4, 8};
     return vaddvq_u32(vandq_u32(lanes, vld1q_u32(kBits)));

@@ -63,6 +63,13 @@ struct Portable {
       return total;
     });
   }
+  static void store(float* to, Floats a) { memcpy(to, &a, sizeof a); }
+  static float highest(Floats a) {
+    return higher(higher(a.at[0], a.at[1]), higher(a.at[2], a.at[3]));
+  }
+  static Floats where_reaching(Floats a, Floats b, Floats then, Floats otherwise) {
+    return each<float>([&](int l) { return a.at[l] >= b.at[l] ? then.at[l] : otherwise.at[l]; });
+  }
   static unsigned equal(Ints a, Ints b) {
     unsigned mask = 0;
     for (int l = 0; l < kLanes; ++l) mask |= unsigned(a.at[l] == b.at[l]) << l;

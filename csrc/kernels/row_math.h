@@ -209,5 +209,21 @@ void round_float(double* __restrict row, int64_t padded, float* __restrict out) 
   }
 }
 
+bool add_digits(double* __restrict terms, int64_t count, double shift, int64_t* __restrict digits) {
+  const auto bits = [](double value) {
+    int64_t word;
+    memcpy(&word, &value, sizeof word);
+    return word;
+  };
+  int64_t left = 0;
+  for (int64_t j = 0; j < count; ++j) {
+    const double shifted = terms[j] + shift, rest = terms[j] - (shifted - shift);
+    digits[j] += bits(shifted) - bits(shift);
+    terms[j] = rest;
+    left |= bits(rest);
+  }
+  return uint64_t(left) << 1 != 0;  // whatever the sign of zero
+}
+
 }  // namespace
 }  // namespace surefoot

@@ -6,20 +6,9 @@
 #pragma once
 
 #include "../kernel.h"
+#include "inline.h"
 #include "row_math.h"
-
-#if defined(__GNUC__)
-#define SUREFOOT_INLINE inline __attribute__((always_inline))
-#define SUREFOOT_NOINLINE __attribute__((noinline))
-#define SUREFOOT_PREFETCH(address) __builtin_prefetch(address, 0, 2)
-// For x86 vectors. Stops GCC from carrying a sum in two types, with a copy on each step.
-#define SUREFOOT_PIN(vector) asm("" : "+v"(vector))
-#else
-#define SUREFOOT_INLINE __forceinline
-#define SUREFOOT_NOINLINE __declspec(noinline)
-#define SUREFOOT_PREFETCH(address)
-#define SUREFOOT_PIN(vector)
-#endif
+#include "select.h"
 
 namespace surefoot {
 namespace {
@@ -85,16 +74,6 @@ SUREFOOT_INLINE uint64_t passing(const TileJob& job, int query, int lane) {
   return job.inside ? same : same ^ (~uint64_t(0) >> (64 - kRows));
 }
 
-SUREFOOT_INLINE int lowest_bit(uint64_t mask) {
-#if defined(__GNUC__)
-  return __builtin_ctzll(mask);
-#else
-  int bit = 0;
-  while (!(mask >> bit & 1)) ++bit;
-  return bit;
-#endif
-}
-
 // One query's sums over a strip of four vectors of rows. The members have names, and the strips
 // below too, because GCC 12 keeps an array of accumulators on the stack.
 template <class Isa, class Scan>
@@ -122,9 +101,35 @@ struct Strip {
     c = dot(c, x + 2 * Isa::kLanes), d = dot(d, x + 3 * Isa::kLanes);
   }
 
+  template <bool kDense>
   SUREFOOT_INLINE Hit* finish(const TileJob& job, int query, int lane, Hit* hits) {
     Isa::pin(a), Isa::pin(b), Isa::pin(c), Isa::pin(d);
+    if constexpr (kDense) return store_all(job, query, lane), hits;
     return promising(job, query, best()) ? emit_all(job, query, lane, hits) : hits;
+  }
+
+  using Bounds = Strip<Isa, FloatScan<Isa>>;
+
+  SUREFOOT_INLINE Bounds upper_bounds(const TileJob& job, int query, int lane) const {
+    const auto gain = Isa::splat(job.gain[query]), error = Isa::splat(job.error[query]);
+    const auto of = [&](Sum sum, int vector) {
+      const auto bias = Isa::load_floats(job.bias + lane + vector * Isa::kLanes);
+      return Isa::fma(Scan::raw(sum), gain, Isa::add(bias, error));
+    };
+    return {of(a, 0), of(b, 1), of(c, 2), of(d, 3)};
+  }
+
+  SUREFOOT_INLINE void store(float* out) const {
+    Isa::store(out, a), Isa::store(out + Isa::kLanes, b);
+    Isa::store(out + 2 * Isa::kLanes, c), Isa::store(out + 3 * Isa::kLanes, d);
+  }
+
+  SUREFOOT_INLINE void store_all(const TileJob& job, int query, int lane) const {
+    const Bounds bounds = upper_bounds(job, query, lane);
+    const size_t at = size_t(query * job.stride + lane);
+    float* const maxima = job.maxima + at / 4;
+    bounds.store(job.upper_bounds + at);
+    Isa::store(maxima, bounds.best());
   }
 
   SUREFOOT_INLINE Sum best() const { return Isa::max(Isa::max(a, b), Isa::max(c, d)); }
@@ -138,17 +143,15 @@ struct Strip {
 
   SUREFOOT_INLINE Hit* emit_all(const TileJob& job, int query, int lane, Hit* hits) const {
     constexpr int kLanes = Isa::kLanes;
-    const auto gain = Isa::splat(job.gain[query]), error = Isa::splat(job.error[query]);
+    const Bounds bounds = upper_bounds(job, query, lane);
     const auto threshold = Isa::splat(job.threshold[query]);
-    float values[4 * kLanes];
-    const auto reaching = [&](Sum sum, int at) {
-      const auto addend = Isa::add(Isa::load_floats(job.bias + lane + at), error);
-      const auto upper_bounds = Isa::fma(Scan::raw(sum), gain, addend);
-      memcpy(values + at, &upper_bounds, sizeof upper_bounds);
-      return uint64_t(Isa::reaching(upper_bounds, threshold)) << at;
+    const auto reaching = [&](auto some, int vector) {
+      return uint64_t(Isa::reaching(some, threshold)) << vector * kLanes;
     };
-    uint64_t mask =
-        reaching(a, 0) | reaching(b, kLanes) | reaching(c, 2 * kLanes) | reaching(d, 3 * kLanes);
+    uint64_t mask = reaching(bounds.a, 0) | reaching(bounds.b, 1) | reaching(bounds.c, 2) |
+                    reaching(bounds.d, 3);
+    float values[4 * kLanes];
+    bounds.store(values);
     if (job.groups) mask &= passing<Isa, 4 * kLanes>(job, query, lane);
     for (; mask; mask &= mask - 1) {
       const int l = lowest_bit(mask);
@@ -159,13 +162,13 @@ struct Strip {
 };
 
 // N listed queries against the whole tile.
-template <class Isa, class Scan, int N>
+template <class Isa, class Scan, int N, bool kDense = false>
 SUREFOOT_NOINLINE Hit* scan_queries(const TileJob& job, const int32_t* listed, Hit* hits) {
   constexpr int kLanes = Isa::kLanes;
   const int64_t words = job.words;
   const uint32_t* q[N];
   for (int i = 0; i < N; ++i) q[i] = job.queries + listed[i] * words;
-  for (int lane = 0; lane < kTileRows; lane += 4 * kLanes) {
+  for (int lane = 0; lane < (kDense ? job.lanes : kTileRows); lane += 4 * kLanes) {
     Strip<Isa, Scan> s0, s1, s2, s3, s4, s5;
     s0.start(job.start[listed[0]]);
     if constexpr (N > 1) s1.start(job.start[listed[1]]);
@@ -198,12 +201,12 @@ SUREFOOT_NOINLINE Hit* scan_queries(const TileJob& job, const int32_t* listed, H
         x += kTileRows;
       } while (++word != words);
     }
-    hits = s0.finish(job, listed[0], lane, hits);
-    if constexpr (N > 1) hits = s1.finish(job, listed[1], lane, hits);
-    if constexpr (N > 2) hits = s2.finish(job, listed[2], lane, hits);
-    if constexpr (N > 3) hits = s3.finish(job, listed[3], lane, hits);
-    if constexpr (N > 4) hits = s4.finish(job, listed[4], lane, hits);
-    if constexpr (N > 5) hits = s5.finish(job, listed[5], lane, hits);
+    hits = s0.template finish<kDense>(job, listed[0], lane, hits);
+    if constexpr (N > 1) hits = s1.template finish<kDense>(job, listed[1], lane, hits);
+    if constexpr (N > 2) hits = s2.template finish<kDense>(job, listed[2], lane, hits);
+    if constexpr (N > 3) hits = s3.template finish<kDense>(job, listed[3], lane, hits);
+    if constexpr (N > 4) hits = s4.template finish<kDense>(job, listed[4], lane, hits);
+    if constexpr (N > 5) hits = s5.template finish<kDense>(job, listed[5], lane, hits);
   }
   return hits;
 }
@@ -287,7 +290,6 @@ class Prefetcher {
   }
 
  private:
-  static constexpr int kLineWords = 16;
   const uint32_t *next_, *end_;
   int64_t lines_;
 };
@@ -310,23 +312,40 @@ int scan_tile(const TileJob& job, Hit* hits) {
   return scan_listed<Isa, Scan>(job, list_queries<Isa>(job), hits);
 }
 
+// Blocks are nearly always full, so the queries that are left over go two and one at a time.
+template <class Isa, class Scan>
+int scan_dense(const TileJob& job, Hit*) {
+  constexpr int N = Scan::kQueries;
+  combine_factors(job, job.gain, job.error, job.addend);
+  const int32_t *at = job.listed, *end = at + job.count;
+  for (; end - at >= N; at += N) scan_queries<Isa, Scan, N, true>(job, at, nullptr);
+  for (; end - at >= 2; at += 2) scan_queries<Isa, Scan, 2, true>(job, at, nullptr);
+  if (at < end) scan_queries<Isa, Scan, 1, true>(job, at, nullptr);
+  return 0;
+}
+
 template <class Isa>
 constexpr Kernel make_kernel(const char* name, ScanTile int8 = scan_tile<Isa, Int8Product<Isa>>,
+                             ScanTile dense_int8 = scan_dense<Isa, Int8Product<Isa>>,
                              int deepest = 1) {
   return {name,
           Isa::kNarrowSums,
           Isa::kRowOffset,
           deepest,
-          int8,
-          scan_tile<Isa, FloatProduct<Isa>>,
-          scan_tile<Isa, Manhattan<Isa>>,
-          scan_tile<Isa, Chebyshev<Isa>>,
+          {int8, scan_tile<Isa, FloatProduct<Isa>>, scan_tile<Isa, Manhattan<Isa>>,
+           scan_tile<Isa, Chebyshev<Isa>>},
+          {dense_int8, scan_dense<Isa, FloatProduct<Isa>>, scan_dense<Isa, Manhattan<Isa>>,
+           scan_dense<Isa, Chebyshev<Isa>>},
+          top_two<Isa>,
+          collect<Isa>,
+          cut<Isa>,
           load,
           keys<const double*>,
           keys<const double* const*>,
           centre,
           round_int8,
-          round_float};
+          round_float,
+          add_digits};
 }
 
 }  // namespace

@@ -179,7 +179,7 @@ def test_a_memory_map_beyond_two_to_the_31_values_is_read_in_place(tmp_path):
 def test_memory_returns_after_close():
     code = """
         from unittest import mock
-        from surefoot._backends.cpu.backend import CpuStore
+        from surefoot._backends.cpu.store import CpuStore
         rows, levels = random.random((20_000, 32)), []
         for round_ in range(200):
             with sf.Index(rows, device="cpu") as index:

@@ -5,7 +5,9 @@ project(windows_build LANGUAGES CXX)
 
 add_subdirectory(../../csrc core)
 
-add_library(_native MODULE ../../csrc/module.cpp ${NANOBIND}/src/nb_combined.cpp)
+add_library(_native MODULE
+  ../../csrc/module.cpp ../../csrc/bits/module.cpp ../../csrc/dense_bindings.cpp
+  ${NANOBIND}/src/nb_combined.cpp)
 set_target_properties(_native PROPERTIES PREFIX "" SUFFIX .pyd)
 target_include_directories(_native SYSTEM PRIVATE
   ${WINDOWS_PYTHON}/include ${NANOBIND}/include ${NANOBIND}/ext/robin_map/include)

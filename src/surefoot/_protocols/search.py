@@ -43,6 +43,8 @@ class Limits:
     trivial_work: float = 0
     """Multiply-adds below which the float64 formula alone is quicker than any scan. A backend
     that sets it gives its stores a `shortcut(most_queries)` that returns a `Shortcut`."""
+    dense: bool = False
+    """Whether the backend's stores are `DenseStore`s."""
     canaries: int = 0
     """Known-answer queries to add to each large batch."""
     takes_any_queries: bool = False
@@ -224,3 +226,22 @@ class Store(Protocol):
 
     def within_ranges(self, queries: Array, ranges: Ranges, limit: float) -> Within:
         """The rows of each query's own range with keys up to `limit`, by the formula alone."""
+
+
+class DenseStore(Store, Protocol):
+    """A store that can keep every upper bound of a query, where rows are few or k is large.
+
+    It applies the formula to the rows with the highest bounds, and then to all that `least_score`
+    of the k-th key does not rule out. So there is no shortlist, and nothing is left to certify.
+    """
+
+    def dense_scans(self, k: int, queries: int) -> tuple[Precision, ...]:
+        """Those worth trying, cheapest first. Empty where a shortlist is quicker."""
+
+    def scan_dense(
+        self, queries: Array, precision: Precision, allowed: HostArray | None, k: int
+    ) -> tuple[Nearest, HostArray]:
+        """For own, finite queries and a packed precision: answers, and which of them are settled.
+
+        A query is left unsettled if the next precision, or the formula alone, would be quicker.
+        """

@@ -1,0 +1,188 @@
+#include "assign.h"
+
+#include <numeric>
+#include <utility>
+
+#include "dense.h"
+#include "prefetch.h"
+
+namespace surefoot {
+namespace {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+// Covers rounding a distance to float32, and the formula's own relative error.
+constexpr double kWider = 1 + 0x1p-20, kNarrower = 1 - 0x1p-20, kTiny = 0x1p-60, kHuge = 0x1p126;
+// A block's upper bounds for so many centres stay in the second-level cache.
+constexpr int64_t kCentresAtOnce = 2048;
+// Fewer products than this are scanned before another thread would wake.
+constexpr int64_t kProductsPerPiece = 1 << 22;
+
+float wider(double distance) { return float(std::min(distance * kWider + kTiny, kHuge)); }
+float narrower(double distance) { return float(std::clamp(distance * kNarrower, 0.0, kHuge)); }
+
+// One row's scan so far.
+struct Progress {
+  int64_t row;
+  TopTwo top;
+  float threshold;  // a centre with a lower upper bound is not the nearest
+  std::vector<Candidate> candidates;
+};
+
+// One thread's rows, which wait until they fill a block.
+class BlockAssigner {
+ public:
+  BlockAssigner(const Kernel& kernel, const Format& format, const Assigned& rows,
+                const Centres& centres, const WidenedRows& widened)
+      : kernel_(kernel),
+        rows_(rows),
+        centres_(centres.packed),
+        block_(kDenseQueries, centres_.words),
+        scan_(kernel, format, centres_, kDenseQueries, std::min(centres_.count, kCentresAtOnce)),
+        formula_(kernel, format.measure, widened, centres_.order, rows.rows),
+        collected_(new Candidate[kCentresAtOnce]) {}
+
+  void add(int64_t row) {
+    progress_[block_.packed.count].row = row;
+    block_.append(rows_.packed, row);
+    if (block_.packed.count == kDenseQueries) flush();
+  }
+
+  void flush() {
+    const int count = int(block_.packed.count);
+    for (int64_t first = 0; count && first < centres_.count; first += kCentresAtOnce) {
+      scan_.run(block_.packed, first, int(std::min(kCentresAtOnce, centres_.count - first)));
+      // Apart from the branches that follow, the rows' chains of latency overlap.
+      TopTwo tops[kDenseQueries];
+      for (int i = 0; i < count; ++i) tops[i] = kernel_.top_two(scan_[i]);
+      for (int i = 0; i < count; ++i) select(i, tops[i], int32_t(first));
+    }
+    for (int i = 0; i < count; ++i) settle(progress_[i]);
+    block_.packed.count = 0;
+  }
+
+  int64_t keys = 0;  // how often the formula ran
+
+ private:
+  ScoreScale scale_of(int64_t row) const {
+    return {rows_.terms, rows_.packed.count, row, rows_.rows.dims};
+  }
+
+  void select(int i, TopTwo top, int32_t first) {
+    Progress& progress = progress_[i];
+    top.position += first;
+    const Tile& tile = centres_.tiles[top.position / kTileRows];
+    const double error = double(block_.packed.length[i]) * tile.residual +
+                         double(block_.packed.residual[i]) * tile.length;
+    const float sure =
+        scale_of(progress.row).threshold_at_score(top.first - 2 * error - tile.slack);
+    if (!first) {
+      progress.top = top;
+      progress.threshold = sure;
+      progress.candidates.clear();
+    } else {
+      const TopTwo before = progress.top;
+      if (top.first > before.first) progress.top = top;
+      progress.top.second = std::max(progress.top.second, std::min(top.first, before.first));
+      progress.threshold = std::max(progress.threshold, sure);
+    }
+    if (top.second >= progress.threshold) {
+      const int found = kernel_.collect(scan_[i], progress.threshold, kInfinity, collected_.get());
+      for (int at = 0; at < found; ++at) {
+        progress.candidates.push_back(
+            {first + collected_[at].position, collected_[at].upper_bound});
+      }
+      prefetch_row(rows_.rows, progress.row);
+    } else if (centres_.count > kCentresAtOnce && top.first >= progress.threshold) {
+      progress.candidates.push_back({top.position, top.first});
+    }
+  }
+
+  void settle(Progress& progress) {
+    const ScoreScale scale = scale_of(progress.row);
+    const TopTwo& top = progress.top;
+    const int32_t likeliest = centres_.order[top.position];
+    const int32_t label = top.second < progress.threshold ? likeliest : resolve(progress, scale);
+    rows_.labels[progress.row] = label;
+    rows_.own[progress.row] = wider(scale.longest(progress.threshold));
+    rows_.others[progress.row] =
+        narrower(scale.shortest(label == likeliest ? top.second : top.first));
+  }
+
+  // By the formula, the likeliest centre first, since its key rules out most of the others.
+  int32_t resolve(Progress& progress, const ScoreScale& scale) {
+    formula_.set_query(progress.row);
+    Neighbour best{double(kInfinity), centres_.count};
+    Candidate some[Formula::kRowsAtOnce] = {{progress.top.position, progress.top.first}};
+    auto next = progress.candidates.begin();
+    for (int count = 1; count;) {
+      double found[Formula::kRowsAtOnce];
+      formula_.keys(some, count, found);
+      keys += count;
+      for (int i = 0; i < count; ++i) {
+        best = std::min(best, Neighbour{found[i], centres_.order[some[i].position]});
+      }
+      progress.threshold = std::max(progress.threshold, scale.threshold_at_key(best.key));
+      for (count = 0; count < Formula::kRowsAtOnce && next != progress.candidates.end(); ++next) {
+        some[count] = *next;
+        count +=
+            (next->upper_bound >= progress.threshold) & (next->position != progress.top.position);
+      }
+    }
+    return int32_t(best.id);
+  }
+
+  const Kernel& kernel_;
+  const Assigned& rows_;
+  const PackedRows& centres_;
+  QueryBlock block_;
+  DenseScan scan_;
+  Formula formula_;
+  const std::unique_ptr<Candidate[]> collected_;
+  Progress progress_[kDenseQueries];
+};
+
+// Loosens the bounds of `count` rows by the centres' moves, and lists those that are now in doubt.
+int64_t list_doubtful(const Assigned& rows, const double* moves, double farthest, int64_t first,
+                      int64_t count, int64_t* out) {
+  int64_t listed = 0;
+  for (int64_t row = first; row < first + count; ++row) {
+    const float own = wider(rows.own[row] + moves[rows.labels[row]]);
+    const float others = narrower(rows.others[row] - farthest);
+    rows.own[row] = own;
+    rows.others[row] = others;
+    out[listed] = row;
+    listed += !(own < others);
+  }
+  return listed;
+}
+
+}  // namespace
+
+bool assign(const Kernel& kernel, const Format& format, const Assigned& rows,
+            const Centres& centres, int64_t most_keys, Team& team) {
+  const int64_t n = rows.packed.count, k = centres.packed.count;
+  const int64_t products = (k + 256) * (rows.rows.padded() + 8);
+  const int64_t piece = ceil_div(kProductsPerPiece, products * kDenseQueries) * kDenseQueries;
+  const double farthest = centres.moves ? *std::max_element(centres.moves, centres.moves + k) : 0;
+  const WidenedRows widened(kernel, centres.matrix, format.measure == Measure::kChord, n);
+  std::atomic<int64_t> next{0}, keys{0};
+  team.run(std::min<int64_t>(team.threads(), ceil_div(n, piece)), [&](int64_t) {
+    BlockAssigner assigner(kernel, format, rows, centres, widened);
+    std::vector<int64_t> listed(piece);
+    for (int64_t first; keys <= most_keys && (first = next.fetch_add(piece)) < n;) {
+      if (team.stopped()) return;
+      int64_t count = std::min(piece, n - first);
+      if (centres.moves) {
+        count = list_doubtful(rows, centres.moves, farthest, first, count, listed.data());
+      } else {
+        std::iota(listed.begin(), listed.end(), first);
+      }
+      for (int64_t i = 0; i < count; ++i) assigner.add(listed[i]);
+      keys += std::exchange(assigner.keys, 0);
+    }
+    assigner.flush();
+  });
+  return keys <= most_keys;
+}
+
+}  // namespace surefoot

@@ -1,0 +1,134 @@
+// The dense scan: a block of queries against rows so few that every upper bound can be stored.
+//
+// Selection then needs no running threshold and no lists. surefoot._protocols.bounds states the
+// bounds that are used here.
+#pragma once
+
+#include <cmath>
+#include <limits>
+#include <vector>
+
+#include "pack.h"
+#include "widened.h"
+
+namespace surefoot {
+
+// Two tile registers of AMX hold as many.
+constexpr int kDenseQueries = 32;
+
+// Relates one query's keys to its scores.
+class ScoreScale {
+ public:
+  // `terms` is [3][count], as pack_queries writes it.
+  ScoreScale(const double* terms, int64_t count, int64_t query, int64_t dims)
+      : offset_(terms[query]),
+        gain_(terms[count + query]),
+        share_(double(dims + 8) * 0x1p-51),
+        fixed_(share_ * terms[2 * count + query] + gain_ * (double(dims + 8) * 0x1p-1022)) {}
+
+  bool too_far() const { return offset_ != offset_; }
+
+  // A row whose upper bound is below this has a key strictly above `key`.
+  float threshold_at_key(double key) const {
+    return rounded_down(offset_ - gain_ * key - tolerance(gain_ * key));
+  }
+
+  // The same, for the key of any row whose true score is at least `score`.
+  float threshold_at_score(double score) const {
+    return rounded_down(score - 3 * tolerance(offset_ - score));
+  }
+
+  // Under the Euclidean measures, bounds on the normalized distance at a score. The upper one also
+  // covers what underflow can do to a key.
+  double longest(float score) const { return std::sqrt(2 * (offset_ - score + 4 * fixed_)); }
+  double shortest(float score) const {
+    return std::sqrt(2 * std::max(0.0, offset_ - score - fixed_));
+  }
+
+ private:
+  double tolerance(double scaled_key) const { return share_ * std::fabs(scaled_key) + fixed_; }
+
+  static float rounded_down(double value) {
+    constexpr double kHuge = 0x1p126;
+    if (!(value > -kHuge)) return std::numeric_limits<float>::lowest();
+    return float(std::min(value - std::fabs(value) * 0x1p-22 - 0x1p-60, kHuge));
+  }
+
+  double offset_, gain_, share_, fixed_;
+};
+
+// Packed queries in memory of their own.
+class QueryBlock {
+ public:
+  QueryBlock(int most, int64_t words)
+      : words_(words), codes_(most * words + kLineWords), start_(most), factors_(3 * most) {
+    float* step = factors_.data();
+    packed = {0, aligned(codes_.data()), start_.data(), step, step + most, step + 2 * most};
+  }
+  QueryBlock(const QueryBlock&) = delete;
+
+  void append(const PackedQueries& from, int64_t query) {
+    const int64_t at = packed.count++;
+    std::copy_n(from.codes + query * words_, words_, packed.codes + at * words_);
+    packed.start[at] = from.start[query];
+    packed.step[at] = from.step[query];
+    packed.length[at] = from.length[query];
+    packed.residual[at] = from.residual[query];
+  }
+
+  PackedQueries packed;
+
+ private:
+  const int64_t words_;
+  std::vector<uint32_t> codes_;
+  std::vector<int32_t> start_;
+  std::vector<float> factors_;
+};
+
+// One thread's upper bounds.
+class DenseScan {
+ public:
+  DenseScan(const Kernel&, const Format&, const PackedRows&, int most_queries, int64_t most_rows);
+
+  // Against `rows` rows from the packed position `first` on, which begins a tile.
+  void run(const PackedQueries&, int64_t first, int rows);
+
+  UpperBounds operator[](int query) const {
+    return {values_ + query * stride_, maxima_ + query * stride_ / 4, rows_here_};
+  }
+
+ private:
+  const ScanTile scan_;
+  const PackedRows& rows_;
+  const int64_t stride_;
+  std::unique_ptr<float[]> memory_;
+  float *values_, *maxima_;
+  int rows_here_ = 0;
+};
+
+// One thread's use of the formula: a query against candidates.
+class Formula {
+ public:
+  static constexpr int kRowsAtOnce = 4;
+
+  // `order` gives the row at each candidate's position.
+  Formula(const Kernel&, Measure, const WidenedRows& rows, const int32_t* order,
+          const Matrix& queries);
+
+  void set_query(int64_t query);
+  // For at most kRowsAtOnce candidates.
+  void keys(const Candidate*, int count, double* out);
+
+ private:
+  const Kernel& kernel_;
+  const Measure measure_;
+  const WidenedRows& rows_;
+  const int32_t* const order_;
+  const Matrix& queries_;
+  const int64_t padded_;
+  std::vector<double> memory_;
+  double* const values_;  // the query, then room for the rows
+  bool nonzero_ = true;
+};
+
+}  // namespace surefoot

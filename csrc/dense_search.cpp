@@ -1,0 +1,151 @@
+#include "dense_search.h"
+
+#include <stdexcept>
+
+#include "dense.h"
+
+namespace surefoot {
+namespace {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kLowest = std::numeric_limits<float>::lowest();
+// Fewer products than this are scanned before another thread would wake.
+constexpr int64_t kProductsPerTask = 1 << 21;
+// For each row: a query's upper bound and its share of a maximum; a thread's candidate and key.
+constexpr int64_t kQueryBytes = 5, kThreadBytes = 24;
+
+// Applies the formula to the rows with the highest upper bounds, and then to those that could
+// still beat the k-th key. That leaves nothing to certify.
+class Selector {
+ public:
+  Selector(const Kernel& kernel, const Stored& stored, const PackedRows& rows,
+           const WidenedRows& widened, const Matrix& queries, const DenseRequest& request)
+      : kernel_(kernel),
+        ids_(stored.ids),
+        order_(rows.order),
+        k_(int(std::min(request.k, rows.count))),
+        capacity_(request.capacity),
+        formula_(kernel, stored.measure, widened, rows.order, queries),
+        candidates_(new Candidate[rows.count + kTileRows]) {}
+
+  // False if the query needs more rows than the capacity.
+  bool select(int64_t query, const UpperBounds& bounds, const ScoreScale& scale) {
+    nearest_.clear();
+    formula_.set_query(query);
+    Candidate* const listed = candidates_.get();
+    Candidate *measured = listed + 1, *end = measured;
+    float cut, highest_unlisted;
+    if (k_ == 1) {
+      const TopTwo top = kernel_.top_two(bounds);
+      if (!(top.first >= kLowest)) return false;
+      listed[0] = {top.position, top.first};
+      cut = top.first, highest_unlisted = top.second;
+      if (top.second == cut) end = listed + kernel_.collect(bounds, cut, kInfinity, listed);
+    } else {
+      highest_unlisted = cut = kernel_.cut(bounds, k_);
+      measured = end = listed + kernel_.collect(bounds, cut, kInfinity, listed);
+      if (end - listed > 2 * k_) {
+        measured = listed + k_;
+        std::nth_element(listed, measured, end,
+                         [](Candidate a, Candidate b) { return a.upper_bound > b.upper_bound; });
+      }
+    }
+    measure(listed, measured, scale);
+    const float threshold =
+        int(nearest_.size()) < k_ ? kLowest : scale.threshold_at_key(nearest_.back().key);
+    end = std::remove_if(measured, end, [&](Candidate c) { return c.upper_bound < threshold; });
+    if (highest_unlisted >= threshold) end += kernel_.collect(bounds, threshold, cut, end);
+    if (end - listed > capacity_) return false;
+    if (measured < end) measure(measured, end, scale);
+    return true;
+  }
+
+  const std::vector<Neighbour>& nearest() const { return nearest_; }
+
+ private:
+  // Leaves the best k so far, in order.
+  void measure(const Candidate* from, const Candidate* to, const ScoreScale& scale) {
+    const auto held = std::ptrdiff_t(nearest_.size());
+    for (double keys[Formula::kRowsAtOnce]; from < to;) {
+      const int count = int(std::min<int64_t>(Formula::kRowsAtOnce, to - from));
+      formula_.keys(from, count, keys);
+      for (int i = 0; i < count; ++i, ++from) {
+        if (!(from->upper_bound >= scale.threshold_at_key(keys[i]))) {
+          throw std::out_of_range("a row scored above its own upper bound");
+        }
+        const Neighbour found{keys[i], ids_[order_[from->position]]};
+        if (held < k_ || found < nearest_[k_ - 1]) nearest_.push_back(found);
+      }
+    }
+    if (nearest_.size() < 2) return;
+    std::sort(nearest_.begin() + held, nearest_.end());
+    if (held && nearest_.begin() + held < nearest_.end()) {
+      merged_.resize(nearest_.size());
+      std::merge(nearest_.begin(), nearest_.begin() + held, nearest_.begin() + held, nearest_.end(),
+                 merged_.begin());
+      nearest_.swap(merged_);
+    }
+    nearest_.resize(std::min(nearest_.size(), size_t(k_)));
+  }
+
+  const Kernel& kernel_;
+  const int64_t* const ids_;
+  const int32_t* const order_;
+  const int k_;
+  const int64_t capacity_;
+  Formula formula_;
+  const std::unique_ptr<Candidate[]> candidates_;
+  std::vector<Neighbour> nearest_, merged_;
+};
+
+void write(const std::vector<Neighbour>& nearest, int64_t k, double* keys, int64_t* ids) {
+  for (int64_t i = 0; i < k; ++i) {
+    const bool present = i < int64_t(nearest.size());
+    keys[i] = present ? nearest[i].key : double(kInfinity);
+    ids[i] = present ? nearest[i].id : -1;
+  }
+}
+
+}  // namespace
+
+void dense_search(const Kernel& kernel, const Format& format, const Normalization& normalization,
+                  const Stored& stored, const PackedRows& all_rows, const Matrix& queries,
+                  const DenseRequest& request, const DenseAnswer& out, Team& team) {
+  const int64_t m = queries.rows, n = all_rows.count, k = request.k;
+  PackedRows rows = all_rows;
+  std::vector<float> masked;
+  if (request.allowed) rows.bias = (masked = masked_bias(rows, request.allowed)).data();
+  const WidenedRows widened(kernel, stored.rows, stored.measure == Measure::kChord, m * k);
+
+  const int64_t products = (n + 64 * k + 256) * queries.padded();
+  const int64_t tasks =
+      std::clamp<int64_t>(std::min(m / ceil_div(kProductsPerTask, products),
+                                   request.workspace / (n * (kThreadBytes + kQueryBytes))),
+                          1, team.threads());
+  const int64_t fitting = (request.workspace / (tasks * n) - kThreadBytes) / kQueryBytes;
+  const int block =
+      int(std::clamp<int64_t>(std::min(fitting, ceil_div(m, tasks)), 1, kDenseQueries));
+  std::atomic<int64_t> next{0};
+  team.run(tasks, [&](int64_t) {
+    QueryBlock packed(block, rows.words);
+    DenseScan scan(kernel, format, rows, block, n);
+    Selector selector(kernel, stored, rows, widened, queries, request);
+    Team alone(1, nullptr);
+    double terms[3 * kDenseQueries];
+    for (int64_t first; !team.stopped() && (first = next.fetch_add(block)) < m;) {
+      Matrix some = queries;
+      some.data += first * queries.row_stride;
+      some.rows = packed.packed.count = std::min<int64_t>(block, m - first);
+      pack_queries(kernel, some, normalization, format, packed.packed, terms, alone);
+      scan.run(packed.packed, 0, int(n));
+      for (int i = 0; i < some.rows; ++i) {
+        const ScoreScale scale(terms, some.rows, i, queries.dims);
+        const int64_t query = first + i;
+        out.settled[query] = !scale.too_far() && selector.select(query, scan[i], scale);
+        write(selector.nearest(), k, out.keys + query * k, out.ids + query * k);
+      }
+    }
+  });
+}
+
+}  // namespace surefoot
