@@ -13,6 +13,8 @@ from surefoot._util import heartbeat
 from surefoot._util.arrays import Array, HostArray
 
 Operation: TypeAlias = Callable[..., Array]
+_Make: TypeAlias = Callable[[Node, Any], Operation]
+_MayRepeat: TypeAlias = Callable[[Node, int], bool]
 
 # A recording holds about this many operations: enough to hide the cost of replaying it.
 _RECORDED_OPERATIONS, _MOST_RECORDED_OPERATIONS = 1000, 100_000
@@ -72,6 +74,20 @@ def _operation(node: Node, xp: Any) -> Operation:
     return special.get(op) or getattr(xp, op)
 
 
+def _always(loop: Node, repeats: int) -> bool:
+    return True
+
+
+def node_function(
+    node: Node, library: ArrayLibrary, make: _Make = operation, may_repeat: _MayRepeat = _always
+) -> Operation:
+    """As `operation`, for a loop too. The options are those of `Interpreter`."""
+    if node.op != "loop":
+        return make(node, library.xp)
+    body = Interpreter(node.parameters[0], library, make, may_repeat)
+    return partial(body.repeat, library.xp, node.parameters[1], partial(may_repeat, node))
+
+
 class Interpreter:
     """`make` gives each node's function, so that a check can add rounding errors of its own.
 
@@ -83,15 +99,9 @@ class Interpreter:
         self,
         graph: Graph,
         library: ArrayLibrary,
-        make: Callable[[Node, Any], Operation] = operation,
-        may_repeat: Callable[[Node, int], bool] = lambda node, repeats: True,
+        make: _Make = operation,
+        may_repeat: _MayRepeat = _always,
     ) -> None:
-        def function(node: Node) -> Operation:
-            if node.op != "loop":
-                return make(node, library.xp)
-            body = Interpreter(node.parameters[0], library, make, may_repeat)
-            return partial(body._repeat, library.xp, node.parameters[1], partial(may_repeat, node))
-
         self._graph = graph
         self._start: list[Array] = [None] * len(graph.nodes)
         for node_id, constant in graph.constants.items():
@@ -102,7 +112,7 @@ class Interpreter:
         self._program = [
             (
                 node_id,
-                function(node),
+                node_function(node, library, make, may_repeat),
                 node.operands,
                 [o for o in node.operands if last_use.get(o) == node_id],
             )
@@ -123,7 +133,7 @@ class Interpreter:
                 values[operand] = None
         return [values[p] for p in graph.next_state], [values[p] for p in graph.outputs]
 
-    def _repeat(
+    def repeat(
         self, xp: Any, length: int | None, may_repeat: Callable[[int], bool], *start: Array
     ) -> list[Array]:
         """A loop of fixed length reads no value, and so can be recorded."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from surefoot._errors import NoFloat64Error
 from surefoot._graph.interpreter import InterpretedRunner
 from surefoot._graph.numpy_library import NUMPY
+from surefoot._graph.numpy_runner import NumpyRunner
 from surefoot._graph.plan import compiled
 from surefoot._protocols.ir import Graph
 from surefoot._protocols.loop import Compiler, Runner
@@ -29,6 +30,8 @@ class ResidentStep:
         self._runner: Runner
         if isinstance(engine, Compiler):
             self._runner = compiled(graph, engine, engine.compile)
+        elif engine is NUMPY:
+            self._runner = NumpyRunner(graph)
         else:
             self._runner = InterpretedRunner(graph, engine)
         self._loaded = False

@@ -11,7 +11,7 @@ import numpy as np
 from surefoot._errors import BadValueError, ResultTooLargeError
 from surefoot._loop.frontend import Captured, Flat, FlatStep, Frontend
 from surefoot._protocols.ir import Spec
-from surefoot._util.arrays import HostArray
+from surefoot._util.arrays import HostArray, aligned_empty
 from surefoot._util.validation import as_integer
 
 _KEYS_AT_ONCE = 1 << 20
@@ -171,26 +171,32 @@ class Outputs:
 
     def __init__(self, step: FlatStep, specs: Sequence[Spec], steps: int | None) -> None:
         """With `steps`, all have these specs, and their memory is set aside now."""
-        self._step, self._reserved = step, steps is not None
+        self._step, self._specs, self._reserved = step, specs, steps is not None
         try:
-            self._parts = [[np.empty((steps or 0, *s.shape), s.dtype)] for s in specs]
+            self._parts = [[aligned_empty((steps or 0, *s.shape), s.dtype)] for s in specs]
         except (MemoryError, ValueError):
             raise ResultTooLargeError(
                 f"the outputs of {steps:,} steps do not fit in memory"
             ) from None
 
-    def check(self, step: FlatStep) -> None:
+    def expect(self, step: FlatStep, specs: Sequence[Spec]) -> None:
+        """The next steps are of this trace."""
+        self._specs = specs
         if step.output_structure != self._step.output_structure:
             raise BadValueError(
                 f"the step's output was {self._step.output_structure}, but for other inputs it "
                 f"is {step.output_structure}"
             )
 
-    def add(self, start: int, arrays: Sequence[HostArray]) -> None:
-        for parts, array in zip(self._parts, arrays, strict=True):
-            if self._reserved:
-                parts[0][start : start + len(array)] = array
-            else:
+    def room(self, start: int, count: int) -> list[HostArray]:
+        """Arrays for the outputs of these steps, which count once they are kept."""
+        if self._reserved:
+            return [parts[0][start : start + count] for parts in self._parts]
+        return [np.empty((count, *shape), dtype) for shape, dtype in self._specs]
+
+    def keep(self, arrays: Sequence[HostArray]) -> None:
+        if not self._reserved:
+            for parts, array in zip(self._parts, arrays, strict=True):
                 parts.append(array)
 
     def first(self) -> Any:

@@ -36,8 +36,12 @@ class PlacedProgram(Stepper):
         return self._resident
 
     def advance(
-        self, state: Sequence[HostArray], steps: int, inputs: Sequence[HostArray]
-    ) -> tuple[list[HostArray], list[HostArray]]:
+        self,
+        state: Sequence[HostArray],
+        steps: int,
+        inputs: Sequence[HostArray],
+        outputs: Sequence[HostArray],
+    ) -> list[HostArray]:
         check = None
         if self.unchecked and steps == 1:
             check = Check(self.program.graph, state, [x[0] for x in inputs])
@@ -50,7 +54,9 @@ class PlacedProgram(Stepper):
             self._compare(check, after + [y[0] for y in outcome.outputs])
             self.unchecked -= 1
         self._held, self.method = after, outcome.method
-        return after, outcome.outputs
+        for stack, made in zip(outputs, outcome.outputs, strict=True):
+            stack[...] = made
+        return after
 
     def _advance(
         self, state: Sequence[HostArray], steps: int, inputs: Sequence[HostArray]

@@ -2,7 +2,11 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable
+import functools
+import itertools
+import operator
+from collections import UserDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 
@@ -42,10 +46,11 @@ def flatten(
         if isinstance(x, list | tuple):
             fields = getattr(x, "_fields", None)
             items = [(n, f".{fields[n]}" if fields else f"[{n}]", y) for n, y in enumerate(x)]
-        elif isinstance(x, dict):
+        elif isinstance(x, dict | UserDict):
             items = [(key, f"[{key!r}]", x[key]) for key in sorted(x, key=repr)]
             original = copy.copy(x)
-            original.update(dict.fromkeys(x))
+            for key in x:  # some subclasses refuse `update`
+                original[key] = None
         elif dataclasses.is_dataclass(x) and not isinstance(x, type):
             items = [(f.name, f".{f.name}", getattr(x, f.name)) for f in dataclasses.fields(x)]
             original = copy.copy(x)
@@ -65,12 +70,36 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
     kind, leaves = structure.kind, iter(leaves)  # the children share one iterator
     if isinstance(kind, str):
         return next(leaves) if kind == "leaf" else structure.original
-    children = [unflatten(child, leaves) for child in structure.children]
+    return _assembled(structure, [unflatten(child, leaves) for child in structure.children])
+
+
+def unflatten_each(structure: Structure, columns: Iterable[Iterable[Any]]) -> Iterator[Any]:
+    """Many pytrees, from a column of values for each leaf. Without leaves it never ends."""
+    kind, columns = structure.kind, iter(columns)
+    if isinstance(kind, str):
+        return iter(next(columns)) if kind == "leaf" else itertools.repeat(structure.original)
+    children = [unflatten_each(child, columns) for child in structure.children]
+    rows = zip(*children, strict=False) if children else itertools.repeat(())
+    return rows if kind is tuple else map(functools.partial(_assembled, structure), rows)
+
+
+def leaf_paths(structure: Structure) -> list[list[Callable[[Any], Any]]]:
+    """For each leaf, the functions that lead to it from the root."""
+    if isinstance(structure.kind, str):
+        return [[]] if structure.kind == "leaf" else []
+    has_items = issubclass(structure.kind, list | tuple | dict | UserDict)
+    getter: Any = operator.itemgetter if has_items else operator.attrgetter
+    children = zip(structure.keys, structure.children, strict=True)
+    return [[getter(key), *path] for key, child in children for path in leaf_paths(child)]
+
+
+def _assembled(structure: Structure, children: Sequence[Any]) -> Any:
+    kind = structure.kind
     if issubclass(kind, list | tuple):
         return kind(*children) if hasattr(kind, "_fields") else kind(children)
     result = copy.copy(structure.original)
     for key, child in zip(structure.keys, children, strict=True):
-        if isinstance(result, dict):
+        if isinstance(result, dict | UserDict):
             result[key] = child
         else:
             object.__setattr__(result, key, child)

@@ -44,7 +44,7 @@ class Run:
         if self.outputs is None:
             steps = None if self.feed.runs_user_code else self.feed.steps
             self.outputs = Outputs(trace.step, trace.outputs, steps)
-        self.outputs.check(trace.step)
+        self.outputs.expect(trace.step, trace.outputs)
         if captured is not self._source:
             self._write_back()
             self._source, self.captured = captured, captured.read(self.captured)
@@ -95,12 +95,13 @@ class Run:
     def _take(self, stepper: Stepper, count: int, inputs: Sequence[HostArray]) -> list[str]:
         """Keeps the steps' results, unless some arrays turn non-finite, which it then names."""
         before, own = self.state.arrays + self.captured, len(self.state.arrays)
-        after, outputs = stepper.advance(before, count, [x[:count] for x in inputs])
+        assert self.outputs is not None
+        outputs = self.outputs.room(self.done, count)
+        after = stepper.advance(before, count, [x[:count] for x in inputs], outputs)
         if bad := turned_non_finite(before, after, stepper.changing if self._check_finite else ()):
             names = [*self.state.names, *self._source.names]
             return [names[i] for i in bad]
-        assert self.outputs is not None
-        self.outputs.add(self.done, outputs)
+        self.outputs.keep(outputs)
         state = self.state.with_arrays(after[:own])
         self.state, self.captured, self.done = state, after[own:], self.done + count
         return []

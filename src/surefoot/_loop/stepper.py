@@ -29,6 +29,10 @@ class Stepper(ABC):
 
     @abstractmethod
     def advance(
-        self, state: Sequence[HostArray], steps: int, inputs: Sequence[HostArray]
-    ) -> tuple[list[HostArray], list[HostArray]]:
-        """The next state and the stacked outputs. No array of a state is ever written to."""
+        self,
+        state: Sequence[HostArray],
+        steps: int,
+        inputs: Sequence[HostArray],
+        outputs: Sequence[HostArray],
+    ) -> list[HostArray]:
+        """Fills `outputs`, and returns the next state. No array of a state is ever written to."""

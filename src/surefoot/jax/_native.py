@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from surefoot._loop.stepper import Stepper
-from surefoot._util.arrays import HostArray
+from surefoot._util.arrays import HostArray, aligned_empty
 
-# One call takes this much of the inputs and gives this much of the outputs, however few of their
-# rows are used. So one compiled loop serves any number of steps.
+# One call has buffers of this size for its inputs and outputs, however few of their rows are used.
+# So one compiled loop serves any number of steps.
 _WORDS_PER_CALL = 1 << 18
 
 
@@ -28,7 +28,7 @@ class Compiled(Stepper):
         words = sum(math.prod(spec.shape) for spec in (*x, *outputs))
         rows = self._rows = max(1, _WORDS_PER_CALL // words) if words else 1 << 30
 
-        def steps(count: Any, constants: Any, start: Any, xs: Any) -> Any:
+        def steps(count: Any, constants: Any, start: Any, xs: Any, stacks: Any) -> Any:
             def step(i: Any, carry: Any) -> Any:
                 now = [
                     dict(zip(changing, carry[0], strict=True)).get(n, a)
@@ -39,39 +39,49 @@ class Compiled(Stepper):
                 stacks = zip(carry[1], results[len(state) :], strict=True)
                 return after, [jax.lax.dynamic_update_index_in_dim(s, y, i, 0) for s, y in stacks]
 
-            stacks = [jnp.zeros((rows, *shape), dtype) for shape, dtype in outputs]
             return jax.lax.fori_loop(0, count, step, ([start[n] for n in changing], stacks))
 
         self._cpu = jax.devices("cpu")[0]
         self._constants = jax.device_put(list(closed.consts), self._cpu)
         on_cpu = jax.sharding.SingleDeviceSharding(self._cpu)
         start = [jax.ShapeDtypeStruct(*spec, sharding=on_cpu) for spec in state]
-        xs = [jax.ShapeDtypeStruct((rows, *shape), dtype, sharding=on_cpu) for shape, dtype in x]
+        xs, ys = (
+            [jax.ShapeDtypeStruct((rows, *shape), dtype, sharding=on_cpu) for shape, dtype in specs]
+            for specs in (x, outputs)
+        )
         with jax.default_device(self._cpu):
-            self._steps = jax.jit(steps).lower(np.int32(0), self._constants, start, xs).compile()
+            function = jax.jit(steps, donate_argnums=4)
+            self._steps = function.lower(np.int32(0), self._constants, start, xs, ys).compile()
+        self._xs = [aligned_empty(each.shape, each.dtype) for each in xs]
+        self._stacks: list[Any] | None = None
 
     def serves(self, recording: Any) -> bool:
         return bool(recording.is_identical(self._recording))
 
     def advance(
-        self, state: Sequence[HostArray], steps: int, inputs: Sequence[HostArray]
-    ) -> tuple[list[HostArray], list[HostArray]]:
-        now, parts = jax.device_put(list(state), self._cpu), []
+        self,
+        state: Sequence[HostArray],
+        steps: int,
+        inputs: Sequence[HostArray],
+        outputs: Sequence[HostArray],
+    ) -> list[HostArray]:
+        now, stacks, self._stacks = list(state), self._stacks, None
+        if stacks is None:
+            empty = (np.empty((self._rows, *y.shape[1:]), y.dtype) for y in outputs)
+            stacks = [jax.device_put(each, self._cpu).copy() for each in empty]
         for start in range(0, steps, self._rows):
             count = min(self._rows, steps - start)
-            xs = [_with_rows(x[start : start + count], self._rows) for x in inputs]
-            changed, stacks = self._steps(np.int32(count), self._constants, now, xs)
+            xs = [x[start : start + count] for x in inputs]
+            xs = xs if count == self._rows else list(map(_filled, self._xs, xs))
+            changed, stacks = self._steps(np.int32(count), self._constants, now, xs, stacks)
             for i, array in zip(self.changing, changed, strict=True):
                 now[i] = array
-            parts.append((count, stacks))
-        after = [np.asarray(now[i]) if i in self.changing else a for i, a in enumerate(state)]
-        rows = ([np.asarray(stack)[:count] for stack in stacks] for count, stacks in parts)
-        return after, [np.concatenate(column) for column in zip(*rows, strict=True)]
+            for y, stack in zip(outputs, stacks, strict=True):
+                y[start : start + count] = np.asarray(stack)[:count]
+        self._stacks = stacks
+        return list(map(np.asarray, now))
 
 
-def _with_rows(array: HostArray, rows: int) -> HostArray:
-    if len(array) == rows:
-        return array
-    longer = np.zeros((rows, *array.shape[1:]), array.dtype)
-    longer[: len(array)] = array
-    return longer
+def _filled(buffer: HostArray, rows: HostArray) -> HostArray:
+    buffer[: len(rows)] = rows
+    return buffer

@@ -19,14 +19,15 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 
 from surefoot._graph.builder import UnsupportedError
 from surefoot._protocols.ir import Shape
+from surefoot._util.eager import eager
 from surefoot.torch import _random
 from surefoot.torch._gradients import Gradients, is_nonzero
 from surefoot.torch._optimizers import restore_update, substitute_update
-from surefoot.torch._tape import Slot, Tape, memory_of, tensors_in, written_by
+from surefoot.torch._tape import DispatchMode, Slot, Tape, memory_of, tensors_in, written_by
 
 _READING = "reading a tensor's value in Python (.item(), .numpy(), or an if; use torch.where)"
 _ASSIGNING = "assigning to a tensor's .data (change it in place)"
@@ -74,6 +75,8 @@ class Capture:
         """The memory that the step writes to."""
         self.relied_on: list[Tensor] = []
         """The leaves whose gradients must be zero when a step starts."""
+        self.numbers: list[bool] = []
+        """Which of the results were not tensors."""
         self.refused: dict[str, None] = {}
         self._previous = previous
         self._left: list[tuple[Tensor | int, bool]] = []
@@ -101,7 +104,9 @@ class Capture:
                 torch.default_generator.manual_seed(seed)  # to see whether the step sets another
                 self._set_incoming_gradients()
                 with self._watching():
-                    results += map(torch.as_tensor, function(*self.arguments))
+                    returned = function(*self.arguments)
+                    self.numbers = [not isinstance(each, Tensor) for each in returned]
+                    results += map(torch.as_tensor, returned)
                     self._note_all(results)
                 self.tape.results = [self.tape.slot(tensor) for tensor in results]
                 if torch.initial_seed() != seed:
@@ -332,11 +337,12 @@ def _without_mkldnn() -> Iterator[None]:
         mkldnn.enabled = enabled
 
 
-class _Operators(TorchDispatchMode):
+class _Operators(DispatchMode):
     def __init__(self, capture: Capture) -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
         self._capture = capture
 
+    @eager
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.Tag.nondeterministic_seeded in func.tags:

@@ -23,9 +23,8 @@ from surefoot.torch import _random
 from surefoot.torch._capture import Capture
 from surefoot.torch._captured import CapturedTensors
 from surefoot.torch._importer import import_function
-from surefoot.torch._native import Eager, Replayed
+from surefoot.torch._native import Eager, Handover, Replayed
 from surefoot.torch._operators import spec_of
-from surefoot.torch._tape import memory_of
 
 
 class TorchFrontend(Frontend):
@@ -65,11 +64,7 @@ class _TorchRecording(Recording):
         self.captured = CapturedTensors.of(capture)
         used = (*capture.modules.values(), *capture.optimizers.values())
         self.used = [(type(each).__name__, each) for each in used]
-        after, captured = results[: len(step.state.arrays)], capture.captured.values()
-        aliases = {*map(memory_of, after)} & {*map(memory_of, captured)}
-        self._needs_copies = any(tensor.requires_grad for tensor in (*after, *arguments)) or bool(
-            capture.written & {*aliases, *map(memory_of, arguments)}
-        )
+        self._handover = Handover.of(capture, results, len(step.state.arrays))
 
     def _examples(self) -> list[Tensor]:
         arrays = self.step.state.arrays + self.step.x.arrays
@@ -97,8 +92,8 @@ class _TorchRecording(Recording):
 
     def native(self) -> Stepper:
         if self.captured.draws:
-            return Replayed(self, self._capture, self._needs_copies)
-        return Eager(self, list(self._capture.gradients.leaves.values()), self._needs_copies)
+            return Replayed(self, self._capture, self._handover)
+        return Eager(self, self._capture, self._handover)
 
     def _lower(self, builder: Builder, arguments: list[Value]) -> Lowered:
         capture, tensors = self._capture, list(self._capture.captured.values())

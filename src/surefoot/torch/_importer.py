@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, _decomp
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from surefoot._graph.builder import Builder, UnsupportedError, Value
 from surefoot._protocols.ir import Spec
+from surefoot._util.eager import eager
 from surefoot.torch._operators import rule_for, spec_of
 from surefoot.torch._result import Result
+from surefoot.torch._tape import DispatchMode
 
 # Core operators, which torch leaves whole unless it is asked.
 _ALSO_DECOMPOSED = (
@@ -24,7 +25,7 @@ _ALSO_DECOMPOSED = (
 
 def import_function(
     builder: Builder,
-    function: Callable[[Sequence[Tensor]], Sequence[Tensor]],
+    function: Callable[..., Sequence[Tensor]],
     examples: Sequence[Tensor],
     arguments: Sequence[Value],
 ) -> list[Value]:
@@ -33,7 +34,7 @@ def import_function(
     for example, argument in zip(examples, arguments, strict=True):
         importer.values[example] = argument
     with importer:
-        results = function(examples)
+        results = function(*examples)
     return list(importer.imported(results))
 
 
@@ -46,7 +47,7 @@ def _decompositions() -> dict[Any, Any]:
     return {**core, **_decomp.get_decompositions(more)}
 
 
-class _Importer(TorchDispatchMode):
+class _Importer(DispatchMode):
     """It does the work of make_fx, which takes several times as long."""
 
     def __init__(self, builder: Builder) -> None:
@@ -62,6 +63,7 @@ class _Importer(TorchDispatchMode):
             return x
         return self.values.get(x) or self._builder.constant(x.detach().cpu().numpy())
 
+    @eager
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, rule = kwargs or {}, rule_for(func)
         if rule is None:

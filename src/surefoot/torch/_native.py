@@ -1,71 +1,110 @@
-"""A step on the CPU, in torch itself."""
+"""A step on the CPU, in torch itself. Little runs between steps, as one may take a microsecond."""
 
 import functools
 import itertools
 import operator
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from surefoot._loop import pytree
 from surefoot._loop.frontend import Recording
 from surefoot._loop.stepper import Stepper
 from surefoot._util.arrays import HostArray
 from surefoot.torch import _random
 from surefoot.torch._capture import Capture
+from surefoot.torch._tape import memory_of
 
 _ARITHMETIC = ("add.Tensor", "sub.Tensor", "mul.Tensor", "div.Tensor")
-_Rows = Iterable[tuple[Tensor, ...]]
+_Column = tuple[Sequence[Callable[[Any], Any]], list[Tensor]]
+"""The functions that lead from what a step returns to one output, and its values so far."""
+
+
+class Handover(NamedTuple):
+    """Which of a step's results cannot be passed on, or kept, as they are."""
+
+    copies_state: bool
+    copies_outputs: list[bool]
+
+    @classmethod
+    def of(cls, capture: Capture, results: Sequence[Tensor], count: int) -> "Handover":
+        """The first `count` results are the next state."""
+        after, arguments, written = results[:count], capture.arguments, capture.written
+        captured, own = {*map(memory_of, capture.captured.values())}, {*map(memory_of, after)}
+        given = captured.union(map(memory_of, arguments))
+        is_aliased = len(own) < count or not own.isdisjoint(captured)
+        copies_state = (
+            (is_aliased and not written.isdisjoint(given))
+            or any(capture.numbers[:count])
+            or any(tensor.requires_grad for tensor in (*after, *arguments))
+            or any(
+                new.dtype != old.dtype or not new.is_contiguous()
+                for new, old in zip(after, arguments, strict=False)
+            )
+        )
+
+        def needs_copy(y: Tensor) -> bool:
+            lasts = bool(capture.gradients.leaves) or memory_of(y) in given | own | written
+            holds_more = y.requires_grad or y.untyped_storage().nbytes() > y.nbytes
+            return (lasts and bool(written)) or holds_more
+
+        pairs = zip(results[count:], capture.numbers[count:], strict=True)
+        return cls(copies_state, [is_number or needs_copy(y) for y, is_number in pairs])
 
 
 class _InTorch(Stepper):
     """The captured tensors themselves hold its state."""
 
-    def __init__(self, recording: Recording, needs_copies: bool) -> None:
-        """Without `needs_copies`, a step's results may go to the next step as they are."""
-        self._needs_copies = needs_copies or any(recording.step.state.numbers)
+    def __init__(self, recording: Recording, capture: Capture, handover: Handover) -> None:
         self._step, self._captured = recording.step, recording.captured.only_changing()
+        self._capture, self._copies_state = capture, handover.copies_state
         self._count = len(self._step.state.arrays)
         super().__init__(range(self._count + len(self._captured.names)))
-        self._outputs = recording.results[self._count :]
+        self._dtypes = [argument.dtype for argument in capture.arguments[: self._count]]
+        paths = zip(self._output_paths(), handover.copies_outputs, strict=True)
+        self._paths = [[*path, _copy] if copies else path for path, copies in paths]
         self._held: Sequence[HostArray] | None = None
 
     @abstractmethod
+    def _output_paths(self) -> list[list[Callable[[Any], Any]]]: ...
+
+    @abstractmethod
     def _run(
-        self, state: list[Tensor], rows: _Rows, keys: Sequence[HostArray], stacks: list[Tensor]
-    ) -> list[Tensor]:
-        """Takes a step for each row of inputs, and returns the last state."""
+        self,
+        state: list[Tensor],
+        steps: int,
+        xs: list[Iterable[Tensor]],
+        keys: Sequence[HostArray],
+        ys: list[_Column],
+    ) -> Sequence[Tensor]:
+        """Returns the last state."""
 
     def advance(
-        self, state: Sequence[HostArray], steps: int, inputs: Sequence[HostArray]
-    ) -> tuple[list[HostArray], list[HostArray]]:
+        self,
+        state: Sequence[HostArray],
+        steps: int,
+        inputs: Sequence[HostArray],
+        outputs: Sequence[HostArray],
+    ) -> list[HostArray]:
         held, self._held, captured = self._held, None, state[self._count :]
         if held is None or not all(map(operator.is_, held, captured)):
             self._captured.write(captured)
-        own, xs = state[: self._count], inputs[: len(self._step.x.arrays)]
-        stacks = [
-            torch.empty((steps, *shape), dtype=getattr(torch, dtype))
-            for shape, dtype in self._outputs
-        ]
-        rows = (
-            zip(*(_tensor(x).unbind() for x in xs), strict=True)
-            if xs
-            else itertools.repeat((), steps)
-        )
-        last = self._run([_tensor(array) for array in own], rows, inputs[len(xs) :], stacks)
-        after = [
-            np.array(t.detach().numpy(), a.dtype, order="C") for t, a in zip(last, own, strict=True)
-        ]
+        xs: list[Iterable[Tensor]] = [_tensor(x) for x in inputs[: len(self._step.x.arrays)]]
+        ys: list[_Column] = [(path, []) for path in self._paths]
+        own = [_tensor(array) for array in state[: self._count]]
+        last = self._run(own, steps, xs, inputs[len(xs) :], ys)
+        for stack, (_, column) in zip(outputs, ys, strict=True):
+            stack[...] = torch.stack(column).detach().numpy().reshape(stack.shape)
+        after = [tensor.numpy() for tensor in self._next_state(last)]
         self._held = self._captured.read()
-        return [*after, *self._held], [stack.numpy() for stack in stacks]
+        return [*after, *self._held]
 
-    def _next_state(self, results: Sequence[Any], state: Sequence[Tensor]) -> list[Tensor]:
-        """Copies, as the next step may write to them, or to what they are views of."""
-        pairs = zip(results, state, strict=False)
-        return [torch.as_tensor(new).detach().to(old.dtype, copy=True) for new, old in pairs]
+    def _next_state(self, results: Sequence[Any]) -> list[Tensor]:
+        return [_copy(new).to(dtype) for new, dtype in zip(results, self._dtypes, strict=False)]
 
 
 class Eager(_InTorch):
@@ -73,46 +112,54 @@ class Eager(_InTorch):
 
     method = "called in torch"
 
-    def __init__(self, recording: Recording, leaves: list[Tensor], needs_copies: bool) -> None:
-        """`leaves` are the captured tensors whose gradients the step may set."""
-        super().__init__(recording, needs_copies)
-        self._leaves = leaves
+    def _output_paths(self) -> list[list[Callable[[Any], Any]]]:
+        return pytree.leaf_paths(self._step.output_structure)
 
     def _run(
-        self, state: list[Tensor], rows: _Rows, keys: Sequence[HostArray], stacks: list[Tensor]
-    ) -> list[Tensor]:
-        grads = [leaf.grad for leaf in self._leaves]
+        self,
+        state: list[Tensor],
+        steps: int,
+        xs: list[Iterable[Tensor]],
+        keys: Sequence[HostArray],
+        ys: list[_Column],
+    ) -> Sequence[Tensor]:
+        leaves = list(self._capture.gradients.leaves.values())
+        grads = [leaf.grad for leaf in leaves]
         try:
-            for leaf, grad in zip(self._leaves, grads, strict=True):
+            for leaf, grad in zip(leaves, grads, strict=True):
                 leaf.grad = None if grad is None else torch.zeros_like(grad)
             with torch.enable_grad():  # type: ignore[no-untyped-call, unused-ignore]
-                run = self._on_leaves if self._needs_copies else self._on_pytrees
-                return run(state, rows, stacks)
+                return self._call(state, steps, xs, ys)
         finally:
-            for leaf, grad in zip(self._leaves, grads, strict=True):
+            for leaf, grad in zip(leaves, grads, strict=True):
                 leaf.grad = grad
 
-    def _on_leaves(self, state: list[Tensor], rows: _Rows, stacks: list[Tensor]) -> list[Tensor]:
-        tracked = self._step.state.tracked + self._step.x.tracked
-        for i, row in enumerate(rows):
-            pairs = zip((*state, *row), tracked, strict=True)
-            results = self._step(*(x.detach().requires_grad_(t) for x, t in pairs))
-            _store(stacks, i, results[self._count :])
-            state = self._next_state(results, state)
-        return state
+    def _call(
+        self, state: list[Tensor], steps: int, xs: list[Iterable[Tensor]], ys: list[_Column]
+    ) -> list[Tensor]:
+        step, function, copies = self._step, self._step.function, self._copies_state
+        paths = pytree.leaf_paths(step.state.structure)
 
-    def _on_pytrees(self, state: list[Tensor], rows: _Rows, stacks: list[Tensor]) -> list[Tensor]:
-        """Each step's state goes to the next as it is."""
-        function, frontend, x = self._step.function, self._step.frontend, self._step.x.structure
-        tree, nothing = frontend.unflatten(self._step.state.structure, state), None
-        if not self._step.x.arrays:
-            nothing = frontend.unflatten(x, [])
-        for i, row in enumerate(rows):
-            tree, y = function(tree, frontend.unflatten(x, row) if row else nothing)
-            if stacks:
-                leaves = [y] if type(y) is Tensor else [leaf for _, leaf in frontend.flatten(y)[0]]
-                _store(stacks, i, leaves)
-        return self._next_state([leaf for _, leaf in frontend.flatten(tree)[0]], state)
+        def tree_of(leaves: list[Tensor]) -> Any:
+            for leaf in itertools.compress(leaves, step.state.tracked):
+                leaf.requires_grad_()
+            return pytree.unflatten(step.state.structure, leaves)
+
+        def leaves_of(tree: Any) -> list[Tensor]:
+            return [functools.reduce(lambda x, get: get(x), path, tree) for path in paths]
+
+        columns = [
+            (_copy(row).requires_grad_() for row in x) if tracked else x
+            for x, tracked in zip(xs, step.x.tracked, strict=True)
+        ]
+        tree = tree_of(state)
+        for x in itertools.islice(pytree.unflatten_each(step.x.structure, columns), steps):
+            tree, y = function(tree, x)
+            if ys:
+                _append(ys, y)
+            if copies:
+                tree = tree_of(self._next_state(leaves_of(tree)))
+        return leaves_of(tree)
 
 
 class Replayed(_InTorch):
@@ -120,30 +167,45 @@ class Replayed(_InTorch):
 
     method = "recorded and replayed in torch"
 
-    def __init__(self, recording: Recording, capture: Capture, needs_copies: bool) -> None:
-        super().__init__(recording, needs_copies)
-        slots = [*capture.argument_slots, *capture.captured, *capture.draws]
+    def __init__(self, recording: Recording, capture: Capture, handover: Handover) -> None:
+        super().__init__(recording, capture, handover)
+        slots = [*capture.captured, *capture.argument_slots, *capture.draws]
         self._play = capture.tape.player(slots, capture.tape.results, _quickest)
-        self._tensors = list(capture.captured.values())
-        self._draws = [draw for draw, _ in capture.draws.values()]
+
+    def _output_paths(self) -> list[list[Callable[[Any], Any]]]:
+        outputs = range(self._count, len(self._capture.tape.results))
+        return [[operator.itemgetter(n)] for n in outputs]
 
     def _run(
-        self, state: list[Tensor], rows: _Rows, keys: Sequence[HostArray], stacks: list[Tensor]
-    ) -> list[Tensor]:
-        noises = zip(*(_random.on_host(draw, *keys) for draw in self._draws), strict=True)
-        captured = [tensor.detach() for tensor in self._tensors]
+        self,
+        state: list[Tensor],
+        steps: int,
+        xs: list[Iterable[Tensor]],
+        keys: Sequence[HostArray],
+        ys: list[_Column],
+    ) -> Sequence[Tensor]:
+        capture, count = self._capture, self._count
+        noises = [_random.on_host(draw, *keys) for draw, _ in capture.draws.values()]
+        play = functools.partial(self._play, *(each.detach() for each in capture.captured.values()))
         with torch.inference_mode():
-            for i, (row, noise) in enumerate(zip(rows, noises, strict=True)):
-                results = self._play([*state, *row, *captured, *noise])
-                _store(stacks, i, results[self._count :])
-                after = results[: self._count]
-                state = self._next_state(after, state) if self._needs_copies else after
+            for row in zip(*xs, *noises, strict=True):
+                results = play(*state, *row)
+                if ys:
+                    _append(ys, results)
+                state = self._next_state(results) if self._copies_state else results[:count]
         return state
 
 
 def _quickest(overload: Any) -> Any:
-    """Arithmetic makes a tensor of a Python number at every call, which takes most of its time."""
-    call = overload.op
+    """torch's own functions take half the time of a call through `torch.ops`.
+
+    Arithmetic makes a tensor of a Python number at every call, which takes most of the rest.
+    """
+    call, (name, _, kind) = overload.op, overload.__name__.partition(".")
+    if overload.namespace != "aten" or torch.Tag.pointwise not in overload.tags:
+        return call
+    if kind in ("default", "Tensor"):
+        call = getattr(Tensor if name.endswith("_") else torch._C._VariableFunctions, name, call)
     if overload.__name__.replace("_.", ".") not in _ARITHMETIC:
         return call
     as_tensor = functools.cache(lambda number, dtype: torch.tensor(number, dtype=dtype))
@@ -161,6 +223,13 @@ def _tensor(array: HostArray) -> Tensor:
     return torch.from_numpy(np.array(array, order="C"))
 
 
-def _store(stacks: list[Tensor], i: int, outputs: Sequence[Any]) -> None:
-    for stack, output in zip(stacks, outputs, strict=True):
-        stack[i] = output.detach() if isinstance(output, Tensor) else torch.as_tensor(output)
+def _copy(result: Any) -> Tensor:
+    return torch.as_tensor(result).detach().clone(memory_format=torch.contiguous_format)
+
+
+def _append(columns: list[_Column], returned: Any) -> None:
+    for path, column in columns:
+        value = returned
+        for get in path:
+            value = get(value)
+        column.append(value)

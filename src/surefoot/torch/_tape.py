@@ -6,6 +6,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from surefoot._graph.python_source import PythonSource, listed
+
+
+class DispatchMode(TorchDispatchMode):
+    """Its `__torch_dispatch__` is to be `eager`. torch's own guard against `torch.compile` imports
+    the compiler, which takes seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 class Slot(int):
@@ -71,27 +83,30 @@ class Tape:
 
     def player(
         self, given: Sequence[Slot], results: Sequence[Slot], adapt: Callable[[Any], Any]
-    ) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+    ) -> Callable[..., list[Tensor]]:
         """A function from the tensors `given` to the `results`. `adapt` may replace operators."""
         calls, results = _without_detaching(self.calls, results)
-        live, program = {*results}, []
+        source, live, lines = PythonSource(), {*results}, []
+        names = {slot: source.name_of(tensor) for slot, tensor in self.constants.items()}
+
+        def text(x: Any) -> str:
+            if isinstance(x, Slot):
+                return names.get(x, f"t{int(x)}")
+            return listed(map(text, x)) if type(x) is list else source.name_of(x)
+
         for operator, args, kwargs, slots in reversed(calls):
             if _written_arguments(operator) or not slots or not live.isdisjoint(slots):
-                last_used = {*_slots_in((args, kwargs)), *slots} - live
+                if last_used := {*_slots_in((args, kwargs)), *slots} - live - names.keys():
+                    lines.append(f"del {', '.join(map(text, last_used))}")
                 live |= last_used
-                program.append(_bound(adapt(operator), args, kwargs, slots, last_used))
-        program.reverse()
-        start = [self.constants.get(Slot(n)) for n in range(self._count)]
-
-        def play(tensors: Sequence[Tensor]) -> list[Tensor]:
-            values: list[Any] = start.copy()
-            for slot, tensor in zip(given, tensors, strict=True):
-                values[slot] = tensor
-            for call in program:
-                call(values)
-            return [values[slot] for slot in results]
-
-        return play
+                arguments = [*map(text, args), *(f"{k}={text(x)}" for k, x in kwargs.items())]
+                call = f"{source.name_of(adapt(operator))}({', '.join(arguments)})"
+                if slots and _gives_one_tensor(operator):
+                    call = f"{text(slots[0])} = {call}"
+                elif slots:
+                    call = f"{text(slots)} = {source.name_of(tensors_in)}({call})"
+                lines.append(call)
+        return source.function(map(text, given), [*lines[::-1], f"return {text(results)}"])
 
 
 def _without_detaching(calls: list[Call], results: Sequence[Slot]) -> tuple[list[Call], list[Slot]]:
@@ -106,28 +121,6 @@ def _without_detaching(calls: list[Call], results: Sequence[Slot]) -> tuple[list
             kwargs = dict(zip(kwargs, _filled(kwargs.values(), names), strict=True))
             kept.append(Call(operator, _filled(args, names), kwargs, _filled(slots, names)))
     return kept, _filled(results, names)
-
-
-def _bound(
-    operator: Any, args: Any, kwargs: dict[str, Any], slots: list[Slot], freed: set[Slot]
-) -> Callable[[list[Any]], None]:
-    """One call, as a function that reads and writes the list of every slot's value."""
-    named_tensors = any(True for _ in _slots_in(kwargs))
-
-    def call(values: list[Any]) -> None:
-        named = kwargs
-        if named_tensors:
-            named = dict(zip(kwargs, _filled(kwargs.values(), values), strict=True))
-        made = operator(*_filled(args, values), **named)
-        if len(slots) == 1 and type(made) is Tensor:
-            values[slots[0]] = made
-        else:
-            for slot, tensor in zip(slots, tensors_in(made), strict=False):
-                values[slot] = tensor
-        for slot in freed:
-            values[slot] = None
-
-    return call
 
 
 def _filled(xs: Iterable[Any], values: Sequence[Any]) -> list[Any]:
@@ -160,6 +153,11 @@ def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> li
 
 def named_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     return dict(zip(_names(operator), args, strict=False)) | kwargs
+
+
+@functools.cache
+def _gives_one_tensor(operator: Any) -> bool:
+    return [str(each.type) for each in operator._schema.returns] == ["Tensor"]
 
 
 @functools.cache
