@@ -1,5 +1,6 @@
 import copy
 import functools
+import itertools
 import runpy
 import shutil
 import warnings
@@ -67,17 +68,42 @@ def test_a_lost_devices_share_moves():
     assert trainer.report.lost == {"a": "unplugged"}
 
 
-@pytest.mark.parametrize("lives", [[30], [0, 30]])
-def test_losing_every_device_keeps_the_last_checkpoint(lives, monkeypatch):
-    monkeypatch.setattr(parallel, "_KEPT_BYTES", 3 * 11 * 16)
+@pytest.mark.parametrize(
+    ("lives", "message"), [([7], "unplugged"), ([0, 7], "every device has failed")]
+)
+def test_losing_every_device_keeps_the_state(lives, message):
     trainer = sf.DataParallel(gradient, update, [host(f"d{n}", n) for n in lives])
-    with warnings.catch_warnings(), pytest.raises(sf.DeviceLostError, match="unplugged"):
-        warnings.simplefilter("ignore")
-        trainer.run(np.zeros(3, "f"), BATCHES * 2)
-    steps = trainer.report.steps
-    assert 3 <= steps < 20
-    expected = sf.DataParallel(gradient, update, "cpu").run(np.zeros(3, "f"), (BATCHES * 2)[:steps])
-    np.testing.assert_array_equal(trainer.run(None, [])[0], expected[0])
+    with pytest.warns(RuntimeWarning) as caught, pytest.raises(sf.DeviceLostError, match=message):
+        trainer.run(np.zeros(3, "f"), BATCHES)
+    assert trainer.report.steps == 3 and "CPU repeated the 3 steps" in str(caught[-1].message)
+    expected = sf.DataParallel(gradient, update, "cpu").run(np.zeros(3, "f"), BATCHES[:3])[0]
+    np.testing.assert_array_equal(trainer.run(None, [])[0], expected)
+
+
+@pytest.mark.parametrize("second", ["cpu", "lavapipe"])
+def test_an_interrupt_keeps_every_finished_step(second, monkeypatch):
+    """It strikes at each exchange in turn, of a step after the checked ones."""
+    devices, send = [host("a"), loop_device(second)], shared_step._Exchange.send
+    trainer, start = sf.DataParallel(gradient, update, devices), np.zeros(3, "f")
+    expected = trainer.run(start, BATCHES[:8])[0]
+
+    def batches(sends):
+        yield from BATCHES[:5]
+        left = itertools.count(sends, -1)
+
+        def interrupted(*arguments):
+            if not next(left):
+                raise KeyboardInterrupt
+            send(*arguments)
+
+        monkeypatch.setattr(shared_step._Exchange, "send", interrupted)
+        yield from BATCHES[5:8]
+
+    for sends in range(4):
+        with pytest.raises(KeyboardInterrupt):
+            trainer.run(start, batches(sends))
+        assert trainer.report.steps == 5
+        np.testing.assert_allclose(trainer.run(None, BATCHES[5:8])[0], expected, rtol=1e-5)
 
 
 def test_a_loaders_error_keeps_the_steps_before_it():
@@ -287,6 +313,31 @@ def test_any_loss_gives_one_devices_weights(kind, second):
     expected = train_in_torch(alone, loss, optimizers[1], zip(x, y, strict=True))
     np.testing.assert_allclose(losses, expected, rtol=1e-5)
     assert_same_weights(model, alone, atol=1e-5)
+
+
+def test_an_iterator_may_read_and_write_the_model():
+    torch = pytest.importorskip("torch")
+    import surefoot.torch
+
+    def batches(model, optimizer):
+        for n, (x, _) in enumerate(BATCHES[:8]):
+            x = torch.from_numpy(x)
+            if n == 2:
+                model.weight.data.fill_(0.5)
+            if n == 4:
+                optimizer.param_groups[0]["lr"].fill_(0.2)
+            yield x, 2 * model(x).detach() if n == 6 else x[:, :1]
+
+    model, loss = torch.nn.Linear(3, 1), torch.nn.MSELoss()
+    alone = copy.deepcopy(model)
+    ours, theirs = (torch.optim.SGD(m.parameters(), torch.tensor(0.1)) for m in (model, alone))
+    trainer = surefoot.torch.DataParallel.from_module(model, loss, ours, [host("a"), host("b")])
+    _, losses = trainer.run(model, batches(model, ours))
+    expected = train_in_torch(alone, loss, theirs, batches(alone, theirs))
+    np.testing.assert_allclose(losses, expected, rtol=1e-5)
+    assert_same_weights(model, alone, atol=1e-5)
+    with pytest.raises(sf.SurefootError, match="another module"):
+        trainer.run(alone, batches(alone, theirs))
 
 
 @pytest.mark.parametrize("across_rows", [False, True])

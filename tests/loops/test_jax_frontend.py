@@ -87,6 +87,14 @@ def test_random_keys_in_the_state_the_inputs_and_the_outputs(name, make):
         assert a.dtype == b.dtype and (a == b).all()
 
 
+def test_a_float_beyond_an_integers_range_saturates(device):
+    def cast(x):
+        return [x.astype(dtype) for dtype in ("int32", "uint32", "uint8", "int16")]
+
+    x = jnp.array([3e9, -3e9, 5e9, jnp.inf, -jnp.inf, jnp.nan, -3.5, -0.5, 255.5, 300, 2**31 - 128])
+    assert [y.tolist() for y in sj.jit(cast, device)(x)] == [y.tolist() for y in cast(x)]
+
+
 @pytest.fixture
 def speeds(monkeypatch):
     """A machine with a GPU that starts in a second. A step takes as long as the test says."""

@@ -207,3 +207,8 @@ def test_a_loop_says_that_it_uses_one_of_several_names():
         loop = sf.Loop(lambda x, _: (x + 1, None), "cpu,reference")
     assert loop.run(np.float32(0), 3)[0] == 3
     assert loop.report.device == "cpu"
+
+
+def test_a_cast_that_processors_differ_on_is_no_fault(device):
+    x = np.array([np.nan, 3e9, 2.5], "f")
+    assert sf.Loop(lambda x, _: (x, x.astype("int32")), device).run(x, 1)[1][0, 2] == 2

@@ -202,4 +202,5 @@ def test_a_step_may_fill_caches_log_and_keep_what_it_does_not_read():
         kept.last, kept.shape = x + cache.setdefault("ramp", np.arange(3, dtype="f")), [*x.shape]
         return kept.last
 
-    assert sf.loop(step, ONES, 2, "cpu").tolist() == [1, 3, 5]
+    with pytest.warns(RuntimeWarning, match="stores an array in kept.last"):
+        assert sf.loop(step, ONES, 2, "cpu").tolist() == [1, 3, 5]

@@ -1,8 +1,10 @@
 """Optimisers, loaders, gradients and changes between runs, in a graph and in torch itself."""
 
 import copy
+import functools
 import io
 import itertools
+import warnings
 
 import pytest
 import torch
@@ -103,8 +105,7 @@ class Masked(nn.Module):
         self.scale, self.mask = 1.0, torch.ones(4)
 
     def forward(self, x):
-        self.last = self.layers(x)
-        return self.last * self.mask * self.scale
+        return self.layers(x) * self.mask * self.scale
 
 
 @both_ways
@@ -152,7 +153,7 @@ def test_a_tensor_that_passes_outside_the_state_is_refused(name):
         kept["hidden"] = kept["hidden"] * x
         return x + kept["hidden"]
 
-    with pytest.raises(sf.SurefootError, match="different each time"):
+    with pytest.raises(sf.SurefootError, match=r"different each time.*kept\['hidden'\]"):
         st.loop(step, torch.ones(2), 3, name)
 
 
@@ -282,6 +283,141 @@ def test_writing_to_the_state_and_the_inputs_reaches_nothing_of_the_callers(name
     final, (seen, numbers) = st.Loop(step, name).run(state, inputs=xs)
     assert seen[:, 0].tolist() == [1, *range(2, 18, 2)] and numbers.tolist() == [1.5] * 9
     assert (final["n"], state["a"].sum(), xs.sum()) == (9, 0, 18)
+
+
+@both_ways
+def test_a_step_may_return_the_gradient_that_the_next_one_clears(name):
+    def make(model):
+        train = clearing_first(model)
+        return lambda state, batch: (train(state, batch)[0], model.bias.grad)
+
+    def clearing_first(model):
+        optimizer = optim.SGD(model.parameters(), 0.1)
+        optimizer.zero_grad = functools.partial(optimizer.zero_grad, set_to_none=False)
+        return training_step(model, optimizer)
+
+    model, data = nn.Linear(3, 2), batches(20)
+    plain = make(copy.deepcopy(model))
+    expected = torch.stack([plain((), batch)[1].clone() for batch in data])
+    close(st.Loop(make(model), name).run((), inputs=iter(data))[1], expected)
+
+
+def test_a_replayed_step_may_change_the_strides_of_its_state():
+    def step(x):
+        return (x.reshape(-1).cumsum(0).reshape(3, 3) / 9 + torch.rand(3, 3)).T
+
+    found = []
+    for name in ("cpu", "reference"):
+        torch.manual_seed(0)
+        found.append(st.loop(step, torch.ones(3, 3), 20, name))
+    close(*found)
+
+
+@both_ways
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda model, _: model.weight.data.fill_(5),
+        lambda model, _: model(torch.ones(3)),
+        lambda model, _: model.state_dict(),
+        lambda _, scale: scale.mul_(2),
+    ],
+)
+def test_an_iterable_that_uses_the_model_is_refused(use, name):
+    model, scale, data = nn.Linear(3, 2), torch.ones(()), batches()
+    twin = copy.deepcopy(model)
+
+    def make(model, scale):
+        return training_step(lambda x: model(x) * scale, optim.SGD(model.parameters(), 0.1))
+
+    def items():
+        for n, batch in enumerate(data):
+            assert model.weight.size(0) == 2 and model.weight.device.type == "cpu"
+            if n == 4:
+                use(model, scale)
+            yield batch
+
+    loop = st.Loop(make(model, scale), name)
+    with pytest.raises(sf.SurefootError, match="read ahead of the steps"):
+        loop.run((), inputs=items())
+    eagerly(make(twin, 1), data[: loop.report.steps])
+    close(model.weight, twin.weight)
+
+
+@both_ways
+@pytest.mark.parametrize("training", [False, True])
+def test_a_stock_transformer_takes_masks(training, name):
+    model = nn.Transformer(4, 2, 1, 1, 4, 0.0, batch_first=True).train(training)
+    x, padding = torch.randn(2, 3, 4), torch.arange(3) >= torch.tensor([[3], [2]])
+    masks = {"src_key_padding_mask": padding, "memory_key_padding_mask": padding}
+    masks["tgt_mask"] = model.generate_square_subsequent_mask(3)
+    with torch.inference_mode(not training), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*nested tensors")
+        close(st.jit(model, name)(x, x, **masks), model(x, x, **masks))
+
+
+@both_ways
+def test_a_sparse_embedding_trains(name):
+    model = nn.Embedding(7, 2, sparse=True)
+    twin, data = copy.deepcopy(model), [(torch.randint(7, (5,)), y) for _, y in batches()]
+    ours, theirs = (training_step(m, optim.SGD(m.parameters(), 0.5)) for m in (model, twin))
+    close(st.Loop(ours, name).run((), inputs=iter(data))[1], eagerly(theirs, data))
+
+
+@both_ways
+@pytest.mark.filterwarnings("ignore:Using `torch.compile")
+def test_a_compiled_model_trains(name):
+    model, data = nn.Linear(3, 2), batches()
+    twin = copy.deepcopy(model)
+    step = training_step(torch.compile(model, backend="eager"), optim.SGD(model.parameters(), 0.1))
+    expected = eagerly(training_step(twin, optim.SGD(twin.parameters(), 0.1)), data)
+    close(st.Loop(step, name).run((), inputs=iter(data))[1], expected)
+
+
+def reseeding(x):
+    with torch.random.fork_rng():
+        torch.manual_seed(5)
+        return x + torch.rand(2, 2)
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (reseeding, "seeding torch"),
+        (lambda x: x * x.sum().item(), r"Python at .*test_torch_training\.py:\d+"),
+        (lambda x: torch.autocast("cpu")(torch.mm)(x, x).float() + x, "leave autocast out"),
+    ],
+)
+def test_a_refusal_names_its_cause(step, message):
+    with pytest.raises(sf.SurefootError, match=message):
+        st.loop(step, torch.ones(2, 2), 2, "reference")
+
+
+def test_batches_in_the_wrong_place_are_explained():
+    loop = st.Loop(training_step(model := nn.Linear(3, 2), optim.SGD(model.parameters(), 0.1)))
+    with pytest.raises(TypeError, match="pass batches as inputs="):
+        loop.run((), DataLoader(batches()))
+    with pytest.raises(TypeError, match=r"iter\(batches\)"):
+        loop.run((), inputs=batches(2))
+
+
+def test_a_tensor_that_a_hook_stores_is_warned_of():
+    model, features = nn.Linear(3, 2), {}
+    model.register_forward_hook(lambda _, __, y: features.update(last=y))
+    with pytest.warns(RuntimeWarning, match=r"features\['last'\], which is not kept up to date"):
+        st.jit(model, "reference")(torch.ones(3))
+
+
+@both_ways
+def test_jit_writes_to_its_arguments_as_the_function_does(name):
+    def decode(x, cache):
+        cache[1:] = cache[:-1].clone()
+        cache[0] = x
+        return cache.sum()
+
+    fast, cache = st.jit(decode, name), torch.zeros(3)
+    assert [fast(torch.tensor(x), cache) for x in (1.0, 2.0, 4.0, 8.0)] == [1, 3, 7, 14]
+    assert cache.tolist() == [8, 4, 2]
 
 
 def test_jit_runs_a_module_and_follows_its_changes(device):

@@ -13,6 +13,11 @@ def data_parallel(x):
     return trainer.run(np.zeros(3, "f"), [x.numpy()])[0]
 
 
+def watch(x):
+    with sf.watch(print):
+        return x
+
+
 CALLS = {
     "knn": lambda x: sf.knn(x, x[:5], 3, device="cpu").distances,
     "Index": lambda x: sf.Index(x, device="cpu").search(x[:5], 3).ids,
@@ -21,6 +26,7 @@ CALLS = {
     "torch.matmul": lambda x: surefoot.torch.matmul(x, x.T),
     "check_product": lambda x: len(sf.check_product(x, x.T, x @ x.T + 1)),
     "DataParallel": data_parallel,
+    "watch": watch,
 }
 
 

@@ -15,6 +15,7 @@ from surefoot._devices.registry import CardKey
 from surefoot._errors import BadTypeError
 from surefoot._protocols.backend import DeviceInfo
 from surefoot._util import metal
+from surefoot._util.eager import eager, eager_methods
 from surefoot._util.locks import Lock
 
 RESCAN_SECONDS = 1.0
@@ -36,6 +37,7 @@ class Holder(Protocol):
 holders: weakref.WeakSet[Holder] = weakref.WeakSet()
 
 
+@eager_methods
 class Watch:
     """What `surefoot.watch` returns. It is also a context manager."""
 
@@ -53,6 +55,7 @@ class Watch:
         self.stop()
 
 
+@eager
 def watch(callback: Callable[[DeviceEvent], object]) -> Watch:
     """Call `callback(event)`, on a background thread, whenever a GPU comes or goes.
 

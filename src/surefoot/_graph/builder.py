@@ -39,6 +39,12 @@ class UnsupportedError(SurefootError, TypeError):
     """The step uses something that a loop cannot run."""
 
 
+def about_dtype(dtype: str) -> str:
+    """Names one that a step may not use."""
+    advice = "float32, and leave autocast out" if "float" in dtype else "int32 or float32"
+    return f"the dtype {dtype} (cast it to {advice})"
+
+
 def _operator(op: str, swapped: bool = False) -> Callable[["Value", Any], "Value"]:
     return lambda a, b: apply(op, b, a) if swapped else apply(op, a, b)
 
@@ -257,8 +263,7 @@ class Builder:
         kept = [value for value in self.values if value.node_id in live]
         for value in kept:
             if value.dtype not in DTYPES and value.node.op != "unsupported":
-                advice = "float32" if "float" in value.dtype else "int32 or float32"
-                self._unsupported[f"the dtype {value.dtype} (cast it to {advice})"] = None
+                self._unsupported[about_dtype(value.dtype)] = None
         if self._is_outermost:
             self.refuse_unsupported()
         new = {value.node_id: node_id for node_id, value in enumerate(kept)}

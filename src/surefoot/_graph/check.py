@@ -10,6 +10,7 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -133,6 +134,8 @@ class _Noise:
 
     def __call__(self, node: Node, xp: Any) -> Operation:
         exact = operation(node, xp)
+        if node.op == "cast" and node.dtype not in ("bool", *FLOATS):
+            return partial(self._cast, exact, np.iinfo(node.dtype))
         if node.op not in _INEXACT or node.dtype not in FLOATS:
             return exact
         limits = np.finfo(node.dtype)
@@ -152,6 +155,14 @@ class _Noise:
             return error
 
         return perturbed
+
+    def _cast(self, exact: Operation, limits: Any, x: HostArray) -> Any:
+        """Processors differ on a float that the integer cannot hold."""
+        result = exact(x)
+        if x.dtype.kind != "f":
+            return result
+        fits = (x > limits.min - 1.0) & (x < limits.max + 1.0)
+        return np.where(fits, result, result.dtype.type(limits.max if self._sign > 0 else 0))
 
     def _draws(self, count: int) -> HostArray:
         """Of sizes from 1/2 to 1. Each call takes another stretch of the same ones, for speed."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from surefoot._errors import BadValueError, ResultTooLargeError
+from surefoot._errors import BadTypeError, BadValueError, ResultTooLargeError
 from surefoot._loop.frontend import Captured, Flat, FlatStep, Frontend
 from surefoot._protocols.ir import Spec
 from surefoot._util.arrays import HostArray, aligned_empty
@@ -25,6 +25,8 @@ class Feed(ABC):
     steps: int | None
     """How many there will be, if that is known."""
     runs_user_code = False
+    captured = Captured()
+    """Those of the step, which the inputs' own code must leave alone."""
 
     @abstractmethod
     def next_x(self) -> Flat | None:
@@ -43,6 +45,10 @@ class Feed(ABC):
 
 
 def feed_of(frontend: Frontend, inputs: Any, steps: int | None) -> Feed:
+    if inputs is None and isinstance(steps, Iterable) and getattr(steps, "ndim", 1):
+        raise BadTypeError(
+            f"steps must be an integer, not a {type(steps).__name__}; pass batches as inputs="
+        )
     if steps is not None and (steps := as_integer(steps, "steps")) < 0:
         raise BadValueError(f"steps must be at least 0, not {steps}")
     is_array = hasattr(inputs, "dtype") or hasattr(inputs, "__array__")
@@ -81,6 +87,17 @@ class Stacked(Feed):
         return inputs.with_arrays([np.zeros(a.shape[1:], a.dtype) for a in inputs.arrays])
 
 
+class _ReadAheadError(BadValueError):
+    pass
+
+
+def _refuse_use(name: str) -> None:
+    raise _ReadAheadError(
+        f"the iterable of inputs uses {name}, but it is read ahead of the steps. Do that between "
+        "runs: run(None, steps, iterator) takes so many items, and reads the first before any step"
+    )
+
+
 class _Iterated(Feed):
     """If the iterable raises, the steps that it gave before are taken first."""
 
@@ -94,7 +111,7 @@ class _Iterated(Feed):
             length = None
         if steps is None:
             self.steps = length
-        self._items = self._each(frontend, items, steps)
+        self._source, self._items = items, self._each(frontend, items, steps)
         self._ahead: list[Flat] = []
         self._error: Exception | None = None
 
@@ -112,13 +129,15 @@ class _Iterated(Feed):
 
     def _read(self) -> bool:
         try:
-            self._ahead.append(next(self._items))
-        except StopIteration:
-            return False
+            with self.captured.watching(self._source, _refuse_use):
+                item = next(self._items, None)
+        except _ReadAheadError:
+            raise
         except Exception as error:
             self._error = error
             return False
-        return True
+        self._ahead += [item] if item else []
+        return item is not None
 
     def next_x(self) -> Flat | None:
         if self._ahead or self._read():

@@ -1,5 +1,6 @@
 """What differs between NumPy, JAX and torch: pytrees, arrays, and how a step is traced."""
 
+import contextlib
 import functools
 import itertools
 from abc import ABC, abstractmethod
@@ -44,6 +45,14 @@ class Captured:
 
     def copy_of_generator(self) -> Any:
         return None
+
+    def watching(
+        self, items: Any, on_use: Callable[[str], None]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Surrounds the reading of an item from an iterable of inputs. `on_use` is given the name
+        of an array that the step changes before that is used, and of any other once it is written.
+        """
+        return contextlib.nullcontext()
 
     def is_stale(self) -> bool:
         """Whether something about them that the trace took as fixed has changed since."""

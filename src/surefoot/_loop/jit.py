@@ -57,6 +57,13 @@ class Jitted:
         """How many of the first leaves are immutable arrays, and likely to be given again."""
         return 0
 
+    def _version(self, argument: Any) -> int:
+        """It rises when the function writes to the argument."""
+        return 0
+
+    def _write(self, argument: Any, values: Any) -> None:
+        raise NotImplementedError
+
     def _call(self, args: Any, kwargs: Any) -> Any:
         return self._function(*args, **kwargs)
 
@@ -77,7 +84,10 @@ class Jitted:
             outputs = variant.loop._run(None if same else arrays[:count], feed).outputs
             variant.resident, self.report = leaves[:count], variant.loop.report
         assert outputs is not None
-        return outputs.first()
+        result, written = outputs.first()
+        for n, values in written.items():
+            self._write(arrays[count + n], values)
+        return result
 
     def _variant(self, structure: Any, fixed: list[Any]) -> _Variant:
         variant = next((each for each in self._variants if each.suits(structure, fixed)), None)
@@ -89,7 +99,10 @@ class Jitted:
             def step(state: Any, x: Any, _: Any = held) -> Any:
                 arrays = itertools.chain(state, x)
                 leaves = [next(arrays) if leaf is _TRACED else leaf for leaf in fixed]
-                return state, self._call(*frontend.unflatten(structure, leaves))
+                before = list(map(self._version, x))
+                result = self._call(*frontend.unflatten(structure, leaves))
+                written = {n: a for n, a in enumerate(x) if self._version(a) != before[n]}
+                return state, (result, written)
 
             loop = self._loop(step, self._device, check_finite=False, progress=False)
             variant = _Variant(structure, fixed, loop)

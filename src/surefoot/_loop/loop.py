@@ -112,7 +112,12 @@ class Loop:
             Or any other iterable, such as a `DataLoader`, with an item for each step.
         """
         with self._lock:
-            run = self._run(state, feed_of(self._frontend, inputs, steps))
+            try:
+                run = self._run(state, feed_of(self._frontend, inputs, steps))
+            except Exception as error:
+                if isinstance(inputs, list) and not self._entries:
+                    error.add_note("A list is a pytree. Pass a list of batches as iter(batches).")
+                raise
             final = run.state.to_pytree(self._frontend)
             outputs = run.outputs and run.outputs.to_pytree(run.done)
             if run.non_finite:

@@ -4,6 +4,7 @@ The gradient and the update are traced as one step on the whole batch, and that 
 the devices. So the result is one device's, whatever the step computes across the batch's rows.
 """
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -15,8 +16,10 @@ import numpy as np
 
 from surefoot._devices.device import Device
 from surefoot._devices.selection import Wanted, select
-from surefoot._errors import BadTypeError, BadValueError
-from surefoot._loop.frontend import Flat, Frontend, starting_state
+from surefoot._errors import DEVICE_FAILURES, BadTypeError, BadValueError
+from surefoot._graph.interpreter import Interpreter
+from surefoot._graph.numpy_library import NUMPY
+from surefoot._loop.frontend import Captured, Flat, Frontend, starting_state
 from surefoot._loop.host_update import HostUpdate, after_float64
 from surefoot._loop.non_finite import non_finite_error, turned_non_finite
 from surefoot._loop.placed import explain_float64
@@ -26,6 +29,7 @@ from surefoot._loop.shares import BatchShares
 from surefoot._protocols.ir import Graph, Spec
 from surefoot._util.arrays import HostArray
 from surefoot._util.eager import eager_methods
+from surefoot._util.failures import warn
 from surefoot._util.locks import Lock
 from surefoot._util.progress import advance, progress_bar
 
@@ -110,19 +114,20 @@ class DataParallel:
             each_batch, count = _each_batch(frontend, batches)
             try:
                 with progress_bar(None, " steps", self._progress):
-                    for done, batch in enumerate(each_batch, 1):
+                    for done, batch in enumerate(run.watched(each_batch, batches), 1):
                         if not run.suits(batch):
                             run.finish()
                             run.start(self._traced(run.state, batch))
                         run.take(batch)
                         advance(done, count)
+                run.finish()
+            except BaseException:
+                run.keep_finished_steps()
+                raise
             finally:
-                try:
-                    run.finish()
-                finally:
-                    self._state, seconds = run.state, time.perf_counter() - started
-                    lost = {info.name: str(error) for info, error in self._devices.failures.items()}
-                    self.report = ParallelReport(run.shares, lost, len(run.ys), seconds)
+                self._state, seconds = run.state, time.perf_counter() - started
+                lost = {info.name: str(error) for info, error in self._devices.failures.items()}
+                self.report = ParallelReport(run.shares, lost, len(run.ys), seconds)
             return run.results(frontend)
 
     def _traced(self, state: Flat, batch: Flat) -> _Traced:
@@ -158,7 +163,7 @@ class _Run:
     """One call's progress. `state` and `ys` are those of the last checkpoint.
 
     The batches since then are kept, so that their steps can be taken again: on the other devices if
-    one is lost, and one at a time to find where a NaN arose.
+    one is lost, after an interrupt, and one at a time to find where a NaN arose.
     """
 
     def __init__(self, state: Flat, check_finite: bool) -> None:
@@ -170,16 +175,30 @@ class _Run:
         self._batches: list[list[HostArray]] = []
         self._taken: list[list[HostArray]] = []
         """The y of each of those batches whose step the devices have taken."""
+        self._finished = 0
+        """How many of them have had their step, at any attempt."""
         self._due = math.inf
+        self._has_devices, self._is_started = True, False
+
+    def watched(self, batches: Iterator[Flat], source: Any) -> Iterator[Flat]:
+        """If their own code uses the model, that is brought up to date first, and read again."""
+        while True:
+            captured = self._traced.program.captured if self._traced else Captured()
+            with captured.watching(source, lambda _: self.finish()):
+                batch = next(batches, None)
+            if batch is None:
+                return
+            yield batch
 
     def suits(self, batch: Flat) -> bool:
-        traced = self._traced
+        traced = self._traced if self._is_started else None
         return traced is not None and traced.program.suits(self.state, batch, quickly=True)
 
     def start(self, traced: _Traced) -> None:
         if self._traced is not None and self._traced[2:] != traced[2:]:
             raise BadValueError("the gradient function's y changes its shape between batches")
         self._traced, self._captured = traced, traced.program.captured.read()
+        self._is_started = True
 
     def take(self, batch: Flat) -> None:
         assert self._traced is not None
@@ -194,7 +213,26 @@ class _Run:
             try:
                 self._catch_up(checkpoint=True)
             finally:
+                self._is_started = False
                 self._traced.step.end()
+
+    def keep_finished_steps(self) -> None:
+        """After any error. With no device left, the host takes them again."""
+        if self._traced is None:
+            return
+        program, count = self._traced.program, len(self._traced.y_specs)
+        with contextlib.suppress(*DEVICE_FAILURES):
+            if self._has_devices:
+                self.finish()
+        self._traced.step.end()
+        if steps := len(self._batches):
+            interpreter = Interpreter(program.graph, NUMPY)
+            for batch in self._batches:
+                with NUMPY.in_use():
+                    after, outputs = interpreter.step(self.state.arrays + self._captured, batch)
+                self._taken = [list(map(NUMPY.download, outputs[:count]))]
+                self._checkpoint(program, list(map(NUMPY.download, after)))
+            warn(f"no device is left, so the CPU repeated the {steps:,} steps since the checkpoint")
 
     def results(self, frontend: Frontend) -> tuple[Any, Any]:
         if self._traced is None or not self.ys:
@@ -213,12 +251,15 @@ class _Run:
                 checked = step.is_checked
                 if len(self._taken) < len(self._batches):
                     self._taken.append(step.step(self._batches[len(self._taken)]))
+                    self._finished = max(self._finished, len(self._taken))
                 if singly or checked or (checkpoint and len(self._taken) == len(self._batches)):
                     singly |= not self._checkpoint(program, step.state())
             except StepsLostError:
                 self._taken = []
-            except BaseException:
-                self._batches, self._taken = [], []
+            except BaseException as error:
+                self._batches, self._taken = self._batches[: self._finished], []
+                self._has_devices = not isinstance(error, DEVICE_FAILURES)
+                step.end()
                 raise
 
     def _begin(self, step: SharedStep | HostUpdate) -> None:
@@ -235,13 +276,20 @@ class _Run:
         if non_finite := turned_non_finite(self.state.arrays + self._captured, after, watched):
             if len(taken) > 1:
                 return False
+            self._batches, self._finished = [], 0
             names, done = [program.state_names[i] for i in non_finite], len(self.ys)
             raise non_finite_error(names, range(done, done + 1), *self.results(program.frontend))
-        count = len(self.state.arrays)
-        self.state, self._captured = self.state.with_arrays(after[:count]), after[count:]
-        program.captured.write(self._captured)
-        self.ys += taken
-        del self._batches[: len(taken)]
+        count, steps = len(self.state.arrays), len(taken)
+        state, ys = self.state.with_arrays(after[:count]), self.ys + taken
+        left = self._batches[steps:], self._finished - steps
+        program.captured.write(after[count:])
+        # In one statement with no call, which an interrupt cannot divide.
+        self.state, self._captured, self.ys, (self._batches, self._finished) = (
+            state,
+            after[count:],
+            ys,
+            left,
+        )
         return True
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from surefoot._graph.builder import UnsupportedError
 from surefoot._loop.frontend import Captured, Flat, FlatStep, Frontend, Recording, refuse_dtypes
 from surefoot._loop.reachable import Change, Snapshot, global_generators
 from surefoot._protocols.ir import Graph
-from surefoot._util.arrays import HostArray
+from surefoot._util.failures import warn
 
 _NAMES_LISTED = 3
 _REMEDY = (
@@ -32,6 +32,11 @@ class Trace:
         roots = [("step", function), *((type(each).__name__, each) for each in held)]
         self.recording, rewritten = _repeatable(self.step, roots)
         self.snapshot = Snapshot([*roots, *self.recording.used], {c.place for c in rewritten})
+        if rewritten:
+            warn(
+                f"the step stores an array in {_listed(rewritten)}, which is not kept up to date, "
+                "as the step is traced. To read that array, return it"
+            )
         self.outputs = self.recording.results[len(state.arrays) :]
         streamed = sum(math.prod(spec.shape) for spec in (*x.specs, *self.outputs))
         self.words = streamed + 2 * self.recording.captured.draws
@@ -73,10 +78,6 @@ class Program:
     output_names: list[str]
     output_structure: Any
 
-    def output_pytree(self, arrays: Sequence[HostArray]) -> Any:
-        leaves = [self.frontend.from_host(array) for array in arrays]
-        return self.frontend.unflatten(self.output_structure, leaves)
-
 
 def check_callable(function: Any, name: str) -> None:
     if not callable(function):
@@ -117,9 +118,10 @@ def _repeatable(step: FlatStep, roots: list[tuple[str, Any]]) -> tuple[Recording
                 "before the loop"
             )
         last = recording
+    culprits = f" (it replaces {_listed(changes)})" if changes else ""
     raise UnsupportedError(
-        "the step does something different each time that it is called with the same arguments, "
-        f"and a loop would repeat just one of those calls. {_REMEDY}"
+        "the step does something different each time that it is called with the same arguments"
+        f"{culprits}, and a loop would repeat just one of those calls. {_REMEDY}"
     )
 
 

@@ -45,6 +45,7 @@ class Run:
             steps = None if self.feed.runs_user_code else self.feed.steps
             self.outputs = Outputs(trace.step, trace.outputs, steps)
         self.outputs.expect(trace.step, trace.outputs)
+        self.feed.captured = trace.recording.captured
         if captured is not self._source:
             self._write_back()
             self._source, self.captured = captured, captured.read(self.captured)

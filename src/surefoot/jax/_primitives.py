@@ -16,7 +16,7 @@ from surefoot._graph.builder import Builder, UnsupportedError, Value, apply, con
 from surefoot._graph.indexing import Along, Outside, Selection, overwrite, pad, take_axis
 from surefoot._graph.maths import ELEMENTWISE, iota
 from surefoot._graph.sorting import integer_keys, sorting_order
-from surefoot._protocols.ir import UNSIGNED, Shape, Spec
+from surefoot._protocols.ir import DTYPES, FLOATS, UNSIGNED, Shape, Spec
 from surefoot.jax import _random, _windows
 
 Parameters = dict[str, Any]
@@ -75,6 +75,18 @@ def select(which: Value, cases: Sequence[Value]) -> Value:
     for number, case in enumerate(cases[1:], start=1):
         result = where(which >= number, case, result)
     return result
+
+
+def _convert(_: Parameters, spec: Spec, x: Value) -> Value:
+    """XLA takes a float to the nearest integer that its dtype has, and a NaN to 0."""
+    if x.dtype not in FLOATS or spec.dtype in ("bool", *FLOATS) or spec.dtype not in DTYPES:
+        return x
+    limits = np.iinfo(spec.dtype)
+    if spec.dtype == "int64" and x.dtype == "float32":  # wgpu has no constant for its limits
+        return where(maths.isnan(x), 0, x)
+    too_large = x >= limits.max + 1
+    inside = where(too_large | maths.isnan(x), 0, maths.clip(x, limits.min, None))
+    return where(too_large, limits.max, inside.cast(spec.dtype))
 
 
 def _reshape(p: Parameters, spec: Spec, x: Value) -> Value:
@@ -238,7 +250,7 @@ _RULES: dict[str, Callable[..., Value | list[Value]]] = {
     **{f"cum{op}": partial(_running, op) for op in ("sum", "prod", "max", "min", "logsumexp")},
     "argmax": lambda p, spec, x: maths.position_of("max", x, p["axes"][0]),
     "argmin": lambda p, spec, x: maths.position_of("min", x, p["axes"][0]),
-    "convert_element_type": lambda p, spec, x: x,
+    "convert_element_type": _convert,
     "device_put": lambda p, spec, *x: list(x),
     "optimization_barrier": lambda p, spec, *x: list(x),
     "integer_pow": lambda p, spec, x: maths.integer_power(x, p["y"]),

@@ -1,12 +1,13 @@
 """PyTorch steps and functions on any GPU, with their modules, autograd and optimisers.
 
-For a GPU torch only traces the step, so any build of it will do, from 2.2.2 on. Tensors that the
-step reaches through a module or an optimiser join the state, and are updated when a run ends.
+For a GPU torch only traces the step, so a CPU build of it will do. Tensors that the step reaches
+through a module or an optimiser join the state, and are updated when a run ends.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+from surefoot import _errors
 from surefoot._util import failures as _failures
 from surefoot._util import install_advice
 
@@ -31,6 +32,12 @@ class Loop(_loop.Loop):
 
     _frontend = _TorchFrontend()
 
+    def _run(self, state: Any, feed: Any) -> Any:
+        if not torch.is_inference_mode_enabled():
+            return super()._run(state, feed)
+        with torch.inference_mode(False), torch.no_grad():  # so that writes are counted
+            return super()._run(state, feed)
+
 
 class DataParallel(_parallel.DataParallel):
     """`surefoot.DataParallel` for PyTorch functions."""
@@ -54,7 +61,14 @@ class DataParallel(_parallel.DataParallel):
         """
         owned = [p for group in optimizer.param_groups for p in group["params"]]
 
-        def gradient(_: Any, batch: Any) -> tuple[Any, Any]:
+        def gradient(state: Any, batch: Any) -> tuple[Any, Any]:
+            if isinstance(state, torch.nn.Module) and {*state.modules()}.isdisjoint(
+                module.modules()
+            ):
+                raise _errors.BadValueError(
+                    "run was given another module than from_module was; make a trainer, and an "
+                    "optimiser, for each"
+                )
             *inputs, targets = batch
             value = loss(module(*inputs), targets)
             wanted = [n for n, parameter in enumerate(owned) if parameter.requires_grad]
@@ -78,6 +92,12 @@ class _Jitted(_jit.Jitted):
     def _call(self, args: Any, kwargs: Any) -> Any:
         with torch.no_grad():
             return super()._call(args, kwargs)
+
+    def _version(self, argument: Any) -> int:
+        return int(argument._version)
+
+    def _write(self, argument: Any, values: Any) -> None:
+        torch.as_tensor(argument).detach().copy_(values)
 
     def _is_traced(self, leaf: Any) -> bool:
         if getattr(leaf, "requires_grad", False) is True and torch.is_grad_enabled():

@@ -5,6 +5,8 @@ The tensors that the step reaches without being given them, such as a module's, 
 
 import contextlib
 import gc
+import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -24,14 +26,22 @@ from torch.utils._python_dispatch import _disable_current_modes
 from surefoot._graph.builder import UnsupportedError
 from surefoot._protocols.ir import Shape
 from surefoot._util.eager import eager
+from surefoot._util.locks import Lock
 from surefoot.torch import _random
 from surefoot.torch._gradients import Gradients, is_nonzero
 from surefoot.torch._optimizers import restore_update, substitute_update
 from surefoot.torch._tape import DispatchMode, Slot, Tape, memory_of, tensors_in, written_by
 
-_READING = "reading a tensor's value in Python (.item(), .numpy(), or an if; use torch.where)"
+_SEEDING = "seeding torch (call torch.manual_seed before the run)"
+# Between the step's own line and the recorder.
+_PLUMBING = (
+    *("surefoot.torch._capture", "surefoot._util.", "torch._dynamo.", "torch._compile"),
+    *("torch._ops", "torch._tensor", "torch.overrides", "torch.utils._device"),
+)
 _ASSIGNING = "assigning to a tensor's .data (change it in place)"
 _aten = torch.ops.aten
+_TRACING = Lock()
+"""A trace sets hooks and options for the whole process."""
 
 
 class _Schedule:
@@ -86,7 +96,7 @@ class Capture:
         """The captured tensors whose values are not saved yet."""
         self._schedules: list[_Schedule] = []
         self._starts: dict[tuple[int, Shape], int] = {}
-        self._drawn = 0
+        self._drawn = self._seed = 0
         self._checks: dict[int, Tensor] = {}
         """The verdicts of torch's own checks of arguments, which only decide whether it raises."""
         self._made: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -99,9 +109,9 @@ class Capture:
         """What a loop could not repeat is refused, once all is as it was."""
         results: list[Tensor] = []
         try:
-            with torch.enable_grad(), torch.random.fork_rng([]):  # type: ignore[no-untyped-call, unused-ignore]
-                seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
-                torch.default_generator.manual_seed(seed)  # to see whether the step sets another
+            with _TRACING, torch.enable_grad(), torch.random.fork_rng([]):  # type: ignore[no-untyped-call, unused-ignore]
+                self._seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+                torch.default_generator.manual_seed(self._seed)  # to see if the step sets another
                 self._set_incoming_gradients()
                 with self._watching():
                     returned = function(*self.arguments)
@@ -109,8 +119,8 @@ class Capture:
                     results += map(torch.as_tensor, returned)
                     self._note_all(results)
                 self.tape.results = [self.tape.slot(tensor) for tensor in results]
-                if torch.initial_seed() != seed:
-                    self.refuse("seeding torch (call torch.manual_seed before the run)")
+                if torch.initial_seed() != self._seed:
+                    self.refuse(_SEEDING)
                 self._inspect(results)
         except Exception:
             self._raise_refusal()  # which is then the likely cause
@@ -144,7 +154,7 @@ class Capture:
             register_optimizer_step_post_hook(self._check_optimizer),
             _Functions(self),
             _Operators(self),
-            _without_mkldnn(),
+            _without_shortcuts(),
         ):
             yield
 
@@ -171,7 +181,7 @@ class Capture:
             self.generators.append((generator, generator.get_state()))
         result = func(*args, **kwargs)
         if torch.Tag.data_dependent_output in func.tags:
-            self.refuse(_READING)
+            self.refuse(_reading())
         self._shapes_vary |= _has_varying_shape(func, args)
         self.tape.append(func, args, kwargs, result)
         self.gradients.follow(func, (args, kwargs), written, result)
@@ -179,6 +189,8 @@ class Capture:
 
     def draw(self, kind: _random.Kind, shape: Shape) -> Tensor:
         """Where torch's generator is set back, as checkpointing does, the draws repeat too."""
+        if torch.initial_seed() != self._seed:
+            self.refuse(_SEEDING)
         with _unwatched():
             key = _random.new_keys(1, None)
             start = self._starts.setdefault((int(key[0, 0]), shape), self._drawn)
@@ -314,6 +326,17 @@ class Capture:
                 )
 
 
+def _reading() -> str:
+    frames = traceback.walk_stack(sys._getframe())
+    place = next(
+        f"{frame.f_code.co_filename}:{line}"
+        for frame, line in frames
+        if not str(frame.f_globals.get("__name__")).startswith(_PLUMBING)
+    )
+    forms = ".item(), .numpy(), or an if; use torch.where"
+    return f"reading a tensor's value in Python at {place} ({forms})"
+
+
 def _has_varying_shape(func: Any, args: Any) -> bool:
     if func is _aten.index.Tensor:
         return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
@@ -327,14 +350,20 @@ def _unwatched() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_mkldnn() -> Iterator[None]:
-    """With it, an LSTM is one operator that has no decomposition."""
-    mkldnn: Any = torch.backends.mkldnn
-    enabled, mkldnn.enabled = mkldnn.enabled, False
-    try:
+def _without_shortcuts() -> Iterator[None]:
+    """With mkldnn, an LSTM is one operator that has no decomposition. A transformer reads its
+    masks in Python, only to choose a quicker way to its result."""
+    transformer: Any = torch.nn.modules.transformer
+    settings = [
+        (torch.backends.mkldnn, "enabled", False),
+        (transformer, "_detect_is_causal_mask", lambda _, is_causal=None, size=0: bool(is_causal)),
+        (torch, "_nested_tensor_from_mask_left_aligned", lambda *_: False),
+    ]
+    with contextlib.ExitStack() as stack:
+        for holder, name, value in settings:
+            stack.callback(setattr, holder, name, getattr(holder, name))
+            setattr(holder, name, value)
         yield
-    finally:
-        mkldnn.enabled = enabled
 
 
 class _Operators(DispatchMode):
@@ -363,9 +392,11 @@ class _Functions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         attribute = getattr(func, "__self__", None)
         if func in (Tensor.numpy, Tensor.tolist, Tensor.__array__):
-            self._capture.refuse(_READING)
+            self._capture.refuse(_reading())
         elif func is torch.nn.functional.one_hot:
             return _one_hot(*args, **(kwargs or {}))
+        elif func is torch.nn.functional.embedding:  # the optimisers' updates come to the same
+            kwargs = {**kwargs, "sparse": False}
         elif attribute is Tensor.grad:
             self._capture.note_leaf(args[0])
         elif attribute is Tensor.data and len(args) == 2 and not _is_alias(*args):

@@ -1,13 +1,16 @@
 """The tensors that a step reaches through its modules, its optimisers or its closure."""
 
 import collections
+import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.data import DataLoader, IterableDataset
 
 from surefoot._graph.builder import UnsupportedError
 from surefoot._loop.frontend import Captured, refuse_dtypes
@@ -15,7 +18,9 @@ from surefoot._util.arrays import HostArray, dtype_name
 from surefoot.torch._capture import Capture
 from surefoot.torch._gradients import is_nonzero
 from surefoot.torch._random import new_keys
-from surefoot.torch._tape import memory_of
+from surefoot.torch._tape import memory_of, tensors_in
+
+_ABOUT_LAYOUT = (Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.__hash__)
 
 
 class CapturedTensors(Captured):
@@ -25,6 +30,8 @@ class CapturedTensors(Captured):
         self.names, self.draws = names, bool(capture.draws)
         self._tensors, self._changes, self._capture = tensors, changes, capture
         self._traced = self._fingerprint()
+        changing = itertools.compress(zip(tensors, names, strict=True), changes)
+        self._by_memory = {memory_of(tensor): name for tensor, name in changing}
         self._only_changing = self
         if not all(changes):
             tensors = list(itertools.compress(tensors, changes))
@@ -68,6 +75,19 @@ class CapturedTensors(Captured):
     def copy_of_generator(self) -> torch.Generator:
         return torch.Generator().set_state(torch.get_rng_state())
 
+    @contextlib.contextmanager
+    def watching(self, items: Any, on_use: Callable[[str], None]) -> Iterator[None]:
+        """A loader that indexes a data set is spared the cost of having every call looked at."""
+        indexes = type(items) is DataLoader and not isinstance(items.dataset, IterableDataset)
+        before, watched = self._versions(), self._by_memory and not indexes
+        with _Uses(self._by_memory, on_use) if watched else contextlib.nullcontext():
+            yield
+        if (after := self._versions()) != before:
+            on_use(next(n for n, a, b in zip(self.names, before, after, strict=True) if a != b))
+
+    def _versions(self) -> list[int]:
+        return [0 if tensor.is_inference() else tensor._version for tensor in self._tensors]
+
     def _fingerprint(self) -> list[Any]:
         return [
             torch.get_default_dtype(),
@@ -80,3 +100,20 @@ class CapturedTensors(Captured):
     def is_stale(self) -> bool:
         carried = any(is_nonzero(leaf.grad) for leaf in self._capture.relied_on)
         return carried or self._fingerprint() != self._traced
+
+
+class _Uses(TorchFunctionMode):
+    """Reports a call that is about to use the values in some memory, by that memory's name."""
+
+    def __init__(self, names: dict[int, str], report: Callable[[str], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
+        self._names, self._report = names, report
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_attribute = getattr(func, "__name__", "") == "__get__"
+        if is_attribute and not isinstance(func(*args), Tensor):  # such as its device
+            return func(*args)
+        for tensor in () if func in _ABOUT_LAYOUT else tensors_in((args, kwargs)):
+            if name := self._names.get(memory_of(tensor)):
+                self._report(name)
+        return func(*args, **(kwargs or {}))

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, _decomp
 from torch.utils.weak import WeakIdKeyDictionary
 
-from surefoot._graph.builder import Builder, UnsupportedError, Value
-from surefoot._protocols.ir import Spec
+from surefoot._graph.builder import Builder, UnsupportedError, Value, about_dtype
+from surefoot._protocols.ir import DTYPES, Spec
 from surefoot._util.eager import eager
 from surefoot.torch._operators import rule_for, spec_of
 from surefoot.torch._result import Result
@@ -87,6 +87,8 @@ class _Importer(DispatchMode):
             ]
         except TypeError as error:  # also an overload that the rule's signature does not cover
             label = f"{func.overloadpacket} ({error})" if str(error) else str(func.overloadpacket)
+            if others := {spec.dtype for spec in specs if spec}.difference(DTYPES):
+                label = about_dtype(min(others))
             values = [self._builder.unsupported(label, spec) for spec in specs]
         for tensor, value in zip(results, values, strict=True):
             if isinstance(tensor, Tensor):

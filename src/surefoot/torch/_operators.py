@@ -44,7 +44,9 @@ def spec_of(tensor: Any) -> Spec:
 
 
 def rule_for(op: Any) -> Callable[..., Any] | None:
-    name = getattr(getattr(op, "overloadpacket", op), "__name__", "")
+    if op.namespace not in ("aten", "prims"):  # another library's "add" may do anything
+        return None
+    name = op.overloadpacket.__name__
     if name not in _RULES and name != "index_copy":
         name = name.removesuffix("_copy")  # here a view is the same as its copy
     if name in _RULES:
@@ -324,11 +326,12 @@ _RULES: dict[str, Callable[..., Any]] = {
     "sub": lambda r, a, b, alpha=1: r.of(a) - r.of(b) * r.of(alpha),
     "div": _divide,
     "round": _round,
+    "sign": lambda r, x: where(maths.isnan(x), 0, x if x.dtype == "bool" else maths.sign(x)),
     "relu": lambda r, x: apply("maximum", x, 0),
     "clamp": _clamp,
     "where": lambda r, condition, yes, no: where(condition.cast("bool"), r.of(yes), r.of(no)),
-    "any": partial(_reduce, "max"),
-    "all": partial(_reduce, "min"),
+    "any": lambda r, x, *rest, **named: _reduce("max", r, x.cast("bool"), *rest, **named),
+    "all": lambda r, x, *rest, **named: _reduce("min", r, x.cast("bool"), *rest, **named),
     "var": _variance,
     "permute": lambda r, x, order: x.transpose(axes_of(order, x.ndim)),
     "flip": lambda r, x, axes: x.flip(axes_of(axes, x.ndim)),

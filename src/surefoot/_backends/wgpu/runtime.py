@@ -139,8 +139,8 @@ class Runtime:
         """
         key = (source, with_constants("", constants), entry)
         with self._cache:
-            compiling = self._compiling.get(key) or self._compiling.setdefault(key, Lock())
-        with compiling:
+            lock = self._compiling.get(key) or self._compiling.setdefault(key, Lock())
+        with lock:
             pipeline = self._pipelines.get(key) or self._compile(source + key[1], entry)
             with self._cache:
                 self._pipelines[key] = pipeline
@@ -305,7 +305,7 @@ class Runtime:
             for number, space, _ in declared
         ]
         try:
-            with self._translated("a shader"), _beating():
+            with self._translated("a shader"), compiling():
                 layout = self._device.create_bind_group_layout(entries=entries)
                 handle = self._device.create_compute_pipeline(
                     layout=self._device.create_pipeline_layout(bind_group_layouts=[layout]),
@@ -342,7 +342,7 @@ class Runtime:
 
 
 @contextlib.contextmanager
-def _beating() -> Iterator[None]:
+def compiling() -> Iterator[None]:
     """Keeps a worker's deadline from ending a compiler, which gives no sign of progress."""
     done = threading.Event()
 

@@ -52,14 +52,18 @@ class WgslFunction(WgslRunner):
         runtime.write(memory, np.zeros(2 * layout.state_words, np.int32))
         runtime.write(made, np.zeros(STATUS_WORDS, np.int32))
         before = _copies(inputs, _parts(Span(given, 0, given.size), layout.inputs))
-        for commands, _ in self.submissions(1):
-            runtime.submit([*before, *commands])
-            before = []
+        with self._may_compile():
+            for commands, _ in self.submissions(1):
+                runtime.submit([*before, *commands])
+                before = []
         return _parts(Span(made, 4 * layout.first_output, made.size), layout.outputs)
 
     def finish(self) -> None:
         runtime, count = self._runtime, 4 * self._layout.state_words * self._side
-        if runtime.download(self._buffers["memory"], np.int32, 1, count)[0] != 1:
+        with self._may_compile():
+            (taken,) = runtime.download(self._buffers["memory"], np.int32, 1, count)
+        self._compiles_lazily = False
+        if taken != 1:
             raise DeviceFaultError(f"{runtime.adapter.model} did not finish the step it was given")
         if self._may_overflow:
             self._status()

@@ -1,5 +1,6 @@
 """Runs a compiled step: many to a submission, with one download at the end."""
 
+import contextlib
 import itertools
 import math
 import time
@@ -27,7 +28,7 @@ from surefoot._backends.wgpu.graph.schedule import (
     schedule,
 )
 from surefoot._backends.wgpu.graph.shader import Shader
-from surefoot._backends.wgpu.runtime import Buffer, Command, Copy, Runtime, Span
+from surefoot._backends.wgpu.runtime import Buffer, Command, Copy, Runtime, Span, compiling
 from surefoot._errors import BadValueError, DeviceFaultError, OutOfMemoryError
 from surefoot._protocols.loop import Plan, Slot
 from surefoot._util.arrays import HostArray
@@ -98,6 +99,8 @@ class WgslRunner:
         self._never_waits = parts == every and not any(s.pauses for s in self._shaders.values())
         self._may_overflow = any(shader.may_overflow for shader in self._shaders.values())
 
+        self._compiles_lazily = runtime.adapter.type == "CPU"
+        """lavapipe compiles a shader when it first runs it."""
         self._capacity = 0
         self._dispatches: dict[tuple[int, int], dict[Launch, Command]] = {}
         self._side = 0
@@ -128,13 +131,15 @@ class WgslRunner:
         runtime.write(outputs, np.zeros(STATUS_WORDS + 1, np.int32))
 
         started = time.perf_counter()
-        for commands, last in self.submissions(steps, partial(self._write_inputs, inputs)):
-            if last:
-                state = Span(memory, 4 * half * self._side, 4 * half)
-                commands.append(Copy(state, outputs, 4 * STATUS_WORDS))
-            runtime.submit(commands)
         size = layout.first_output + steps * layout.outputs.words
-        words = runtime.download(outputs, np.int32, size)
+        with self._may_compile():
+            for commands, last in self.submissions(steps, partial(self._write_inputs, inputs)):
+                if last:
+                    state = Span(memory, 4 * half * self._side, 4 * half)
+                    commands.append(Copy(state, outputs, 4 * STATUS_WORDS))
+                runtime.submit(commands)
+            words = runtime.download(outputs, np.int32, size)
+        self._compiles_lazily = False
         self._batch_sizer.observe(steps, time.perf_counter() - started)
 
         if (taken := words[STATUS_WORDS]) != steps:
@@ -173,6 +178,9 @@ class WgslRunner:
                     yield from self._step(self._parts, self._bound(together), commands)
                 self._side ^= together & 1
             yield commands, done == steps
+
+    def _may_compile(self) -> contextlib.AbstractContextManager[None]:
+        return compiling() if self._compiles_lazily else contextlib.nullcontext()
 
     def _step(
         self,
