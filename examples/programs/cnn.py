@@ -1,16 +1,10 @@
-"""A convolutional classifier of digits, with dropout and Adadelta: python cnn.py [DEVICE]"""
-
-import sys
+"""A convolutional classifier of digits, with dropout and Adadelta."""
 
 import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
-
-import surefoot.torch
-
-EPOCHS = 5
 
 
 class Net(nn.Module):
@@ -46,11 +40,3 @@ def build(width=16, examples=1797, batch_size=64):
         return model, loss
 
     return step, model, loader
-
-
-if __name__ == "__main__":
-    step, state, inputs = build()
-    loop = surefoot.torch.Loop(step, *sys.argv[1:])
-    for epoch in range(EPOCHS):
-        state, losses = loop.run(state, inputs=inputs)
-        print(f"epoch {epoch}: loss {losses.mean(0).numpy()} on {loop.report.device}")

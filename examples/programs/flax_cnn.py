@@ -1,6 +1,4 @@
-"""A convolutional classifier of digits in flax, with dropout: python flax_cnn.py [DEVICE]"""
-
-import sys
+"""A convolutional classifier of digits in flax, with dropout."""
 
 import jax
 import numpy as np
@@ -8,8 +6,6 @@ import optax
 from flax import linen as nn
 from flax.training.train_state import TrainState
 from sklearn.datasets import load_digits
-
-import surefoot.jax
 
 
 class CNN(nn.Module):
@@ -45,10 +41,3 @@ def build(width=16, steps=300, batch_size=64):
         return (train.apply_gradients(grads=grads), key), loss
 
     return step, (train, key), batches
-
-
-if __name__ == "__main__":
-    step, state, inputs = build()
-    loop = surefoot.jax.Loop(step, *sys.argv[1:])
-    state, losses = loop.run(state, inputs=inputs)
-    print(f"loss {losses[0]:.3f} to {losses[-1]:.3f} on {loop.report.device}")

@@ -1,15 +1,9 @@
-"""A convolutional GAN of digits. Its losses are the two players': python gan.py [DEVICE]"""
-
-import sys
+"""A convolutional GAN of digits. Its losses are the two players'."""
 
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader
-
-import surefoot.torch
-
-EPOCHS = 5
 
 
 def build(width=32, examples=1797, batch_size=64, latent=8):
@@ -45,11 +39,3 @@ def build(width=32, examples=1797, batch_size=64, latent=8):
         return state, torch.stack([on_real + on_fake, fooling])
 
     return step, (generator, critic), DataLoader(images, batch_size, shuffle=True)
-
-
-if __name__ == "__main__":
-    step, state, inputs = build()
-    loop = surefoot.torch.Loop(step, *sys.argv[1:])
-    for epoch in range(EPOCHS):
-        state, losses = loop.run(state, inputs=inputs)
-        print(f"epoch {epoch}: loss {losses.mean(0).numpy()} on {loop.report.device}")

@@ -1,14 +1,9 @@
-"""A small GPT that predicts characters, trained by AdamW: python gpt.py [DEVICE]"""
-
-import sys
+"""A small GPT that predicts characters, trained by AdamW."""
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-import surefoot.torch
-
-EPOCHS = 5
 TEXT = "one card or another, the same steps give the same losses. " * 200
 
 
@@ -69,11 +64,3 @@ def build(width=128, layers=4, heads=4, steps=20, batch_size=12, length=64):
         return model, loss
 
     return step, model, (tokens[places], tokens[places + 1])
-
-
-if __name__ == "__main__":
-    step, state, inputs = build()
-    loop = surefoot.torch.Loop(step, *sys.argv[1:])
-    for epoch in range(EPOCHS):
-        state, losses = loop.run(state, inputs=inputs)
-        print(f"epoch {epoch}: loss {losses.mean(0).numpy()} on {loop.report.device}")

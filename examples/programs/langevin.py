@@ -1,11 +1,7 @@
-"""Metropolis-adjusted Langevin chains on a curved density: python langevin.py [DEVICE]"""
-
-import sys
+"""Metropolis-adjusted Langevin chains on a curved density."""
 
 import jax
 import jax.numpy as jnp
-
-import surefoot.jax
 
 STEP_SIZE = 0.1
 
@@ -35,10 +31,3 @@ def build(chains=1024, steps=2000):
         return xs, -jax.vmap(log_density)(xs).mean()
 
     return step, jnp.full((chains, 2), 2.0), jax.random.split(jax.random.key(0), steps)
-
-
-if __name__ == "__main__":
-    step, state, inputs = build()
-    loop = surefoot.jax.Loop(step, *sys.argv[1:])
-    state, energies = loop.run(state, inputs=inputs)
-    print(f"mean energy {energies[500:].mean():.3f}, in theory 1, on {loop.report.device}")

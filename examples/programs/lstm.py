@@ -1,13 +1,8 @@
-"""An LSTM that predicts characters, and carries its hidden state on: python lstm.py [DEVICE]"""
-
-import sys
+"""An LSTM that predicts characters, and carries its hidden state on."""
 
 import torch
 from torch import nn
 
-import surefoot.torch
-
-EPOCHS = 5
 TEXT = "one card or another, the same steps give the same losses. " * 200
 
 
@@ -44,11 +39,3 @@ def build(width=64, steps=50, batch_size=16, length=8):
         return hidden, loss
 
     return step, (torch.zeros(1, batch_size, width), torch.zeros(1, batch_size, width)), inputs
-
-
-if __name__ == "__main__":
-    step, state, inputs = build()
-    loop = surefoot.torch.Loop(step, *sys.argv[1:])
-    for epoch in range(EPOCHS):
-        state, losses = loop.run(state, inputs=inputs)
-        print(f"epoch {epoch}: loss {losses.mean(0).numpy()} on {loop.report.device}")

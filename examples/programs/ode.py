@@ -1,14 +1,10 @@
-"""Predators and prey, by diffrax's adaptive solver: python ode.py [DEVICE]
+"""Predators and prey, by diffrax's adaptive solver.
 
 Each step solves one interval, in as many steps of the solver's as that needs.
 """
 
-import sys
-
 import diffrax
 import jax.numpy as jnp
-
-import surefoot.jax
 
 
 def slope(t, y, rates):
@@ -28,10 +24,3 @@ def build(steps=200):
         return solution.ys[-1], solution.ys[-1]
 
     return step, jnp.array([1.0, 1.0]), jnp.arange(steps, dtype=jnp.float32)
-
-
-if __name__ == "__main__":
-    step, state, inputs = build()
-    loop = surefoot.jax.Loop(step, *sys.argv[1:])
-    state, _ = loop.run(state, inputs=inputs)
-    print(f"prey and predators at the end: {state}, on {loop.report.device}")

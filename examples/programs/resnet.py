@@ -1,16 +1,10 @@
-"""A residual block with batch norm, trained by SGD with momentum: python resnet.py [DEVICE]"""
-
-import sys
+"""A residual block with batch norm, trained by SGD with momentum."""
 
 import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
-
-import surefoot.torch
-
-EPOCHS = 5
 
 
 class Block(nn.Module):
@@ -49,11 +43,3 @@ def build(width=32, examples=1797, batch_size=64):
         return model, loss
 
     return step, model, DataLoader(data, batch_size, shuffle=True)
-
-
-if __name__ == "__main__":
-    step, state, inputs = build()
-    loop = surefoot.torch.Loop(step, *sys.argv[1:])
-    for epoch in range(EPOCHS):
-        state, losses = loop.run(state, inputs=inputs)
-        print(f"epoch {epoch}: loss {losses.mean(0).numpy()} on {loop.report.device}")

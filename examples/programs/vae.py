@@ -1,16 +1,10 @@
-"""A variational autoencoder of digits: python vae.py [DEVICE]"""
-
-import sys
+"""A variational autoencoder of digits."""
 
 import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader
-
-import surefoot.torch
-
-EPOCHS = 5
 
 
 class Autoencoder(nn.Module):
@@ -41,11 +35,3 @@ def build(width=128, examples=1797, batch_size=64):
         return model, loss
 
     return step, model, DataLoader(images, batch_size, shuffle=True)
-
-
-if __name__ == "__main__":
-    step, state, inputs = build()
-    loop = surefoot.torch.Loop(step, *sys.argv[1:])
-    for epoch in range(EPOCHS):
-        state, losses = loop.run(state, inputs=inputs)
-        print(f"epoch {epoch}: loss {losses.mean(0).numpy()} on {loop.report.device}")

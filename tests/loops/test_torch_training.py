@@ -129,6 +129,20 @@ def test_changes_to_modules_between_runs_are_seen(name):
         close(loop.run(model, inputs=(x, labels))[1][0], criterion(model(x[0]), labels[0]))
 
 
+def test_what_a_parameter_carries_is_seen_to_change():
+    weight, options = nn.Parameter(torch.ones(())), {"factor": 2}
+    weight.scale = 3
+    weight.register_hook(lambda grad: grad * options["factor"])
+    loop = st.Loop(
+        lambda s, _: (s, *torch.autograd.grad(weight * weight.scale, weight)), "reference"
+    )
+    assert loop.run((), 1)[1] == 6
+    options["factor"] = 5
+    assert loop.run((), 1)[1] == 15
+    weight.scale = 4
+    assert loop.run((), 1)[1] == 20
+
+
 @both_ways
 def test_a_step_that_counts_in_python_is_refused_and_nothing_is_trained(name):
     model, counter = nn.Linear(3, 2), itertools.count(1)

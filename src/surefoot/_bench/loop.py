@@ -119,10 +119,8 @@ def _measure(name: str, device: Device, args: argparse.Namespace) -> dict[str, A
     found, expected = (
         flat(each.run(workload.state, _COMPARED_STEPS)[0]) for each in (loop, on_cpu)
     )
-    error = max(
-        np.abs(a - b).max() / max(np.abs(b).max(), 1e-30)
-        for a, b in zip(found.arrays, expected.arrays, strict=True)
-    )
+    pairs = zip(found.arrays, expected.arrays, strict=True)
+    error = np.max([np.abs(a - b).max() / max(np.abs(b).max(), 1e-30) for a, b in pairs])
 
     def rate() -> float:
         return float(args.steps / timed(lambda: loop.run(workload.state, args.steps), 0.5)[0])

@@ -1,7 +1,6 @@
 """A program on a device, where its first results are checked."""
 
 import contextlib
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from surefoot._errors import DeviceFaultError, NoFloat64Error
 from surefoot._graph.check import Check
 from surefoot._graph.resident import Outcome, ResidentStep
 from surefoot._loop.program import Program
-from surefoot._loop.stepper import Stepper
+from surefoot._loop.stepper import Arrays, Stepper
 from surefoot._util.arrays import HostArray
 
 # An optimiser's first step starts from zeros, which can hide a wrong kernel.
@@ -24,7 +23,7 @@ class PlacedProgram(Stepper):
         super().__init__(program.graph.changing)
         self.program, self.device = program, device
         self.unchecked = 0 if device.info.kind == "cpu" else _CHECKED_STEPS
-        self._held: Sequence[HostArray] | None = None
+        self._held: Arrays | None = None
         self._resident: ResidentStep | None = None
 
     def compile(self) -> ResidentStep:
@@ -36,11 +35,7 @@ class PlacedProgram(Stepper):
         return self._resident
 
     def advance(
-        self,
-        state: Sequence[HostArray],
-        steps: int,
-        inputs: Sequence[HostArray],
-        outputs: Sequence[HostArray],
+        self, state: Arrays, steps: int, inputs: Arrays, outputs: Arrays
     ) -> list[HostArray]:
         check = None
         if self.unchecked and steps == 1:
@@ -58,9 +53,7 @@ class PlacedProgram(Stepper):
             stack[...] = made
         return after
 
-    def _advance(
-        self, state: Sequence[HostArray], steps: int, inputs: Sequence[HostArray]
-    ) -> Outcome:
+    def _advance(self, state: Arrays, steps: int, inputs: Arrays) -> Outcome:
         held, self._held, resident = self._held, None, self.compile()
         outcome: Outcome | None = None
         if held is not None and all(a is b for a, b in zip(held, state, strict=True)):
@@ -69,7 +62,7 @@ class PlacedProgram(Stepper):
         assert outcome is not None
         return outcome
 
-    def _compare(self, check: Check, found: Sequence[HostArray]) -> None:
+    def _compare(self, check: Check, found: Arrays) -> None:
         program, info = self.program, self.device.info
         if wrong := check.mismatch(found):
             name = [*program.state_names, *program.output_names][wrong.array]

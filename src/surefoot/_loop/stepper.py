@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from surefoot._util.arrays import HostArray
 from surefoot._util.timing import BatchSizer
+
+Arrays: TypeAlias = Sequence[HostArray]
 
 
 class Stepper(ABC):
@@ -29,10 +31,6 @@ class Stepper(ABC):
 
     @abstractmethod
     def advance(
-        self,
-        state: Sequence[HostArray],
-        steps: int,
-        inputs: Sequence[HostArray],
-        outputs: Sequence[HostArray],
+        self, state: Arrays, steps: int, inputs: Arrays, outputs: Arrays
     ) -> list[HostArray]:
         """Fills `outputs`, and returns the next state. No array of a state is ever written to."""

@@ -1,14 +1,13 @@
 """A step on the CPU, compiled by XLA."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from surefoot._loop.stepper import Stepper
+from surefoot._loop.stepper import Arrays, Stepper
 from surefoot._util.arrays import HostArray, aligned_empty
 
 # One call has buffers of this size for its inputs and outputs, however few of their rows are used.
@@ -59,11 +58,7 @@ class Compiled(Stepper):
         return bool(recording.is_identical(self._recording))
 
     def advance(
-        self,
-        state: Sequence[HostArray],
-        steps: int,
-        inputs: Sequence[HostArray],
-        outputs: Sequence[HostArray],
+        self, state: Arrays, steps: int, inputs: Arrays, outputs: Arrays
     ) -> list[HostArray]:
         now, stacks, self._stacks = list(state), self._stacks, None
         if stacks is None:

@@ -92,7 +92,7 @@ class CapturedTensors(Captured):
         return [
             torch.get_default_dtype(),
             *(
-                (t.shape, t.dtype, t.requires_grad, [*(t._backward_hooks or ())])
+                (t.shape, t.dtype, t.requires_grad, memory_of(t), [*map(id, hooks_of(t))])
                 for t in self._tensors
             ),
         ]
@@ -100,6 +100,11 @@ class CapturedTensors(Captured):
     def is_stale(self) -> bool:
         carried = any(is_nonzero(leaf.grad) for leaf in self._capture.relied_on)
         return carried or self._fingerprint() != self._traced
+
+
+def hooks_of(tensor: Tensor) -> list[Any]:
+    tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return [hook for table in tables if table for hook in table.values()]
 
 
 class _Uses(TorchFunctionMode):

@@ -21,7 +21,7 @@ from surefoot._protocols.ir import Spec
 from surefoot._util.arrays import HostArray
 from surefoot.torch import _random
 from surefoot.torch._capture import Capture
-from surefoot.torch._captured import CapturedTensors
+from surefoot.torch._captured import CapturedTensors, hooks_of
 from surefoot.torch._importer import import_function
 from surefoot.torch._native import Eager, Handover, Replayed
 from surefoot.torch._operators import spec_of
@@ -64,6 +64,8 @@ class _TorchRecording(Recording):
         self.captured = CapturedTensors.of(capture)
         used = (*capture.modules.values(), *capture.optimizers.values())
         self.used = [(type(each).__name__, each) for each in used]
+        for name, tensor in zip(self.captured.names, capture.captured.values(), strict=True):
+            self.used += [(name, each) for each in (vars(tensor), *hooks_of(tensor))]
         self._handover = Handover.of(capture, results, len(step.state.arrays))
 
     def _examples(self) -> list[Tensor]:

@@ -93,6 +93,18 @@ def _layer_norm_backward(
     return [centred * scale, (grad * y).reduce("sum", rows), grad.reduce("sum", rows)]
 
 
+def _weight_norm_backward(
+    _: Result, grad: Value, direction: Value, length: Value, norms: Value, dim: int
+) -> list[Value]:
+    others = [axis for axis in range(grad.ndim) if axis != dim]
+    along = (grad * direction).reduce("sum", others, keep=True) / norms
+    return [length / norms * (grad - direction * (along / norms)), along]
+
+
+def _shrink_backward(_: Result, grad: Value, x: Value, threshold: float) -> Value:
+    return where(apply("abs", x) <= threshold, 0, grad)
+
+
 def _turned(x: Value) -> Value:
     return x.transpose((0, 1, 3, 2))
 
@@ -167,6 +179,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "threshold_backward": lambda r, grad, x, threshold: where(x <= threshold, 0, grad),
     "gelu": lambda r, x, approximate="none": x * 0.5 * (_gate(x, approximate) + 1),
     "gelu_backward": _gelu_backward,
+    "_weight_norm_interface_backward": _weight_norm_backward,
+    **dict.fromkeys(("softshrink_backward", "hardshrink_backward"), _shrink_backward),
     "native_layer_norm": _layer_norm,
     "native_layer_norm_backward": _layer_norm_backward,
     "_scaled_dot_product_flash_attention_for_cpu": _attention,

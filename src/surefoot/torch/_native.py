@@ -13,15 +13,17 @@ from torch import Tensor
 
 from surefoot._loop import pytree
 from surefoot._loop.frontend import Recording
-from surefoot._loop.stepper import Stepper
+from surefoot._loop.stepper import Arrays, Stepper
 from surefoot._util.arrays import HostArray
 from surefoot.torch import _random
 from surefoot.torch._capture import Capture
 from surefoot.torch._tape import memory_of
 
 _ARITHMETIC = ("add.Tensor", "sub.Tensor", "mul.Tensor", "div.Tensor")
-_Column = tuple[Sequence[Callable[[Any], Any]], list[Tensor]]
-"""The functions that lead from what a step returns to one output, and its values so far."""
+_Rows = list[Iterable[Tensor]]
+"""For each input, its value at every step."""
+_Columns = list[tuple[Sequence[Callable[[Any], Any]], list[Tensor]]]
+"""For each output, the functions that lead to it from what a step returns, and its values."""
 
 
 class Handover(NamedTuple):
@@ -67,34 +69,25 @@ class _InTorch(Stepper):
         self._dtypes = [argument.dtype for argument in capture.arguments[: self._count]]
         paths = zip(self._output_paths(), handover.copies_outputs, strict=True)
         self._paths = [[*path, _copy] if copies else path for path, copies in paths]
-        self._held: Sequence[HostArray] | None = None
+        self._held: Arrays | None = None
 
     @abstractmethod
     def _output_paths(self) -> list[list[Callable[[Any], Any]]]: ...
 
     @abstractmethod
     def _run(
-        self,
-        state: list[Tensor],
-        steps: int,
-        xs: list[Iterable[Tensor]],
-        keys: Sequence[HostArray],
-        ys: list[_Column],
+        self, state: list[Tensor], steps: int, xs: _Rows, keys: Arrays, ys: _Columns
     ) -> Sequence[Tensor]:
         """Returns the last state."""
 
     def advance(
-        self,
-        state: Sequence[HostArray],
-        steps: int,
-        inputs: Sequence[HostArray],
-        outputs: Sequence[HostArray],
+        self, state: Arrays, steps: int, inputs: Arrays, outputs: Arrays
     ) -> list[HostArray]:
         held, self._held, captured = self._held, None, state[self._count :]
         if held is None or not all(map(operator.is_, held, captured)):
             self._captured.write(captured)
-        xs: list[Iterable[Tensor]] = [_tensor(x) for x in inputs[: len(self._step.x.arrays)]]
-        ys: list[_Column] = [(path, []) for path in self._paths]
+        xs: _Rows = [_tensor(x) for x in inputs[: len(self._step.x.arrays)]]
+        ys: _Columns = [(path, []) for path in self._paths]
         own = [_tensor(array) for array in state[: self._count]]
         last = self._run(own, steps, xs, inputs[len(xs) :], ys)
         for stack, (_, column) in zip(outputs, ys, strict=True):
@@ -116,12 +109,7 @@ class Eager(_InTorch):
         return pytree.leaf_paths(self._step.output_structure)
 
     def _run(
-        self,
-        state: list[Tensor],
-        steps: int,
-        xs: list[Iterable[Tensor]],
-        keys: Sequence[HostArray],
-        ys: list[_Column],
+        self, state: list[Tensor], steps: int, xs: _Rows, keys: Arrays, ys: _Columns
     ) -> Sequence[Tensor]:
         leaves = list(self._capture.gradients.leaves.values())
         grads = [leaf.grad for leaf in leaves]
@@ -134,9 +122,7 @@ class Eager(_InTorch):
             for leaf, grad in zip(leaves, grads, strict=True):
                 leaf.grad = grad
 
-    def _call(
-        self, state: list[Tensor], steps: int, xs: list[Iterable[Tensor]], ys: list[_Column]
-    ) -> list[Tensor]:
+    def _call(self, state: list[Tensor], steps: int, xs: _Rows, ys: _Columns) -> list[Tensor]:
         step, function, copies = self._step, self._step.function, self._copies_state
         paths = pytree.leaf_paths(step.state.structure)
 
@@ -177,12 +163,7 @@ class Replayed(_InTorch):
         return [[operator.itemgetter(n)] for n in outputs]
 
     def _run(
-        self,
-        state: list[Tensor],
-        steps: int,
-        xs: list[Iterable[Tensor]],
-        keys: Sequence[HostArray],
-        ys: list[_Column],
+        self, state: list[Tensor], steps: int, xs: _Rows, keys: Arrays, ys: _Columns
     ) -> Sequence[Tensor]:
         capture, count = self._capture, self._count
         noises = [_random.on_host(draw, *keys) for draw, _ in capture.draws.values()]
@@ -227,7 +208,7 @@ def _copy(result: Any) -> Tensor:
     return torch.as_tensor(result).detach().clone(memory_format=torch.contiguous_format)
 
 
-def _append(columns: list[_Column], returned: Any) -> None:
+def _append(columns: _Columns, returned: Any) -> None:
     for path, column in columns:
         value = returned
         for get in path:

@@ -303,7 +303,10 @@ _ZEROS = ("zeros", "zeros_like", "new_zeros", "zero", "empty", "empty_like", "em
 _RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_SAME, lambda r, x, *_, **__: x),
     **dict.fromkeys(_RESHAPES, lambda r, x, *_: x.reshape(r.shape)),
-    **dict.fromkeys((*_ZEROS, "new_empty", "new_empty_strided"), lambda r, *_, **__: r.of(0)),
+    **dict.fromkeys(
+        (*_ZEROS, "new_empty", "new_empty_strided", "_efficientzerotensor"),
+        lambda r, *_, **__: r.of(0),
+    ),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda r, *_, **__: r.of(1)),
     **dict.fromkeys(("full", "full_like", "fill"), lambda r, _, value, **__: r.of(value)),
     **dict.fromkeys(("copy", "copy_"), _write),
@@ -314,6 +317,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     **{f"arg{op}": partial(_position, op) for op in ("max", "min")},
     **{op: partial(_extreme, op) for op in ("max", "min")},
     **{f"cum{op}": partial(_running, op) for op in ("sum", "prod")},
+    "logcumsumexp": partial(_running, "logsumexp"),
     **_layers.RULES,
     **_spatial.RULES,
     "view": _view,
