@@ -85,7 +85,8 @@ sanitize:
 	for checks in address,undefined thread; do \
 	  cmake -S tests/native -B build/$$checks -DCMAKE_BUILD_TYPE=RelWithDebInfo \
 	    -DCMAKE_CXX_FLAGS="-O1 -fsanitize=$$checks -fno-sanitize-recover=all" && \
-	  cmake --build build/$$checks --parallel 2 && build/$$checks/self_test || exit 1; \
+	  cmake --build build/$$checks --parallel 2 && build/$$checks/self_test && \
+	  build/$$checks/bits_test || exit 1; \
 	done
 
 # Without torch's cache, each tensor has bounds of its own.

@@ -16,6 +16,8 @@ constexpr int kPlanesAtOnce = 8;
 constexpr int kSumDigits[] = {6, 8, 10, 12, 16, 24};
 constexpr int kSumSizes = sizeof kSumDigits / sizeof *kSumDigits, kMostDigits = 24;
 
+constexpr int64_t kKeyScale = 1 << 20;
+
 struct Plane {
   uint64_t words[kPlaneWords];
 };
@@ -33,6 +35,9 @@ struct Kernel {
   // that are set in either.
   void (*compare)(const uint8_t* query, const uint8_t* const* rows, int count, int64_t bytes,
                   int64_t* differing, int64_t* either);
+  // How many of these rows, from the first on, have keys above bound / kKeyScale.
+  int64_t (*count_far)(const uint8_t* query, const uint8_t* rows, int64_t count, int64_t bytes,
+                       int64_t stride, bool jaccard, int64_t bound);
 };
 
 extern const Kernel kPortable, kAvx2, kAvx512, kNeon;

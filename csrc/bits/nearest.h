@@ -49,6 +49,7 @@ class Nearest {
       held_.back() = row;
       std::push_heap(held_.begin(), held_.end());
     } else {
+      if (held_.empty()) held_.reserve(std::min<size_t>(k_, 32));
       held_.push_back(row);
       if (held_.size() < k_) return;
       std::make_heap(held_.begin(), held_.end());

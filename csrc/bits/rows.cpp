@@ -13,7 +13,8 @@ namespace {
 constexpr int64_t kBytesPerTask = 1 << 19;
 // A row costs as much as this many more bytes, and so does a query.
 constexpr int64_t kRowOverhead = 32, kQueryOverhead = 4096;
-constexpr int kRowsAtOnce = 64;
+constexpr int kRowsAtOnce = 64, kRowsAfterSkip = 8;
+constexpr int64_t kRowsPerSkip = 1 << 12;
 
 // Calls work(first, end) for parts of `count` items.
 template <class Work>
@@ -61,7 +62,7 @@ Found compare(const Kernel& kernel, const Rows& rows, const int64_t* ids, const 
   const int64_t blocks = std::min(m, tasks);
   const int64_t slices = m ? std::min(ceil_div(team.threads(), m), ceil_div(tasks, m)) : 1;
   const bool jaccard = request.measure == Measure::kJaccard;
-  const bool consecutive = !ranges.rows && !allowed && !request.groups;
+  const double greatest_key = jaccard ? 1 : double(8 * rows.bytes);
   Selection selection(request, m, slices);
   team.run(blocks * slices, [&](int64_t task) {
     const int64_t block = task / slices, slice = task % slices;
@@ -72,14 +73,16 @@ Found compare(const Kernel& kernel, const Rows& rows, const int64_t* ids, const 
       int64_t at = ranges.starts[i] + part_start(ranges.counts[i], slices, slice);
       const int64_t end = ranges.starts[i] + part_start(ranges.counts[i], slices, slice + 1);
       while (at < end) {
-        if (++rounds % 1024 == 0 && team.stopped()) return;
-        int count = 0;
-        if (consecutive) {
-          count = int(std::min<int64_t>(kRowsAtOnce, end - at));
-          for (int j = 0; j < count; ++j) addresses[j] = rows[listed[j] = at + j];
-          at += count;
+        if (++rounds % 256 == 0 && team.stopped()) return;
+        if (!ranges.rows) {
+          // The bound is rounded up by more than a key's own rounding.
+          const double key = std::clamp(nearest.worst().key, 0.0, greatest_key);
+          at += kernel.count_far(queries[i], rows[at], std::min(end - at, kRowsPerSkip), rows.bytes,
+                                 rows.stride, jaccard, int64_t(key * kKeyScale) + 2);
         }
-        for (; at < end && count < kRowsAtOnce; ++at) {
+        int count = 0;
+        const int64_t stop = std::min(end, at + (ranges.rows ? kRowsAtOnce : kRowsAfterSkip));
+        for (; at < stop; ++at) {
           const int64_t row = ranges.rows ? ranges.rows[at] : at;
           if ((allowed && !allowed[row]) || !request.passes(i, row)) continue;
           prefetch_bits(addresses[count] = rows[row], rows.bytes);

@@ -45,13 +45,13 @@ int64_t kth_sum(const Plane* sum, int digits, Plane chosen, int64_t k) {
 class QueryScan {
  public:
   QueryScan(const Kernel& kernel, const Sliced& rows, const Rows& queries, int64_t query,
-            const Request& request, Nearest& nearest)
-      : rows_(rows), request_(request), query_(query), nearest_(nearest) {
+            int64_t bits, const Request& request, Nearest& nearest)
+      : rows_(rows), request_(request), query_(query), nearest_(nearest), bits_(bits) {
+    offsets_.reserve(bits + kPlanesAtOnce);
     for (int64_t at = 0; at < queries.bytes; at += 8) {
       for_each_one(word_at(queries[query], at, queries.bytes),
                    [&](int bit) { offsets_.push_back(uint32_t((8 * at + bit) * sizeof(Plane))); });
     }
-    bits_ = int64_t(offsets_.size());
     offsets_.resize(ceil_div(bits_, kPlanesAtOnce) * kPlanesAtOnce,
                     uint32_t((queries.planes() - 1) * sizeof(Plane)));
     int size = 0;
@@ -130,10 +130,11 @@ class QueryScan {
   const Request& request_;
   const int64_t query_;
   Nearest& nearest_;
+  const int64_t bits_;
   std::vector<uint32_t> offsets_;
   AddPlanes add_;
   int digits_;
-  int64_t bits_, needed_ = 0, aimed_at_ = -1;
+  int64_t needed_ = 0, aimed_at_ = -1;
   bool only_ties_ = false;  // whether a row with just `needed_` in common can at best tie
 };
 
@@ -162,7 +163,8 @@ Found scan(const Kernel& kernel, const Sliced& rows, const Rows& queries, const 
     std::vector<QueryScan> scans;
     scans.reserve(end - first);
     for (int64_t i = first; i < end; ++i) {
-      scans.emplace_back(kernel, rows, queries, order[i], request, selection.of(order[i], slice));
+      scans.emplace_back(kernel, rows, queries, order[i], bit_counts[order[i]], request,
+                         selection.of(order[i], slice));
     }
     // A slice is every so-manyth tile. It starts at rows like the queries, the likeliest to be
     // near.

@@ -27,7 +27,13 @@ static inline int count_ones(uint64_t word) {
 // Calls visit(i) for each bit i that is set, lowest first.
 template <class Visit>
 static inline void for_each_one(uint64_t word, Visit visit) {
-  for (; word; word &= word - 1) visit(count_ones(~word & (word - 1)));
+  for (; word; word &= word - 1) {
+#if defined(__GNUC__)
+    visit(__builtin_ctzll(word));
+#else
+    visit(count_ones(~word & (word - 1)));
+#endif
+  }
 }
 
 }  // namespace surefoot::bits

@@ -8,6 +8,7 @@
 //   ones                  the bits that are set in a word
 #pragma once
 
+#include <type_traits>
 #include <utility>
 
 #include "../bits/kernel.h"
@@ -94,49 +95,66 @@ inline void slice_rows(const uint8_t* const* rows, int count, int64_t bytes, Pla
   }
 }
 
-// `Bytes` is the rows' width, or 0 for any.
-template <class Ops, bool Either, int Bytes>
-void compare_width(const uint8_t* query, const uint8_t* const* rows, int count, int64_t width,
-                   int64_t* differing, int64_t* either) {
-  const int64_t bytes = Bytes ? Bytes : width, whole = bytes / 8 * 8;
-  const uint64_t last = word_at(query, whole, bytes);
-  for (int i = 0; i < count; ++i) {
-    int64_t different = 0, set = 0;
-    const auto add = [&](uint64_t q, uint64_t x) {
-      different += Ops::ones(q ^ x);
-      if (Either) set += Ops::ones(q | x);
-    };
-    for (int64_t at = 0; at < whole; at += 8) {
-      add(word_at(query + at, 0, 8), word_at(rows[i] + at, 0, 8));
-    }
-    if (whole < bytes) add(last, word_at(rows[i], whole, bytes));
-    differing[i] = different;
-    if (Either) either[i] = set;
-  }
+struct Counts {
+  int64_t differing = 0, either = 0;
+};
+
+template <class Ops, bool Either>
+SUREFOOT_INLINE Counts count_pair(const uint8_t* query, const uint8_t* row, int64_t bytes) {
+  Counts counts;
+  const auto add = [&](uint64_t q, uint64_t x) {
+    counts.differing += Ops::ones(q ^ x);
+    if (Either) counts.either += Ops::ones(q | x);
+  };
+  const int64_t whole = bytes / 8 * 8;
+  for (int64_t at = 0; at < whole; at += 8) add(word_at(query + at, 0, 8), word_at(row + at, 0, 8));
+  if (whole < bytes) add(word_at(query, whole, bytes), word_at(row, whole, bytes));
+  return counts;
 }
 
-template <class Ops, bool Either, int Bytes = 256>
-void compare_any(const uint8_t* query, const uint8_t* const* rows, int count, int64_t bytes,
-                 int64_t* differing, int64_t* either) {
-  if constexpr (Bytes < 8) {
-    compare_width<Ops, Either, 0>(query, rows, count, bytes, differing, either);
-  } else if (bytes == Bytes) {
-    compare_width<Ops, Either, Bytes>(query, rows, count, bytes, differing, either);
+// Returns work(either, bytes), with both as constants if the width is a common one.
+template <int Bytes = 128, class Work>
+SUREFOOT_INLINE auto specialized(bool either, int64_t bytes, Work work) {
+  if constexpr (Bytes < 4) {
+    return either ? work(std::true_type(), bytes) : work(std::false_type(), bytes);
   } else {
-    compare_any<Ops, Either, Bytes / 2>(query, rows, count, bytes, differing, either);
+    if (bytes != Bytes) return specialized<Bytes / 2>(either, bytes, work);
+    const std::integral_constant<int64_t, Bytes> known;
+    return either ? work(std::true_type(), known) : work(std::false_type(), known);
   }
 }
 
 template <class Ops>
-void compare_rows(const uint8_t* query, const uint8_t* const* rows, int count, int64_t bytes,
+void compare_rows(const uint8_t* query, const uint8_t* const* rows, int count, int64_t width,
                   int64_t* differing, int64_t* either) {
-  const auto compare = either ? compare_any<Ops, true> : compare_any<Ops, false>;
-  compare(query, rows, count, bytes, differing, either);
+  specialized(either != nullptr, width, [=](auto with_either, auto bytes) {
+    for (int i = 0; i < count; ++i) {
+      const Counts counts = count_pair<Ops, decltype(with_either)::value>(query, rows[i], bytes);
+      differing[i] = counts.differing;
+      if (with_either) either[i] = counts.either;
+    }
+  });
+}
+
+template <class Ops>
+int64_t count_far(const uint8_t* query, const uint8_t* rows, int64_t count, int64_t width,
+                  int64_t stride, bool jaccard, int64_t bound) {
+  return specialized(jaccard, width, [=](auto with_either, auto bytes) {
+    const int64_t most_differing = bound / kKeyScale;
+    for (int64_t i = 0; i < count; ++i) {
+      const auto [differing, either] =
+          count_pair<Ops, decltype(with_either)::value>(query, rows + i * stride, bytes);
+      if (with_either ? differing * kKeyScale <= bound * either : differing <= most_differing) {
+        return i;
+      }
+    }
+    return count;
+  });
 }
 
 template <class Ops, int... Size>
 constexpr Kernel make_kernel(std::integer_sequence<int, Size...>) {
-  return {{add_planes<Ops, Size>...}, slice_rows, compare_rows<Ops>};
+  return {{add_planes<Ops, Size>...}, slice_rows, compare_rows<Ops>, count_far<Ops>};
 }
 
 template <class Ops>

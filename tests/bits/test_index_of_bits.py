@@ -34,6 +34,20 @@ def test_every_form_gives_the_same_answers(metric):
         assert_identical(sf.knn(data, queries, 4, metric), expected)
 
 
+def test_one_packed_query_is_checked_like_any_other():
+    index = sf.Index(PACKED, "jaccard")
+    found = index.search(PACKED[5:6], 4)
+    assert_identical(found, answers.nearest(PACKED, PACKED[5:6], 4, "jaccard"))
+    assert found.report.precision == "bits"
+    for each, query, k in [
+        (index, PACKED[:1], 1501),
+        (index, PACKED[:1, :20], 1),
+        (sf.Index(ROWS, "jaccard"), PACKED[:1] | 1, 1),
+    ]:
+        with pytest.raises(ValueError):
+            each.search(query, k)
+
+
 def test_tensors_are_taken():
     import torch
 

@@ -17,7 +17,7 @@ from surefoot._backends.host import kernel_names
 from surefoot._devices import registry
 from surefoot._devices.device import Device
 from surefoot._protocols.metrics import METRICS
-from surefoot._search.bits import bit_segment
+from surefoot._search.bits import bit_segment, unpacked
 from surefoot._search.reductions import Radius
 from surefoot._search.source import Source
 
@@ -46,14 +46,14 @@ def device(way):
     st.integers(0, 2**32),
     st.sampled_from(["hamming", "jaccard"]),
     st.sampled_from([*kernel_names(), UNPACKED, UNPACKED, UNPACKED]),
-    st.sampled_from([1, 5, 8, 33, 64, 128, 166, 300]),
+    st.sampled_from([1, 5, 8, 32, 33, 64, 128, 166, 300]),
     st.sampled_from([0.01, 0.1, 0.5]),
     st.sampled_from([3, 70, 1024, 1700]),
 )
 def test_any_problem(seed, metric, way, width, density, rows):
     rng = np.random.default_rng(seed)
     data = fingerprints(rng, rows, width, density)
-    queries = data[rng.choice(rows, rng.choice([1, 12]))]
+    queries = data[rng.choice(rows, rng.choice([1, 16]))]
     queries ^= rng.random(queries.shape) < rng.choice([0, 0.02, 0.5], (len(queries), 1))
     ids = rng.permutation(3 * rows)[:rows] if rng.random() < 0.5 else np.arange(rows)
     groups = rng.integers(rng.choice([2, 60]), size=rows) * (rng.random(rows) < 0.5)
@@ -103,6 +103,14 @@ def test_rows_whose_score_misleads_are_fetched_again():
     query = np.arange(256)[None] < 64
     found = sf.knn(data, query, 1, "jaccard", device(UNPACKED))
     assert (found.ids.tolist(), found.report.retried) == ([[60]], 1)
+
+
+def test_batches_are_settled_beside_the_scan(monkeypatch):
+    monkeypatch.setattr(unpacked, "_MOST_QUERIES", 7)
+    data = fingerprints(np.random.default_rng(0), 400, 40)
+    found = sf.knn(data, None, 20, "jaccard", device(UNPACKED))
+    assert found.report.retried > 7
+    assert_identical(found, Model(data, "jaccard").search(None, 20))
 
 
 def test_copies_are_certified_by_their_ids():

@@ -62,6 +62,20 @@ def test_a_small_job_looks_for_no_device(script):
     assert out == "the CPU finishes before a GPU would start\n0\nset()\n", err
 
 
+@pytest.mark.parametrize(
+    ("backend", "threads", "work", "expected"),
+    [("triton", 16, BIG, "cuda:0"), ("triton", 16, 1e12, "cpu"), ("wgpu", 16, BIG, "cpu")],
+)
+def test_bits_go_to_a_gpu_only_if_it_outruns_the_cpu(
+    machine, monkeypatch, backend, threads, work, expected
+):
+    machine(gpu("cuda:0" if backend == "triton" else "wgpu:0"))
+    monkeypatch.setattr(selection.settings, "threads", lambda: threads)
+    devices = selection.select("auto", DATA, bits=True)
+    devices.begin(work)
+    assert devices.available()[0].name == expected
+
+
 def test_a_card_that_triton_drives_needs_no_search_by_wgpu(machine, monkeypatch):
     machine(gpu("cuda:0"))
     planted_drivers.finds(monkeypatch, "wgpu", pytest.fail)

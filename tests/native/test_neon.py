@@ -34,3 +34,6 @@ def test_neon_gives_the_same_bits_under_emulation(tmp_path):
 
     assert digests("neoverse-n1") == {"neon-dot": DIGEST, "portable": DIGEST}
     assert digests("cortex-a53") == {"portable": DIGEST}
+    command = [EMULATOR, "-cpu", "neoverse-n1", tmp_path / "bits_test"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.split()) == (0, ["neon-dot", "portable"]), done.stderr

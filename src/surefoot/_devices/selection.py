@@ -30,6 +30,9 @@ Selection = Literal["auto", "all"] | tuple[str | Device, ...]
 
 CORE_RATE = 5e10
 """One core's multiply-adds a second in the int8 scan, on the low side (AVX2)."""
+# The same for pairs of bits, which a core scans packed (benchmarks/bits.py, Xeon with AVX-512:
+# 7e11 for random codes, 4e12 for fingerprints). A GPU spends a multiply-add on each.
+_CORE_BIT_RATE = 1.5e12
 # No GPU starts sooner, so a job this short asks no driver.
 _LEAST_START_SECONDS = 0.005
 # Rows that are on a GPU go to a faster backend only to save this long, as moving them takes time.
@@ -85,16 +88,18 @@ def select(
     all_has_cpu: bool = True,
     work: float = math.inf,
     loops: bool = False,
+    bits: bool = False,
 ) -> DeviceSet:
     """The devices for a job on `data`. Every one that is named must open.
 
     work: about how many multiply-adds it is, by which "gpu" chooses a backend.
     loops: whether it is a loop, which not every backend runs.
+    bits: whether it searches packed bits. Its work, here and in `begin`, then counts their bytes.
     """
     settings.check_environment()
     selection = configured(wanted)
     if selection == "auto":
-        return Automatic(data, loops)
+        return Automatic(data, loops, bits)
     reason = "asked for all" if selection == "all" else "asked for by name"
     if isinstance(wanted, str) and wanted == "auto":
         reason = "set by configure or SUREFOOT_DEVICE"
@@ -108,7 +113,7 @@ def select(
     host_data = data is None or on_host(data) or len(selection) > 1
     among = None
     if "gpu" in selection:
-        among = routes.soonest_first(work if host_data else math.inf, loops)
+        among = routes.soonest_first(work * (8 if bits else 1) if host_data else math.inf, loops)
     devices = [
         e if isinstance(e, Device) else registry.open_device(e, host_data, among) for e in selection
     ]
@@ -151,10 +156,10 @@ class Automatic(DeviceSet):
     Of the backends whose start the job repays, it takes the one that would finish first.
     """
 
-    def __init__(self, data: Array, loops: bool = False) -> None:
+    def __init__(self, data: Array, loops: bool = False, bits: bool = False) -> None:
         super().__init__("")
         self._home = None if data is None else registry.holder(data)
-        self._loops = loops
+        self._loops, self._bits = loops, bits
         self._work = 0.0 if self._home is None else math.inf
         """The largest job so far."""
         self._drivers: list[Driver] = []
@@ -164,6 +169,7 @@ class Automatic(DeviceSet):
 
     def begin(self, work: float) -> None:
         super().begin(work)
+        work *= 8 if self._bits else 1
         if self._may_reopen() or self._has_sooner_route(work):
             with self._lock:
                 self._work, self._chosen = max(self._work, work), ()
@@ -173,7 +179,7 @@ class Automatic(DeviceSet):
         current = self._chosen[0].info if self._chosen else None
         if current is None or current.kind == "cpu":
             unasked = (driver for driver in self._all() if driver not in self._drivers)
-            return any(worth_a_gpu(work, driver) for driver in unasked)
+            return any(self._is_worth(work, driver) for driver in unasked)
         if work <= self._work:
             return False
         to_beat = work / registry.driver_of(current).rate - _WORTH_A_MOVE_SECONDS
@@ -201,10 +207,11 @@ class Automatic(DeviceSet):
         self._drivers = [
             driver
             for driver in routes.soonest_first(self._work, self._loops)
-            if driver in self._drivers or worth_a_gpu(self._work, driver)
+            if driver in self._drivers or self._is_worth(self._work, driver)
         ]
         if not self._drivers:
-            return registry.open_cpu(), "the CPU finishes before a GPU would start"
+            ahead = "a GPU would" if self._bits else "a GPU would start"
+            return registry.open_cpu(), f"the CPU finishes before {ahead}"
         if self._home and self._home not in self.failures | registry.backing_off():
             with contextlib.suppress(DeviceUnavailableError):  # the next choice says why
                 device = registry.open_found(self._home, host_data=False, optional=True)
@@ -223,6 +230,12 @@ class Automatic(DeviceSet):
             if suits and (why := self._why_not(driver, taken)):
                 return best, f"the best GPU, through {taken} because {why}"
         return best, "the best GPU"
+
+    def _is_worth(self, work: float, driver: Driver) -> bool:
+        if self._bits:  # The CPU may well outrun a GPU, so only the time that one saves counts.
+            share = 1 - _CORE_BIT_RATE * settings.threads() / driver.rate
+            return share > 0 and worth_a_gpu(work * share * CORE_RATE / _CORE_BIT_RATE, driver)
+        return worth_a_gpu(work, driver)
 
     def _all(self) -> list[Driver]:
         return registry.gpu_drivers(self._loops)

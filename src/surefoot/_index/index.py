@@ -143,12 +143,14 @@ class Index:
         unfiltered = allow is None and in_group is None and not_in_group is None and exclude is None
         if unfiltered and type(queries) is np.ndarray and type(k) is int:
             snapshot, metric = segments.snapshot, segments.metric
-            shortcut = None if metric.on_sphere else snapshot.shortcut
+            width = segments.width
+            # Angles, and the spare bits of a last byte, have checks of their own.
+            shortcut = None if metric.on_sphere or (width and width.bits % 8) else snapshot.shortcut
             if shortcut and (found := shortcut(queries, k)):
                 device, reason, _ = snapshot.factory.describe(_NO_SCAN)
                 arrays = metric.distances(found[0]), found[1]
-                seconds = time.perf_counter() - started
-                return SearchResult(arrays, SearchReport(device, reason, "float64", seconds, 0, 0))
+                seconds, precision = time.perf_counter() - started, "bits" if width else "float64"
+                return SearchResult(arrays, SearchReport(device, reason, precision, seconds, 0, 0))
         k = _as_k(k)
         query = self._query(segments, queries, allow, (in_group, not_in_group, exclude))
         with CallBar(" queries"):

@@ -30,7 +30,7 @@ def segments_on(wanted: Wanted, data: Array, metric: Metric, workload: Workload)
     """An empty list, on the devices that suit `data`."""
     count, dims = data.shape
     work = float(count) * dims * workload.queries
-    devices = select(wanted, data, work=work)
+    devices = select(wanted, data, work=work, bits=metric.measure.on_bits)
     devices.begin(work)
     if devices.shared:  # each sharded segment fails over by itself
         return SegmentList(ShardedFactory(devices, workload), metric, dims, workload, devices)

@@ -24,6 +24,7 @@ from surefoot._index.ids import LARGEST_ID
 from surefoot._index.labels import LabelStore
 from surefoot._protocols.metrics import Measure, Metric
 from surefoot._protocols.search import Shortcut
+from surefoot._search.bits.packed import PackedSegment
 from surefoot._search.searcher import SegmentFactory, Workload
 from surefoot._search.segment import Segment
 from surefoot._search.source import Source
@@ -59,7 +60,7 @@ class Snapshot:
         if len(self.entries) != 1 or self.entries[0].removals is not None:
             return None
         segment = self.entries[0].segment
-        return segment.shortcut if isinstance(segment, Segment) else None
+        return segment.shortcut if isinstance(segment, Segment | PackedSegment) else None
 
     @property
     def has_groups(self) -> bool:

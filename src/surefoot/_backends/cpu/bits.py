@@ -18,7 +18,7 @@ _TILE: int = native.TILE_ROWS
 _ANY_NUMBER = 1 << 40
 # Slicing the rows costs about as much as comparing them with this many queries (benchmarks/bits.py,
 # Xeon with AVX-512). Fewer rows would leave much of their planes empty.
-_QUERIES_WORTH_SLICING, _FEWEST_SLICED_ROWS = 8, 2 * _TILE
+_QUERIES_WORTH_SLICING, _FEWEST_SLICED_ROWS = 16, 2 * _TILE
 # An id, the same in the planes' order, a place in that order, a bit count, a group, and scratch.
 _BYTES_PER_ROW = 48
 _LEAST_WORKSPACE, _AMPLE_WORKSPACE = 32 << 10, 64 << 20

@@ -16,6 +16,7 @@ from surefoot._util.arrays import Array, HostArray, take, to_host
 
 # Comparing a listed row costs about as much as scanning this many (1,024 bits, Xeon with AVX-512).
 _SCANS_PER_COMPARISON = 32
+_NO_LIMIT = np.array([np.inf])
 
 
 class PackedSegment:
@@ -48,6 +49,14 @@ class PackedSegment:
                 found = self._store.scan(some, part._replace(allowed=allowed, filter=own))
             answers.keep(at, as_answer(found, reduction), np.ones(len(at), bool))
         return answers.result(), stats
+
+    def shortcut(self, queries: HostArray, k: int) -> tuple[HostArray, HostArray] | None:
+        """A `Shortcut`, for one packed query."""
+        count, dims = self._source.rows.shape
+        if queries.shape != (1, dims) or queries.dtype != np.uint8 or not 0 < k <= count:
+            return None
+        found = self._store.scan(queries, BitRequest(k, _NO_LIMIT))
+        return found and (found.keys[None], found.ids[None])
 
     def read(self, positions: HostArray) -> Array:
         return take(self._source.rows, positions)

@@ -3,8 +3,10 @@
 Each set bit becomes a small integer, which int8 holds without loss, in an ordinary `Segment`.
 """
 
-from collections.abc import Iterator
+import contextvars
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,6 +32,8 @@ _BIT_VALUES = np.array([128, 64, 32, 16, 8, 4, 2, 1], np.uint8)
 _SHARE_OF_MEDIAN = 1 / 8
 # The first try lists so many more rows than k, and each further one so many times as many.
 _SPARE_ROWS, _SPARE_SHARE, _GROWTH = 8, 1 / 2, 16
+# In a batch. Only the last batch's work on the host is not hidden (benchmarks/bits.py, H100).
+_MOST_QUERIES = 1 << 14
 
 
 class _UnpackedSegment:
@@ -164,39 +168,53 @@ class JaccardSegment(_UnpackedSegment):
         live = len(self._rows) if allowed is None else int(np.count_nonzero(allowed))
         size = first = top.k + max(_SPARE_ROWS, int(_SPARE_SHARE * top.k))
         bounds = request_for(top, len(queries)).limits
-        while len(at):
-            size, failed = min(size, live), []
-            for batch in self._batches(at, size):
-                part = replace(top.for_queries(batch), known=bounds[batch])
-                answer, certified = self._try(
-                    take(queries, batch), counts[batch], part, size, allowed, stats
-                )
-                certified |= size == live
-                answers.keep(batch, answer, certified)
-                bounds[batch] = np.minimum(bounds[batch], answer.keys[:, -1])
-                failed.append(batch[~certified])
-            at = np.concatenate(failed)
-            stats.retried += len(at) if size == first else 0
-            size *= _GROWTH
 
-    def _try(
+        def settle(batch: HostArray, listed: Nearest) -> HostArray:
+            """Returns the queries that are not certified."""
+            part = TopK(top.k, bounds[batch])
+            answer, certified = self._certify(take(queries, batch), counts[batch], part, listed)
+            certified |= listed.ids.shape[1] == live
+            answers.keep(batch, answer, certified)
+            bounds[batch] = np.minimum(bounds[batch], answer.keys[:, -1])
+            return np.asarray(batch[~certified])
+
+        # The host settles one batch while the device scans the next.
+        with ThreadPoolExecutor(1, "surefoot-certify") as pool:
+            while len(at):
+                size, earlier = min(size, live), []
+                for batch in (batches := self._batches(at, size)):
+                    wanted = replace(top.for_queries(batch), k=size, known=bounds[batch])
+                    listed = self._list(take(queries, batch), counts[batch], wanted, allowed, stats)
+                    if batch is not batches[-1]:
+                        job = partial(settle, batch, listed)
+                        earlier.append(pool.submit(contextvars.copy_context().run, job))
+                at = np.concatenate([*(each.result() for each in earlier), settle(batch, listed)])
+                stats.retried += len(at) if size == first else 0
+                size *= _GROWTH
+
+    def _list(
         self,
         queries: HostArray,
         counts: HostArray,
-        top: TopK,
-        size: int,
+        wanted: TopK,
         allowed: HostArray | None,
         stats: Stats,
-    ) -> tuple[Nearest, HostArray]:
-        """The best k of the `size` highest scores, and whether no other row can be among them."""
-        count, request, known = len(queries), request_for(top, len(queries)), None
-        if np.isfinite(request.limits).any():
-            known = -self._least_scores(counts, request.limits)[0]
-        unpacked = self._unpacked(queries, np.ones(count, np.uint8))
-        listed, scanned = self._segment.search(unpacked, replace(top, k=size, known=known), allowed)
+    ) -> Nearest:
+        """The ranks of the rows with the highest scores, and minus the last one's score."""
+        bounds, known = request_for(wanted, len(queries)).limits, None
+        if np.isfinite(bounds).any():
+            known = -self._least_scores(counts, bounds)[0]
+        unpacked = self._unpacked(queries, np.ones(len(queries), np.uint8))
+        listed, scanned = self._segment.search(unpacked, replace(wanted, known=known), allowed)
         stats.add(scanned)
-        ranks, last_score = to_host(listed.ids), -to_host(listed.keys[:, -1])
-        lengths = np.full(count, size, np.int64)
+        return Nearest(to_host(listed.keys[:, -1:]), to_host(listed.ids))
+
+    def _certify(
+        self, queries: HostArray, counts: HostArray, top: TopK, listed: Nearest
+    ) -> tuple[Nearest, HostArray]:
+        """The best k of the listed rows, and whether no other row can be among them."""
+        (count, size), ranks = listed.ids.shape, listed.ids
+        lengths, request = np.full(count, size, np.int64), request_for(top, count)
         short = np.flatnonzero(ranks[:, -1] < 0)
         lengths[short] = np.count_nonzero(ranks[short] >= 0, axis=1)
         positions = self._positions(np.maximum(ranks, 0) if len(short) else ranks)
@@ -204,17 +222,17 @@ class JaccardSegment(_UnpackedSegment):
         answer = as_answer(self._store.compare(queries, ranges, request), top)
 
         # A row that was not listed scores below the last that was, or the same with a higher id.
+        last_score, last_id = -listed.keys[:, -1], self._ids_at(positions[:, -1])
         kth_key, kth_id = np.minimum(answer.keys[:, -1], request.limits), answer.ids[:, -1]
         to_tie, to_beat = self._least_scores(counts, kth_key)
-        loses_ties = (kth_id >= 0) & (self._ids_at(positions[:, -1]) >= kth_id)
-        tied = (last_score == to_tie) & (last_score < to_beat) & loses_ties
+        tied = (last_score == to_tie) & (last_score < to_beat) & (kth_id >= 0) & (last_id >= kth_id)
         return answer, (last_score < to_tie) | tied
 
-    def _batches(self, at: HostArray, size: int) -> Iterator[HostArray]:
-        most = max(1, self._pairs // size)
+    def _batches(self, at: HostArray, size: int) -> list[HostArray]:
+        most = max(1, min(self._pairs // size, _MOST_QUERIES))
         if self._budget is not None:
             most = min(most, self._budget.queries(size))
-        return iter(np.array_split(at, -(-len(at) // most)))
+        return np.array_split(at, -(-len(at) // most))
 
     def _least_scores(self, counts: HostArray, keys: HostArray) -> HostArray:
         """Where no row is so near, a score that none has."""
