@@ -13,7 +13,7 @@ from support.answers import assert_identical
 
 import surefoot as sf
 from surefoot._backends.reference.backend import ReferenceStore
-from surefoot._cluster import assignment, searches
+from surefoot._cluster import assignment, dataset, placement, resident, searches
 from surefoot._cluster.sums import ExactSums
 
 pytestmark = pytest.mark.filterwarnings("ignore:only .* clusters have rows")
@@ -27,20 +27,28 @@ def assert_equals_model(data, init, iterations, device="cpu", **options):
     return result
 
 
+def through_the_search(monkeypatch):
+    monkeypatch.setattr(placement, "resident_on", lambda *_: None)
+
+
 def blobs(random, count, groups, dims):
     means = random.normal(size=(groups, dims)) * 30
     return means[np.arange(count) % groups] + random.normal(size=(count, dims))
 
 
 @settings(max_examples=100)
-@given(st.integers(0, 2**32), st.sampled_from(["euclidean", "cosine"]), st.booleans())
-def test_equals_the_model_with_heavy_ties_and_empty_clusters(seed, metric, weighted):
+@given(
+    st.integers(0, 2**32), st.sampled_from(["euclidean", "cosine"]), st.booleans(), st.booleans()
+)
+def test_equals_the_model_with_heavy_ties_and_empty_clusters(seed, metric, weighted, searching):
     random = np.random.default_rng(seed)
     count, dims = random.integers(1, 200), random.integers(1, 4)
     data = random.choice([-3, -1, 1, 2, 3, 5], (count, dims)) * random.choice([1, 0.1, 1e100])
     init = data[random.integers(count, size=random.integers(1, min(count, 30) + 1))]
     weights = np.append(random.choice([0, 0.1, 1, 7], count - 1), 1) if weighted else None
     with pytest.MonkeyPatch.context() as patch:  # so that few rows and centres use the bounds
+        if searching:
+            through_the_search(patch)
         patch.setattr(assignment, "_CANDIDATES", int(random.choice([1, 2, 8])))
         patch.setattr(assignment, "_ROWS_WORTH_CLASSES", random.choice([1, 1000]))
         assert_equals_model(data, init, random.integers(12), metric=metric, weights=weights)
@@ -62,8 +70,9 @@ def test_most_rows_are_not_searched_again_and_still_agree(random, monkeypatch):
         return search(self, queries, *arguments)
 
     monkeypatch.setattr(searches.KeyIndex, "search", counted)
+    through_the_search(monkeypatch)
     result = assert_equals_model(data, data[:30], 25)
-    assert sum(searched) < len(data) * result.iterations / 2
+    assert len(data) <= sum(searched) < len(data) * result.iterations / 2
 
 
 @pytest.mark.parametrize("init", ["k-means++", "random"])
@@ -80,7 +89,7 @@ def test_devices_shards_threads_and_blocks_change_nothing(random, lavapipe, monk
     assert_identical(shared, expected)
     assert shared.report.shares.keys() == {"cpu", "reference"}
     monkeypatch.setattr(searches, "_MOST_QUERIES", 500)
-    monkeypatch.setattr(assignment, "_VALUES_PER_READ", 1000)
+    monkeypatch.setattr(dataset, "_VALUES_PER_READ", 1000)
     for threads in ("1", "3"):
         monkeypatch.setenv("SUREFOOT_THREADS", threads)
         assert_identical(run("cpu"), expected)
@@ -125,7 +134,7 @@ def test_sums_are_those_of_fsum(values):
     other.move(values[5:].copy(), none[5:] + 1, none[5:] + 2)
     sums += other
     expected = [[math.fsum(column) for column in part.T] for part in (values[:5], values[5:])]
-    assert sums.rounded(np.arange(2)).tolist() == expected
+    assert sums.rounded().tolist() == expected
 
 
 def test_an_empty_cluster_takes_the_farthest_row():
@@ -167,7 +176,9 @@ def test_extreme_values_and_numpys_error_settings():
         assert sf.kmeans([[3e-154], [-2e-154]], 1).centres.tolist() == [[0]]
 
 
-def test_a_file_is_read_a_block_at_a_time(random, tmp_path, monkeypatch):
+@pytest.mark.parametrize("fits", [True, False])
+def test_a_file_is_read_a_block_at_a_time(random, tmp_path, monkeypatch, fits):
+    monkeypatch.setattr(resident, "outgrows", lambda *_: not fits)
     data = random.integers(0, 9, (8000, 512), np.uint8).astype(np.float64)
     np.save(tmp_path / "rows.npy", data)
     mapped = np.load(tmp_path / "rows.npy", mmap_mode="r")

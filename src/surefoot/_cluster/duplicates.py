@@ -52,7 +52,7 @@ def duplicates(
     data, metric, device: as for `Index`. For inner product, a pair is within r if its product is
         at least r.
     """
-    with progress.progress_bar(None, " rows"):
+    with progress.CallBar(" rows"):
         return find_duplicates(data, r, metric, device)
 
 

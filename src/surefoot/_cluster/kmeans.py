@@ -7,14 +7,15 @@ from typing import Any, Self
 import numpy as np
 
 from surefoot._cluster import seeding
-from surefoot._cluster.assignment import Dataset, HostDataset, check_rows
+from surefoot._cluster.dataset import Dataset, check_rows
 from surefoot._cluster.lloyd import lloyd
+from surefoot._cluster.placement import dataset_on
 from surefoot._cluster.results import KMeansResult
 from surefoot._devices.selection import Wanted, check_names
 from surefoot._errors import BadValueError
 from surefoot._protocols.metrics import METRICS, Metric, metric_named, widen
 from surefoot._util import progress
-from surefoot._util.arrays import Array, HostArray, beside, to_host
+from surefoot._util.arrays import Array, HostArray, beside, is_tensor, to_host
 from surefoot._util.eager import eager
 from surefoot._util.failures import host_errors, warn
 from surefoot._util.validation import as_array, as_integer, as_matrix
@@ -49,7 +50,7 @@ def kmeans(
     """
     data = as_matrix(data, "data")
     job = Job.checked(data.shape, k, init, iterations, seed, metric, weights)
-    with progress.progress_bar(None, " iterations"):
+    with progress.CallBar(" iterations"):
         return job.run_here(data, device)
 
 
@@ -99,10 +100,10 @@ class Job:
         started = time.perf_counter()
         check_names(device)
         with host_errors():
-            rows = to_host(data)
+            rows = data if is_tensor(data) and not data.is_cpu else to_host(data)
             check_rows(rows, "data", self.metric.measure)
             pairs = len(rows) * self.k * (self.iterations + 1)
-            result = self.run(HostDataset(rows, self.weights, self.metric, device, pairs), started)
+            result = self.run(dataset_on(device, rows, self.weights, self.metric, pairs), started)
         arrays = beside(result.centres, data), beside(result.labels, data)
         return KMeansResult(arrays, **vars(result))
 

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from surefoot._devices.device import Device
 from surefoot._devices.device_set import shares_of
 from surefoot._devices.selection import Wanted
 from surefoot._index.placement import segments_on
@@ -52,7 +53,7 @@ class KeyIndex:
     """
 
     def __init__(
-        self, rows: Array, metric: Metric, device: Wanted, queries: int, log: SearchLog
+        self, rows: Array, metric: Metric, device: Wanted | Device, queries: int, log: SearchLog
     ) -> None:
         self._segments = segments_on(device, rows, metric, Workload(None, queries, once=True))
         self._segments.add(rows, None, False, "data")

@@ -4,12 +4,15 @@ import math
 
 import numpy as np
 
-from surefoot._cluster.assignment import Dataset, listed_keys
+from surefoot._cluster.dataset import Dataset, blocks, listed_keys
 from surefoot._protocols.metrics import Measure, widen
 from surefoot._util import progress
 from surefoot._util.arrays import HostArray
 
-_SMALLEST_POOL, _POOL_PER_CENTRE = 2048, 8
+_POOL, _THINNED_AT_ONCE = 2048, 128
+# A greedy choice costs the host a thousand times a plain one. It pays most at the end, when a plain
+# draw is likeliest to fall in a group that has a centre already.
+_GREEDY = 128
 # A pool no longer represents the rows once this share of its potential is left.
 _STALE = 0.25
 
@@ -24,28 +27,55 @@ def random_rows(data: Dataset, k: int, random: np.random.Generator) -> HostArray
 
 
 def plus_plus(data: Dataset, k: int, random: np.random.Generator) -> HostArray:
-    """Greedy k-means++, in a few passes over the rows instead of k.
+    """k-means++, greedy for the last centres, in a few passes over the rows instead of k.
 
     Each pass draws a pool of rows in proportion to weight times squared distance from the centres
-    so far. The pool then stands in for all rows, both to propose centres and to judge them.
+    so far, and takes many centres from it.
     """
-    count = data.shape[0]
-    weights = np.ones(count) if data.weights is None else data.weights / data.weights.max()
-    centres = latest = _vectors(data, _draw(weights, 1, random))
-    keys, size = np.full(count, np.inf), max(_SMALLEST_POOL, k // 2)
-    while len(centres) < k:
+    count, measure = data.shape[0], data.metric.measure
+    weights = None if data.weights is None else data.weights / data.weights.max()
+    found = [_vectors(data, _draw(np.ones(count) if weights is None else weights, 1, random))]
+    keys, missing = np.full(count, np.inf), k - 1
+    while missing:
         progress.advance(0, None)
-        np.minimum(keys, data.nearest(latest).keys, out=keys)
-        potentials = weights * (keys / (keys.max() or 1))
+        data.assign(found[-1])
+        np.minimum(keys, data.nearest().keys, out=keys)
+        potentials = keys / (keys.max() or 1)
+        if weights is not None:
+            potentials *= weights
         if not potentials.any():  # every row is a centre already
-            return np.concatenate([centres, np.tile(centres[0], (k - len(centres), 1))])
-        pool, draws = np.unique(_draw(potentials, size, random), return_counts=True)
-        most, trials = min(k - len(centres), size // _POOL_PER_CENTRE), 2 + int(math.log(k))
-        rows, measure = data.take(pool), data.metric.measure
-        chosen = _choose(rows, keys[pool], draws, most, trials, measure, random)
-        latest = widen(rows[chosen], measure)
-        centres = np.concatenate([centres, latest])
-    return centres
+            return np.concatenate([*found, np.tile(found[0], (missing, 1))])
+        if missing > _GREEDY:
+            drawn = _draw(potentials, min(_POOL, 2 * (missing - _GREEDY) + _GREEDY), random)
+            pool, order = np.unique(drawn, return_inverse=True)
+            rows = data.take(pool)[order]
+            chosen = _thin(rows, keys[drawn], measure, random)[: missing - _GREEDY]
+        else:
+            pool, draws = np.unique(_draw(potentials, _POOL, random), return_counts=True)
+            rows, trials = data.take(pool), 2 + int(math.log(k))
+            chosen = _choose(rows, keys[pool], draws, missing, trials, measure, random)
+        found.append(widen(rows[chosen], measure))
+        missing -= len(chosen)
+    return np.concatenate(found)
+
+
+def _thin(
+    drawn: HostArray, keys: HostArray, measure: Measure, random: np.random.Generator
+) -> list[int]:
+    """Rejection sampling, which leaves draws as if the potential had been updated after each.
+
+    A row's chance is its key to the nearest centre, those just taken included, over its old key.
+    """
+    limits, chosen = keys * random.random(len(drawn)), np.empty(0, np.int64)
+    for block in blocks(len(drawn), _THINNED_AT_ONCE):
+        own = np.arange(block.start, block.stop)
+        listed = np.tile(np.append(chosen, own), (len(own), 1))
+        near = listed_keys(drawn, drawn[block], listed, measure) <= limits[block, None]
+        taken, among_own = ~near[:, : len(chosen)].any(axis=1), np.tril(near[:, len(chosen) :], -1)
+        for row in np.flatnonzero(taken & among_own.any(axis=1)):
+            taken[row] = not (among_own[row] & taken).any()
+        chosen = np.append(chosen, own[taken])
+    return list(chosen)
 
 
 def _choose(
@@ -57,7 +87,7 @@ def _choose(
     measure: Measure,
     random: np.random.Generator,
 ) -> list[int]:
-    """Rows of the pool, each the one of several trials that lowers its potential most."""
+    """Each the one of several trials that most lowers the pool's potential, as that of all rows."""
     potentials, enough = draws.astype(np.float64), _STALE * draws.sum()
     chosen: list[int] = []
     listed = np.tile(np.arange(trials), (len(pool), 1))

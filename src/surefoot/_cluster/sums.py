@@ -11,11 +11,11 @@ from functools import partial
 import numpy as np
 from scipy.sparse import csc_array
 
+from surefoot._native import round_digits
+from surefoot._protocols.assignment import DIGIT_BITS, DIGIT_BOUNDARY, Digits, digit_exponent
 from surefoot._util.arrays import HostArray
+from surefoot._util.settings import threads
 
-# float64 adds 2^23 such digits exactly, and int64 2^33. With a boundary at 2^15, float32 values of
-# ordinary size have two digits.
-_DIGIT_BITS, _BOUNDARY = 30, 15
 MOST_ROWS_AT_ONCE = 1 << 22
 
 
@@ -29,6 +29,18 @@ class ExactSums:
         )
         """By the exponent of their unit."""
 
+    @classmethod
+    def of(cls, digits: Digits) -> "ExactSums":
+        sums = cls(*digits.planes.shape[1:])
+        for place, plane in enumerate(digits.planes):
+            sums._digits[digits.lowest + place * DIGIT_BITS] += plane
+        return sums
+
+    def digits(self) -> Digits:
+        lowest = min(self._digits, default=DIGIT_BOUNDARY)
+        exponents = range(lowest, max(self._digits, default=lowest) + 1, DIGIT_BITS)
+        return Digits(lowest, np.stack([self._digits[exponent] for exponent in exponents]))
+
     def move(self, rows: HostArray, sources: HostArray, targets: HostArray) -> None:
         """Take each row from one group's sum and add it to another's. Group -1 is none.
 
@@ -39,8 +51,7 @@ class ExactSums:
         moves, real = csc_array(signs, (len(groups), len(rows))), slice(int(groups[0] < 0), None)
         digits = np.empty_like(rows)
         while peak := max(rows.max(), -rows.min()):
-            top = math.frexp(peak)[1] - 1
-            exponent = top - (top - _BOUNDARY) % _DIGIT_BITS
+            exponent = digit_exponent(math.frexp(peak)[1] - 1)
             # Adding this rounds a value to a multiple of the unit.
             shift = math.ldexp(1.5, exponent + 52)
             np.add(rows, shift, out=digits)
@@ -55,36 +66,12 @@ class ExactSums:
             total._digits[exponent] += digits
         return total
 
-    def rounded(self, groups: HostArray) -> HostArray:
-        """These groups' sums, each rounded to the nearest float64, as `math.fsum` gives."""
-        shape = len(groups), self._shape[1]
-        # Two more digits take the carries.
-        lowest, highest = min(self._digits, default=0), max(self._digits, default=0)
-        exponents = range(lowest, highest + 3 * _DIGIT_BITS, _DIGIT_BITS)
-        digits = np.zeros((len(exponents), *shape), np.int64)
-        for exponent, held in self._digits.items():
-            digits[exponents.index(exponent)] = held[groups]
-        _carry(digits)
-        signs = np.where(digits[-1] < 0, -1, 1)
-        digits *= signs
-        _carry(digits)
+    def zero_in_last_column(self) -> HostArray:
+        """The groups whose last sum is zero."""
+        last = ExactSums(self._shape[0], 1)
+        last._digits.update({exponent: held[:, -1:] for exponent, held in self._digits.items()})
+        return np.flatnonzero(last.rounded() == 0)
 
-        # From the top down, until an addition rounds. What is below it can only break a tie.
-        total, error, more = np.zeros(shape), np.zeros(shape), np.zeros(shape, bool)
-        for exponent, digit in zip(reversed(exponents), digits[::-1], strict=True):
-            if digit.any():
-                exact = error == 0
-                more |= ~exact & (digit != 0)
-                value = np.ldexp((digit * exact).astype(np.float64), exponent)
-                before, total = total, total + value
-                error += value - (total - before)
-        above = total + 2 * error
-        tie = more & (error > 0) & (above - total == 2 * error)
-        return np.asarray(signs * np.where(tie, above, total))
-
-
-def _carry(digits: HostArray) -> None:
-    """Bring all but the last digit into [0, 2^_DIGIT_BITS)."""
-    for place in range(len(digits) - 1):
-        digits[place + 1] += digits[place] >> _DIGIT_BITS
-        digits[place] &= (1 << _DIGIT_BITS) - 1
+    def rounded(self) -> HostArray:
+        """Each sum rounded to the nearest float64, as `math.fsum` gives."""
+        return np.asarray(round_digits(*self.digits(), threads()))

@@ -26,7 +26,9 @@ from surefoot._util.failures import OutOfMemoryRetry
 _T = TypeVar("_T")
 
 
-def segments_on(wanted: Wanted, data: Array, metric: Metric, workload: Workload) -> SegmentList:
+def segments_on(
+    wanted: Wanted | Device, data: Array, metric: Metric, workload: Workload
+) -> SegmentList:
     """An empty list, on the devices that suit `data`."""
     count, dims = data.shape
     work = float(count) * dims * workload.queries

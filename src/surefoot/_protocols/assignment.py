@@ -65,6 +65,10 @@ class Assigner(Protocol):
     may be carried from one set of centres to the next, as long as no result depends on it.
     """
 
+    @property
+    def precision(self) -> str:
+        """Of the scan that settles most rows, for the report."""
+
     def assign(self, centres: HostArray) -> None:
         """Take new (k, dims) float64 centres. k may differ from call to call, and may be 1.
 

@@ -120,6 +120,11 @@ def impossible(lowest: HostArray, keys: HostArray, terms: HostArray, dims: int) 
         return bool((np.isfinite(offset) & ~(lowest >= offset - tolerance)).any())
 
 
+def score_tolerance(dims: int) -> tuple[float, float]:
+    """For kernels that compute `least_score`: its relative part, and its part for each gain."""
+    return _float64_share(dims), _underflow(dims)
+
+
 def _float64_share(dims: int) -> float:
     return 4 * (dims + 8) * 2.0**-53
 

@@ -54,8 +54,8 @@ class RemoteSegment:
         self._in_place = rows if is_mapped(rows) and not copy else None
         # Rows that are sent whole are copied, and both processes then read that one copy.
         whole = copy or is_mapped(rows) or source.measure.on_bits
-        if not whole and _is_large(rows) and device.takes_pieces:
-            self._in_place, source = rows, replace(source, rows=_fed(device, rows))
+        if not whole and is_large(rows) and device.takes_pieces:
+            self._in_place, source = rows, replace(source, rows=fed(device, rows))
         self._segment = device.worker.host(_kind(source), source, False, budget, files=not copy)
         self._last_mask: tuple[HostArray, Proxy] | None = None
 
@@ -84,11 +84,11 @@ def _kind(source: Source) -> Callable[..., Searcher]:
     return bit_segment if source.measure.on_bits else Segment
 
 
-def _is_large(rows: Array) -> bool:
+def is_large(rows: Array) -> bool:
     return on_host(rows) and rows.nbytes >= _LARGE_BYTES
 
 
-def _fed(device: IsolatedDevice, rows: HostArray) -> Array:
+def fed(device: IsolatedDevice, rows: HostArray) -> Array:
     """A handle to the rows on the device. They are read again whenever a new worker needs them."""
 
     def make(start: int, piece: HostArray) -> None:
@@ -120,7 +120,7 @@ class DeviceFactory:
         self._limits = functools.cache(device.limits)
 
     def build(self, source: Source, copy: bool) -> Searcher:
-        if _is_large(source.rows):
+        if is_large(source.rows):
             self.device.warm(*shape_of(source.rows, source.measure))
         return segment_on(self.device, source, copy)
 

@@ -10,8 +10,9 @@ import dask
 import dask.array as da
 import numpy as np
 
-from surefoot._cluster.assignment import HostDataset, check_rows
+from surefoot._cluster.dataset import Dataset, HostUpdates, check_rows
 from surefoot._cluster.kmeans import Job
+from surefoot._cluster.placement import dataset_on
 from surefoot._cluster.results import KMeansResult
 from surefoot._cluster.searches import SearchLog
 from surefoot._cluster.sums import ExactSums
@@ -20,7 +21,7 @@ from surefoot._protocols.metrics import METRICS
 from surefoot._protocols.search import Nearest
 from surefoot._util.arrays import HostArray, to_host
 from surefoot._util.eager import eager
-from surefoot._util.progress import progress_bar
+from surefoot._util.progress import CallBar
 from surefoot.dask._arrays import as_lazy_or_host, as_rows, is_lazy
 from surefoot.dask._blocks import Block, Checksums, agreed, blocks_of, optimized
 from surefoot.dask._devices import on_this_worker
@@ -58,7 +59,7 @@ def kmeans(
         data = as_rows(data, "data", client)
         init, weights = _computed(init, "init", client), _computed(weights, "weights", client)
         job = Job.checked(data.shape, k, init, iterations, seed, metric, weights)
-        with progress_bar(None, " iterations"):
+        with CallBar(" iterations"):
             return job.run(_ChunkedDataset(data, job, device, client), started)
 
 
@@ -75,12 +76,12 @@ class _Partial(NamedTuple):
     checksums: Checksums
 
 
-class _ChunkedDataset:
-    """A `Dataset`. Workers keep nothing between passes, so Dask's own recovery is enough."""
+class _ChunkedDataset(HostUpdates):
+    """Workers keep nothing between passes, so Dask's own recovery is enough."""
 
     def __init__(self, data: Any, job: Job, device: Wanted, client: Any) -> None:
-        self.shape, self.metric, self.weights = data.shape, job.metric, job.weights
-        self.log, self._device, self._client = SearchLog(), device, client
+        super().__init__(data.shape, job.weights, job.metric)
+        self._device, self._client = device, client
         (array,) = optimized(data if is_lazy(data) else da.from_array(data, ("auto", -1), False))
         self._blocks = blocks_of(array, "data", checksum=is_lazy(data))
         self._checksums: Checksums = {}
@@ -93,19 +94,17 @@ class _ChunkedDataset:
                 tasks.append(dask.delayed(_take)(block, positions[first:last], self.metric.name))
         return np.concatenate([rows for (rows,) in self._run(tasks).arrays])
 
-    def nearest(self, centres: HostArray) -> Nearest:
-        return Nearest(
-            *map(np.concatenate, zip(*self._pass(_nearest, centres).arrays, strict=True))
-        )
+    def _find_nearest(self) -> Nearest:
+        return Nearest(*map(np.concatenate, zip(*self._pass(_nearest).arrays, strict=True)))
 
-    def sums(self, centres: HostArray) -> ExactSums:
-        sums = self._pass(_sums, centres).sums
+    def _find_sums(self) -> ExactSums:
+        sums = self._pass(_sums).sums
         assert sums is not None
         return sums
 
-    def _pass(self, step: Callable[..., _Partial], centres: HostArray) -> _Partial:
+    def _pass(self, step: Callable[..., _Partial]) -> _Partial:
         task = dask.delayed(partial(step, self.metric.name, self._device))
-        shared = dask.delayed(centres, traverse=False)  # once in the graph, not once in each task
+        shared = dask.delayed(self._centres, traverse=False)  # not once in each task
         weights = self.weights if step is _sums else None
         return self._run(
             [
@@ -135,23 +134,25 @@ def _take(block: Block, positions: HostArray, metric: str) -> _Partial:
 
 def _dataset(
     metric: str, device: Wanted, block: Block, weights: HostArray | None, centres: HostArray
-) -> HostDataset:
+) -> Dataset:
     rows, device = _checked(block, metric), on_this_worker(device)
-    return HostDataset(rows, weights, METRICS[metric], device, len(rows) * len(centres))
+    data = dataset_on(device, rows, weights, METRICS[metric], len(rows) * len(centres))
+    data.assign(centres)
+    return data
 
 
 def _nearest(
     metric: str, device: Wanted, block: Block, weights: None, centres: HostArray
 ) -> _Partial:
     data = _dataset(metric, device, block, weights, centres)
-    return _Partial([data.nearest(centres)], None, data.log, block.checksums)
+    return _Partial([data.nearest()], None, data.log, block.checksums)
 
 
 def _sums(
     metric: str, device: Wanted, block: Block, weights: HostArray | None, centres: HostArray
 ) -> _Partial:
     data = _dataset(metric, device, block, weights, centres)
-    return _Partial([], data.sums(centres), data.log, block.checksums)
+    return _Partial([], ExactSums.of(data.digits()), data.log, block.checksums)
 
 
 def _merge(*parts: _Partial) -> _Partial:

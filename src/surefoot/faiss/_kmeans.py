@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from surefoot._cluster import seeding
-from surefoot._cluster.assignment import HostDataset, check_rows
+from surefoot._cluster.dataset import Dataset, check_rows
 from surefoot._cluster.kmeans import as_weights, objective_of
 from surefoot._cluster.lloyd import lloyd
+from surefoot._cluster.placement import dataset_on
 from surefoot._index.results import SearchReport
 from surefoot._protocols.metrics import widen
 from surefoot._protocols.search import Nearest
@@ -136,7 +137,7 @@ class Kmeans:
 
     def _training_set(
         self, x: HostArray, weights: Any, random: np.random.Generator
-    ) -> tuple[HostDataset, HostArray | None]:
+    ) -> tuple[Dataset, HostArray | None]:
         """With the rows' lengths if it is spherical: FAISS adds the rows as they are."""
         cp, lengths = self.cp, None
         weights = None if weights is None else as_weights(weights, len(x))
@@ -157,7 +158,8 @@ class Kmeans:
             weights, lengths = (None if it is None else it[used] for it in (weights, lengths))
         metric = objective_of("cosine" if cp.spherical else "euclidean")
         pairs = len(x) * self.k * (cp.niter + 1) * cp.nredo
-        return HostDataset(x, weights, metric, chosen_device(self._device), pairs), lengths
+        check_rows(x, "x", metric.measure)
+        return dataset_on(chosen_device(self._device), x, weights, metric, pairs), lengths
 
 
 class _History:

@@ -18,9 +18,10 @@ from sklearn.utils import check_array, check_random_state
 from sklearn.utils.extmath import row_norms
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
-from surefoot._cluster.assignment import HostDataset, check_rows
+from surefoot._cluster.dataset import Dataset, check_rows
 from surefoot._cluster.kmeans import as_weights
 from surefoot._cluster.lloyd import Clustering, inertia, lloyd
+from surefoot._cluster.placement import dataset_on
 from surefoot._errors import BadValueError
 from surefoot._index.results import SearchReport
 from surefoot._protocols.metrics import METRICS, Measure
@@ -34,16 +35,16 @@ from surefoot.sklearn._search import SPARSE, named_device
 _FLOATS = [np.float64, np.float32]
 
 
-def dataset(X: HostArray, sample_weight: Any, device: Any, pairs: int) -> HostDataset:
+def dataset(X: HostArray, sample_weight: Any, device: Any, pairs: int) -> Dataset:
     """`pairs` is about how many rows times centres will be compared in all."""
     check_rows(X, "X", Measure.SQUARED)
     weights = as_weights(_check_sample_weight(sample_weight, X), len(X), "sample_weight")
     weighted = weights if (weights != 1).any() else None
-    return HostDataset(X, weighted, METRICS["sqeuclidean"], device, pairs)
+    return dataset_on(device, X, weighted, METRICS["sqeuclidean"], pairs)
 
 
 def single_run(
-    data: HostDataset, start: HostArray, max_iter: int, tol: float, verbose: bool
+    data: Dataset, start: HostArray, max_iter: int, tol: float, verbose: bool
 ) -> Clustering:
     """In scikit-learn's types: centres of the start's dtype, and int32 labels by those centres."""
     check_rows(start, "init", Measure.SQUARED)
@@ -57,7 +58,7 @@ def single_run(
     return Clustering(centres, last.labels.astype(np.int32), last.inertia, run.iterations)
 
 
-def _printer(data: HostDataset, verbose: bool) -> Callable[[Nearest], None] | None:
+def _printer(data: Dataset, verbose: bool) -> Callable[[Nearest], None] | None:
     numbers = itertools.count()
 
     def show(nearest: Nearest) -> None:

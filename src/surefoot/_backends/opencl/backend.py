@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from surefoot._backends.gpu_common.assigner import CardAssigner
 from surefoot._backends.opencl import sources
+from surefoot._backends.opencl.assigner import ATOMICS, OpenCLAssignment
 from surefoot._backends.opencl.card import SLACK_BYTES, Card, CardArray, Scratch
 from surefoot._backends.opencl.host_store import HostRankedStore
 from surefoot._backends.opencl.micro_kernels import PORTABLE, MicroKernel
@@ -100,11 +102,24 @@ class OpenCLBackend:
         return store
 
     def _card_store(self, rows: Array, ids: HostArray | range, measure: Measure) -> CardStore:
-        if not (isinstance(rows, CardArray) and rows.card is self.card):  # those never change
-            given = to_host(rows)
-            rows = CardArray.empty(self.card, given.shape, given.dtype)
-            self.fill(rows, 0, given)
-        return CardStore(rows, self.scans, ids, measure)
+        return CardStore(self._uploaded(rows), self.scans, ids, measure)
+
+    def _uploaded(self, rows: Array) -> CardArray:
+        if isinstance(rows, CardArray) and rows.card is self.card:  # those never change
+            return rows
+        given = to_host(rows)
+        own = CardArray.empty(self.card, given.shape, given.dtype)
+        self.fill(own, 0, given)
+        return own
+
+    def assigner(
+        self, rows: Array, weights: HostArray | None, measure: Measure
+    ) -> CardAssigner | None:
+        able = self.card.runtime.float64 and ATOMICS in self.device.extensions.split()
+        if not able or rows.shape[1] > MOST_INT8_DIMS:
+            return None
+        kernels = OpenCLAssignment(self._uploaded(rows), self.scans.micro_kernel, measure)
+        return CardAssigner(kernels, weights, measure)
 
     def multiplier(self) -> OpenCLMultiplier:
         return self._multiplier

@@ -56,15 +56,15 @@ def _codes(precision: Precision, measure: Measure, dp4a: bool, filtered: bool) -
     return {**_LAYOUT, "MEASURE": measure, **flags}
 
 
-def scanning(
+def scan_constants(
     micro_kernel: MicroKernel,
     shape: ScanShape,
     precision: Precision,
     measure: Measure,
     dp4a: bool,
     filtered: bool = False,
-) -> Program:
-    constants = {
+) -> dict[str, float]:
+    return {
         **_codes(precision, measure, dp4a, filtered),
         "LANES": micro_kernel.lanes,
         "BLOCK_QUERIES": micro_kernel.block_queries,
@@ -73,6 +73,17 @@ def scanning(
         "TEAMS": shape.teams,
         "HELD_CHUNKS": shape.held_chunks,
     }
+
+
+def scanning(
+    micro_kernel: MicroKernel,
+    shape: ScanShape,
+    precision: Precision,
+    measure: Measure,
+    dp4a: bool,
+    filtered: bool = False,
+) -> Program:
+    constants = scan_constants(micro_kernel, shape, precision, measure, dp4a, filtered)
     source = read_source("common", "codes") + micro_kernel.source + read_source("scan")
     return Program(defining(constants, source), {"scan": shape.teams * micro_kernel.lanes})
 

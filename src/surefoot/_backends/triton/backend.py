@@ -2,11 +2,14 @@
 
 import torch
 
+from surefoot._backends.gpu_common.assigner import CardAssigner
 from surefoot._backends.triton import tuning
+from surefoot._backends.triton.assigner import TritonAssignment
 from surefoot._backends.triton.card import Card, stored_dtype
 from surefoot._backends.triton.graph import TorchLibrary
 from surefoot._backends.triton.product import TritonMultiplier
 from surefoot._backends.triton.store import TritonStore
+from surefoot._protocols.bounds import MOST_DIMS
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import PAIRS_AT_ONCE, Footprint, Limits, Scan
 from surefoot._util.arrays import Array, HostArray
@@ -73,6 +76,17 @@ class TritonBackend:
         if self._hashing:
             self._hashing.join()
         return store
+
+    def assigner(
+        self, rows: Array, weights: HostArray | None, measure: Measure
+    ) -> CardAssigner | None:
+        if rows.shape[1] > MOST_DIMS["int8"]:
+            return None
+        with self.card.in_use():
+            kernels = TritonAssignment(self.card, self.card.place(rows), measure)
+        if self._hashing:
+            self._hashing.join()
+        return CardAssigner(kernels, weights, measure)
 
     def multiplier(self) -> TritonMultiplier:
         return TritonMultiplier(self.card)

@@ -23,7 +23,7 @@ def load_wide(starts: tl.tensor, live: tl.tensor, columns: tl.tensor, dims: tl.t
 
 
 @triton.jit
-def _tree(partial: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+def tree_sum(partial: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     """Only sums of two, so that the compiler has no order to choose."""
     fours = tl.sum(tl.reshape(partial, (ROWS, 4, 2)), 2)
     return tl.sum(tl.sum(tl.reshape(fours, (ROWS, 2, 2)), 2), 1)
@@ -40,7 +40,7 @@ def divisors(
             for i in tl.static_range(4):
                 values = load_wide(starts, live, first + 8 * i + tl.arange(0, 8), dims)
                 partial += values * values
-        squares = _tree(partial, ROWS)
+        squares = tree_sum(partial, ROWS)
         zero = squares == 0
         divisor = tl.sqrt(tl.where(zero, 1.0, squares))
     else:
@@ -80,7 +80,7 @@ def exact_keys(
                 partial = tl.maximum(partial, tl.abs(q - x))
             else:
                 partial += (q - x) * (q - x)
-    keys = tl.max(partial, 1) if MEASURE == CHEBYSHEV else _tree(partial, ROWS)
+    keys = tl.max(partial, 1) if MEASURE == CHEBYSHEV else tree_sum(partial, ROWS)
     if MEASURE == PRODUCT:
         keys = tl.where(keys == 0, 0.0, -keys)
     if MEASURE == CHORD:
