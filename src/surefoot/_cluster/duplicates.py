@@ -17,6 +17,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from surefoot._cluster.dataset import read_rows
 from surefoot._cluster.results import DuplicatesResult
 from surefoot._cluster.searches import KeyIndex, SearchLog
 from surefoot._devices.selection import Wanted, check_names
@@ -38,6 +39,9 @@ _LARGE_GROUP = 256
 # Each stage indexes only the rows from its first one on. Four scan 5/8 of what one would.
 _STAGES, _FEWEST_ROWS_IN_A_STAGE = 4, 8192
 _GROWTH = 4
+_SAMPLE_ROWS, _COPIES_WORTH_A_LOOK = 2048, 1 / 64
+# Rounds that settle many rows at once, before a long chain is followed row by row.
+_PARALLEL_ROUNDS = 8
 
 
 @eager
@@ -71,21 +75,32 @@ def find_duplicates(data: Any, r: float, metric: str, device: Wanted) -> Duplica
             data = BitWidth.of(data, "data").packed(data, "data")
         groups = _Groups(data, chosen, r)
         if count := len(data):
-            with np.errstate(all="ignore"):
-                originals = Duplicates(data, range(count), None).mask(None, 1)
-            copies = np.zeros(count, bool) if originals is None else ~originals
+            copies = _copies(data)
             stages = max(1, min(_STAGES, count // _FEWEST_ROWS_IN_A_STAGE))
             for start, stop in itertools.pairwise(count * i // stages for i in range(stages + 1)):
                 groups.search_stage(range(start, stop), copies, device)
-    arrays = beside(groups.labels, data), beside(groups.keep, data)
+    arrays = beside(groups.labels(), data), beside(groups.keep, data)
     return DuplicatesResult(arrays, report=groups.log.report(started))
+
+
+def _copies(data: Array) -> HostArray:
+    """Which rows equal an earlier one, if a sample shows enough of them to repay the look."""
+    count, originals = len(data), None
+    drawn = np.unique(np.random.default_rng(0).integers(count, size=_SAMPLE_ROWS))
+    sample = read_rows(data, drawn)
+    if len(sample) - len({row.tobytes() for row in sample}) > _COPIES_WORTH_A_LOOK * len(sample):
+        originals = Duplicates(data, range(count), None).mask(None, 1)
+        release_pages(data)
+    return np.zeros(count, bool) if originals is None else ~originals
 
 
 class _Groups:
     """The answer so far."""
 
     def __init__(self, data: Array, metric: Metric, radius: float) -> None:
-        self.labels, self.keep = np.arange(len(data), dtype=np.int64), np.ones(len(data), bool)
+        self.keep = np.ones(len(data), bool)
+        self._parents = np.arange(len(data), dtype=np.int64)
+        """A union-find forest, in which each root is its group's lowest row."""
         self.log = SearchLog()
         self._data, self._metric, self._radius = data, metric, radius
         self._reduction = Radius(metric.key_limit(radius), max(_MOST_PAIRS, len(data)))
@@ -93,9 +108,15 @@ class _Groups:
         """Of each group, at its label."""
         self._batch = 1
 
+    def labels(self, rows: HostArray | slice = slice(None)) -> HostArray:
+        found = self._parents[rows]
+        while not np.array_equal(above := self._parents[found], found):
+            self._parents[rows] = found = above
+        return found
+
     def search_stage(self, stage: range, copies: HostArray, device: Wanted) -> None:
         """Consider every pair whose earlier row is in this stage."""
-        waiting, total = np.arange(stage.start, stage.stop), len(self.labels)
+        waiting, total = np.arange(stage.start, stage.stop), len(self.keep)
         waiting = waiting[self.keep[waiting] | ~copies[waiting]]
         if not len(waiting):
             return
@@ -104,7 +125,7 @@ class _Groups:
         while len(waiting):
             ahead = waiting[:most]
             needless = ~self.keep[ahead] & copies[ahead]
-            in_large = ~self.keep[ahead] & (self._sizes[self.labels[ahead]] >= _LARGE_GROUP)
+            in_large = ~self.keep[ahead] & (self._sizes[self.labels(ahead)] >= _LARGE_GROUP)
             rows = ahead[~needless & ~in_large]
             searched = self._search_some(index, stage.start, rows, None)
             done = len(ahead) if searched == len(rows) else np.searchsorted(ahead, rows[searched])
@@ -113,11 +134,11 @@ class _Groups:
             progress.advance(stage.stop - len(waiting) - sum(map(len, set_aside)), total)
 
         rows = np.concatenate(set_aside)
-        rows, left = rows[np.argsort(self.labels[rows], kind="stable")], len(rows)
-        for members in np.split(rows, np.flatnonzero(np.diff(self.labels[rows])) + 1):
+        rows, left = rows[np.argsort(self.labels(rows), kind="stable")], len(rows)
+        for members in np.split(rows, np.flatnonzero(np.diff(self.labels(rows))) + 1):
             at = 0
             while at < len(members):
-                outside = self.labels[stage.start :] != self.labels[members[0]]
+                outside = self.labels(slice(stage.start, None)) != self.labels(members[:1])
                 searched = len(members) - at
                 if outside.any():
                     searched = self._search_some(index, stage.start, members[at:][:most], outside)
@@ -152,15 +173,17 @@ class _Groups:
 
     def _drop(self, earlier: HostArray, later: HostArray) -> None:
         """`earlier` ascends, so each row's own fate is settled when its turn comes."""
-        undecided = self.keep[earlier] & self.keep[later]
-        earlier, later = earlier[undecided], later[undecided]
+        for _ in range(_PARALLEL_ROUNDS):
+            undecided = self.keep[earlier] & self.keep[later]
+            earlier, later = earlier[undecided], later[undecided]
+            self.keep[later[~np.isin(earlier, later, kind="table")]] = False
         edges = np.flatnonzero(np.diff(earlier, prepend=-1, append=-1))
         for start, stop in itertools.pairwise(edges.tolist()):
             if self.keep[earlier[start]]:
                 self.keep[later[start:stop]] = False
 
     def _join(self, earlier: HostArray, later: HostArray) -> None:
-        ends = self.labels[np.stack([earlier, later])]
+        ends = self.labels(np.stack([earlier, later]))
         if not (ends := ends[:, ends[0] != ends[1]]).size:
             return
         groups, nodes = np.unique(ends.ravel(), return_inverse=True)
@@ -168,5 +191,4 @@ class _Groups:
         _, components = connected_components(coo_array(edges, (len(groups),) * 2), directed=False)
         lowest = groups[np.unique(components, return_index=True)[1]]
         self._sizes[lowest] = np.bincount(components, self._sizes[groups])
-        self.labels[groups] = lowest[components]
-        self.labels = self.labels[self.labels]
+        self._parents[groups] = lowest[components]
