@@ -299,12 +299,13 @@ def _round(r: Result, x: Value, decimals: int = 0) -> Value:
 
 _SAME = ("alias", "detach", "clone", "_to_copy", "lift_fresh", "expand", "convert_element_type")
 _RESHAPES = ("_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze")
-_ZEROS = ("zeros", "zeros_like", "new_zeros", "zero", "empty", "empty_like", "empty_strided")
+_ZEROS = ("zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor")
+_EMPTY = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_SAME, lambda r, x, *_, **__: x),
     **dict.fromkeys(_RESHAPES, lambda r, x, *_: x.reshape(r.shape)),
     **dict.fromkeys(
-        (*_ZEROS, "new_empty", "new_empty_strided", "_efficientzerotensor"),
+        (*_ZEROS, *_EMPTY),
         lambda r, *_, **__: r.of(0),
     ),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda r, *_, **__: r.of(1)),
