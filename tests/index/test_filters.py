@@ -12,6 +12,8 @@ from support.answers import assert_identical
 from support.filtered import Model
 
 import surefoot as sf
+from surefoot._index.filters import nearest_not_excluded
+from surefoot._protocols.search import Nearest
 
 RNG = np.random.default_rng(0)
 DATA = RNG.integers(4, size=(3000, 12)).astype(np.float32)
@@ -139,3 +141,15 @@ def test_all_rows_have_groups_or_none_do():
     with pytest.raises(ValueError, match="need groups too"):
         grouped.upsert(DATA[:1], [0])
     assert (len(plain), grouped.groups.tolist()) == (3, [1, 0, 1])
+
+
+def test_excluded_ids_are_dropped_from_tensors_too():
+    torch = pytest.importorskip("torch")
+    index, model = sf.Index(DATA[:70], device="cpu"), Model(DATA[:70])
+    exclude = np.where(RNG.random((9, 60)) < 0.9, np.arange(60), -1)
+
+    def search(some, k):
+        return Nearest(*map(torch.from_numpy, index.search(DATA[some], k)))
+
+    found = nearest_not_excluded(search, exclude, 2, pairs=100)
+    assert_identical([each.numpy() for each in found], model.search(DATA[:9], 2, exclude=exclude))

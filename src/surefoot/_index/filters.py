@@ -10,8 +10,8 @@ from surefoot._errors import BadTypeError, BadValueError
 from surefoot._index.ids import LARGEST_ID, as_groups, as_ids, as_integers
 from surefoot._protocols.search import Nearest
 from surefoot._search.groups import NO_GROUP, GroupFilter
-from surefoot._search.reductions import blank
-from surefoot._util.arrays import HostArray, distinct, to_host
+from surefoot._search.reductions import TopK, blank
+from surefoot._util.arrays import Array, HostArray, beside, namespace, span, to_host
 
 # Excluded rows are often not among the nearest, so a long list is first met with fewer spare ones.
 _FIRST_SPARE, _GROWTH = 32, 8
@@ -83,15 +83,14 @@ def _padded(lists: Any) -> Any:
     return matrix
 
 
-def is_excluded(exclude: HostArray, owners: HostArray, ids: HostArray) -> HostArray:
-    """Whether each id is in its owner's row of `exclude`."""
-    known = distinct(exclude.ravel())
-    ranks = np.searchsorted(known, ids).clip(max=len(known) - 1)
-    offsets = np.arange(len(exclude)) * len(known)
-    pairs = (np.sort(np.searchsorted(known, exclude), axis=1) + offsets[:, None]).ravel()
-    sought = offsets[owners] + ranks
-    found = pairs[np.searchsorted(pairs, sought).clip(max=len(pairs) - 1)] == sought
-    return np.asarray(found & (known[ranks] == ids))
+def is_excluded(exclude: HostArray, owners: HostArray, ids: Array) -> Array:
+    """Whether each id is in its owner's row of `exclude`: a binary search, where the ids are."""
+    width = exclude.shape[1]
+    ordered, places = beside(np.sort(exclude).ravel(), ids), beside(owners * width, ids)
+    while width > 1:
+        half = width // 2
+        places, width = places + half * (ordered[places + half] <= ids), width - half
+    return ordered[places] == ids
 
 
 def nearest_not_excluded(
@@ -101,18 +100,27 @@ def nearest_not_excluded(
 
     `search(positions, k)` answers some of the queries, and is asked for at most `pairs` at once.
     """
-    result, counts = blank((len(exclude), k), exclude), np.count_nonzero(exclude >= 0, axis=1)
+    answers, counts = TopK(k).collector(len(exclude)), np.count_nonzero(exclude >= 0, axis=1)
     short, spare = np.arange(len(exclude)), max(k, _FIRST_SPARE)
     while len(short):
         wanted, still_short = k + min(spare, int(counts[short].max())), []
         size = max(1, pairs // wanted)
         for some in (short[start : start + size] for start in range(0, len(short), size)):
-            keys, ids = map(to_host, search(some, wanted))
-            kept = (ids >= 0) & ~is_excluded(exclude[some], np.arange(len(some))[:, None], ids)
-            ranks = np.cumsum(kept, axis=1)
-            owners, columns = np.nonzero(kept & (ranks <= k))
-            places = some[owners], ranks[owners, columns] - 1
-            result.keys[places], result.ids[places] = keys[owners, columns], ids[owners, columns]
-            still_short.append(some[(ranks[:, -1] < k) & (ids[:, -1] >= 0)])
+            found = search(some, wanted)
+            best = _first_kept(found, exclude[span(some)], k)
+            unsettled = to_host((best.ids[:, -1] < 0) & (found.ids[:, -1] >= 0))
+            answers.keep(some, best, ~unsettled)
+            still_short.append(some[unsettled])
         short, spare = np.concatenate(still_short), spare * _GROWTH
-    return result
+    return answers.result()
+
+
+def _first_kept(found: Nearest, exclude: HostArray, k: int) -> Nearest:
+    owners = np.arange(len(exclude))[:, None]
+    kept = ~is_excluded(exclude, owners, found.ids)
+    # The others all go to one more column, which is cut off.
+    ranks = kept.cumsum(1)
+    places = beside(owners, ranks), namespace(ranks).where(kept & (ranks <= k), ranks - 1, k)
+    keys, ids = blank((len(exclude), k + 1), found.ids)
+    keys[places], ids[places] = found
+    return Nearest(keys[:, :k], ids[:, :k])
