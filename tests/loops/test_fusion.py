@@ -123,6 +123,14 @@ def test_long_sums_and_the_tiled_product(adapter):
 
 
 @pytest.mark.parametrize("adapter", ADAPTERS)
+def test_a_stage_with_much_code_takes_several_dispatches(adapter):
+    state = [np.arange(n, dtype="f") for n in (3, 4, 5, 6, 7)]
+    loop = sf.Loop(lambda s, _: ([2 * x for x in s], None), tuned(adapter, solo_work=0, code=2))
+    assert [x.tolist() for x in loop.run(state, 6)[0]] == [(64 * x).tolist() for x in state]
+    assert "3 dispatches" in loop.report.method
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
 def test_a_constant_matrix_times_a_vector_in_every_layout(adapter):
     tall = np.random.default_rng(0).integers(-2, 3, (150, 9)).astype("f")
     wide, v = tall.T.copy(), np.arange(9, dtype="f")

@@ -159,7 +159,7 @@ def _measure_model(name: str, device: Device, args: argparse.Namespace) -> dict[
     error = (found - expected).abs().max() / expected.abs().max()
 
     def rate() -> list[Line]:
-        return [("surefoot", steps / timed(lambda: loop.run((), inputs=batches))[0])]
+        return [("surefoot", steps / timed(lambda: loop.run((), inputs=batches), 0.5)[0])]
 
     lines = rate()
     if args.delay and registry.driver_of(device.info).benchmarks():

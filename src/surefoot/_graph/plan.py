@@ -147,8 +147,8 @@ def _copy(kernel: Kernel, source: Slot, target: Slot, count: Slot | None) -> Non
 class _Writer:
     """One kernel. An instruction goes inside a fold only if it varies with that fold's counter."""
 
-    def __init__(self, graph: Graph, slots: dict[int, Slot], size: int) -> None:
-        self.kernel = Kernel(size)
+    def __init__(self, graph: Graph, slots: dict[int, Slot], size: int, prefix: str = "v") -> None:
+        self.kernel, self._prefix = Kernel(size), prefix
         self._graph, self._slots = graph, slots
         self._names: dict[Any, str] = {}
         self._count = 0
@@ -208,7 +208,7 @@ class _Writer:
 
     def _product(self, node: Node, reads: Sequence[Read]) -> str:
         def operand(read: Read) -> Operand:
-            writer = _Writer(self._graph, self._slots, 0)
+            writer = _Writer(self._graph, self._slots, 0, "w")
             term, lets = writer.value(read), cast(list[Let], writer.kernel.body)
             return Operand(lets, term, _run(read.at, "inner") > _run(read.at, "line"))
 
@@ -269,7 +269,7 @@ class _Writer:
 
     def _fresh(self) -> str:
         self._count += 1
-        return f"v{self._count}"
+        return f"{self._prefix}{self._count}"
 
 
 def _run(at: Position, counter: str) -> int:

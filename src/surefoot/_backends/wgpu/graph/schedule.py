@@ -9,6 +9,7 @@ thousands of steps.
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -37,6 +38,8 @@ class Tuning:
     product_work: int = 1 << 21
     """The multiply-adds from which a tiled product is faster than a fold."""
     largest_tile: int = 128
+    code: int = 40
+    """About the most kB of WGSL in a launch. NVIDIA compiles 40 in 0.6 s, and 110 in over 5 s."""
 
 
 SOFTWARE = Tuning(
@@ -154,7 +157,7 @@ def schedule(stages: Sequence[Stage | Repeat], tuning: Tuning) -> list[Launch | 
         else:
             tasks = [_wide_task(part, tuning) for kernel in first.kernels for part in split(kernel)]
             tasks.sort(key=_block_work, reverse=True)  # so that the slowest start first
-            parts.append(Wide(tasks, tuning.threads))
+            parts += [Wide(some, tuning.threads) for some in _short_shaders(tasks, tuning.code)]
         start = end
     return parts
 
@@ -203,6 +206,23 @@ def _run(stages: Sequence[Stage | Repeat], partitions: int, tuning: Tuning) -> R
     numbers = [stage.number for stage in stages if isinstance(stage, Stage) and partitions > 1]
     overlapping = range(numbers[0], numbers[-1] + 1) if numbers else range(0)
     return Run(tasks(stages), threads, partitions, overlapping)
+
+
+def _short_shaders(tasks: Sequence[Task | TileTask], most: int) -> list[list[Task | TileTask]]:
+    """Tasks that are alike share their code, so they stay together and count once."""
+    alike = defaultdict(list)
+    for task in tasks:
+        shape = task.product.shape if isinstance(task, TileTask) else ()
+        alike[task.kernel.size, len(task.kernel.body), shape].append(task)
+    groups: list[list[Task | TileTask]] = [[]]
+    total = 0
+    for same in alike.values():
+        code = 7 if isinstance(same[0], TileTask) else 1 + 2 * len(folds(same[0].kernel))
+        if total and total + code > most:
+            groups, total = [*groups, []], 0
+        groups[-1] += same
+        total += code
+    return groups
 
 
 def _wide_task(kernel: Kernel, tuning: Tuning) -> Task | TileTask:
