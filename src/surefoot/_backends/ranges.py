@@ -74,7 +74,7 @@ def _blocks(ranges: Ranges, room: int, overhead: int) -> Iterator[slice]:
     while first < len(ranges.counts):
         most = max(1, room // (int(ranges.counts[first]) + overhead))
         widths = np.maximum.accumulate(ranges.counts[first : first + most]) + overhead
-        size = max(1, np.count_nonzero(widths * np.arange(1, len(widths) + 1) <= room))
+        size = max(1, int(np.count_nonzero(widths * np.arange(1, len(widths) + 1) <= room)))
         yield slice(first, first + size)
         first += size
 

@@ -14,6 +14,7 @@ import numpy as np
 from surefoot._devices.selection import Wanted
 from surefoot._errors import BadTypeError, BadValueError, DeviceUnavailableError
 from surefoot._index.bits import BitWidth, warn_if_unpacked
+from surefoot._index.batches import knn_of_stack
 from surefoot._index.file import SavedIndex, parse_index, read_index
 from surefoot._index.filters import as_filters
 from surefoot._index.ids import LARGEST_ID, as_filter, as_groups, as_ids, as_integers, as_new_ids
@@ -33,7 +34,7 @@ from surefoot._util.failures import device_errors, host_errors, warn
 from surefoot._util.files import Path, replacing
 from surefoot._util.frames import check_column_order, column_names
 from surefoot._util.progress import CallBar
-from surefoot._util.validation import as_float, as_integer, as_matrix, check_angles
+from surefoot._util.validation import as_array, as_float, as_integer, as_matrix, check_angles
 
 # What "auto" expects of an index, whose searches are not known when it is built.
 EXPECTED_QUERIES = 10_000
@@ -430,8 +431,17 @@ def knn(
     device: Wanted = "auto",
     memory_limit: int | None = None,
 ) -> SearchResult:
-    """The k nearest rows of `data` to each query: `Index(data).search(queries, k)` in one call."""
+    """The k nearest rows of `data` to each query: `Index(data).search(queries, k)` in one call.
+
+    Data of shape (problems, rows, dimensions) is a batch of separate problems. Queries are then
+    (problems, count, dimensions) or None, results are (problems, count, k), and ids count from 0
+    within each problem.
+    """
     check_column_order(queries, "queries", column_names(data))
+    data = as_array(data, "data")
+    if data.ndim == 3:
+        queries = None if queries is None else as_array(queries, "queries")
+        return knn_of_stack(data, queries, k, metric_named(metric), device, memory_limit, index_for)
     data = as_matrix(data, "data")
     queries = None if queries is None else as_matrix(queries, "queries")
     count = len(data if queries is None else queries)
@@ -439,12 +449,17 @@ def knn(
 
 
 def index_for(
-    data: Any, metric: str, device: Wanted, queries: int, memory_limit: int | None = None
+    data: Any,
+    metric: str,
+    device: Wanted,
+    queries: int,
+    memory_limit: int | None = None,
+    groups: HostArray | None = None,
 ) -> Index:
     """For adapters: an index that reads `data` in place, and suits so many queries in all."""
     index, data = Index.__new__(Index), _as_vectors(data, "data", metric_named(metric))
     workload = Workload(as_memory_limit(memory_limit), queries, once=True)
-    index._start(data, metric, device, None, False, workload)
+    index._start(data, metric, device, None, False, workload, groups)
     return index
 
 

@@ -12,10 +12,10 @@ from surefoot._index.entry import Entry
 from surefoot._index.filters import NO_FILTERS, Filters, is_excluded, nearest_not_excluded
 from surefoot._index.results import SearchReport
 from surefoot._index.segments import SegmentList, Snapshot
-from surefoot._protocols.metrics import sphere_points
+from surefoot._protocols.metrics import Metric, sphere_points
 from surefoot._protocols.search import PAIRS_AT_ONCE, Nearest
 from surefoot._search.groups import GroupFilter
-from surefoot._search.reductions import Answer, Radius, Reduction, TopK, blank
+from surefoot._search.reductions import Answer, Radius, Reduction, TopK, blank, without_self
 from surefoot._search.source import Source
 from surefoot._search.stats import Stats
 from surefoot._util import progress
@@ -82,7 +82,7 @@ class Query:
         self.start(snapshot)
         self.check_k(k)
         count, wanted = len(only.queries) if only else self.count, k + (self._queries is None)
-        _check_room(count, k)
+        check_room(count, k)
         result = None
         for chunk in [only] if only else self._reported(self.chunks(wanted)):
             groups, exclude = self._filters_of(chunk)
@@ -93,7 +93,7 @@ class Query:
                 answer = nearest_not_excluded(search, exclude, wanted, self._limits.pairs)
             if chunk.own_ids is not None:
                 answer = without_self(answer, chunk.own_ids)
-            distances = beside(self._distances(answer.keys), self._home)
+            distances = beside(distances_of(self._metric, answer.keys), self._home)
             ids = beside(answer.ids, self._home)
             if chunk.queries.shape[0] == count:
                 progress.advance(chunk.start + count, self.count)
@@ -226,13 +226,6 @@ class Query:
         if k > rows:
             raise BadValueError(f"k is {k}, but the index has only {rows} rows")
 
-    def _distances(self, keys: Array) -> Array:
-        # Arcsines always come from the host, and so do square roots unless a GPU holds the keys:
-        # torch does not promise to round those correctly on the CPU.
-        if self._metric.on_sphere or in_host_memory(keys):
-            keys = to_host(keys)
-        return self._metric.distances(keys)
-
     def chunks(self, k: int, pairs: int | None = None) -> Iterator[Chunk]:
         """Each is a second or so of work, and has at most so many `pairs` at k to a query."""
         limits = self._limits
@@ -256,7 +249,7 @@ class Query:
             progress.advance(chunk.start + len(chunk.queries), self.count)
 
 
-def _check_room(queries: int, k: int) -> None:
+def check_room(queries: int, k: int) -> None:
     needed = 16 * queries * k
     if needed > 1 << 25 and needed > free_memory():
         raise ResultTooLargeError(
@@ -265,9 +258,9 @@ def _check_room(queries: int, k: int) -> None:
         )
 
 
-def without_self(answer: Nearest, own_ids: HostArray) -> Nearest:
-    """Drop each query's own row, or its last one if its own is not among them."""
-    keys, ids = answer
-    where = namespace(ids).where
-    past = (ids[:, :-1] == beside(own_ids, ids)[:, None]).cumsum(1) > 0
-    return Nearest(where(past, keys[:, 1:], keys[:, :-1]), where(past, ids[:, 1:], ids[:, :-1]))
+def distances_of(metric: Metric, keys: Array) -> Array:
+    # Arcsines always come from the host, and so do square roots unless a GPU holds the keys:
+    # torch does not promise to round those correctly on the CPU.
+    if metric.on_sphere or in_host_memory(keys):
+        keys = to_host(keys)
+    return metric.distances(keys)

@@ -52,6 +52,8 @@ class Limits:
     far. A check beforehand, which would wait for the device, can then be left out."""
     uncompiled: tuple[tuple[Precision, str], ...] = ()
     """Scans that are left out of `scans` because they do not compile, each with the error."""
+    formula_work: float = 0
+    """Terms of the formula in about a second of `nearest_in_ranges`; 0 if the host does that."""
 
 
 @dataclass(frozen=True)

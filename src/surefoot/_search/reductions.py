@@ -28,6 +28,7 @@ from surefoot._util.arrays import (
     beside,
     filled,
     join,
+    namespace,
     on_host,
     sort_pairs,
     span,
@@ -169,6 +170,14 @@ class TopK(Reduction[Nearest]):
 def blank(shape: tuple[int, int], other: Array) -> Nearest:
     """All padding, in the memory that holds `other`."""
     return Nearest(filled(shape, np.inf, "float64", other), filled(shape, -1, "int64", other))
+
+
+def without_self(answer: Nearest, own_ids: HostArray) -> Nearest:
+    """Drop each query's own row, or its last one if its own is not among them."""
+    keys, ids = answer
+    where = namespace(ids).where
+    past = (ids[:, :-1] == beside(own_ids, ids)[:, None]).cumsum(1) > 0
+    return Nearest(where(past, keys[:, 1:], keys[:, :-1]), where(past, ids[:, 1:], ids[:, :-1]))
 
 
 class _NearestCollector:

@@ -22,9 +22,22 @@ from surefoot._loop import parallel as _parallel
 from surefoot.torch._adam import Adam
 from surefoot.torch._checked import checked
 from surefoot.torch._frontend import TorchFrontend as _TorchFrontend
+from surefoot.torch._graphs import knn_graph, radius_graph
+from surefoot.torch._knn import knn
 from surefoot.torch._matmul import matmul
 
-__all__ = ["Adam", "DataParallel", "Loop", "checked", "jit", "loop", "matmul"]
+__all__ = [
+    "Adam",
+    "DataParallel",
+    "Loop",
+    "checked",
+    "jit",
+    "knn",
+    "knn_graph",
+    "loop",
+    "matmul",
+    "radius_graph",
+]
 
 
 class Loop(_loop.Loop):

@@ -29,7 +29,7 @@ class CpuBackend(BitSearch, DriverlessBackend):
         coarse = measure.by_product and dims >= INT8_FROM_DIMS
         scans = (_INT8, _FLOAT32) if coarse else (_FLOAT32,)
         rows, work = (1 << 31) - TILE_ROWS, 2e11 * threads()
-        return Limits(scans, rows, work, trivial_work=2e5, dense=True)
+        return Limits(scans, rows, work, trivial_work=2e5, dense=True, formula_work=work / 20)
 
     def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:
         packed = packed_bytes(dims, self.kernel.deepest)

@@ -14,6 +14,7 @@ from surefoot._backends.opencl.card import SLACK_BYTES, Card, CardArray, Scratch
 from surefoot._backends.opencl.host_store import HostRankedStore
 from surefoot._backends.opencl.micro_kernels import PORTABLE, MicroKernel
 from surefoot._backends.opencl.product import OpenCLMultiplier
+from surefoot._backends.opencl.ranking import FLOAT64_COST
 from surefoot._backends.opencl.scan import MOST_INT8_DIMS
 from surefoot._backends.opencl.scans import MANY_QUERIES, Scans
 from surefoot._backends.opencl.shortlists import CANARIES
@@ -58,7 +59,14 @@ class OpenCLBackend:
         row_bytes = max(8 * dims if runtime.float64 else 4 * dims, 64) + 16
         rows = max(1, min(runtime.largest_buffer // row_bytes, _MOST_ROWS) // TILE) * TILE
         scans = (_INT8, _FLOAT32)[not int8 :]
-        return Limits(scans, rows, work, canaries=CANARIES, takes_any_queries=runtime.float64)
+        return Limits(
+            scans,
+            rows,
+            work,
+            canaries=CANARIES,
+            takes_any_queries=runtime.float64,
+            formula_work=runtime.float64 * runtime.rate / FLOAT64_COST,
+        )
 
     def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:
         packed = {

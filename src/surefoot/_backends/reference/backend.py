@@ -29,7 +29,12 @@ class ReferenceBackend(DriverlessBackend):
     def limits(self, measure: Measure, dims: int) -> Limits:
         fine = Scan("float32", capacity_share=1 / 8, least=64, most=1 << 20)
         coarse = Scan("int8", capacity_share=1 / 16, least=64, most=1 << 20)
-        return Limits((coarse, fine) if measure.by_product else (fine,), rows=1 << 30, work=1e9)
+        return Limits(
+            (coarse, fine) if measure.by_product else (fine,),
+            rows=1 << 30,
+            work=1e9,
+            formula_work=1e9,
+        )
 
     def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:
         # Packing holds several float64 copies of the rows at once.

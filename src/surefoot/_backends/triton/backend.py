@@ -8,8 +8,11 @@ from surefoot._backends.triton.assigner import TritonAssignment
 from surefoot._backends.triton.card import Card, stored_dtype
 from surefoot._backends.triton.graph import TorchLibrary
 from surefoot._backends.triton.product import TritonMultiplier
+from surefoot._backends.triton.small_ranges import SmallRanges
 from surefoot._backends.triton.store import TritonStore
 from surefoot._protocols.bounds import MOST_DIMS
+
+from surefoot._protocols.batches import Batch, Settled
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import PAIRS_AT_ONCE, Footprint, Limits, Scan
 from surefoot._util.arrays import Array, HostArray
@@ -32,6 +35,7 @@ class TritonBackend:
     def __init__(self, device: str) -> None:
         """`device` is torch's name for the GPU, or "cpu" under TRITON_INTERPRET=1."""
         self.card = Card(device)
+        self._small_ranges = SmallRanges(self.card)
         self._hashing = None if device == "cpu" else begin_early(_hash_compiler)
 
     def limits(self, measure: Measure, dims: int) -> Limits:
@@ -40,7 +44,13 @@ class TritonBackend:
             scans = (_INT8, _FLOAT16, _FLOAT32)[dims < _INT8_FROM_DIMS :]
         pairs = min(max(PAIRS_AT_ONCE, self.card.memory // 1024), 16 * PAIRS_AT_ONCE)
         return Limits(
-            scans, rows=1 << 30, work=1e14, pairs=pairs, canaries=16, takes_any_queries=True
+            scans,
+            rows=1 << 30,
+            work=1e14,
+            pairs=pairs,
+            canaries=16,
+            takes_any_queries=True,
+            formula_work=3e12,
         )
 
     def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:
@@ -87,6 +97,12 @@ class TritonBackend:
         if self._hashing:
             self._hashing.join()
         return CardAssigner(kernels, weights, measure)
+
+    def nearest_in_batch(
+        self, rows: Array, queries: Array | None, batch: Batch, measure: Measure, k: int
+    ) -> Settled | None:
+        with self.card.in_use():
+            return self._small_ranges.in_batch(rows, queries, batch, measure, k)
 
     def multiplier(self) -> TritonMultiplier:
         return TritonMultiplier(self.card)

@@ -59,15 +59,29 @@ def exact_keys(
     ROWS: tl.constexpr,
 ) -> tl.tensor:
     """Keys between the query at this address and the rows that begin at `starts`."""
-    query_start = query + tl.arange(0, 1)
     always = tl.full((1,), 1, tl.int1)
-    query_divisor, query_zero = divisors(query_start, always, dims, MEASURE, 1)
+    return paired_keys(query + tl.arange(0, 1), always, starts, live, dims, MEASURE, ROWS, 4)
+
+
+@triton.jit
+def paired_keys(
+    queries: tl.tensor,
+    asking: tl.tensor,
+    starts: tl.tensor,
+    live: tl.tensor,
+    dims: tl.tensor,
+    MEASURE: tl.constexpr,
+    ROWS: tl.constexpr,
+    UNROLLED: tl.constexpr,
+) -> tl.tensor:
+    """As `exact_keys`, with the address of one query for all rows, or of one for each."""
+    query_divisor, query_zero = divisors(queries, asking, dims, MEASURE, queries.shape[0])
     divisor, zero = divisors(starts, live, dims, MEASURE, ROWS)
     partial = tl.zeros((ROWS, 8), tl.float64)
-    for first in range(0, dims, 32):
-        for i in tl.static_range(4):  # unrolled, to keep several loads in flight
+    for first in range(0, dims, 8 * UNROLLED):
+        for i in tl.static_range(UNROLLED):  # to keep several loads in flight
             columns = first + 8 * i + tl.arange(0, 8)
-            q = load_wide(query_start, always, columns, dims)
+            q = load_wide(queries, asking, columns, dims)
             x = load_wide(starts, live, columns, dims)
             if MEASURE == CHORD:
                 q = q / query_divisor[:, None]

@@ -10,10 +10,11 @@ from surefoot._backends.triton import transfer, tuning
 from surefoot._backends.triton.card import Card, cdiv
 from surefoot._backends.triton.launcher import EXACT, Launcher
 from surefoot._backends.triton.rerank import compare, rerank
+from surefoot._backends.triton.small_ranges import SmallRanges
 from surefoot._backends.triton.sort import sort_lists
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import Certificate, Nearest, Prepared, Ranges, Shortlist, Within
-from surefoot._util.arrays import HostArray, join, sort_pairs, to_host
+from surefoot._util.arrays import HostArray, beside, join, sort_pairs, to_host
 
 # The re-rank sorts by counting, which is quadratic; longer lists are scattered into buckets first.
 _LONGEST_COUNTED = 768
@@ -38,6 +39,7 @@ class Ranking:
         self.launch = Launcher()
         self.measure = int(measure)
         self._cap = 1 << 62
+        self._small_ranges = SmallRanges(card)
         self._ids_ascend = isinstance(ids, range) or bool((ids[1:] > ids[:-1]).all())
         self._ids = (
             torch.arange(ids.start, ids.stop, device=card.device)
@@ -121,11 +123,24 @@ class Ranking:
             return Within(*(np.concatenate(column) for column in zip(*answers, strict=True)))
 
     def nearest_in_ranges(self, queries: torch.Tensor, ranges: Ranges, k: int) -> Nearest:
+        with self.card.in_use():
+            stored = (self.rows, self._ids, Measure(self.measure))
+            found = self._small_ranges.in_ranges(*stored, queries, ranges, k, self._cap)
+            if found is None:
+                return self._nearest_by_sorting(queries, ranges, k)
+            nearest, rest = found
+            if len(rest):
+                where = transfer.upload(rest, self.card.device)
+                ranges = Ranges(ranges.starts[rest], ranges.counts[rest], ranges.rows)
+                keys, ids = self._nearest_by_sorting(queries[where], ranges, k)
+                nearest.keys[where], nearest.ids[where] = beside(keys, where), beside(ids, where)
+            return nearest
+
+    def _nearest_by_sorting(self, queries: torch.Tensor, ranges: Ranges, k: int) -> Nearest:
         def rank(block: slice, part: Ranges, kept: int) -> Nearest:
             return self._sort_ranges(queries[block], part, kept)
 
-        with self.card.in_use():
-            return nearest_in_parts(ranges, k, *self._room_for(ranges), rank)
+        return nearest_in_parts(ranges, k, *self._room_for(ranges), rank)
 
     def within_ranges(self, queries: torch.Tensor, ranges: Ranges, limit: float) -> Within:
         def rank(block: slice, part: Ranges, kept: int) -> Within:

@@ -1,0 +1,232 @@
+"""The kernel that finds the best k in ranges of rows, for blocks of queries that share a range.
+
+It passes over the range twice in float32, COLUMNS rows at a time. The first pass keeps each
+column's least key: the k-th least of those is an upper bound on the k-th key. The second lists the
+rows that may be within the bound. The formula then ranks these few.
+"""
+
+import triton
+import triton.language as tl
+
+from surefoot._backends.triton.approximate import (
+    LONGEST,
+    approximate_keys,
+    describe_queries,
+    error_bound,
+    scales_of,
+)
+from surefoot._backends.triton.constants import INFINITY
+from surefoot._backends.triton.formula import paired_keys
+
+UNSETTLED = tl.constexpr(-2)
+"""In place of a query's first id: too many rows nearly tie, or float32 cannot hold the values."""
+_LARGEST = tl.constexpr(3e38)
+_RANKED = tl.constexpr(32)
+
+
+@triton.jit
+def _place(tile: tl.tensor, column: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Shuffled within each tile, or the neighbours on a grid would share a few columns."""
+    return tile * COLUMNS + (column ^ ((tile & 4095) * 40503 >> 8) & (COLUMNS - 1))
+
+
+@triton.jit
+def _row_at(span: tl.tuple, listed: tl.tensor, place: tl.tensor) -> tl.tensor:
+    _, _, start, _ = span
+    row = start + place
+    if listed is not None:
+        row = tl.load(listed + row).to(tl.int64)
+    return row
+
+
+@triton.jit
+def _tile(
+    span: tl.tuple, listed: tl.tensor, tile: tl.tensor, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The addresses of its rows, and which are in the range. The others repeat the last."""
+    matrix, stride, _, count = span
+    place = _place(tile, tl.arange(0, COLUMNS), COLUMNS)
+    return matrix + _row_at(span, listed, tl.minimum(place, count - 1)) * stride, place < count
+
+
+@triton.jit
+def _kth_least(values: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """Of each row, rounded up to 12 bits after the point, by bisection on the bits."""
+    bits = values.to(tl.int32, bitcast=True)
+    ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    low = tl.where(tl.sum((ordered < 0).to(tl.int32), 1) < k, 0, -(2**31))
+    for bit in range(20):
+        trial = low + (2**30 >> bit)
+        low = tl.where(tl.sum((ordered < trial[:, None]).to(tl.int32), 1) < k, trial, low)
+    high = tl.minimum(low + (2**11 - 1), 0x7F000000)
+    return (high ^ ((high >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _append(
+    lists: tl.tensor,
+    lengths: tl.tensor,
+    hits: tl.tensor,
+    first_tile: tl.tensor,
+    own: tl.tensor,
+    CAPACITY: tl.constexpr,
+) -> tl.tensor:
+    """Lists the places but `own` whose bits are set in `hits`: one bit for each of 32 tiles."""
+    COLUMNS: tl.constexpr = hits.shape[1]
+    while tl.max((hits != 0).to(tl.int32)) > 0:
+        lowest = hits & -hits
+        exponent = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255
+        place = _place(first_tile + exponent - 127, tl.arange(0, COLUMNS)[None, :], COLUMNS)
+        taken = ((hits != 0) & (place != own[:, None])).to(tl.int32)
+        slot = lengths[:, None] + tl.cumsum(taken, 1) - 1
+        tl.store(lists[:, None] + slot, place, mask=(taken != 0) & (slot < CAPACITY))
+        lengths += tl.sum(taken, 1)
+        hits ^= lowest
+    return lengths
+
+
+@triton.jit
+def _repeated(values: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
+    spread = tl.broadcast_to(values[:, None], (values.shape[0], TIMES))
+    return tl.reshape(spread, (values.shape[0] * TIMES,))
+
+
+@triton.jit
+def _ordered(bits: tl.tensor) -> tl.tensor:
+    """An integer in the order of the key with these bits. It is its own inverse."""
+    return bits ^ ((bits >> 63) & 0x7FFFFFFFFFFFFFFF)
+
+
+@triton.jit
+def _write_ranked(
+    lists: tl.tensor, lengths: tl.tensor, out: tl.tuple, bound: tl.tensor, CAPACITY: tl.constexpr
+) -> tl.tensor:
+    """Sorts by counting. Returns how many keys of each list are within its `bound`."""
+    out_keys, out_ids, live, k = out
+    longest, within = tl.max(lengths), tl.zeros(lengths.shape, tl.int32)
+    for first in range(0, tl.maximum(longest, k), _RANKED):
+        slot = first + tl.arange(0, _RANKED)[None, :]
+        present = slot < lengths[:, None]
+        own = tl.load(lists[:, None] + slot, mask=present, other=-1)
+        key = tl.load(lists[:, None] + CAPACITY + slot, mask=present, other=0x7FF0000000000000)
+        rank = tl.zeros(key.shape, tl.int32)
+        for first_other in range(0, longest, 4):
+            for i in tl.static_range(4):
+                there, other = first_other + i < lengths[:, None], lists[:, None] + first_other + i
+                other_id = tl.load(other, mask=there, other=0)
+                other_key = tl.load(other + CAPACITY, mask=there, other=0x7FF0000000000000)
+                rank += (other_key < key + (other_id < own).to(tl.int64)).to(tl.int32)
+        rank = tl.where(present, rank, slot)
+        exact, kept = _ordered(key).to(tl.float64, bitcast=True), live[:, None] & (rank < k)
+        tl.store(out_keys[:, None] + rank, exact, mask=kept)
+        tl.store(out_ids[:, None] + rank, own, mask=kept)
+        within += tl.sum((present & (exact.to(tl.float32) <= bound[:, None])).to(tl.int32), 1)
+    return within
+
+
+@triton.jit(
+    do_not_specialize=["block_count", "k", "skips_own"],
+    do_not_specialize_on_alignment=["listed"],
+)
+def nearest_in_blocks(
+    queries: tl.tensor,
+    matrix: tl.tensor,
+    listed: tl.tensor,
+    ids: tl.tensor,
+    blocks: tl.tensor,
+    scratch: tl.tensor,
+    out_keys: tl.tensor,
+    out_ids: tl.tensor,
+    unsettled: tl.tensor,
+    block_count: tl.tensor,
+    dims: tl.tensor,
+    query_stride: tl.tensor,
+    stride: tl.tensor,
+    k: tl.tensor,
+    skips_own: tl.tensor,
+    MEASURE: tl.constexpr,
+    FEW: tl.constexpr,
+    DOT: tl.constexpr,
+    QUERIES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CAPACITY: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    """Each program takes block after block, with its own [QUERIES][2][CAPACITY] of `scratch`.
+
+    blocks: [block][4]: its first query, how many it has, and the start and count of their range.
+    listed: the rows that ranges refer to. None stands for all rows in their order.
+    ids: None makes a row's id its place in the range.
+    skips_own: 1 leaves row i out of query i's answer.
+    unsettled: set to 1 if any query is UNSETTLED.
+    """
+    lane = tl.arange(0, QUERIES)
+    lists = scratch + (tl.program_id(0).to(tl.int64) * QUERIES + lane) * (2 * CAPACITY)
+    dims += tl.zeros((), tl.int32)  # Triton makes a constant of the value 1
+    for at in range(tl.program_id(0), block_count, tl.num_programs(0)):
+        first, size = tl.load(blocks + 4 * at), tl.load(blocks + 4 * at + 1)
+        start, count = tl.load(blocks + 4 * at + 2), tl.load(blocks + 4 * at + 3).to(tl.int32)
+        me, live = first + tl.minimum(lane, size - 1), lane < size
+        span, tiles = (matrix, stride, start, count), tl.cdiv(count, COLUMNS)
+        query_starts = queries + me * query_stride
+        scales = scales_of(query_starts, dims, MEASURE)
+        centre_scale = tl.sum(tl.where(lane == 0, scales, 0.0))
+        block = (query_starts, scales, queries + first * query_stride, centre_scale, dims)
+        described = describe_queries(block, MEASURE, FEW)
+
+        least = tl.full((QUERIES, COLUMNS), INFINITY, tl.float32)
+        longest = tl.zeros((COLUMNS,), tl.float32)
+        for tile in range(tiles):
+            starts, present = _tile(span, listed, tile, COLUMNS)
+            keys, squares = approximate_keys(block, described, starts, present, MEASURE, FEW, DOT)
+            least = tl.minimum(least, keys)
+            longest = tl.maximum(longest, tl.where(squares < LONGEST, squares, INFINITY))
+        longest_row = tl.max(longest)
+        usable = described[0] + longest_row < LONGEST
+        relative, absolute = error_bound(described, longest_row, dims, MEASURE, DOT)
+        bound = _kth_least(least, k + skips_own) + absolute
+        bound += tl.abs(bound) * (1.125 * relative)
+        threshold = tl.minimum(bound + tl.abs(bound) * (1.125 * relative) + absolute, _LARGEST)
+        threshold = tl.where(usable & live, threshold, -INFINITY)
+
+        own = tl.where(skips_own != 0, me - start, -1).to(tl.int32)
+        lengths = tl.zeros((QUERIES,), tl.int32)
+        for first_tile in range(0, tiles, 32):
+            hits = tl.zeros((QUERIES, COLUMNS), tl.int32)
+            for tile in range(first_tile, tl.minimum(first_tile + 32, tiles)):
+                starts, present = _tile(span, listed, tile, COLUMNS)
+                keys, _ = approximate_keys(block, described, starts, present, MEASURE, FEW, DOT)
+                bit = tl.full((), 1, tl.int32) << (tile - first_tile)
+                hits = tl.where(keys <= threshold[:, None], hits | bit, hits)
+            lengths = _append(lists, lengths, hits, first_tile, own, CAPACITY)
+        usable &= lengths <= CAPACITY
+        lengths = tl.where(usable, lengths, 0)
+        tl.debug_barrier()  # other threads wrote the lists
+
+        EACH: tl.constexpr = PAIRS // QUERIES
+        pair_lists, pair_lengths = _repeated(lists, EACH), _repeated(lengths, EACH)
+        pair_queries = _repeated(query_starts, EACH)
+        for first_slot in range(0, tl.max(lengths), EACH):
+            slot = first_slot + tl.arange(0, PAIRS) % EACH
+            paired = slot < pair_lengths
+            place = tl.load(pair_lists + slot, mask=paired, other=0)
+            row = _row_at(span, listed, place)
+            starts = matrix + row * stride
+            exact = paired_keys(
+                pair_queries, paired, starts, paired, dims, MEASURE, PAIRS, 1 if FEW else 4
+            )
+            ordered = _ordered(exact.to(tl.int64, bitcast=True))
+            tl.store(pair_lists + CAPACITY + slot, ordered, mask=paired)
+            if ids is not None:
+                row_ids = tl.load(ids + row)
+                tl.debug_barrier()  # several threads read each place
+                tl.store(pair_lists + slot, row_ids, mask=paired)
+        tl.debug_barrier()
+
+        out = (out_keys + me * k, out_ids + me * k, live, k)
+        within = _write_ranked(lists, lengths, out, bound, CAPACITY)
+        # Unless the device is faulty, the exact keys confirm the bound.
+        failed = live & ~(usable & (within >= tl.minimum(k, count - skips_own)))
+        tl.debug_barrier()
+        tl.store(out_ids + me * k, UNSETTLED, mask=failed)
+        tl.store(unsettled + lane * 0, 1, mask=failed)

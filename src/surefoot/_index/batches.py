@@ -1,0 +1,305 @@
+"""Batches of problems in one call: which are compared directly and which scanned, and where."""
+
+import functools
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from surefoot._devices.device import Device
+from surefoot._devices.device_set import Attempt, DeviceSet
+from surefoot._devices.executor import Executor, Task
+from surefoot._devices.selection import Wanted, select
+from surefoot._errors import BadValueError
+from surefoot._index.query import check_room, distances_of
+from surefoot._index.results import SearchReport, SearchResult
+from surefoot._protocols.batches import Batch
+from surefoot._protocols.metrics import METRICS, Metric, sphere_points
+from surefoot._protocols.search import Limits, Nearest
+from surefoot._search.batch import compare_batch, shifted
+from surefoot._search.budget import as_memory_limit
+from surefoot._search.reductions import blank
+from surefoot._search.stats import Stats
+from surefoot._util import progress
+from surefoot._util.arrays import Array, HostArray, beside, synchronize, to_host
+from surefoot._util.validation import as_integer, check_angles, check_values
+
+IndexFor = Callable[..., Any]
+"""`index_for`, whose module imports this one."""
+
+# What an index costs however small it is, and each of its queries for each neighbour, as a time
+# and in the scan's multiply-adds.
+_INDEX_SECONDS, _SCAN_WORK_PER_NEIGHBOUR = 0.002, 1e5
+# Selecting among the keys costs as much as this many more dimensions.
+_SELECTION_DIMS = 8
+# For "auto": the formula is so many times slower than the scan, by which a job's size is given.
+_FORMULA_COST = 8
+_MOST_VALUES = 1 << 26
+_BYTES_PER_VALUE, _BYTES_PER_NEIGHBOUR = 8, 96
+
+
+class _Piece(NamedTuple):
+    problems: range
+    scanned: bool
+
+
+def knn_of_stack(
+    data: Array,
+    queries: Array | None,
+    k: Any,
+    metric: Metric,
+    device: Wanted,
+    memory_limit: int | None,
+    index_for: IndexFor,
+) -> SearchResult:
+    """`knn` for data of shape (problems, rows, dimensions)."""
+    k, (problems, rows, dims) = as_integer(k, "k"), data.shape
+    _check_stack(data.shape, None if queries is None else queries.shape, k)
+    count = rows if queries is None else queries.shape[1]
+    flat = None if queries is None else queries.reshape(problems * count, dims)
+    batch = Batch.equal(problems, rows, count)
+    job = BatchSearch(data.reshape(problems * rows, dims), flat, batch, k, metric, index_for)
+    try:
+        distances, ids = result = job.run(device, memory_limit)
+    except BadValueError:  # its rows were numbered through all problems
+        check = check_angles if metric.on_sphere else check_values
+        for name, stack in (("data", data), ("queries", queries)):
+            for at, matrix in enumerate(() if stack is None else to_host(stack)):
+                check(matrix, f"{name}[{at}]")
+        raise
+    shape = problems, count, k
+    return SearchResult((distances.reshape(shape), ids.reshape(shape)), result.report)
+
+
+def _check_stack(data: tuple[int, ...], queries: tuple[int, ...] | None, k: int) -> None:
+    """Refuse shapes that do not make a batch of problems with k neighbours each."""
+    problems, rows, dims = data
+    if queries is not None and (len(queries) != 3 or queries[0] != problems or queries[2] != dims):
+        raise BadValueError(
+            f"data has shape {tuple(data)}, so queries must have shape ({problems}, queries, "
+            f"{dims}), not {tuple(queries)}"
+        )
+    if dims == 0:
+        raise BadValueError(f"data has shape {tuple(data)}: vectors need at least one dimension")
+    check_k(k, rows, queries is None, True)
+
+
+def check_k(k: int, rows: int, skips_own: bool, several: bool) -> None:
+    if k < 1:
+        raise BadValueError(f"k must be at least 1, not {k}")
+    if k > rows - skips_own:
+        own = ", and a row is not its own neighbour" if k == rows else ""
+        whose = "each problem" if several else "data"
+        raise BadValueError(f"k is {k}, but {whose} has only {rows} rows{own}")
+
+
+class BatchSearch:
+    """One call. Ids count within each problem, and short answers are padded."""
+
+    def __init__(
+        self,
+        rows: Array,
+        queries: Array | None,
+        batch: Batch,
+        k: int,
+        metric: Metric,
+        index_for: IndexFor,
+    ) -> None:
+        self._started = time.perf_counter()
+        self._home, self._arcs = rows if queries is None else queries, None
+        if metric.on_sphere:
+            rows, queries = _points(rows, "data"), _points(queries, "queries")
+            self._arcs, metric = metric, METRICS["sqeuclidean"]
+        self._rows, self._queries, self._batch, self._k = rows, queries, batch, k
+        self._metric, self._dims, self._index_for = metric, rows.shape[1], index_for
+        self._done, self._bar = 0, progress.CallBar(" queries")
+        self._notes: set[str] = set()
+
+    def run(self, device: Wanted, memory_limit: int | None) -> SearchResult:
+        self._limit, batch = as_memory_limit(memory_limit), self._batch
+        check_room(batch.queries, self._k)
+        work = batch.pairs * max(self._dims, _FORMULA_COST * _SELECTION_DIMS)
+        devices = select(device, self._rows, work=work)
+        devices.begin(work)
+        everything = range(len(batch.row_counts))
+        with self._bar:
+            if devices.shared:
+                found, stats = self._shared(devices, everything, device)
+            else:
+                found, stats = self._with_failover(devices, everything)
+        distances = found.keys if self._arcs is None else distances_of(self._arcs, found.keys)
+        names, reason, shares = devices.describe(stats.pairs, *sorted(self._notes))
+        seconds, counts = time.perf_counter() - self._started, (stats.retried, stats.faults)
+        shares = shares if devices.shared else ()
+        report = SearchReport(
+            names, reason, stats.precision, seconds, *counts, shares, stats.fallbacks
+        )
+        return SearchResult((beside(distances, self._home), beside(found.ids, self._home)), report)
+
+    def _with_failover(self, devices: DeviceSet, problems: range) -> tuple[Nearest, Stats]:
+        while True:
+            with Attempt(devices) as device:
+                self._done = 0
+                return self._on(device, problems)
+
+    def _shared(self, devices: DeviceSet, problems: range, wanted: Wanted) -> tuple[Nearest, Stats]:
+        """Each device takes whole problems, unless there are too few, whose rows are then split."""
+        available = devices.available()
+        if len(problems) < len(available) and any(
+            p.scanned for p in self._plan(available[0], problems)
+        ):
+            pieces = (problems[at : at + 1] for at in problems)
+            return self._joined(problems, ((each, self._scan(wanted, each)) for each in pieces))
+
+        def assign(span: range) -> dict[Device, range]:
+            left = devices.available()
+            speeds = np.cumsum([0, *(self._limits(device).work for device in left)])
+            pairs = np.cumsum(self._pairs(span))
+            cuts = np.searchsorted(pairs - self._pairs(span) / 2, pairs[-1] * speeds / speeds[-1])
+            parts = (span[a:b] for a, b in itertools.pairwise([*cuts[:-1], len(span)]))
+            return {device: part for device, part in zip(left, parts, strict=True) if part}
+
+        def prepare(task: Task) -> Callable[[], tuple[Nearest, Stats]]:
+            def work() -> tuple[Nearest, Stats]:
+                found = self._on(task.device, task.span)
+                synchronize(found[0].keys)
+                return found
+
+            return work
+
+        synchronize(self._rows)
+        synchronize(self._home)
+        executor = Executor(devices, prepare, assign, {})
+        done = executor.run(assign(problems).items() if problems else ())
+        return self._joined(problems, ((task.span, found) for task, found in done))
+
+    def _on(self, device: Device, problems: range) -> tuple[Nearest, Stats]:
+        """With distances in place of keys."""
+
+        def answers() -> Iterator[tuple[range, tuple[Nearest, Stats]]]:
+            for piece, scanned in self._plan(device, problems):
+                found = self._scan(device, piece) if scanned else self._compare(device, piece)
+                if "float64" in found[1].settled and not self._limits(device).formula_work:
+                    self._notes.add("what was not scanned was compared on the host")
+                self._done += found[0].ids.shape[0]
+                self._advance(0)
+                yield piece, found
+
+        return self._joined(problems, answers())
+
+    def _joined(
+        self, problems: range, answers: Iterator[tuple[range, tuple[Nearest, Stats]]]
+    ) -> tuple[Nearest, Stats]:
+        edges, whole, total = self._batch.query_edges, None, Stats()
+        first, shape = (
+            edges[problems.start],
+            (int(edges[problems.stop] - edges[problems.start]), self._k),
+        )
+        for piece, (found, stats) in answers:
+            if piece == problems and found.ids.shape == shape:
+                return found, stats
+            whole = whole or blank(shape, self._home)
+            where = (
+                slice(edges[piece.start] - first, edges[piece.stop] - first),
+                slice(found.ids.shape[1]),
+            )
+            whole.keys[where], whole.ids[where] = (beside(each, self._home) for each in found)
+            total.add(stats)
+        return whole or blank(shape, self._home), total
+
+    def _advance(self, more: int) -> None:
+        self._bar.advance(min(self._done + more, self._batch.queries), self._batch.queries)
+
+    def _limits(self, device: Device) -> Limits:
+        return device.limits(self._metric.measure, self._dims)
+
+    def _pairs(self, problems: range) -> HostArray:
+        cut = slice(problems.start, problems.stop)
+        return self._batch.row_counts[cut].astype(np.float64) * self._batch.query_counts[cut]
+
+    def _plan(self, device: Device, problems: range) -> tuple[_Piece, ...]:
+        sizes = self._dims, self._k, self._limit
+        return _plan(self._batch, problems, self._limits(device), *sizes)
+
+    def _part(self, problems: range) -> tuple[Array, Array | None, Batch]:
+        batch, cut = self._batch, slice(problems.start, problems.stop)
+        if len(problems) == len(batch.row_counts):
+            return self._rows, self._queries, batch
+        rows = self._rows[batch.row_edges[cut.start] : batch.row_edges[cut.stop]]
+        asking = slice(batch.query_edges[cut.start], batch.query_edges[cut.stop])
+        queries = None if self._queries is None else self._queries[asking]
+        return rows, queries, Batch(batch.row_counts[cut], batch.query_counts[cut])
+
+    def _compare(self, device: Device, problems: range) -> tuple[Nearest, Stats]:
+        rows, queries, batch = self._part(problems)
+        workspace = self._limit and self._limit // 2
+        arguments = rows, queries, batch, self._metric.measure, self._k, workspace
+        keys, ids = device.run(compare_batch, *arguments)
+        stats = Stats({"float64": batch.queries}, pairs={device.name: max(1, int(batch.pairs))})
+        return Nearest(distances_of(self._metric, keys), ids), stats
+
+    def _scan(self, device: Wanted | Device, problems: range) -> tuple[Nearest, Stats]:
+        rows, queries, batch = self._part(problems)
+        k = min(self._k, int(batch.row_counts.max()) - (queries is None))
+        if k < 1 or not batch.queries:
+            check_values(rows, "data")
+            return blank((batch.queries, self._k), self._home), Stats()
+        numbers = np.arange(len(problems))
+        owners, several = np.repeat(numbers, batch.query_counts), len(problems) > 1
+        groups = np.repeat(numbers, batch.row_counts) if several else None
+        index = self._index_for(rows, self._metric.name, device, batch.queries, self._limit, groups)
+        with progress.listening(lambda done, _: self._advance(done)):
+            distances, ids = result = index.search(queries, k, in_group=owners if several else None)
+        report = result.report
+        pairs = {name: max(1, int(share * batch.pairs)) for name, share in report.shares.items()}
+        settled = {report.precision: batch.queries}
+        stats = Stats(settled, report.retried, report.faults, pairs, fallbacks=report.fallbacks)
+        return Nearest(distances, shifted(ids, -batch.row_edges[owners]) if several else ids), stats
+
+
+def _points(angles: Array | None, name: str) -> HostArray | None:
+    if angles is None:
+        return None
+    check_angles(to_host(angles), name)
+    return sphere_points(to_host(angles))
+
+
+@functools.lru_cache(16)
+def _plan(
+    batch: Batch, problems: range, limits: Limits, dims: int, k: int, memory_limit: int | None
+) -> tuple[_Piece, ...]:
+    """Runs of problems that are compared in one call, or scanned through one index."""
+    cut = slice(problems.start, problems.stop)
+    rows, queries = (
+        each[cut].astype(np.float64) for each in (batch.row_counts, batch.query_counts)
+    )
+    # The share of one call's time or memory that each problem would take.
+    seconds = rows * queries * (dims + _SELECTION_DIMS) / (limits.formula_work or 1)
+    values = (rows + queries) * dims
+    shares = np.maximum.reduce([seconds, values / _MOST_VALUES, queries * k / limits.pairs])
+    if memory_limit is not None:
+        size = _BYTES_PER_VALUE * values + _BYTES_PER_NEIGHBOUR * queries * k
+        shares = np.maximum(shares, 2 * size / memory_limit)
+    by_scan = queries * (rows * dims + _SCAN_WORK_PER_NEIGHBOUR * k) / limits.work + _INDEX_SECONDS
+    scanned = (shares > 1) | (by_scan < seconds) | (not limits.formula_work)
+
+    pieces, first = [], 0
+    edges = [np.append(0, each.cumsum()) for each in (shares, rows, queries)]
+    for end in [*(np.flatnonzero(np.diff(scanned)) + 1), len(problems)]:
+        while first < end:
+            if scanned[first]:
+                # Each query scans the other problems' rows too, which may cost as much as an index.
+                # With more problems than this, a search would not think them worth a scan.
+                most = min(end, first + math.ceil(0.5 / limits.scans[0].capacity_share))
+                joined = [each[first + 1 : most + 1] - each[first] for each in edges[1:]]
+                cheap = joined[0] * joined[1] * dims <= _INDEX_SECONDS * limits.work
+                size = np.count_nonzero(cheap)
+            else:
+                size = min(end, np.searchsorted(edges[0], edges[0][first] + 1, "right") - 1) - first
+            size = max(1, int(size))
+            pieces.append(_Piece(problems[first : first + size], bool(scanned[first])))
+            first += size
+    return tuple(pieces)
