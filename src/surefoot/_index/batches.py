@@ -1,11 +1,9 @@
 """Batches of problems in one call: which are compared directly and which scanned, and where."""
 
-import functools
 import itertools
-import math
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +12,7 @@ from surefoot._devices.device_set import Attempt, DeviceSet
 from surefoot._devices.executor import Executor, Task
 from surefoot._devices.selection import Wanted, select
 from surefoot._errors import BadValueError
+from surefoot._index.batch_plan import Piece, plan_batch
 from surefoot._index.query import check_room, distances_of
 from surefoot._index.results import SearchReport, SearchResult
 from surefoot._protocols.batches import Batch
@@ -30,20 +29,8 @@ from surefoot._util.validation import as_integer, check_angles, check_values
 IndexFor = Callable[..., Any]
 """`index_for`, whose module imports this one."""
 
-# What an index costs however small it is, and each of its queries for each neighbour, as a time
-# and in the scan's multiply-adds.
-_INDEX_SECONDS, _SCAN_WORK_PER_NEIGHBOUR = 0.002, 1e5
-# Selecting among the keys costs as much as this many more dimensions.
-_SELECTION_DIMS = 8
-# For "auto": the formula is so many times slower than the scan, by which a job's size is given.
-_FORMULA_COST = 8
-_MOST_VALUES = 1 << 26
-_BYTES_PER_VALUE, _BYTES_PER_NEIGHBOUR = 8, 96
-
-
-class _Piece(NamedTuple):
-    problems: range
-    scanned: bool
+# For "auto", which sizes a job in the scan's multiply-adds: a pair of short vectors costs so many.
+_LEAST_WORK_PER_PAIR = 64
 
 
 def knn_of_stack(
@@ -121,7 +108,7 @@ class BatchSearch:
     def run(self, device: Wanted, memory_limit: int | None) -> SearchResult:
         self._limit, batch = as_memory_limit(memory_limit), self._batch
         check_room(batch.queries, self._k)
-        work = batch.pairs * max(self._dims, _FORMULA_COST * _SELECTION_DIMS)
+        work = batch.pairs * max(self._dims, _LEAST_WORK_PER_PAIR)
         devices = select(device, self._rows, work=work)
         devices.begin(work)
         everything = range(len(batch.row_counts))
@@ -220,9 +207,9 @@ class BatchSearch:
         cut = slice(problems.start, problems.stop)
         return self._batch.row_counts[cut].astype(np.float64) * self._batch.query_counts[cut]
 
-    def _plan(self, device: Device, problems: range) -> tuple[_Piece, ...]:
-        sizes = self._dims, self._k, self._limit
-        return _plan(self._batch, problems, self._limits(device), *sizes)
+    def _plan(self, device: Device, problems: range) -> tuple[Piece, ...]:
+        sizes = self._dims, self._k, self._limit, self._metric.measure.on_bits
+        return plan_batch(self._batch, problems, self._limits(device), *sizes)
 
     def _part(self, problems: range) -> tuple[Array, Array | None, Batch]:
         batch, cut = self._batch, slice(problems.start, problems.stop)
@@ -265,41 +252,3 @@ def _points(angles: Array | None, name: str) -> HostArray | None:
         return None
     check_angles(to_host(angles), name)
     return sphere_points(to_host(angles))
-
-
-@functools.lru_cache(16)
-def _plan(
-    batch: Batch, problems: range, limits: Limits, dims: int, k: int, memory_limit: int | None
-) -> tuple[_Piece, ...]:
-    """Runs of problems that are compared in one call, or scanned through one index."""
-    cut = slice(problems.start, problems.stop)
-    rows, queries = (
-        each[cut].astype(np.float64) for each in (batch.row_counts, batch.query_counts)
-    )
-    # The share of one call's time or memory that each problem would take.
-    seconds = rows * queries * (dims + _SELECTION_DIMS) / (limits.formula_work or 1)
-    values = (rows + queries) * dims
-    shares = np.maximum.reduce([seconds, values / _MOST_VALUES, queries * k / limits.pairs])
-    if memory_limit is not None:
-        size = _BYTES_PER_VALUE * values + _BYTES_PER_NEIGHBOUR * queries * k
-        shares = np.maximum(shares, 2 * size / memory_limit)
-    by_scan = queries * (rows * dims + _SCAN_WORK_PER_NEIGHBOUR * k) / limits.work + _INDEX_SECONDS
-    scanned = (shares > 1) | (by_scan < seconds) | (not limits.formula_work)
-
-    pieces, first = [], 0
-    edges = [np.append(0, each.cumsum()) for each in (shares, rows, queries)]
-    for end in [*(np.flatnonzero(np.diff(scanned)) + 1), len(problems)]:
-        while first < end:
-            if scanned[first]:
-                # Each query scans the other problems' rows too, which may cost as much as an index.
-                # With more problems than this, a search would not think them worth a scan.
-                most = min(end, first + math.ceil(0.5 / limits.scans[0].capacity_share))
-                joined = [each[first + 1 : most + 1] - each[first] for each in edges[1:]]
-                cheap = joined[0] * joined[1] * dims <= _INDEX_SECONDS * limits.work
-                size = np.count_nonzero(cheap)
-            else:
-                size = min(end, np.searchsorted(edges[0], edges[0][first] + 1, "right") - 1) - first
-            size = max(1, int(size))
-            pieces.append(_Piece(problems[first : first + size], bool(scanned[first])))
-            first += size
-    return tuple(pieces)

@@ -13,8 +13,8 @@ import numpy as np
 
 from surefoot._devices.selection import Wanted
 from surefoot._errors import BadTypeError, BadValueError, DeviceUnavailableError
-from surefoot._index.bits import BitWidth, warn_if_unpacked
 from surefoot._index.batches import knn_of_stack
+from surefoot._index.bits import BitWidth, warn_if_unpacked
 from surefoot._index.file import SavedIndex, parse_index, read_index
 from surefoot._index.filters import as_filters
 from surefoot._index.ids import LARGEST_ID, as_filter, as_groups, as_ids, as_integers, as_new_ids

@@ -26,7 +26,6 @@ from surefoot._util.arrays import (
     in_host_memory,
     is_file_map,
     join,
-    namespace,
     take,
     to_host,
 )

@@ -49,18 +49,17 @@ def _in_ranges(
     workspace: int | None,
     chosen: HostArray,
 ) -> Nearest:
-    store = backend.store(rows, range(len(rows)), measure, False)
+    listed = np.arange(len(rows), dtype=np.int32)
+    places = listed - np.repeat(batch.row_edges[:-1], batch.row_counts)
+    store = backend.store(rows, places, measure, False)  # ids need differ only within a range
     if workspace is not None:
         store.confine(workspace)
     problems = np.repeat(np.arange(len(batch.row_counts)), batch.query_counts)[chosen]
-    starts, listed = batch.row_edges[problems], np.arange(len(rows), dtype=np.int32)
-    ranges = Ranges(starts, batch.row_counts[problems], listed)
+    ranges = Ranges(batch.row_edges[problems], batch.row_counts[problems], listed)
     asking = backend.place(take(rows if queries is None else queries, chosen))
-    nearest = Nearest(
-        *map(computable, store.nearest_in_ranges(asking, ranges, k + (queries is None)))
-    )
-    keys, ids = without_self(nearest, chosen) if queries is None else nearest
-    return Nearest(keys, shifted(ids, -starts))
+    found = store.nearest_in_ranges(asking, ranges, k + (queries is None))
+    nearest = Nearest(*map(computable, found))
+    return without_self(nearest, places[chosen]) if queries is None else nearest
 
 
 def shifted(ids: Array, by: HostArray) -> Array:

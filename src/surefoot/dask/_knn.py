@@ -15,11 +15,10 @@ from surefoot._devices.device_set import shares_of
 from surefoot._devices.selection import Wanted, check_names
 from surefoot._errors import BadValueError
 from surefoot._index.bits import BitWidth
-from surefoot._search.reductions import without_self
 from surefoot._index.results import SearchReport, SearchResult
 from surefoot._protocols.metrics import metric_named, sphere_points
 from surefoot._search.budget import as_memory_limit
-from surefoot._search.reductions import TopK
+from surefoot._search.reductions import TopK, without_self
 from surefoot._search.searcher import Workload
 from surefoot._search.stats import Stats
 from surefoot._util.arrays import HostArray, to_host

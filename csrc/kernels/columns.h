@@ -1,0 +1,112 @@
+// The exact formula with a row to each lane, which needs no sum across lanes, and a cheap way to
+// leave out most rows that cannot be among the best k. Each instruction set's file compiles it.
+#pragma once
+
+#include "row_math.h"
+
+namespace surefoot {
+namespace {
+
+template <Measure M>
+inline Doubles with_term(Doubles sum, double q, const double* column) {
+  const Doubles x = read(column);
+  if constexpr (M == Measure::kProduct) return sum + q * x;
+  if constexpr (M == Measure::kSquared) return sum + (q - x) * (q - x);
+  if constexpr (M == Measure::kManhattan) return sum + larger(q - x, x - q);
+  if constexpr (M == Measure::kChebyshev) return larger(larger(q - x, x - q), sum);
+}
+
+// `Last` of the dimensions follow the `whole` ones, which are a multiple of kPartials.
+template <Measure M, int Last>
+void column_keys_of(const double* __restrict query, const double* __restrict strips, int64_t whole,
+                    int count, double* __restrict out) {
+  const auto join = [](Doubles a, Doubles b) {
+    return M == Measure::kChebyshev ? larger(a, b) : a + b;
+  };
+  for (int row = 0; row < count; row += kDoubles) {
+    const double* x = strips + row / kStripRows * kStripRows * (whole + Last) + row % kStripRows;
+    Doubles s[kPartials] = {};
+    for (int64_t j = 0; j < whole; j += kPartials) {
+      for (int p = 0; p < kPartials; ++p) {
+        s[p] = with_term<M>(s[p], query[j + p], x + (j + p) * kStripRows);
+      }
+    }
+    for (int p = 0; p < Last; ++p) {
+      s[p] = with_term<M>(s[p], query[whole + p], x + (whole + p) * kStripRows);
+    }
+    Doubles key = join(join(s[0], s[1]), join(s[2], s[3]));
+    if (whole || Last > 4) key = join(key, join(join(s[4], s[5]), join(s[6], s[7])));
+    if constexpr (M == Measure::kProduct) key = 0.0 - key;
+    memcpy(out + row, &key, sizeof key);
+  }
+}
+
+template <Measure M>
+void column_keys_of(const double* query, const double* strips, int64_t dims, int count,
+                    double* out) {
+  using Keys = void (*)(const double*, const double*, int64_t, int, double*);
+  static constexpr Keys kByLast[] = {
+      column_keys_of<M, 0>, column_keys_of<M, 1>, column_keys_of<M, 2>, column_keys_of<M, 3>,
+      column_keys_of<M, 4>, column_keys_of<M, 5>, column_keys_of<M, 6>, column_keys_of<M, 7>};
+  kByLast[dims % kPartials](query, strips, dims - dims % kPartials, count, out);
+}
+
+void column_keys(Measure measure, const double* query, const double* strips, int64_t dims,
+                 int count, double* out) {
+  switch (measure) {
+    case Measure::kSquared:
+    case Measure::kChord:
+      return column_keys_of<Measure::kSquared>(query, strips, dims, count, out);
+    case Measure::kProduct:
+      return column_keys_of<Measure::kProduct>(query, strips, dims, count, out);
+    case Measure::kManhattan:
+      return column_keys_of<Measure::kManhattan>(query, strips, dims, count, out);
+    case Measure::kChebyshev:
+      return column_keys_of<Measure::kChebyshev>(query, strips, dims, count, out);
+  }
+}
+
+// Key i is in group i mod `groups`. The k-th least of the groups' minima is an upper bound on the
+// k-th key. Their number is no power of two, which on a grid would put neighbours in one group.
+int lowest_keys(const double* __restrict keys, int count, int64_t k, double limit,
+                int32_t* __restrict out) {
+  constexpr int kMostGroups = 136;
+  const int groups = k <= 32 ? 72 : kMostGroups;
+  int kept = 0;
+  if (count < 2 * groups) {
+    for (int i = 0; i < count; ++i) out[kept] = i, kept += keys[i] <= limit;
+    return kept;
+  }
+  double minima[kMostGroups];
+  memcpy(minima, keys, size_t(groups) * sizeof(double));
+  for (int first = groups; first < count; first += groups) {
+    const int size = count - first < groups ? count - first : groups;
+    for (int g = 0; g < size; ++g) minima[g] = smaller(keys[first + g], minima[g]);
+  }
+  int reaching = 0;
+  for (int g = 0; g < groups; ++g) reaching += minima[g] <= limit;
+  if (reaching > k) {
+    limit = -HUGE_VAL;
+    for (int g = 0; g < groups; g += kPartials) {
+      double below[kPartials];
+      for (int v = 0; v < kPartials; v += kDoubles) {
+        const Doubles own = read(minima + g + v);
+        Doubles sum = {};
+        for (int other = 0; other < groups; ++other) sum = minima[other] < own ? sum + 1.0 : sum;
+        memcpy(below + v, &sum, sizeof sum);
+      }
+      for (int l = 0; l < kPartials; ++l) {
+        limit = larger(below[l] < double(k) ? minima[g + l] : limit, limit);
+      }
+    }
+  }
+  int open[kMostGroups], opened = 0;
+  for (int g = 0; g < groups; ++g) open[opened] = g, opened += minima[g] <= limit;
+  for (int at = 0; at < opened; ++at) {
+    for (int i = open[at]; i < count; i += groups) out[kept] = i, kept += keys[i] <= limit;
+  }
+  return kept;
+}
+
+}  // namespace
+}  // namespace surefoot
