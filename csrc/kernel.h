@@ -20,6 +20,8 @@ constexpr int kLineWords = 16;  // in a cache line
 // Term j of the exact formula goes to partial sum j mod kPartials. Rows of doubles are padded with
 // zeros to a multiple of it.
 constexpr int kPartials = 8;
+// For many queries, rows of doubles are laid out in strips: [strip][dimension][row].
+constexpr int kStripRows = 8;
 
 // The values match surefoot._protocols.metrics.Measure.
 enum class Measure { kSquared, kChord, kProduct, kManhattan, kChebyshev };
@@ -125,6 +127,12 @@ struct Kernel {
   // The same, for padded rows that lie anywhere.
   void (*scattered_keys)(Measure, const double* query, const double* const* rows, int count,
                          int64_t padded, double* out);
+  // The same, for rows in strips. `out` has room for whole strips.
+  void (*column_keys)(Measure, const double* query, const double* strips, int64_t dims, int count,
+                      double* out);
+  // Lists the places of keys up to `limit`, with all that are up to the k-th least. Returns how
+  // many.
+  int (*lowest_keys)(const double* keys, int count, int64_t k, double limit, int32_t* out);
   // row = (row - centre) * scale.
   Extent (*centre)(double* row, const double* centre, double scale, int64_t padded);
   // These two write the codes and leave the rounding residual in `row`.

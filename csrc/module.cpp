@@ -136,11 +136,14 @@ nb::tuple bind_compare_all(const Kernel& kernel, nb::handle rows, Array<const in
 nb::tuple bind_compare_ranges(const Kernel& kernel, nb::handle rows, Array<const int64_t> ids,
                               int measure, nb::handle queries, Array<const int64_t> starts,
                               Array<const int64_t> counts, Array<const int32_t> listed_rows,
-                              int64_t k, double limit, int threads) {
+                              int64_t k, double limit, std::optional<Array<double>> out_keys,
+                              std::optional<Array<int64_t>> out_ids, int threads) {
   const Borrowed borrowed_rows(rows), borrowed_queries(queries);
   const Matrix x = borrowed_rows.matrix(), q = borrowed_queries.matrix();
   require(x.dims == q.dims && k > 0, "wrong shape");
   const Stored stored{x, sized(ids, x.rows), Measure(measure)};
+  std::optional<Table> table;
+  if (out_keys && out_ids) table = {sized(*out_keys, q.rows * k), sized(*out_ids, q.rows * k)};
   const Ranges ranges{sized(starts, q.rows), sized(counts, q.rows), listed_rows.data()};
   for (int64_t i = 0; i < q.rows; ++i) {
     const int64_t start = ranges.starts[i], count = ranges.counts[i];
@@ -148,7 +151,7 @@ nb::tuple bind_compare_ranges(const Kernel& kernel, nb::handle rows, Array<const
             "a range lies outside its list");
   }
   return to_tuple(released(threads, [&](Team& team) {
-    return compare_ranges(kernel, stored, q, ranges, {k, limit}, team);
+    return compare_ranges(kernel, stored, q, ranges, {k, limit}, table ? &*table : nullptr, team);
   }));
 }
 

@@ -19,6 +19,9 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr int64_t kValuesPerTask = 1 << 16;
 // compare_all keeps a block of rows in the first-level cache, and of queries in the second.
 constexpr int64_t kRowBlockValues = 2048, kQueryBlockValues = 1 << 15;
+// From so many queries on, short rows are worth turning into strips, which the second level holds.
+constexpr int64_t kQueriesWorthStrips = 4, kMostStripDims = 128;
+constexpr int64_t kStripValues = 1 << 15, kMostStripRows = 2048;
 // pair_keys' tasks are longer, as it follows another library's search, whose threads still spin.
 constexpr int64_t kValuesPerPairTask = 1 << 20;
 
@@ -28,6 +31,7 @@ class Best {
   explicit Best(Wanted wanted)
       : k_(size_t(wanted.k)), worst_{wanted.limit, std::numeric_limits<int64_t>::max()} {}
 
+  int64_t k() const { return int64_t(k_); }
   double worst_key() const { return worst_.key; }
 
   void add(Neighbour neighbour) {
@@ -46,6 +50,18 @@ class Best {
     trim();
     std::sort(held_.begin(), held_.end());
     held_.shrink_to_fit();
+  }
+
+  // In place of `finish`.
+  void move_to(const Table& table, int64_t query) {
+    if (held_.size() > k_ + 16) trim();
+    std::sort(held_.begin(), held_.end());
+    held_.resize(k_, {kInfinity, -1});
+    for (size_t j = 0; j < k_; ++j) {
+      table.keys[query * k_ + j] = held_[j].key;
+      table.ids[query * k_ + j] = held_[j].id;
+    }
+    release();
   }
 
   const std::vector<Neighbour>& held() const { return held_; }
@@ -132,11 +148,15 @@ class Comparer {
           kernel_.load(queries_, block.first + i, unit_, &query_values_[i * padded_]);
     }
     const int64_t end = block.start + block.count;
-    for (int64_t at = block.start; at < end; at += step_) {
+    const bool in_strips = block.size >= kQueriesWorthStrips && queries_.dims <= kMostStripDims;
+    const int64_t step = in_strips ? std::min(kStripValues / queries_.dims, kMostStripRows) : step_;
+    for (int64_t at = block.start; at < end; at += step) {
       if (team_.stopped()) return;
-      const int here = int(std::min(step_, end - at));
-      load_rows(rows, at, here);
-      for (int64_t i = 0; i < block.size; ++i) select(i, here, best[i]);
+      const int here = int(std::min(step, end - at));
+      in_strips ? load_strips(rows, at, here) : load_rows(rows, at, here);
+      for (int64_t i = 0; i < block.size; ++i) {
+        in_strips ? select_in_strips(i, here, best[i]) : select(i, here, best[i]);
+      }
     }
     for (int64_t i = 0; finish && i < block.size && !team_.stopped(); ++i) best[i].finish();
   }
@@ -161,6 +181,37 @@ class Comparer {
     }
   }
 
+  template <class Position>
+  void load_strips(const Position* rows, int64_t at, int count) {
+    const int64_t dims = queries_.dims, whole = ceil_div(count, kStripRows) * kStripRows;
+    if (int64_t(places_.size()) < whole) {
+      places_.resize(whole);
+      keys_.resize(std::max(whole, step_));
+      ids_.resize(keys_.size());
+      strip_memory_.assign(whole * dims + kStripRows, 0.0);
+      // A vector load that straddles two cache lines costs two.
+      strips_ = strip_memory_.data() + -uintptr_t(strip_memory_.data()) % 64 / sizeof(double);
+    }
+    zero_rows_.clear();
+    for (int j = 0; j < count; ++j) {
+      const int64_t row = rows ? rows[at + j] : at + j;
+      if (!kernel_.load(stored_.rows, row, unit_, row_values_.data())) zero_rows_.push_back(j);
+      double* column = strips_ + j / kStripRows * kStripRows * dims + j % kStripRows;
+      for (int64_t dim = 0; dim < dims; ++dim) column[dim * kStripRows] = row_values_[dim];
+      ids_[j] = stored_.ids[row];
+    }
+  }
+
+  void select_in_strips(int64_t query, int count, Best& best) {
+    kernel_.column_keys(stored_.measure, &query_values_[query * padded_], strips_, queries_.dims,
+                        count, keys_.data());
+    if (!query_nonzero_[query]) std::fill_n(keys_.begin(), count, kZeroVectorKey);
+    for (int j : zero_rows_) keys_[j] = kZeroVectorKey;
+    const int kept =
+        kernel_.lowest_keys(keys_.data(), count, best.k(), best.worst_key(), places_.data());
+    for (int at = 0; at < kept; ++at) best.add({keys_[places_[at]], ids_[places_[at]]});
+  }
+
   void select(int64_t query, int count, Best& best) {
     const bool nonzero = query_nonzero_[query];
     if (nonzero) {
@@ -179,7 +230,9 @@ class Comparer {
   Team& team_;
   const int64_t padded_, step_;
   const bool unit_;
-  std::vector<double> query_values_, row_values_, keys_;
+  std::vector<double> query_values_, row_values_, keys_, strip_memory_;
+  double* strips_ = nullptr;
+  std::vector<int32_t> places_, zero_rows_;
   std::vector<int64_t> ids_;
   std::vector<char> query_nonzero_, row_nonzero_;
 };
@@ -252,7 +305,7 @@ Ranked compare_all(const Kernel& kernel, const Stored& stored, const Matrix& que
 }
 
 Ranked compare_ranges(const Kernel& kernel, const Stored& stored, const Matrix& queries,
-                      const Ranges& ranges, Wanted wanted, Team& team) {
+                      const Ranges& ranges, Wanted wanted, const Table* table, Team& team) {
   const int64_t m = queries.rows, padded = queries.padded();
   const double pairs = std::accumulate(ranges.counts, ranges.counts + m, double(m));
   // A task is consecutive blocks. A later slice of a range has lists of its own, past the first m.
@@ -294,16 +347,24 @@ Ranked compare_ranges(const Kernel& kernel, const Stored& stored, const Matrix& 
       if (!std::all_of(rows, rows + job.block.count, exists)) {
         throw std::out_of_range("a range names a row that does not exist");
       }
-      comparer.compare(job.block, ranges.rows, &best[job.list], job.whole);
+      comparer.compare(job.block, ranges.rows, &best[job.list], job.whole && !table);
+      for (int64_t i = job.list; table && job.whole && i < job.list + job.block.size; ++i) {
+        best[i].move_to(*table, i);
+      }
     }
   });
   // From the last, so that a block's first slice comes after the others.
   for (auto job = jobs.rbegin(); job != jobs.rend(); ++job) {
     for (int64_t i = 0; i < job->block.size && !job->whole; ++i) {
       Best& joined = best[job->block.first + i];
-      job->list < m ? joined.finish() : joined.merge(best[job->list + i]);
+      if (job->list >= m) {
+        joined.merge(best[job->list + i]);
+      } else {
+        table ? joined.move_to(*table, job->list + i) : joined.finish();
+      }
     }
   }
+  if (table) return {};
   best.erase(best.begin() + m, best.end());
   return collect(best, m, team);
 }

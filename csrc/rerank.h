@@ -48,10 +48,17 @@ struct Ranges {
   const int32_t* rows;
 };
 
+// [query][k], padded with (infinity, -1).
+struct Table {
+  double* keys;
+  int64_t* ids;
+};
+
 // Compares each query with its own rows. Consecutive queries with one range share its widening.
+// The answer goes to `table` instead, if there is one.
 // Throws std::out_of_range if a range names a row that does not exist.
 Ranked compare_ranges(const Kernel&, const Stored&, const Matrix& queries, const Ranges&, Wanted,
-                      Team&);
+                      const Table* table, Team&);
 
 // Query i is paired with rows[offsets[i]] ... rows[offsets[i + 1] - 1].
 struct Pairs {

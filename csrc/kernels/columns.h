@@ -66,45 +66,45 @@ void column_keys(Measure measure, const double* query, const double* strips, int
   }
 }
 
-// Key i is in group i mod `groups`. The k-th least of the groups' minima is an upper bound on the
-// k-th key. Their number is no power of two, which on a grid would put neighbours in one group.
-int lowest_keys(const double* __restrict keys, int count, int64_t k, double limit,
-                int32_t* __restrict out) {
-  constexpr int kMostGroups = 136;
-  const int groups = k <= 32 ? 72 : kMostGroups;
-  int kept = 0;
-  if (count < 2 * groups) {
-    for (int i = 0; i < count; ++i) out[kept] = i, kept += keys[i] <= limit;
-    return kept;
-  }
-  double minima[kMostGroups];
-  memcpy(minima, keys, size_t(groups) * sizeof(double));
-  for (int first = groups; first < count; first += groups) {
-    const int size = count - first < groups ? count - first : groups;
-    for (int g = 0; g < size; ++g) minima[g] = smaller(keys[first + g], minima[g]);
-  }
-  int reaching = 0;
-  for (int g = 0; g < groups; ++g) reaching += minima[g] <= limit;
-  if (reaching > k) {
-    limit = -HUGE_VAL;
-    for (int g = 0; g < groups; g += kPartials) {
-      double below[kPartials];
-      for (int v = 0; v < kPartials; v += kDoubles) {
-        const Doubles own = read(minima + g + v);
-        Doubles sum = {};
-        for (int other = 0; other < groups; ++other) sum = minima[other] < own ? sum + 1.0 : sum;
-        memcpy(below + v, &sum, sizeof sum);
-      }
-      for (int l = 0; l < kPartials; ++l) {
-        limit = larger(below[l] < double(k) ? minima[g + l] : limit, limit);
-      }
+// Key i is in group i mod Groups. The k-th least of the groups' minima is an upper bound on the
+// k-th key.
+template <int Groups>
+int lowest_in_groups(const double* __restrict keys, int count, int64_t k, double limit,
+                     int32_t* __restrict out) {
+  double minima[Groups];
+  memcpy(minima, keys, sizeof minima);
+  int first = Groups;
+  for (; first + Groups <= count; first += Groups) {
+    for (int g = 0; g < Groups; g += kDoubles) {
+      const Doubles least = smaller(read(keys + first + g), read(minima + g));
+      memcpy(minima + g, &least, sizeof least);
     }
   }
-  int open[kMostGroups], opened = 0;
-  for (int g = 0; g < groups; ++g) open[opened] = g, opened += minima[g] <= limit;
-  for (int at = 0; at < opened; ++at) {
-    for (int i = open[at]; i < count; i += groups) out[kept] = i, kept += keys[i] <= limit;
+  for (int g = 0; first + g < count; ++g) minima[g] = smaller(keys[first + g], minima[g]);
+  int64_t reaching = 0;
+  for (int g = 0; g < Groups; ++g) reaching += minima[g] <= limit;
+  if (reaching > k) {
+    limit = -HUGE_VAL;
+    for (int g = 0; g < Groups; ++g) {
+      int64_t below = 0;
+      for (int other = 0; other < Groups; ++other) below += minima[other] < minima[g];
+      limit = larger(below < k ? minima[g] : -HUGE_VAL, limit);
+    }
   }
+  int open[Groups], opened = 0, kept = 0;
+  for (int g = 0; g < Groups; ++g) open[opened] = g, opened += minima[g] <= limit;
+  for (int at = 0; at < opened; ++at) {
+    for (int i = open[at]; i < count; i += Groups) out[kept] = i, kept += keys[i] <= limit;
+  }
+  return kept;
+}
+
+// The number of groups is no power of two, which on a grid would put neighbours in one group.
+int lowest_keys(const double* keys, int count, int64_t k, double limit, int32_t* out) {
+  if (k <= 32 && count >= 72) return lowest_in_groups<72>(keys, count, k, limit, out);
+  if (k <= 100 && count >= 136) return lowest_in_groups<136>(keys, count, k, limit, out);
+  int kept = 0;
+  for (int i = 0; i < count; ++i) out[kept] = i, kept += keys[i] <= limit;
   return kept;
 }
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "../kernel.h"
+#include "columns.h"
 #include "inline.h"
 #include "row_math.h"
 #include "select.h"
@@ -342,6 +343,8 @@ constexpr Kernel make_kernel(const char* name, ScanTile int8 = scan_tile<Isa, In
           load,
           keys<const double*>,
           keys<const double* const*>,
+          column_keys,
+          lowest_keys,
           centre,
           round_int8,
           round_float,

@@ -211,15 +211,14 @@ class HostStore:
         return self._compare(queries, allowed, _ALL, limit)
 
     def nearest_in_ranges(self, queries: HostArray, ranges: Ranges, k: int) -> Nearest:
-        return padded_to(self._compare_ranges(queries, ranges, k, np.inf), k)
+        nearest = Nearest(np.empty((len(queries), k)), np.empty((len(queries), k), np.int64))
+        stored = (self.rows, self._ids, self.measure)
+        self._kernel.compare_ranges(*stored, queries, *ranges, k, np.inf, *nearest, threads())
+        return nearest
 
     def within_ranges(self, queries: HostArray, ranges: Ranges, limit: float) -> Within:
-        return self._compare_ranges(queries, ranges, _ALL, limit)
-
-    def _compare_ranges(self, queries: HostArray, ranges: Ranges, k: int, limit: float) -> Within:
-        stored = (self.rows, self._ids, self.measure)
-        ranked = self._kernel.compare_ranges(*stored, queries, *ranges, k, limit, threads())
-        return Within(*ranked[:3])
+        arguments = (self.rows, self._ids, self.measure, queries, *ranges, _ALL, limit)
+        return Within(*self._kernel.compare_ranges(*arguments, None, None, threads())[:3])
 
     def _rerank(
         self, prepared: Prepared, shortlist: Shortlist, k: int, limit: float

@@ -10,7 +10,8 @@ import numpy as np
 from surefoot._devices.device import Device
 from surefoot._devices.device_set import Attempt, DeviceSet
 from surefoot._devices.executor import Executor, Task
-from surefoot._devices.selection import Wanted, select
+from surefoot._devices.reselection import select_again
+from surefoot._devices.selection import Wanted
 from surefoot._errors import BadValueError
 from surefoot._index.batch_plan import Piece, plan_batch
 from surefoot._index.query import check_room, distances_of
@@ -46,16 +47,18 @@ def knn_of_stack(
     k, (problems, rows, dims) = as_integer(k, "k"), data.shape
     _check_stack(data.shape, None if queries is None else queries.shape, k)
     count = rows if queries is None else queries.shape[1]
-    flat = None if queries is None else queries.reshape(problems * count, dims)
+    flat = matrix = data.reshape(problems * rows, dims)
+    if queries is not data:
+        flat = None if queries is None else queries.reshape(problems * count, dims)
     batch = Batch.equal(problems, rows, count)
-    job = BatchSearch(data.reshape(problems * rows, dims), flat, batch, k, metric, index_for)
+    job = BatchSearch(matrix, flat, batch, k, metric, index_for)
     try:
         distances, ids = result = job.run(device, memory_limit)
     except BadValueError:  # its rows were numbered through all problems
         check = check_angles if metric.on_sphere else check_values
         for name, stack in (("data", data), ("queries", queries)):
-            for at, matrix in enumerate(() if stack is None else to_host(stack)):
-                check(matrix, f"{name}[{at}]")
+            for at, problem in enumerate(() if stack is None else to_host(stack)):
+                check(problem, f"{name}[{at}]")
         raise
     shape = problems, count, k
     return SearchResult((distances.reshape(shape), ids.reshape(shape)), result.report)
@@ -109,7 +112,7 @@ class BatchSearch:
         self._limit, batch = as_memory_limit(memory_limit), self._batch
         check_room(batch.queries, self._k)
         work = batch.pairs * max(self._dims, _LEAST_WORK_PER_PAIR)
-        devices = select(device, self._rows, work=work)
+        devices = select_again(device, self._rows, work)
         devices.begin(work)
         everything = range(len(batch.row_counts))
         with self._bar:
@@ -135,9 +138,8 @@ class BatchSearch:
     def _shared(self, devices: DeviceSet, problems: range, wanted: Wanted) -> tuple[Nearest, Stats]:
         """Each device takes whole problems, unless there are too few, whose rows are then split."""
         available = devices.available()
-        if len(problems) < len(available) and any(
-            p.scanned for p in self._plan(available[0], problems)
-        ):
+        plan = self._plan(self._limits(available[0]), problems)
+        if len(problems) < len(available) and any(piece.scanned for piece in plan):
             pieces = (problems[at : at + 1] for at in problems)
             return self._joined(problems, ((each, self._scan(wanted, each)) for each in pieces))
 
@@ -165,34 +167,31 @@ class BatchSearch:
 
     def _on(self, device: Device, problems: range) -> tuple[Nearest, Stats]:
         """With distances in place of keys."""
+        limits = self._limits(device)
 
-        def answers() -> Iterator[tuple[range, tuple[Nearest, Stats]]]:
-            for piece, scanned in self._plan(device, problems):
-                found = self._scan(device, piece) if scanned else self._compare(device, piece)
-                if "float64" in found[1].settled and not self._limits(device).formula_work:
-                    self._notes.add("what was not scanned was compared on the host")
-                self._done += found[0].ids.shape[0]
-                self._advance(0)
-                yield piece, found
+        def answer(piece: Piece) -> tuple[Nearest, Stats]:
+            found, stats = (self._scan if piece.scanned else self._compare)(device, piece.problems)
+            if limits.scans and not limits.formula_work and "float64" in stats.settled:
+                self._notes.add("what was not scanned was compared on the host")
+            self._done += found.ids.shape[0]
+            self._advance(0)
+            return found, stats
 
-        return self._joined(problems, answers())
+        pieces = self._plan(limits, problems)
+        if len(pieces) == 1 and not pieces[0].scanned:
+            return answer(pieces[0])
+        return self._joined(problems, ((piece.problems, answer(piece)) for piece in pieces))
 
     def _joined(
         self, problems: range, answers: Iterator[tuple[range, tuple[Nearest, Stats]]]
     ) -> tuple[Nearest, Stats]:
-        edges, whole, total = self._batch.query_edges, None, Stats()
-        first, shape = (
-            edges[problems.start],
-            (int(edges[problems.stop] - edges[problems.start]), self._k),
-        )
+        edges = self._batch.query_edges - self._batch.query_edges[problems.start]
+        shape, whole, total = (int(edges[problems.stop]), self._k), None, Stats()
         for piece, (found, stats) in answers:
             if piece == problems and found.ids.shape == shape:
                 return found, stats
             whole = whole or blank(shape, self._home)
-            where = (
-                slice(edges[piece.start] - first, edges[piece.stop] - first),
-                slice(found.ids.shape[1]),
-            )
+            where = slice(edges[piece.start], edges[piece.stop]), slice(found.ids.shape[1])
             whole.keys[where], whole.ids[where] = (beside(each, self._home) for each in found)
             total.add(stats)
         return whole or blank(shape, self._home), total
@@ -207,9 +206,9 @@ class BatchSearch:
         cut = slice(problems.start, problems.stop)
         return self._batch.row_counts[cut].astype(np.float64) * self._batch.query_counts[cut]
 
-    def _plan(self, device: Device, problems: range) -> tuple[Piece, ...]:
+    def _plan(self, limits: Limits, problems: range) -> tuple[Piece, ...]:
         sizes = self._dims, self._k, self._limit, self._metric.measure.on_bits
-        return plan_batch(self._batch, problems, self._limits(device), *sizes)
+        return plan_batch(self._batch, problems, limits, *sizes)
 
     def _part(self, problems: range) -> tuple[Array, Array | None, Batch]:
         batch, cut = self._batch, slice(problems.start, problems.stop)

@@ -438,9 +438,9 @@ def knn(
     within each problem.
     """
     check_column_order(queries, "queries", column_names(data))
-    data = as_array(data, "data")
+    same, data = queries is data, as_array(data, "data")
     if data.ndim == 3:
-        queries = None if queries is None else as_array(queries, "queries")
+        queries = data if same else None if queries is None else as_array(queries, "queries")
         return knn_of_stack(data, queries, k, metric_named(metric), device, memory_limit, index_for)
     data = as_matrix(data, "data")
     queries = None if queries is None else as_matrix(queries, "queries")

@@ -21,7 +21,8 @@ def compare_batch(
     workspace: int | None,
 ) -> Nearest:
     """As `BatchBackend.nearest_in_batch`, on any backend. Bad values are refused."""
-    own = backend.place(rows), None if queries is None else backend.place(queries)
+    placed = backend.place(rows)
+    own = placed, placed if queries is rows else None if queries is None else backend.place(queries)
     settled: Settled | None = None
     if workspace is None and (shortcut := getattr(backend, "nearest_in_batch", None)):
         settled = shortcut(*own, batch, measure, k)

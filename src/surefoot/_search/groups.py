@@ -67,16 +67,19 @@ class GroupPlan(NamedTuple):
 
 
 def plan_groups(
-    wanted: Filter, sizes: HostArray, formula_cost: float, segment_cost: float, pack_queries: int
+    wanted: Filter, sizes: HostArray, formula_cost: float, shared_cost: float, segment_cost: float, pack_queries: int
 ) -> GroupPlan:
-    """`sizes` counts each query's passing rows. Costs are in scans of one row for one query."""
-    rows = len(wanted.groups)
-    by_formula = sizes * formula_cost
+    """`sizes` counts each query's passing rows. Costs are in scans of one row for one query.
+
+    The formula's cost is mostly that of reading a row, which the queries that name one group share,
+    down to `shared_cost` each.
+    """
+    rows, sharing = len(wanted.groups), np.bincount(wanted.named + 1)[wanted.named + 1]
+    by_formula = sizes * np.maximum(formula_cost / sharing, min(shared_cost, formula_cost))
     least = np.minimum(by_formula, rows)
     apart = np.zeros(len(sizes), bool)
     if wanted.inside and least.sum() > segment_cost:
-        sharing = np.bincount(wanted.named + 1)[wanted.named + 1]
-        apart = sizes + (pack_queries * by_formula + segment_cost) / sharing < least
+        apart = sizes + (pack_queries * sizes * formula_cost + segment_cost) / sharing < least
     positions = np.flatnonzero(apart)
     positions = positions[np.argsort(wanted.named[positions], kind="stable")]
     cuts = np.flatnonzero(np.diff(wanted.named[positions])) + 1

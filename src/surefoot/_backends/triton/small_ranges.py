@@ -32,9 +32,12 @@ class Shape(NamedTuple):
     warps: int
 
 
-def shape_for(dot: bool, k: int) -> Shape:
+def shape_for(dot: bool, few_dims: bool, k: int, sharing: float) -> Shape:
+    """`sharing` is how many queries a range has, on average."""
     columns = max(64, 1 << (int(k / _K_PER_COLUMN) - 1).bit_length())
-    return Shape(max(16, 4096 // columns), columns, 4) if dot else Shape(16, columns, columns // 64)
+    if dot and sharing > 16:
+        return Shape(4096 // columns, columns, 4)
+    return Shape(4 if few_dims and not dot else 16, columns, columns // 64)
 
 
 class _Plan(NamedTuple):
@@ -109,7 +112,7 @@ class SmallRanges:
         if k > _MOST_K or dims > _MOST_DIMS:
             return None
         dot = measure is Measure.PRODUCT or (measure.by_product and dims > _FEW_DIMS)
-        card, shape = self._card, shape_for(dot, k)
+        card, shape = self._card, shape_for(dot, dims <= _FEW_DIMS, k, runs[1].mean())
         pieces = -(-runs[1] // shape.queries)
         blocks = np.repeat(runs.T, pieces, axis=0)
         done = (
