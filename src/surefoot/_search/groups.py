@@ -67,7 +67,12 @@ class GroupPlan(NamedTuple):
 
 
 def plan_groups(
-    wanted: Filter, sizes: HostArray, formula_cost: float, shared_cost: float, segment_cost: float, pack_queries: int
+    wanted: Filter,
+    sizes: HostArray,
+    formula_cost: float,
+    shared_cost: float,
+    segment_cost: float,
+    pack_queries: int,
 ) -> GroupPlan:
     """`sizes` counts each query's passing rows. Costs are in scans of one row for one query.
 

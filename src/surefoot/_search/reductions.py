@@ -26,6 +26,7 @@ from surefoot._util.arrays import (
     Array,
     HostArray,
     beside,
+    computable,
     filled,
     join,
     namespace,
@@ -130,7 +131,14 @@ class TopK(Reduction[Nearest]):
         return store.compare_nearest(queries, allowed, self.k)
 
     def compare_ranges(self, store: Store, queries: Array, ranges: Ranges) -> Nearest:
-        return store.nearest_in_ranges(queries, ranges, self.k)
+        starts, counts, rows = ranges
+        order = np.argsort(starts, kind="stable")
+        # Queries that have one range share the reading of it, if they follow one another.
+        if np.count_nonzero(np.diff(starts[order])) >= np.count_nonzero(np.diff(starts)):
+            return store.nearest_in_ranges(queries, ranges, self.k)
+        together = queries[beside(order, queries)], Ranges(starts[order], counts[order], rows)
+        found, back = map(computable, store.nearest_in_ranges(*together, self.k)), order.argsort()
+        return Nearest(*(each[beside(back, each)] for each in found))
 
     def collector(self, queries: int) -> "_NearestCollector":
         return _NearestCollector((queries, self.k))

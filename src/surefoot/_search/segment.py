@@ -37,6 +37,8 @@ _ROWS_FOR_A_CENTRE, _ROWS_FOR_DUPLICATES, _SAMPLE_VALUES = 511, 2047, 1 << 18
 _QUERIES_WORTH_A_PACK = 16
 # What building and searching one more segment takes, however small it is.
 _SEGMENT_SECONDS = 0.002
+# For more neighbours the formula's time goes to sorting, which queries cannot share.
+_MOST_SHARED_K = 128
 
 
 class Segment:
@@ -115,7 +117,10 @@ class Segment:
         ranges = batch.ranges(batch.remaining(), batch.allowed)
         # A budget has no room for another segment.
         overhead = math.inf if self._budget else _SEGMENT_SECONDS * self._limits.work
-        costs = 1 / scans[0].capacity_share, overhead / self._store.rows.shape[1]
+        limits, shared = self._limits, math.inf
+        if limits.formula_work and 0 < batch.k <= _MOST_SHARED_K:
+            shared = limits.work / limits.formula_work
+        costs = 1 / scans[0].capacity_share, shared, overhead / self._store.rows.shape[1]
         # A scan cannot certify fewer than k rows.
         sizes = np.where(ranges.counts <= batch.k, 0, ranges.counts)
         plan = plan_groups(passing, sizes, *costs, _QUERIES_WORTH_A_PACK)

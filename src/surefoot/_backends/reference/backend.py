@@ -33,7 +33,7 @@ class ReferenceBackend(DriverlessBackend):
             (coarse, fine) if measure.by_product else (fine,),
             rows=1 << 30,
             work=1e9,
-            formula_work=1e9,
+            formula_work=5e7,
         )
 
     def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:

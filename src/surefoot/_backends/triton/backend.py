@@ -10,9 +10,8 @@ from surefoot._backends.triton.graph import TorchLibrary
 from surefoot._backends.triton.product import TritonMultiplier
 from surefoot._backends.triton.small_ranges import SmallRanges
 from surefoot._backends.triton.store import TritonStore
-from surefoot._protocols.bounds import MOST_DIMS
-
 from surefoot._protocols.batches import Batch, Settled
+from surefoot._protocols.bounds import MOST_DIMS
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import PAIRS_AT_ONCE, Footprint, Limits, Scan
 from surefoot._util.arrays import Array, HostArray
