@@ -119,6 +119,14 @@ def test_copies_are_certified_by_their_ids():
     assert (found.ids.tolist(), found.report.retried) == ([[0, 1, 2]] * 2, 0)
 
 
+def test_rows_stream_if_the_host_cannot_hold_them_unpacked(monkeypatch):
+    monkeypatch.setattr(unpacked, "fits_on_host", lambda size: size < 200_000)
+    data = fingerprints(np.random.default_rng(0), 4000, 128)
+    found = sf.Index(data, "jaccard", device(UNPACKED)).search(data[:5], 3)
+    assert "streamed" in found.report.reason
+    assert_identical(found, Model(data, "jaccard").search(data[:5], 3))
+
+
 def test_least_scores_are_the_least():
     rng = np.random.default_rng(0)
     row_counts = np.array([0, 1, 2, 7, 20, 21, 60], np.int32)

@@ -167,8 +167,8 @@ class AnyIndex(metaclass=ABCMeta):
     def _selected(self, selector: IDSelector) -> HostArray:
         return selected(selector, self._ids_at(np.arange(self.ntotal)))
 
-    def _check_mergeable(self, other: object, kind: type["AnyIndex"]) -> None:
-        if other is self or not isinstance(other, kind):
+    def _check_mergeable(self, other: Any, same_kind: bool) -> None:
+        if other is self or not same_kind:
             raise FaissError(f"only another {type(self).__name__} can be merged into this index")
         if (other.d, other._flat._rows.metric) != (self.d, self._flat._rows.metric):
             raise FaissError("indexes that are merged must have the same dimensions and metric")
@@ -199,7 +199,7 @@ class Flat(AnyIndex):
         raise FaissError("add_with_ids is not implemented for a flat index; put it in an id map")
 
     def merge_from(self, otherIndex: "Flat", add_id: int = 0) -> None:
-        self._check_mergeable(otherIndex, Flat)
+        self._check_mergeable(otherIndex, isinstance(otherIndex, Flat))
         if add_id:
             raise FaissError("a flat index numbers its own rows, so add_id must be 0")
         self._take(otherIndex._rows.blocks())
@@ -265,7 +265,7 @@ class IdMap(AnyIndex):
         self.id_map._extend(ids)
 
     def merge_from(self, otherIndex: "IdMap", add_id: int = 0) -> None:
-        self._check_mergeable(otherIndex, IdMap)
+        self._check_mergeable(otherIndex, isinstance(otherIndex, IdMap))
         ids = otherIndex._ids() + add_id
         self.index.merge_from(otherIndex.index)
         self.id_map._extend(ids)

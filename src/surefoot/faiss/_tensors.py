@@ -21,5 +21,6 @@ def like(queries: Any, result: Array) -> Array:
 
 
 def reconstructed(rows: HostArray) -> Array:
-    """With no argument to show what is wanted, FAISS then returns a tensor."""
-    return sys.modules["torch"].from_numpy(rows) if _asked_for() else rows
+    """With no argument to show what is wanted, FAISS then returns a tensor of floats."""
+    as_tensor = _asked_for() and rows.dtype == np.float32
+    return sys.modules["torch"].from_numpy(rows) if as_tensor else rows

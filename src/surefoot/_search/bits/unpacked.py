@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from surefoot._devices.host_bits import count_bits, least_scores, unpack
+from surefoot._errors import OutOfMemoryError
 from surefoot._protocols.backend import Filler, SearchBackend
 from surefoot._protocols.bits import UNPACKED_MEASURE, BitStore, bit_limits
 from surefoot._protocols.hosting import PIECE_BYTES
 from surefoot._protocols.search import Nearest, Ranges
 from surefoot._search.bits.packed import PackedSegment, as_answer, request_for
-from surefoot._search.budget import MemoryBudget
+from surefoot._search.budget import MemoryBudget, fits_on_host
 from surefoot._search.reductions import Answer, Collector, Radius, Reduction, TopK
 from surefoot._search.segment import Segment
 from surefoot._search.source import Source
@@ -63,12 +64,15 @@ class _UnpackedSegment:
 
     def _unpacked_rows(self, weights: HostArray) -> Array:
         backend, (count, dims) = self._backend, self._rows.shape
-        if self._on_device or not isinstance(backend, Filler):
-            return self._unpacked(self._rows, weights)
-        own, step = backend.reserve((count, 8 * dims), "uint8"), max(1, PIECE_BYTES // (8 * dims))
-        for at in range(0, count, step):
-            backend.fill(own, at, unpack(self._rows[at : at + step], weights[at : at + step]))
-        return own
+        if not self._on_device and isinstance(backend, Filler):
+            own = backend.reserve((count, 8 * dims), "uint8")
+            step = max(1, PIECE_BYTES // (8 * dims))
+            for at in range(0, count, step):
+                backend.fill(own, at, unpack(self._rows[at : at + step], weights[at : at + step]))
+            return own
+        if not self._on_device and not fits_on_host(8 * count * dims):
+            raise OutOfMemoryError("the rows do not fit in the host's memory, a byte for each bit")
+        return self._unpacked(self._rows, weights)
 
 
 class HammingSegment(_UnpackedSegment):
@@ -237,7 +241,7 @@ class JaccardSegment(_UnpackedSegment):
     def _least_scores(self, counts: HostArray, keys: HostArray) -> HostArray:
         """Where no row is so near, a score that none has."""
         scores = least_scores(self._counts, self._weights, counts, keys)
-        return np.minimum(scores, _SET * 8 * self._rows.shape[1] + 1)
+        return scores.clip(max=_SET * 8 * self._rows.shape[1] + 1)
 
     def _positions(self, ranks: HostArray) -> HostArray:
         return np.asarray(ranks if self._by_id is None else self._by_id[ranks], np.int32, "C")
