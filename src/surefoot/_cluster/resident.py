@@ -12,7 +12,7 @@ from surefoot._errors import DeviceFaultError, DeviceLostError
 from surefoot._protocols.assignment import Assigner, AssignerBackend, Digits, means, terms
 from surefoot._protocols.metrics import Measure, widen
 from surefoot._protocols.search import Nearest
-from surefoot._search.budget import outgrows, shape_of
+from surefoot._search.budget import fits_on_host, outgrows, shape_of
 from surefoot._search.resident import fed, is_large
 from surefoot._util.arrays import Array, HostArray, is_mapped
 
@@ -102,7 +102,10 @@ def _build(
     device: Device, rows: Array, weights: HostArray | None, measure: Measure
 ) -> Assigner | None:
     if isinstance(device, IsolatedDevice) and is_large(rows) and not is_mapped(rows):
-        rows = fed(device, rows) if device.takes_pieces else rows
+        if device.takes_pieces:
+            rows = fed(device, rows)
+        elif not fits_on_host(rows.nbytes):  # the worker would need a copy
+            return None
     hosted = device.host(Hosted, rows, weights, measure)
     return None if (precision := hosted.scan()) is None else Resident(hosted, precision)
 

@@ -8,12 +8,15 @@ import wgpu
 from surefoot._backends.gpu_common.backend import GpuBackend
 from surefoot._backends.gpu_common.speed import Rates, cached_rates
 from surefoot._backends.wgpu.adapters import list_adapters
+from surefoot._backends.wgpu.assigner import MOST_DIMS, WgpuAssigner
 from surefoot._backends.wgpu.graph.function import WgslFunctions
 from surefoot._backends.wgpu.kernels import Kernels
 from surefoot._backends.wgpu.product import WgpuMultiplier
 from surefoot._backends.wgpu.runtime import Runtime
 from surefoot._errors import DeviceUnavailableError
 from surefoot._protocols.bounds import Precision
+from surefoot._protocols.metrics import Measure
+from surefoot._util.arrays import Array, HostArray, to_host
 
 
 class WgpuBackend(GpuBackend):
@@ -36,6 +39,14 @@ class WgpuBackend(GpuBackend):
         discrete = runtime.adapter.type == "DiscreteGPU"
         super().__init__(runtime, kernels, lambda: rates or scan_rates(runtime), discrete)
         self._multiplier = WgpuMultiplier(runtime)
+
+    def assigner(
+        self, rows: Array, weights: HostArray | None, measure: Measure
+    ) -> WgpuAssigner | None:
+        precisions = [scan.precision for scan in self.limits(measure, rows.shape[1]).scans]
+        if not precisions or rows.shape[1] > MOST_DIMS:
+            return None
+        return WgpuAssigner(self.runtime, self.rates, precisions, to_host(rows), weights, measure)
 
     def multiplier(self) -> WgpuMultiplier:
         return self._multiplier
