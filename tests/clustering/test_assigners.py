@@ -64,14 +64,20 @@ def test_near_ties_copies_and_far_centres(rig, random):
 
 @pytest.mark.parametrize(
     ("dims", "dtype", "measure"),
-    [(2, np.float64, Measure.SQUARED), (40, np.uint8, Measure.CHORD)],
+    [
+        (2, np.float64, Measure.CHORD),
+        (40, np.float32, Measure.SQUARED),
+        (40, np.uint8, Measure.SQUARED),
+    ],
 )
 def test_rounds_follow_the_specification(rig, random, dims, dtype, measure):
     count, k = (6, 3) if rig.slow else (1000, 150)
     rows = random.integers(1, 4, (count, dims)).astype(dtype)
     weights = random.choice([0, 1e-300, 0.1, 1, 7, 1e90], count)
-    if dtype is np.float64:
-        rows *= random.choice([1, -1, 1 + 2.0**-52, 2.0**-53, 1e-20], rows.shape)
+    if dtype is not np.uint8:
+        rows *= random.choice([1, -1, 1 + 2.0**-23, 2.0**-53, 1e-20], rows.shape)
+    elif rig.backend != "cpu" and not rig.gpu:
+        pytest.skip("another type takes long to compile or to interpret")
     assigner = assigner_for(ordinary(rig), rows, weights, measure)
     centres = rows[random.integers(count, size=k)].astype(np.float64)
     centres[-1] = centres[0]

@@ -124,3 +124,17 @@ def test_progress_only_rises(random):
 def test_bad_input(arguments, message):
     with pytest.raises(sf.SurefootError, match=message):
         sf.duplicates(*arguments)
+
+
+def test_a_long_chain_in_one_batch():
+    labels, keep = sf.duplicates(np.arange(999.0)[:, None], 1, device="cpu")
+    assert (labels.max(), keep.tolist()) == (0, [row % 2 == 0 for row in range(999)])
+
+
+def test_a_card_gives_the_cpus_answer(gpu_rig, random):
+    data = random.standard_normal((12_000, 48), np.float32)[random.integers(12_000, size=40_000)]
+    data[::2] += 0.3 * random.standard_normal((20_000, 48), np.float32)
+    data[random.choice(40_000, 900)] = data[0]
+    result = sf.duplicates(data, 0.05, "cosine", gpu_rig.device)
+    assert_identical(result, sf.duplicates(data, 0.05, "cosine", "cpu"))
+    assert (result.report.device, result.report.precision) == (gpu_rig.device.name, "int8")

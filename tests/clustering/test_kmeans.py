@@ -13,8 +13,9 @@ from support.answers import assert_identical
 
 import surefoot as sf
 from surefoot._backends.reference.backend import ReferenceStore
-from surefoot._cluster import assignment, dataset, placement, resident, searches
+from surefoot._cluster import assignment, dataset, placement, resident, searches, seeding
 from surefoot._cluster.sums import ExactSums
+from surefoot._protocols.metrics import Measure
 
 pytestmark = pytest.mark.filterwarnings("ignore:only .* clusters have rows")
 
@@ -232,3 +233,20 @@ def test_results_pickle():
 def test_bad_input(options, message):
     with pytest.raises(sf.SurefootError, match=message):
         sf.kmeans(**{"data": [[1], [2], [3]], "k": 2, **options})
+
+
+def test_thinning_draws_as_plain_k_means_plus_plus_does(random, monkeypatch):
+    """From a centre at 0 and one at 10, the next is 3 or 11 with odds of 9 to 1."""
+    monkeypatch.setattr(seeding, "_THINNED_AT_ONCE", 5)
+    points, thirds = np.array([[3.0], [11.0]]), []
+    for _ in range(300):
+        drawn = np.concatenate([[[10.0]], points[random.choice(2, 60, p=[9 / 130, 121 / 130])]])
+        chosen = drawn[seeding._thin(drawn, drawn[:, 0] ** 2, Measure.SQUARED, random), 0]
+        assert len(set(chosen)) == len(chosen)
+        thirds += chosen[1:2].tolist()
+    assert 0.84 < np.mean(np.equal(thirds, 3)) < 0.96
+
+
+def test_plus_plus_finds_many_separate_groups(random):
+    labels = sf.kmeans(blobs(random, 4000, 400, 16), 400, iterations=0).labels
+    assert len(set(labels[:400])) >= 398

@@ -18,6 +18,7 @@ from surefoot._backends import wgpu as backend
 from surefoot._backends.gpu_common.plan import MAXIMA_BYTES
 from surefoot._backends.gpu_common.protocol import BLOCKS, GpuLimits
 from surefoot._backends.wgpu.adapters import Adapter
+from surefoot._backends.wgpu.assigner import scan_kernel
 from surefoot._backends.wgpu.graph.runner import WgslCompiler
 from surefoot._backends.wgpu.kernels import Kernels
 from surefoot._backends.wgpu.product import WgpuMultiplier
@@ -67,7 +68,7 @@ class RecordingRuntime(Runtime):
 def every_shader() -> Iterator[Shader]:
     """Each one once. A name begins with its kind: search, product, stamp, loop or file."""
     seen = set()
-    for name, runtime in itertools.chain(_searches(), _products(), _stamps(), _loops()):
+    for name, runtime in itertools.chain(_searches(), _kmeans(), _products(), _stamps(), _loops()):
         for number, (source, entry) in enumerate(runtime.recorded):
             if (source, entry) not in seen:
                 seen.add((source, entry))
@@ -96,6 +97,13 @@ def _searches():
             method(Kernels(runtime, precision, measure), *arguments)
             words = ["search", name, precision, measure.name.lower(), *map(str, arguments)]
             yield "-".join(words), runtime
+
+
+def _kmeans():
+    for precision in MAXIMA_BYTES:
+        runtime = RecordingRuntime()
+        scan_kernel(runtime, precision)
+        yield f"kmeans-{precision}", runtime
 
 
 def _products():

@@ -100,7 +100,8 @@ class Job:
         started = time.perf_counter()
         check_names(device)
         with host_errors():
-            rows = data if is_tensor(data) and not data.is_cpu else to_host(data)
+            stays = is_tensor(data) and not data.is_cpu and data.is_floating_point()
+            rows = data if stays else to_host(data)
             check_rows(rows, "data", self.metric.measure)
             pairs = len(rows) * self.k * (self.iterations + 1)
             result = self.run(dataset_on(device, rows, self.weights, self.metric, pairs), started)

@@ -44,7 +44,6 @@ def dataset_on(
         rows, queries = to_host(rows), max(1, pairs // len(rows))
         timer = ShardedFactory(devices, Workload(None, queries, once=True))
         speeds = timer.speeds(Source(rows, range(len(rows)), metric.measure), queries)
-        timer.release()
         costs = {device: speed.cost(queries, 1, 0) for device, speed in speeds.items()}
 
         def split(span: range) -> dict[Device, range]:

@@ -38,18 +38,24 @@ class Hosted:
         """Its precision, or None if the backend has no kernel for these rows."""
         return None if self._assigner is None else self._assigner.precision
 
-    def call(self, method: str, *arguments: Any) -> Any:
+    def call(self, method: str, *arguments: Any) -> tuple[Any, str | None]:
+        """Its result, and the precision, which may have become finer."""
         self._assigned |= method == "assign"
         if not self._assigned:
             raise DeviceLostError("its worker was restarted, and the centres were lost")
-        return getattr(self._assigner, method)(*arguments)
+        return getattr(self._assigner, method)(*arguments), self.scan()
 
 
 class Resident:
     """An `Assigner` in this process, for a `Hosted` one."""
 
     def __init__(self, hosted: Hosted, precision: str) -> None:
-        self._call, self.precision = hosted.call, precision
+        self._hosted, self.precision = hosted, precision
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        result, precision = self._hosted.call(method, *arguments)
+        self.precision = precision or self.precision
+        return result
 
     def assign(self, centres: HostArray) -> None:
         self._call("assign", centres)

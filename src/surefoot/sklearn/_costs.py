@@ -41,6 +41,7 @@ _SAMPLING_SHARE, _SAMPLE_QUERIES, _SAMPLE_ROWS = 0.01, 16, 1 << 14
 _GPU_CORES, _GPU_START = 64, 3e7
 # How many centres a scan is assumed to leave to re-rank for each row.
 _NEAR_CENTRES = 32
+_LLOYD_STEPS = 15
 _BY_PRODUCT = ("euclidean", "sqeuclidean", "cosine")
 
 
@@ -98,12 +99,16 @@ def argmin_pays(rows: HostArray, queries: int, metric: str, on_gpu: bool) -> boo
 
 
 def lloyd_pays(rows: HostArray, centres: int, on_gpu: bool) -> bool:
-    """For one step. scikit-learn's is a product in the rows' own type, far ahead of `brute`."""
+    """For one step of a short run, with its share of the run's checks and packing."""
     (count, dims), cores = rows.shape, sklearn_threads()
-    job = _Job(centres, dims, count, rows.dtype, False, "euclidean", on_gpu, cores)
-    theirs = count * centres * (1 + 0.009 * rows.itemsize * dims) / cores
-    sums = dims * (1.5 * count + 50 * centres)
-    return bool(theirs > _MARGIN * (job.engine(1, _NEAR_CENTRES) + sums))
+    theirs = count * (50 + 2 * dims + centres * (3 + 0.006 * rows.itemsize * dims)) / cores
+    shared = count * (120 + 3 * dims + centres * (0.6 + 0.025 * dims))
+    serial = 5e5 + count * (10 + 0.2 * dims)
+    if on_gpu:
+        ours = serial + _GPU_START / _LLOYD_STEPS + shared / _GPU_CORES
+    else:
+        ours = serial + (shared + 40 * centres * dims) / min(threads(), cores) ** _SCALING
+    return bool(theirs > _MARGIN * ours)
 
 
 def why_sklearn_is_faster(search: Search, on_gpu: bool) -> str | None:

@@ -11,7 +11,7 @@ from surefoot._backends.gpu_common import submissions
 from surefoot._backends.gpu_common.protocol import Step
 from surefoot._backends.gpu_common.speed import Rates
 from surefoot._backends.host import TILE_ROWS, HostStore, PackedRows, choose_kernel
-from surefoot._backends.wgpu.runtime import Buffer, Runtime, read_wgsl
+from surefoot._backends.wgpu.runtime import Buffer, Pipeline, Runtime, read_wgsl
 from surefoot._errors import DeviceFaultError, OutOfMemoryError
 from surefoot._protocols.bounds import HUGE, MARGIN, TILE_FACTORS, TINY, Precision, is_certified
 from surefoot._protocols.metrics import Measure
@@ -27,6 +27,11 @@ _PART_VALUES, _MOST_PART_ROWS = 1 << 25, 1 << 20
 # With more of the rows left to the host, a float32 scan is quicker than one in int8.
 _MOST_UNCERTIFIED = 1 / 8
 _STEP, _RESIDUAL, _LENGTH, _SLACK = map(TILE_FACTORS.index, ("step", "residual", "length", "slack"))
+
+
+def scan_kernel(runtime: Runtime, precision: Precision) -> Pipeline:
+    source = read_wgsl("shaders", "common", precision, "assign")
+    return runtime.pipeline(source, {"MANHATTAN": False, "CHEBYSHEV": False})
 
 
 class _Part(NamedTuple):
@@ -101,8 +106,7 @@ class WgpuAssigner(CpuAssigner):
         runtime, (tiles, words, _) = self._runtime, centres.codes.shape
         if centres.codes.nbytes > runtime.limits.binding_bytes:
             raise OutOfMemoryError("the centres do not fit in one binding")
-        source = read_wgsl("shaders", "common", self.precision, "assign")
-        kernel = runtime.pipeline(source, {"MANHATTAN": False, "CHEBYSHEV": False})
+        kernel = scan_kernel(runtime, self.precision)
         shared = {
             "centres": runtime.upload(centres.codes),
             "biases": runtime.upload(np.maximum(centres.bias, np.float32(-HUGE))),
