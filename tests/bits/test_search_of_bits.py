@@ -106,7 +106,7 @@ def test_rows_whose_score_misleads_are_fetched_again():
 
 
 def test_batches_are_settled_beside_the_scan(monkeypatch):
-    monkeypatch.setattr(unpacked, "_MOST_QUERIES", 7)
+    monkeypatch.setattr(unpacked, "_WORTH_A_BATCH", 2)
     data = fingerprints(np.random.default_rng(0), 400, 40)
     found = sf.knn(data, None, 20, "jaccard", device(UNPACKED))
     assert found.report.retried > 7

@@ -32,9 +32,10 @@ _BIT_VALUES = np.array([128, 64, 32, 16, 8, 4, 2, 1], np.uint8)
 # others' weights finer.
 _SHARE_OF_MEDIAN = 1 / 8
 # The first try lists so many more rows than k, and each further one so many times as many.
-_SPARE_ROWS, _SPARE_SHARE, _GROWTH = 8, 1 / 2, 16
-# In a batch. Only the last batch's work on the host is not hidden (benchmarks/bits.py, H100).
-_MOST_QUERIES = 1 << 14
+_SPARE_ROWS, _SPARE_SHARE, _GROWTH = 16, 1 / 2, 4
+# The host settles queries several times as fast as a card scans them, so a last batch of this share
+# hides nearly all of that work. All these are from benchmarks/bits.py, on an H200.
+_LAST_SHARE, _WORTH_A_BATCH = 1 / 6, 1024
 
 
 class _UnpackedSegment:
@@ -211,7 +212,8 @@ class JaccardSegment(_UnpackedSegment):
         unpacked = self._unpacked(queries, np.ones(len(queries), np.uint8))
         listed, scanned = self._segment.search(unpacked, replace(wanted, known=known), allowed)
         stats.add(scanned)
-        return Nearest(to_host(listed.keys[:, -1:]), to_host(listed.ids))
+        ranks = listed.ids.int() if is_tensor(listed.ids) else listed.ids  # half the download
+        return Nearest(to_host(listed.keys[:, -1:]), to_host(ranks))
 
     def _certify(
         self, queries: HostArray, counts: HostArray, top: TopK, listed: Nearest
@@ -233,10 +235,12 @@ class JaccardSegment(_UnpackedSegment):
         return answer, (last_score < to_tie) | tied
 
     def _batches(self, at: HostArray, size: int) -> list[HostArray]:
-        most = max(1, min(self._pairs // size, _MOST_QUERIES))
+        most = max(1, self._pairs // size)
         if self._budget is not None:
             most = min(most, self._budget.queries(size))
-        return np.array_split(at, -(-len(at) // most))
+        *batches, last = np.array_split(at, -(-len(at) // most))
+        tail = int(_LAST_SHARE * len(last))
+        return batches + (np.split(last, [-tail]) if tail >= _WORTH_A_BATCH else [last])
 
     def _least_scores(self, counts: HostArray, keys: HostArray) -> HostArray:
         """Where no row is so near, a score that none has."""
