@@ -105,12 +105,21 @@ def test_rows_whose_score_misleads_are_fetched_again():
     assert (found.ids.tolist(), found.report.retried) == ([[60]], 1)
 
 
-def test_batches_are_settled_beside_the_scan(monkeypatch):
-    monkeypatch.setattr(unpacked, "_WORTH_A_BATCH", 2)
-    data = fingerprints(np.random.default_rng(0), 400, 40)
-    found = sf.knn(data, None, 20, "jaccard", device(UNPACKED))
-    assert found.report.retried > 7
-    assert_identical(found, Model(data, "jaccard").search(None, 20))
+@pytest.mark.parametrize("weights", [None, [6], [6, 3, 2, 4]])
+def test_the_certificate_holds_with_any_weights_and_no_spare_rows(monkeypatch, weights):
+    """Few, small weights make rows of unlike bit counts score the same."""
+    for name, value in {"_WORTH_A_BATCH": 2, "_SPARE_ROWS": 0, "_SPARE_SHARE": 0}.items():
+        monkeypatch.setattr(unpacked, name, value)
+    if weights:
+        table = np.resize(np.uint8(weights), 17)
+        monkeypatch.setattr(unpacked, "_weights_by_count", lambda counts: table)
+    rng = np.random.default_rng(0)
+    for rows in (12, 40, 150):
+        data, queries = (rng.random((n, 10)) < rng.random((n, 1)) for n in (rows, 300))
+        for k in (1, 2, 5):
+            found = sf.knn(data, queries, k, "jaccard", device(UNPACKED))
+            assert 0 < found.report.retried < len(queries)
+            assert_identical(found, Model(data, "jaccard").search(queries, k))
 
 
 def test_copies_are_certified_by_their_ids():
