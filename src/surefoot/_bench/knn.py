@@ -46,7 +46,7 @@ SHAPES = {
 _SEED = 123
 _CHECKED_ON_GPU, _CHECKED_ON_CPU = 500, 50
 # Long enough for the last contender's threads to stop spinning.
-_REST_SECONDS = 0.25
+REST_SECONDS = 0.25
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -95,7 +95,7 @@ def _shape(name: str, scale: float) -> Shape:
     return replace(shape, rows=max(1, round(shape.rows * scale)))
 
 
-def _uniform(shape: Shape, where: str | None) -> tuple[Array, Array]:
+def uniform(shape: Shape, where: str | None) -> tuple[Array, Array]:
     sizes = (shape.rows, shape.dims), (shape.queries, shape.dims)
     if where is None:
         random = np.random.default_rng(_SEED)
@@ -111,14 +111,14 @@ def _measure(
     name: str, shape: Shape, devices: list[DeviceInfo], with_peers: bool
 ) -> dict[str, Any]:
     where = registry.torch_device(devices[0])
-    data, queries = _uniform(shape, where)
+    data, queries = uniform(shape, where)
     oracle = Oracle(data, queries[: _CHECKED_ON_GPU if where else _CHECKED_ON_CPU], shape.k)
     on_host = functools.cache(lambda: (to_host(data), to_host(queries)))
     ours = []
     for device in devices:
         takes_tensors = registry.driver_of(device).torch_device(device)
         rows, asked = (data, queries) if takes_tensors else on_host()
-        time.sleep(_REST_SECONDS)
+        time.sleep(REST_SECONDS)
         ours.append(_time_ours(rows, asked, shape.k, device, oracle))
         if name == "headline" and takes_tensors:
             ours[-1]["seconds_from_host"] = _from_host(*on_host(), shape.k, device)
@@ -126,7 +126,7 @@ def _measure(
     notes = []
     chosen = (knn_peers.GPU_PEERS if where else knn_peers.CPU_PEERS) if with_peers else {}
     for peer, build in chosen.items():
-        time.sleep(_REST_SECONDS)
+        time.sleep(REST_SECONDS)
         try:
             seconds, ids = timed(build(data, queries, shape.k))
         except ImportError as error:

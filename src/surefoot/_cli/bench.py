@@ -5,6 +5,7 @@ import importlib
 
 BENCHMARKS = {
     "knn": "exact search, beside torch, FlashLib, FAISS and scikit-learn",
+    "sweep": "a grid of shapes, each beside its fastest peer",
     "cold": "a scikit-learn script in a new process, through each route to the GPU",
     "matmul": "checked matrix products, beside NumPy, torch and FlashLib",
     "loop": "loops of small steps, beside JAX and torch",
