@@ -11,7 +11,7 @@ from support.bits import fingerprints
 
 from surefoot.sklearn import KNeighborsClassifier, NearestNeighbors, patch, summary
 
-ROWS = fingerprints(np.random.default_rng(0), 1200, 49, density=0.2)
+ROWS = fingerprints(np.random.default_rng(0), 1800, 49, density=0.2)
 QUERIES = np.concatenate([ROWS[:119] ^ (np.arange(49) == 3), np.zeros((1, 49), bool)])
 METRICS = ["hamming", "jaccard"]
 
@@ -66,7 +66,7 @@ def test_jaccard_counts_any_value_but_zero_as_set():
 
 
 def test_hamming_between_other_values_is_scikit_learns():
-    categories, labels = ROWS * np.arange(49) % 3, np.arange(1200) % 2
+    categories, labels = ROWS * np.arange(49) % 3, np.arange(len(ROWS)) % 2
     for rows, queries in [(categories, ROWS[:9]), (ROWS, categories[:9])]:
         ours = KNeighborsClassifier(metric="hamming").fit(rows, labels)
         theirs = neighbors.KNeighborsClassifier(metric="hamming").fit(rows, labels)

@@ -35,6 +35,8 @@ _FEWEST_TREE_QUERIES, _FEWEST_SHALLOW_TREE_QUERIES, _SHALLOW_DIMS = 256, 4096, 5
 _TREE_SAMPLE = 8
 # Only so few bits let a ball tree skip enough of so many rows.
 _SHALLOW_BITS, _MANY_ROWS = 15, 1 << 17
+# Its Hamming, which is quicker than its Jaccard, keeps up with the engine to so many pairs of bits.
+_FEWEST_HAMMING_BITS = 1e7
 # The share of scikit-learn's time that may be spent on sampling the data.
 _SAMPLING_SHARE, _SAMPLE_QUERIES, _SAMPLE_ROWS = 0.01, 16, 1 << 14
 # The assumed speed of any GPU, in CPU cores, and its overhead for a call.
@@ -118,6 +120,8 @@ def why_sklearn_is_faster(search: Search, on_gpu: bool) -> str | None:
     if is_tiny(search.count, rows):
         return SMALL
     if search.metric in BIT_METRICS:  # scikit-learn spends on a bit what the engine does on a row.
+        if search.metric == "hamming" and search.count * rows * dims < _FEWEST_HAMMING_BITS:
+            return SMALL
         shallow = dims <= _SHALLOW_BITS and rows > _MANY_ROWS
         few = search.count < _FEWEST_TREE_QUERIES
         return TREE if estimator._tree is not None and (shallow or few) else None
