@@ -141,6 +141,8 @@ def _upper_bounds(
     """Of a block of rows, whose codes are `held` unless they are too wide, against one tile."""
     starts, step, error = rows
     SUM: tl.constexpr = tl.int32 if starts.dtype.element_ty.is_int8() else tl.float32
+    own = columns + tile * (2 * TILE) + tl.arange(0, TILE)[None, :]
+    size, bias = tl.load(own), tl.load(own + TILE)  # early, so that the product hides the wait
     raw = tl.zeros((starts.shape[0], TILE), SUM)
     if HELD:
         for chunk in tl.static_range(HELD):
@@ -149,10 +151,7 @@ def _upper_bounds(
         for column in range(0, WIDTH, DEPTH):
             codes = tl.load(starts[:, None] + column + tl.arange(0, DEPTH)[None, :])
             raw = _multiply(codes, centre_codes, tile, column, raw, WIDTH, TMA)
-    own = columns + tile * (2 * TILE) + tl.arange(0, TILE)[None, :]
-    return (raw.to(tl.float32) * step[:, None] + error[:, None]) * tl.load(own) + tl.load(
-        own + TILE
-    )
+    return (raw.to(tl.float32) * step[:, None] + error[:, None]) * size + bias
 
 
 @triton.jit

@@ -21,7 +21,8 @@ _INT8_FROM_DIMS = 33
 _WORKSPACE = 512 << 20
 _PACKED_ROWS, _NORM_ROWS = 16, 64
 # Programs that loop over a list whose length only the card knows, for each multiprocessor.
-_PERSISTENT = {"compare_candidates": 64, "move_rows": 16}
+_PERSISTENT = {"compare_candidates": 64, "move_rows": 32}
+_FEWEST_BINS, _SORTED_ROWS = 2048, 512
 
 
 def scan_options(name: str, precision: Precision, dims: int, hopper: bool) -> dict[str, Any]:
@@ -32,8 +33,8 @@ def scan_options(name: str, precision: Precision, dims: int, hopper: bool) -> di
     rows, warps, stages = (64, 4, 2)
     if hopper:
         rows, warps, stages = (256, 8, 2 if held else 4) if size > 128 else (128, 4, 3)
-        if held and size > 384:
-            rows = 128
+        if held and size > 128 and (name == "scan_best" or size > 384):
+            rows, stages = 128, 3 if size <= 384 else 2
     shape = {"ROWS": rows, "WIDTH": width, "HELD": width // depth * held, "DEPTH": depth}
     return {**shape, "TMA": hopper, "num_warps": warps, "num_stages": stages}
 
@@ -47,10 +48,11 @@ class TritonAssignment:
         dims, self._launch = rows.shape[1], Launcher()
         self.precision: Precision = "int8" if dims >= _INT8_FROM_DIMS else "float16"
         self.workspace = card.workspace(_WORKSPACE)
+        self._interpreted = card.device.type == "cpu"
         self._options = self._choose_options(dims)
 
     def _choose_options(self, dims: int) -> dict[str, dict[str, Any]]:
-        columns, interpreted = min(64, 1 << dims.bit_length()), self._card.device.type == "cpu"
+        columns, interpreted = min(64, 1 << dims.bit_length()), self._interpreted
         terms = {"ROWS": 1024 // columns, "COLUMNS": columns}
         exact: dict[str, dict[str, Any]] = {
             "find_divisors": {"ROWS": 64},
@@ -62,7 +64,7 @@ class TritonAssignment:
             "find_bits": {**terms, "ROWS": 4 * terms["ROWS"], "num_warps": 8},
             "set_labels": {"ROWS": 256},
             "list_changes": {"ROWS": 1024},
-            "move_rows": terms,
+            "move_rows": {**terms, "num_warps": 2},
             "round_sums": {"ROWS": 256},
             "move_centres": {"MEASURE": self._measure, "ROWS": 16},
         }
@@ -116,18 +118,22 @@ class TritonAssignment:
         codes = self.empty(padded * width, self.precision).view(padded, width)
         factors, terms = self.empty(4 * padded, "float32"), self.empty(3 * count, "float64")
         matrix = self._matrix if centres is None else (centres, count, dims, dims)
+        block = TILE if self._interpreted else _PACKED_ROWS
         self._launch(
             pack.pack_queries,
-            (padded // _PACKED_ROWS,),
+            (padded // block,),
             *(*matrix, normalization, codes, width, factors, terms),
             MEASURE=self._measure,
-            ROWS=_PACKED_ROWS,
+            ROWS=block,
             **EXACT,
         )
         return Packed(codes, factors, terms)
 
     def launch(self, name: str, items: int, centres: int, *arguments: Any) -> None:
         options, given = self._options[name], list(arguments)
+        if name == "move_rows":
+            given[2:6] = self._sort_moves(centres, options["ROWS"], *arguments[2:6])
+            items *= cdiv(self.rows.shape[1] + 1, options["COLUMNS"])
         kernel = getattr(assign_kernels, name, None) or getattr(sum_kernels, name)
         programs = cdiv(items, options.get("ROWS", 1))
         if name in _PERSISTENT:
@@ -137,3 +143,22 @@ class TritonAssignment:
 
             given[2] = TensorDescriptor.from_tensor(given[2], [TILE, options["DEPTH"]])
         self._launch(kernel, (programs,), *self._matrix, *given, **options)
+
+    def _sort_moves(self, centres: int, block: int, *changes: torch.Tensor) -> tuple[Any, ...]:
+        """`move_rows`' arguments from `spread` to `bins`."""
+        count = len(self.rows)
+        spread = min(cdiv(_FEWEST_BINS, centres), cdiv(count, _SORTED_ROWS))
+        sizes, blocks = self.empty(centres * spread, "int32"), 2 * count // block + centres * spread
+        ranks, moves, bins = (self.empty(n, "int32") for n in (2 * count, blocks * block, blocks))
+        sort = functools.partial(
+            self._launch,
+            *(sum_kernels.sort_moves, (cdiv(count, _SORTED_ROWS),)),
+            *(*changes, spread, sizes.zero_(), ranks),
+            MOVES=block,
+            ROWS=_SORTED_ROWS,
+            **EXACT,
+        )
+        sort(None, moves, bins)
+        ends = ((sizes + (block - 1)) // block).cumsum(0)
+        sort(ends, moves, bins)
+        return spread, sizes, ends, moves, bins

@@ -1,6 +1,6 @@
 """Kernels for k-means' exact sums and its means, as `_protocols.assignment` defines them.
 
-Each takes the rows' matrix first. `digits` is [copy][plane][centre][dims + 1].
+`digits` is [copy][plane][centre][dims + 1].
 """
 
 import triton
@@ -17,8 +17,7 @@ _DIGITS = [*MATRIX, "k", "planes", "copies", "lowest"]
 
 
 @triton.jit
-def _terms(source: tl.tuple, rows: tl.tensor, live: tl.tensor, columns: tl.tensor) -> tl.tuple:
-    """Each term as a sign, a whole number, and the exponent of that number's unit."""
+def _terms(source: tl.tuple, rows: tl.tensor, live: tl.tensor, columns: tl.tensor) -> tl.tensor:
     matrix, dims, stride, divisors, weights = source
     values = load_wide(matrix + rows * stride, live, columns, dims)
     if divisors is not None:
@@ -26,10 +25,7 @@ def _terms(source: tl.tuple, rows: tl.tensor, live: tl.tensor, columns: tl.tenso
     values = tl.where(live[:, None] & (columns == dims)[None, :], 1.0, values)
     if weights is not None:
         values *= tl.load(weights + rows, mask=live, other=0)[:, None]
-    bits = values.to(tl.int64, bitcast=True)
-    field = (bits >> 52 & 0x7FF).to(tl.int32)
-    whole = bits & ((1 << 52) - 1) | (field != 0).to(tl.int64) << 52
-    return bits < 0, whole, tl.maximum(field, 1) - 1075
+    return values
 
 
 @triton.jit
@@ -55,7 +51,11 @@ def find_bits(
     low = tl.full((ROWS, COLUMNS), 1 << 20, tl.int32)
     high = -low
     for first in range(0, dims + 1, COLUMNS):
-        _, whole, unit = _terms(source, rows, rows < count, first + tl.arange(0, COLUMNS))
+        values = _terms(source, rows, rows < count, first + tl.arange(0, COLUMNS))
+        bits = values.to(tl.int64, bitcast=True)
+        field = (bits >> 52 & 0x7FF).to(tl.int32)
+        whole = bits & ((1 << 52) - 1) | (field != 0).to(tl.int64) << 52
+        unit = tl.maximum(field, 1) - 1075
         low = tl.where(whole != 0, tl.minimum(low, unit + _highest_bit(whole & -whole)), low)
         high = tl.where(whole != 0, tl.maximum(high, unit + _highest_bit(whole)), high)
     tl.atomic_min(out, tl.min(low), sem="relaxed")
@@ -102,7 +102,43 @@ def list_changes(
     tl.store(summed + rows, label + 1, mask=differs)
 
 
-@triton.jit(do_not_specialize=_DIGITS)
+@triton.jit(do_not_specialize=["spread"])
+def sort_moves(
+    labels: tl.tensor,
+    changed: tl.tensor,
+    length: tl.tensor,
+    former: tl.tensor,
+    spread: tl.tensor,
+    sizes: tl.tensor,
+    ranks: tl.tensor,
+    ends: tl.tensor,
+    moves: tl.tensor,
+    bins: tl.tensor,
+    MOVES: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """A counting sort, of each changed row into one cluster, and as ~row out of another.
+
+    A cluster has `spread` bins, so that few programs count in one. The first launch has no `ends`,
+    and counts. The second fills `moves` in blocks of MOVES, and `bins` with each block's bin.
+    """
+    places = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    listed = places < tl.load(length)
+    rows = tl.load(changed + places, mask=listed, other=0)
+    for out in tl.static_range(2):
+        cluster = tl.load((former if out else labels) + rows, mask=listed, other=-1)
+        live, own = cluster >= 0, cluster * spread + tl.program_id(0) % spread
+        if ends is None:
+            rank = tl.atomic_add(sizes + own, 1, mask=live, sem="relaxed")
+            tl.store(ranks + 2 * places + out, rank, mask=live)
+        else:
+            rank = tl.load(ranks + 2 * places + out, mask=live, other=0)
+            start = tl.load(ends + own - 1, mask=live & (own > 0), other=0)
+            tl.store(moves + start * MOVES + rank, ~rows if out else rows, mask=live)
+            tl.store(bins + start + rank // MOVES, own, mask=live & (rank % MOVES == 0))
+
+
+@triton.jit(do_not_specialize=[*_DIGITS, "spread"])
 def move_rows(
     matrix: tl.tensor,
     count: tl.tensor,
@@ -110,10 +146,11 @@ def move_rows(
     stride: tl.tensor,
     divisors: tl.tensor,
     weights: tl.tensor,
-    labels: tl.tensor,
-    changed: tl.tensor,
-    length: tl.tensor,
-    former: tl.tensor,
+    spread: tl.tensor,
+    sizes: tl.tensor,
+    ends: tl.tensor,
+    moves: tl.tensor,
+    bins: tl.tensor,
     digits: tl.tensor,
     k: tl.tensor,
     planes: tl.tensor,
@@ -122,27 +159,30 @@ def move_rows(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A term's 53 bits lie in at most three digits. Those that are zero are not added."""
-    listed, plane_size = tl.load(length), k.to(tl.int64) * (dims + 1)
-    source = (matrix, dims, stride, divisors, weights)
+    """A block of one cluster's moves is added up first, as atomic additions are slow."""
+    source, plane_size = (matrix, dims, stride, divisors, weights), k.to(tl.int64) * (dims + 1)
     digits += tl.program_id(0) % copies * planes * plane_size
-    for block in range(tl.program_id(0), tl.cdiv(listed, ROWS), tl.num_programs(0)):
-        places = block * ROWS + tl.arange(0, ROWS)
-        live = places < listed
-        rows = tl.load(changed + places, mask=live, other=0).to(tl.int64)
-        target = tl.load(labels + rows).to(tl.int64)[:, None] * (dims + 1)
-        origin = tl.load(former + rows).to(tl.int64)[:, None] * (dims + 1)
-        for first in range(0, dims + 1, COLUMNS):
-            columns = first + tl.arange(0, COLUMNS)
-            negative, whole, unit = _terms(source, rows, live, columns)
-            above = tl.maximum(unit - lowest + 2 * BITS, 0)  # only zeros lie below the first plane
-            shift = (above % BITS).to(tl.int64)
-            sums = digits + (above // BITS - 2) * plane_size + columns[None, :]
-            for i in tl.static_range(3):
-                digit = (whole << shift if i == 0 else whole >> (-shift + i * BITS)) & MASK
-                digit, own = tl.where(negative, -digit, digit), sums + i * plane_size
-                tl.atomic_add(own + target, digit, mask=digit != 0, sem="relaxed")
-                tl.atomic_add(own + origin, -digit, (digit != 0) & (origin >= 0), sem="relaxed")
+    parts = tl.cdiv(dims + 1, COLUMNS)
+    for task in range(tl.program_id(0), tl.load(ends + k * spread - 1) * parts, tl.num_programs(0)):
+        block = tl.cast(task, tl.int64) // parts
+        own = tl.load(bins + block)
+        ranks = (block - tl.load(ends + own - 1, mask=own > 0, other=0)) * ROWS + tl.arange(0, ROWS)
+        live = ranks < tl.load(sizes + own)
+        rows = tl.load(moves + block * ROWS + tl.arange(0, ROWS), mask=live, other=0).to(tl.int64)
+        columns = tl.cast(task % parts, tl.int32) * COLUMNS + tl.arange(0, COLUMNS)
+        values = _terms(source, tl.where(rows < 0, ~rows, rows), live, columns)
+        values = tl.where((rows < 0)[:, None], -values, values)
+        sums = digits + (own // spread).to(tl.int64) * (dims + 1) + columns
+        for step in range(planes):
+            plane = planes - 1 - step
+            unit = tl.maximum(lowest + plane * BITS, -1074)
+            # Adding this rounds a value to a multiple of the unit, which its last bits then count.
+            shift = 1.5 * _power_of_two(unit + 52)
+            shifted = values + shift
+            values -= shifted - shift
+            counts = shifted.to(tl.int64, bitcast=True) - shift.to(tl.int64, bitcast=True)
+            total = tl.sum(counts, 0) << (unit - lowest - plane * BITS).to(tl.int64)
+            tl.atomic_add(sums + plane * plane_size, total, mask=total != 0, sem="relaxed")
 
 
 @triton.jit
@@ -178,13 +218,15 @@ def round_sums(
     """The three leading digits and a sticky bit make two exact floats, whose sum rounds once."""
     own = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     size = k.to(tl.int64) * (dims + 1)
-    sums, zero = (digits + own, own < size, size, planes, copies), tl.zeros((ROWS,), tl.int64)
-    carry = zero
+    sums, carry = (digits + own, own < size, size, planes, copies), tl.zeros((ROWS,), tl.int64)
     for plane in range(planes):
         carry = (carry + _digit(sums, plane)) >> BITS
     negative = carry < 0
 
-    carry, last, before_last, below, high, low = zero, zero, zero, zero, zero, zero
+    # Each is a value of its own, or Triton does not see that the loop passes one on to another.
+    carry, last = tl.zeros((ROWS,), tl.int64), tl.zeros((ROWS,), tl.int64)
+    before_last, below = tl.zeros((ROWS,), tl.int64), tl.zeros((ROWS,), tl.int64)
+    high, low = tl.zeros((ROWS,), tl.int64), tl.zeros((ROWS,), tl.int64)
     top = tl.zeros((ROWS,), tl.int32)
     for plane in range(planes + 2):  # two more digits take the carries
         digit = _digit(sums, plane)
