@@ -37,7 +37,7 @@ model, criterion = torch.nn.Linear(8, 3), torch.nn.CrossEntropyLoss()
 images, labels = torch.rand(5, 16, 8), torch.randint(3, (5, 16))
 """
 FOR_PAGE = {
-    "loops.md": TRAINING,
+    "loops.md": TRAINING + "dataset, batch = [*zip(images[0], labels[0])], images[0]\n",
     "data-parallel.md": TRAINING
     + """
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

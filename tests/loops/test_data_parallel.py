@@ -61,6 +61,17 @@ def test_unequal_shares_give_the_whole_batchs_mean():
     trains_as_one_device_would(sf.DataParallel(gradient, update, [host(n) for n in "abc"]))
 
 
+def test_shares_may_change_in_the_middle_of_a_run(monkeypatch):
+    speeds = itertools.cycle([(1, 3), (3, 1)])
+
+    def reconsider(self, rows, devices):
+        self._speeds = dict(zip(devices, next(speeds), strict=True))
+
+    monkeypatch.setattr(BatchShares, "reconsider", reconsider)
+    monkeypatch.setattr(parallel, "_KEPT_BYTES", 2 * 11 * 16)
+    trains_as_one_device_would(sf.DataParallel(gradient, update, [host("a"), host("b")]))
+
+
 def test_a_lost_devices_share_moves():
     trainer = sf.DataParallel(gradient, update, [host("a", 10), host("b"), host("c")])
     with pytest.warns(RuntimeWarning, match="a failed: unplugged; going on with b, c"):
@@ -376,6 +387,7 @@ def two_adapters(tmp_path_factory):
     folder = tmp_path_factory.mktemp("drivers")
     copies = [str(shutil.copy(drivers[0], folder / f"{n}.json")) for n in range(2)]
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(BatchShares, "reconsider", lambda *_: None)  # which compiles again
         patch.setenv("VK_ICD_FILENAMES", ":".join(copies))
         registry.forget()
         registry._isolated.clear()
@@ -432,14 +444,18 @@ def digits_reach_95_percent(framework, devices):
     train = runpy.run_path(str(EXAMPLES / f"digits_{framework}.py"))["train"]
     alone, curve, report = train(devices[:1], steps=200)
     together, shared_curve, shared = train(devices, steps=200)
-    assert report.device == devices[0] and list(shared.shares) == devices and not shared.lost
+    assert report.device == devices[0] and set(shared.shares) == set(devices) and not shared.lost
     assert min(alone, together) >= 0.95
     np.testing.assert_allclose(shared_curve, curve, atol=2e-3)
 
 
-@pytest.mark.parametrize("framework", ["jax", "torch"])
-def test_digits_on_one_adapter_and_on_two(framework, two_adapters):
-    digits_reach_95_percent(framework, two_adapters)
+def test_digits_on_one_adapter_and_on_two(two_adapters):
+    digits_reach_95_percent("jax", two_adapters)
+
+
+def test_digits_on_an_adapter_and_beside_the_cpu(two_adapters):
+    """The CNN above is torch's case on two."""
+    digits_reach_95_percent("torch", [two_adapters[0], "cpu"])
 
 
 @pytest.mark.gpu

@@ -4,7 +4,7 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
-from support.loop_devices import loop_device
+from support.loop_devices import loop_device, rk4_steps
 
 import surefoot as sf
 import surefoot.jax as sj
@@ -57,7 +57,7 @@ def test_mlp_with_cross_entropy_and_adam(device):
 
 
 def test_gradient_of_rk4(device):
-    start = normal(16, 2)
+    start, count = normal(16, 2), rk4_steps(device)
 
     def loss(constants):
         def slope(p):
@@ -70,7 +70,7 @@ def test_gradient_of_rk4(device):
             c = slope(p + 0.05 * b)
             return p + (a + 2 * b + 2 * c + slope(p + 0.1 * c)) / 60, None
 
-        return jnp.mean(lax.scan(rk4, start, None, 2)[0] ** 2)
+        return jnp.mean(lax.scan(rk4, start, None, count)[0] ** 2)
 
     def step(constants, _):
         value, grad = jax.value_and_grad(loss)(constants)

@@ -4,9 +4,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support.loop_devices import loop_device, tuned
+from support import wgpu_mocks
+from support.loop_devices import loop_device, tuned, with_engine
 
 import surefoot as sf
+from surefoot._backends.wgpu import runtime
 from surefoot._backends.wgpu.graph import runner, scalars
 from surefoot._devices import registry, selection
 from surefoot._errors import DeviceFaultError
@@ -207,6 +209,24 @@ def test_a_loop_says_that_it_uses_one_of_several_names():
         loop = sf.Loop(lambda x, _: (x + 1, None), "cpu,reference")
     assert loop.run(np.float32(0), 3)[0] == 3
     assert loop.report.device == "cpu"
+
+
+@pytest.mark.parametrize("api", ["Vulkan", "Metal"])
+def test_a_submission_of_several_command_buffers_keeps_their_order(api, monkeypatch):
+    monkeypatch.setattr(runtime, "_COMMANDS_PER_BUFFER", 3)
+    backend = wgpu_mocks.backend_for("lavapipe", api=api)
+    compiler = runner.WgslCompiler(backend.runtime, runner.Tuning(solo_work=0))
+    loop = sf.Loop(lambda x, _: (x + x.max(), x[0]), with_engine(loop_device("cpu"), compiler))
+    assert loop.run(np.ones(9, "f"), 60)[1].tolist() == [2**n for n in range(60)]
+    assert "2 dispatches" in loop.report.method
+
+
+def test_lavapipes_first_run_of_a_shader_counts_as_compiling(monkeypatch):
+    """Or a worker's deadline would end it."""
+    entered, compiling = [], runner.compiling
+    monkeypatch.setattr(runner, "compiling", lambda: entered.append(0) or compiling())
+    assert sf.loop(lambda x: x + 1, ONES, 9, loop_device("lavapipe"))[0] == 10
+    assert len(entered) == 1
 
 
 def test_a_cast_that_processors_differ_on_is_no_fault(device):

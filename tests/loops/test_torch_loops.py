@@ -3,7 +3,7 @@ import functools
 
 import pytest
 import torch
-from support.loop_devices import loop_device
+from support.loop_devices import loop_device, rk4_steps
 from support.training import close, training_step
 from torch import nn
 from torch.nn import functional
@@ -58,7 +58,7 @@ def test_gradient_of_rk4(device):
             return torch.stack([p[:, 1], pull], dim=1)
 
         p = start
-        for _ in range(2):
+        for _ in range(rk4_steps(device)):
             a = slope(p)
             b = slope(p + 0.05 * a)
             c = slope(p + 0.05 * b)

@@ -316,6 +316,18 @@ def test_a_step_may_return_the_gradient_that_the_next_one_clears(name):
     close(st.Loop(make(model), name).run((), inputs=iter(data))[1], expected)
 
 
+@both_ways
+def test_a_step_may_add_a_parameter_to_its_input_in_place(name):
+    def make(model):
+        return training_step(
+            lambda x: model(x.add_(model.weight[0])), optim.SGD(model.parameters(), 0.1)
+        )
+
+    model, data = nn.Linear(3, 2), batches(12)
+    expected = eagerly(make(copy.deepcopy(model)), copy.deepcopy(data))
+    close(st.Loop(make(model), name).run((), inputs=iter(data))[1], expected)
+
+
 def test_a_replayed_step_may_change_the_strides_of_its_state():
     def step(x):
         return (x.reshape(-1).cumsum(0).reshape(3, 3) / 9 + torch.rand(3, 3)).T

@@ -56,6 +56,11 @@ def _torch_replayed():
     return Device(info, _Engine(Replaying(Card("cpu"))))
 
 
+def rk4_steps(device):
+    """A second repeats the first's operations, and takes lavapipe seconds to compile."""
+    return 1 if device.info.kind == "software" else 2
+
+
 def tuned(name, **changes):
     """A wgpu device with a GPU's schedule, or a variant of it."""
     from surefoot._backends.wgpu.graph.runner import WgslCompiler

@@ -159,7 +159,7 @@ def _measure_model(name: str, device: Device, args: argparse.Namespace) -> dict[
     error = (found - expected).abs().max() / expected.abs().max()
 
     def rate() -> list[Line]:
-        return [("surefoot", steps / timed(lambda: loop.run((), inputs=batches), 0.5)[0])]
+        return [("surefoot", steps / timed(lambda: loop.run((), inputs=batches))[0])]
 
     lines = rate()
     if args.delay and registry.driver_of(device.info).benchmarks():
@@ -229,6 +229,9 @@ def _submit_and_wait(backend: Any, driver: Any, graph: Graph, state: list[Any]) 
 
 
 def _peers(name: str, steps: int, device: Device) -> Iterator[Line]:
+    if name == "logistic":
+        plain = loop_workloads.logistic(np)
+        yield "NumPy, CPU", _sampled(lambda: plain.step(plain.state))
     if importlib.util.find_spec("jax"):
         import jax
 

@@ -61,6 +61,8 @@ class Compiled(Stepper):
         self, state: Arrays, steps: int, inputs: Arrays, outputs: Arrays
     ) -> list[HostArray]:
         now, stacks, self._stacks = list(state), self._stacks, None
+        if steps > self._rows:  # so that what does not change is not copied for each call
+            now = jax.device_put(now, self._cpu)
         if stacks is None:
             empty = (np.empty((self._rows, *y.shape[1:]), y.dtype) for y in outputs)
             stacks = [jax.device_put(each, self._cpu).copy() for each in empty]
@@ -74,7 +76,7 @@ class Compiled(Stepper):
             for y, stack in zip(outputs, stacks, strict=True):
                 y[start : start + count] = np.asarray(stack)[:count]
         self._stacks = stacks
-        return list(map(np.asarray, now))
+        return [np.asarray(now[i]) if i in self.changing else a for i, a in enumerate(state)]
 
 
 def _filled(buffer: HostArray, rows: HostArray) -> HostArray:

@@ -30,8 +30,11 @@ class CapturedTensors(Captured):
         self.names, self.draws = names, bool(capture.draws)
         self._tensors, self._changes, self._capture = tensors, changes, capture
         self._traced = self._fingerprint()
-        changing = itertools.compress(zip(tensors, names, strict=True), changes)
-        self._by_memory = {memory_of(tensor): name for tensor, name in changing}
+        named = list(zip(tensors, names, changes, strict=True))
+        self._by_memory = {memory_of(t): name for t, name, changed in named if changed}
+        self._steady = [
+            (t, name) for t, name, changed in named if not (changed or t.is_inference())
+        ]
         self._only_changing = self
         if not all(changes):
             tensors = list(itertools.compress(tensors, changes))
@@ -79,14 +82,13 @@ class CapturedTensors(Captured):
     def watching(self, items: Any, on_use: Callable[[str], None]) -> Iterator[None]:
         """A loader that indexes a data set is spared the cost of having every call looked at."""
         indexes = type(items) is DataLoader and not isinstance(items.dataset, IterableDataset)
-        before, watched = self._versions(), self._by_memory and not indexes
+        watched = self._by_memory and not indexes
+        before = [tensor._version for tensor, _ in self._steady]
         with _Uses(self._by_memory, on_use) if watched else contextlib.nullcontext():
             yield
-        if (after := self._versions()) != before:
-            on_use(next(n for n, a, b in zip(self.names, before, after, strict=True) if a != b))
-
-    def _versions(self) -> list[int]:
-        return [0 if tensor.is_inference() else tensor._version for tensor in self._tensors]
+        for (tensor, name), version in zip(self._steady, before, strict=True):
+            if tensor._version != version:
+                on_use(name)
 
     def _fingerprint(self) -> list[Any]:
         return [

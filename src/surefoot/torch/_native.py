@@ -27,9 +27,10 @@ _Columns = list[tuple[Sequence[Callable[[Any], Any]], list[Tensor]]]
 
 
 class Handover(NamedTuple):
-    """Which of a step's results cannot be passed on, or kept, as they are."""
+    """Which of a step's arguments and results cannot be passed on, or kept, as they are."""
 
     copies_state: bool
+    copies_inputs: list[bool]
     copies_outputs: list[bool]
 
     @classmethod
@@ -54,8 +55,9 @@ class Handover(NamedTuple):
             holds_more = y.requires_grad or y.untyped_storage().nbytes() > y.nbytes
             return (lasts and bool(written)) or holds_more
 
+        inputs = [x.requires_grad for x in arguments[count:]]  # autograd refuses a row of a stack
         pairs = zip(results[count:], capture.numbers[count:], strict=True)
-        return cls(copies_state, [is_number or needs_copy(y) for y, is_number in pairs])
+        return cls(copies_state, inputs, [is_number or needs_copy(y) for y, is_number in pairs])
 
 
 class _InTorch(Stepper):
@@ -63,7 +65,7 @@ class _InTorch(Stepper):
 
     def __init__(self, recording: Recording, capture: Capture, handover: Handover) -> None:
         self._step, self._captured = recording.step, recording.captured.only_changing()
-        self._capture, self._copies_state = capture, handover.copies_state
+        self._capture, self._handover = capture, handover
         self._count = len(self._step.state.arrays)
         super().__init__(range(self._count + len(self._captured.names)))
         self._dtypes = [argument.dtype for argument in capture.arguments[: self._count]]
@@ -123,7 +125,7 @@ class Eager(_InTorch):
                 leaf.grad = grad
 
     def _call(self, state: list[Tensor], steps: int, xs: _Rows, ys: _Columns) -> list[Tensor]:
-        step, function, copies = self._step, self._step.function, self._copies_state
+        step, function, copies = self._step, self._step.function, self._handover.copies_state
         paths = pytree.leaf_paths(step.state.structure)
 
         def tree_of(leaves: list[Tensor]) -> Any:
@@ -135,8 +137,10 @@ class Eager(_InTorch):
             return [functools.reduce(lambda x, get: get(x), path, tree) for path in paths]
 
         columns = [
-            (_copy(row).requires_grad_() for row in x) if tracked else x
-            for x, tracked in zip(xs, step.x.tracked, strict=True)
+            map(functools.partial(_copy, tracked=tracked), x) if copied else x
+            for x, copied, tracked in zip(
+                xs, self._handover.copies_inputs, step.x.tracked, strict=True
+            )
         ]
         tree = tree_of(state)
         for x in itertools.islice(pytree.unflatten_each(step.x.structure, columns), steps):
@@ -173,7 +177,9 @@ class Replayed(_InTorch):
                 results = play(*state, *row)
                 if ys:
                     _append(ys, results)
-                state = self._next_state(results) if self._copies_state else results[:count]
+                state = (
+                    self._next_state(results) if self._handover.copies_state else results[:count]
+                )
         return state
 
 
@@ -204,8 +210,9 @@ def _tensor(array: HostArray) -> Tensor:
     return torch.from_numpy(np.array(array, order="C"))
 
 
-def _copy(result: Any) -> Tensor:
-    return torch.as_tensor(result).detach().clone(memory_format=torch.contiguous_format)
+def _copy(result: Any, tracked: bool = False) -> Tensor:
+    copy = torch.as_tensor(result).detach().clone(memory_format=torch.contiguous_format)
+    return copy.requires_grad_(tracked)
 
 
 def _append(columns: _Columns, returned: Any) -> None:

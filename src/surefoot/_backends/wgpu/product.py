@@ -39,7 +39,7 @@ def product_pipeline(runtime: Runtime, along_inner: tuple[bool, bool]) -> Pipeli
 
     Every variant is right for any strides, so another stands in for one that does not compile.
     """
-    source = read_wgsl("", "product")
+    source = read_wgsl("", "product", "outer")
     errors: list[CompileError] = []
     for a, b in dict.fromkeys([along_inner, *itertools.product((True, False), repeat=2)]):
         try:

@@ -100,6 +100,7 @@ class Shader:
             lines.append(f"var<workgroup> memory: array<u32, {layout.memory_words}>;")
         if panels := [task.tiling.vectors for task in self._tasks if isinstance(task, TileTask)]:
             lines.append(f"var<workgroup> panels: array<vec4<f32>, {max(panels)}>;")
+            lines.append(read_wgsl("", "outer"))
         if len(self._sections) > 1:
             lines.append(read_wgsl("graph", "loops"))
         for text, name in self._functions.items():
