@@ -57,7 +57,14 @@ class Rig:
 
 
 def _cpu(kernel):
-    return Device(registry.cpu_info(), CpuBackend(kernel))
+    """Without the dense scan, which would take the small cases that are meant for the formula.
+
+    tests/native/test_dense.py gives it the same hard data.
+    """
+    backend = CpuBackend(kernel)
+    limits = backend.limits
+    backend.limits = lambda measure, dims: replace(limits(measure, dims), dense=False)
+    return Device(registry.cpu_info(), backend)
 
 
 def _triton_interpreter():

@@ -6,14 +6,15 @@ work is spent.
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Generic
+from functools import partial
+from typing import Any, Generic, cast
 
 import numpy as np
 
 from surefoot._errors import DeviceFaultError
 from surefoot._protocols import bounds
 from surefoot._protocols.bounds import Precision
-from surefoot._protocols.search import Filter, Ranges, Request, Store
+from surefoot._protocols.search import DenseStore, Filter, Ranges, Request, Store
 from surefoot._search.canary import Canaries, check_canaries
 from surefoot._search.groups import Groups
 from surefoot._search.reductions import Answer, Collector, Reduction
@@ -81,12 +82,29 @@ class QueryBatch(Generic[Answer]):
         caution, first = min(1.0, 4 / math.sqrt(self._dims)), capacity
         if self._reduction.known is not None:
             first = min(capacity, max(_LEAST_CAPACITY, _CAPACITY_PER_NEIGHBOUR * self.k))
-        again = self._scan_batches(positions, precision, first, caution)
+        again = self._in_batches(positions, *self._plan(positions, precision, first, caution))
         if first < capacity:
             again = positions[self._open[positions]]
         if len(again) and (first < capacity or (self.k and caution < 1)):
-            self._scan_batches(again, precision, capacity, 1.0)
+            self._in_batches(again, *self._plan(again, precision, capacity, 1.0))
         return int(np.count_nonzero(self._open[span(positions)]))
+
+    def dense_scans(self) -> tuple[Precision, ...]:
+        """Only for a `DenseStore`."""
+        if not self.k or self.filter:
+            return ()
+        return cast(DenseStore, self._store).dense_scans(self.k, len(self._open))
+
+    def scan_dense(self, positions: HostArray, precision: Precision) -> int:
+        """As `scan`, for one of `dense_scans`."""
+
+        def scan(batch: HostArray) -> HostArray:
+            store, queries = cast(DenseStore, self._store), take(self._queries, batch)
+            answer, settled = store.scan_dense(queries, precision, self.allowed, self.k)
+            self._record(batch, cast(Any, answer), settled, precision)
+            return batch[~settled]
+
+        return len(self._in_batches(positions, len(positions), scan))
 
     def zero_queries(self) -> HostArray:
         """The open queries that are all zeros."""
@@ -124,13 +142,20 @@ class QueryBatch(Generic[Answer]):
         self.stats.add(stats)
         self._open[positions] = False
 
-    def _scan_batches(
+    def _plan(
         self, positions: HostArray, precision: Precision, capacity: int, caution: float
-    ) -> HostArray:
-        """Returns the queries that were not certified, and whose lists did not overflow."""
+    ) -> tuple[int, Callable[[HostArray], HostArray]]:
+        """The most queries in a batch, and what scans one."""
         size = len(positions)
         if size > 1:
             size = self._store.batch(precision, self.k, capacity, size)
+        scan = partial(self._scan_once, precision=precision, capacity=capacity, caution=caution)
+        return size, scan
+
+    def _in_batches(
+        self, positions: HostArray, size: int, scan: Callable[[HostArray], HostArray]
+    ) -> HostArray:
+        """What `scan` returns, joined. A batch is done again after a fault, or a lack of memory."""
 
         def halve() -> bool:
             """Another program or thread has taken the memory meanwhile."""
@@ -143,7 +168,7 @@ class QueryBatch(Generic[Answer]):
             try:
                 with retry:
                     batch = next(_batches(positions, size))
-                    uncertified.append(self._scan_once(batch, precision, capacity, caution))
+                    uncertified.append(scan(batch))
                     positions, faults = positions[len(batch) :], 0
             except DeviceFaultError as error:
                 self.stats.faults += 1
@@ -155,6 +180,7 @@ class QueryBatch(Generic[Answer]):
     def _scan_once(
         self, batch: HostArray, precision: Precision, capacity: int, caution: float
     ) -> HostArray:
+        """Returns the queries that were not certified, and whose lists did not overflow."""
         count, where, dims, reduction = len(batch), span(batch), self._dims, self._reduction
         queries = take(self._queries, batch)
         queries, canary_keys, canaries = self._canaries.join(queries, self.allowed, reduction.limit)

@@ -5,6 +5,8 @@ settles every query.
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -62,21 +64,24 @@ class ScanPolicy:
         (count, dims), k, allowed = self._shape, batch.k, batch.allowed
         filtered = batch.filter is not None
         batch.allowed = rows.mask_duplicates(allowed, k, 0, filtered)
-        scans = self._fallbacks.scans()
+        dense = batch.dense_scans() if self._limits.dense else ()
+        offered = [scan for scan in self._limits.scans if scan.precision in dense]
+        scans = offered.copy() or self._fallbacks.scans()
         while scans and len(remaining := batch.remaining()):
             scan = scans.pop(0)
             # A radius search (k is 0) gets more: its counts vary widely, and most are its answer.
             capacity = min(max(int(count * scan.capacity_share), scan.least), scan.most)
             capacity = max(capacity, _ROWS_PER_NEIGHBOUR * k or min(4 * capacity, scan.most))
             live = batch.live()
-            if live <= capacity or len(remaining) * live * dims <= self._limits.trivial_work:
+            too_few = live <= (max(k, count // _ROWS_PER_NEIGHBOUR) if dense else capacity)
+            if too_few or len(remaining) * live * dims <= self._limits.trivial_work:
                 break
+            run = partial(batch.scan_dense) if dense else partial(batch.scan, capacity=capacity)
             try:
                 if not rows.ensure_packed(scan.precision, len(remaining)):
                     continue
-                if len(rest := self._worth_scanning(batch, remaining, scan, capacity)):
-                    left = batch.scan(rest, scan.precision, capacity)
-                    self._note_failures(scan, k, left, len(rest))
+                if len(rest := self._worth_scanning(run, remaining, scan, k)):
+                    self._note_failures(scan, k, run(rest, scan.precision), len(rest))
             except CompileError as error:
                 self._fallbacks.drop(scan.precision, error)
                 continue
@@ -93,7 +98,7 @@ class ScanPolicy:
             if failed and batch.allowed is allowed:
                 batch.allowed = rows.mask_duplicates(allowed, k, failed, filtered)
                 if batch.allowed is not allowed:  # duplicates were the cause, not the scan
-                    scans = self._fallbacks.scans()
+                    scans = offered.copy() or self._fallbacks.scans()
                     self._skipped.clear()
                     self._failure_rates.clear()
         if len(remaining := batch.remaining()):
@@ -101,18 +106,17 @@ class ScanPolicy:
         batch.stats.fallbacks = self._fallbacks.notes()
 
     def _worth_scanning(
-        self, batch: QueryBatch[Any], remaining: HostArray, scan: Scan, capacity: int
+        self, run: Callable[[HostArray, Precision], int], remaining: HostArray, scan: Scan, k: int
     ) -> HostArray:
         """The queries to give this scan. One with no record is first tried on a sample of them."""
-        key = (scan.precision, batch.k.bit_length())
+        key = (scan.precision, k.bit_length())
         if calls := self._skipped.get(key):
             self._skipped[key] = calls - 1
             return remaining[:0]
         if key in self._failure_rates or len(remaining) <= self._worth_a_sample:
             return remaining
         sample = np.linspace(0, len(remaining) - 1, _SAMPLE).astype(int)
-        left = batch.scan(remaining[sample], scan.precision, capacity)
-        self._note_failures(scan, batch.k, left, _SAMPLE)
+        self._note_failures(scan, k, run(remaining[sample], scan.precision), _SAMPLE)
         return remaining[:0] if self._skipped.get(key) else np.delete(remaining, sample)
 
     def _note_failures(self, scan: Scan, k: int, failed: int, queries: int) -> None:

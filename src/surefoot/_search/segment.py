@@ -3,6 +3,7 @@
 import functools
 import math
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
@@ -74,12 +75,16 @@ class Segment:
         if few := int(limits.trivial_work // (count * dims)):
             self.shortcut = store.shortcut(few)  # type: ignore[attr-defined]
         self._fallbacks = Fallbacks(backend, measure, dims, limits, scans)
+        if budget:  # it has room only for the copy that the first shortlist reads
+            limits = replace(limits, dense=False)
         self._policy = ScanPolicy((count, dims), measure, limits, self._fallbacks)
         self._canaries = Canaries(backend, store, measure, limits.canaries)
+        self._normalization: Normalization | None = None
+        self._first_copies = 0
         if not scans:
             check_values(self._checkable(source), source.label, source.first_row)
             return
-        self._normalization = self._normalize(source)
+        self._normalization = self._normalize_checked(source)
         # A budget covers only the first scan's copy, so a replacement waits for `ensure_packed`.
         if scans[0] in self._fallbacks.scans():
             try:
@@ -149,18 +154,20 @@ class Segment:
         stored = self._store.rows
         return source.rows if on_host(source.rows) and not is_tensor(stored) else stored
 
-    def _normalize(self, source: Source) -> Normalization:
+    def _normalize_checked(self, source: Source) -> Normalization:
         rows = self._checkable(source)
         if holds_float64(rows):
             check_values(rows, source.label, source.first_row)
-        with np.errstate(all="ignore"):
-            centre, integers = choose_centre(
-                widen(self._sample(_ROWS_FOR_A_CENTRE), source.measure)
-            )
-        longest = self._store.compute_norms(centre)
+        centre, integers, longest = self._compute_norms()
         if not math.isfinite(longest):
             check_values(rows, source.label, source.first_row)
         return choose_normalization(centre, integers, longest)
+
+    def _compute_norms(self) -> tuple[HostArray, bool, float]:
+        """The arguments of `choose_normalization`."""
+        with np.errstate(all="ignore"):
+            centre, integers = choose_centre(widen(self._sample(_ROWS_FOR_A_CENTRE), self._measure))
+        return centre, integers, self._store.compute_norms(centre)
 
     def mask_duplicates(
         self, allowed: HostArray | None, k: int, failed: int, by_group: bool
@@ -198,6 +205,8 @@ class Segment:
                     extra = [*self._packed[self._first_copies :], precision]
                     if self._budget and not self._budget.admits(extra, queries):
                         return False
+                    if self._normalization is None:  # rows so few that only a dense scan pays
+                        self._normalization = choose_normalization(*self._compute_norms())
                     self._store.pack(self._normalization, precision)
                     self._packed.append(precision)
         return True

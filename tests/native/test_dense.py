@@ -1,0 +1,69 @@
+"""The dense scan of each kernel, in searches of few rows or with a large k."""
+
+import numpy as np
+import pytest
+from support.answers import assert_identical
+from support.hard_cases import CASES
+
+import surefoot as sf
+from surefoot._backends.cpu.backend import CpuBackend
+from surefoot._backends.host import kernel_names
+from surefoot._protocols.metrics import METRICS, Measure
+from surefoot._search.reductions import TopK
+from surefoot._search.segment import Segment
+from surefoot._search.source import Source
+
+kernels = pytest.mark.parametrize("kernel", kernel_names())
+
+
+def by_formula(kernel, rows, queries, measure, k, allowed=None, ids=None):
+    store = CpuBackend(kernel).store(rows, range(len(rows)) if ids is None else ids, measure, False)
+    return store.compare_nearest(queries, allowed, k)
+
+
+def search(kernel, rows, queries, measure, k, allowed=None):
+    """The stats of a search whose answer is the formula's. Ids are not in the rows' order."""
+    ids = np.random.default_rng(0).permutation(len(rows))
+    segment = Segment(CpuBackend(kernel), Source(rows, ids, measure))
+    answer, stats = segment.search(queries, TopK(k), allowed)
+    assert_identical(answer, by_formula(kernel, rows, queries, measure, k, allowed, ids))
+    assert not stats.faults
+    return stats
+
+
+@kernels
+@pytest.mark.parametrize(
+    ("count", "dims", "k", "precision"),
+    [
+        (16, 32, 1, "float32"),
+        (65, 2, 7, "float32"),
+        (250, 130, 1, "int8"),
+        (2001, 70, 5, "int8"),
+        (700, 9, 300, "float32"),
+    ],
+)
+def test_few_rows_and_a_large_k_are_scanned(kernel, count, dims, k, precision):
+    random = np.random.default_rng(count)
+    rows = random.standard_normal((count, dims), np.float32)
+    queries = random.normal(size=(max(37, 300_000 // (count * dims)), dims))
+    for measure in Measure:
+        allowed = random.random(count) < 0.9 if measure % 2 else None
+        stats = search(kernel, rows, queries, measure, k, allowed)
+        assert stats.precision == (precision if measure.by_product else "float32")
+        assert "float64" not in stats.settled
+
+
+@kernels
+def test_hard_data(kernel):
+    for name, make in CASES.items():
+        if not name.startswith("k"):
+            rows, queries, k, metric = make(0, 400, 33)
+            for wanted in (1, k) if metric != "haversine" else ():
+                search(kernel, rows, queries, METRICS[metric].measure, wanted)
+
+
+def test_a_wrong_upper_bound_is_a_fault(monkeypatch):
+    monkeypatch.setattr("surefoot._backends.host.rounding", lambda precision, dims: -1.0)
+    rows = np.random.default_rng(0).normal(size=(200, 100))
+    with pytest.raises(sf.DeviceFaultError, match="above its own upper bound"):
+        sf.knn(rows, rows, 1, device="cpu")
