@@ -11,14 +11,19 @@ namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 // Covers rounding a distance to float32, and the formula's own relative error.
-constexpr double kWider = 1 + 0x1p-20, kNarrower = 1 - 0x1p-20, kTiny = 0x1p-60, kHuge = 0x1p126;
+constexpr float kWider = 1 + 0x1p-20f, kNarrower = 1 - 0x1p-20f, kTiny = 0x1p-60f;
 // A block's upper bounds for so many centres stay in the second-level cache.
 constexpr int64_t kCentresAtOnce = 2048;
 // Fewer products than this are scanned before another thread would wake.
 constexpr int64_t kProductsPerPiece = 1 << 22;
 
-float wider(double distance) { return float(std::min(distance * kWider + kTiny, kHuge)); }
-float narrower(double distance) { return float(std::clamp(distance * kNarrower, 0.0, kHuge)); }
+float wider(float distance) { return distance * kWider + kTiny; }
+float narrower(float distance) { return distance * kNarrower; }
+
+float root(double squared) {
+  const double above_zero = squared > 0 ? squared : 0;
+  return std::sqrt(float(above_zero < 0x1p126 ? above_zero : 0x1p126));
+}
 
 // One row's scan so far.
 struct Progress {
@@ -32,13 +37,13 @@ struct Progress {
 class BlockAssigner {
  public:
   BlockAssigner(const Kernel& kernel, const Format& format, const Assigned& rows,
-                const Centres& centres, const WidenedRows& widened)
+                const Centres& centres, const CandidateRows& measured)
       : kernel_(kernel),
         rows_(rows),
         centres_(centres.packed),
-        block_(kDenseQueries, centres_.words),
+        block_(kDenseQueries, format, centres_.words),
         scan_(kernel, format, centres_, kDenseQueries, std::min(centres_.count, kCentresAtOnce)),
-        formula_(kernel, format.measure, widened, centres_.order, rows.rows),
+        formula_(measured, rows.rows),
         collected_(new Candidate[kCentresAtOnce]) {}
 
   void add(int64_t row) {
@@ -51,9 +56,8 @@ class BlockAssigner {
     const int count = int(block_.packed.count);
     for (int64_t first = 0; count && first < centres_.count; first += kCentresAtOnce) {
       scan_.run(block_.packed, first, int(std::min(kCentresAtOnce, centres_.count - first)));
-      // Apart from the branches that follow, the rows' chains of latency overlap.
       TopTwo tops[kDenseQueries];
-      for (int i = 0; i < count; ++i) tops[i] = kernel_.top_two(scan_[i]);
+      scan_.top_two(count, tops);
       for (int i = 0; i < count; ++i) select(i, tops[i], int32_t(first));
     }
     for (int i = 0; i < count; ++i) settle(progress_[i]);
@@ -103,9 +107,9 @@ class BlockAssigner {
     const int32_t likeliest = centres_.order[top.position];
     const int32_t label = top.second < progress.threshold ? likeliest : resolve(progress, scale);
     rows_.labels[progress.row] = label;
-    rows_.own[progress.row] = wider(scale.longest(progress.threshold));
+    rows_.own[progress.row] = wider(root(scale.most_squared(progress.threshold)));
     rows_.others[progress.row] =
-        narrower(scale.shortest(label == likeliest ? top.second : top.first));
+        narrower(root(scale.least_squared(label == likeliest ? top.second : top.first)));
   }
 
   // By the formula, the likeliest centre first, since its key rules out most of the others.
@@ -142,7 +146,7 @@ class BlockAssigner {
 };
 
 // Loosens the bounds of `count` rows by the centres' moves, and lists those that are now in doubt.
-int64_t list_doubtful(const Assigned& rows, const double* moves, double farthest, int64_t first,
+int64_t list_doubtful(const Assigned& rows, const float* moves, float farthest, int64_t first,
                       int64_t count, int64_t* out) {
   int64_t listed = 0;
   for (int64_t row = first; row < first + count; ++row) {
@@ -163,11 +167,11 @@ bool assign(const Kernel& kernel, const Format& format, const Assigned& rows,
   const int64_t n = rows.packed.count, k = centres.packed.count;
   const int64_t products = (k + 256) * (rows.rows.padded() + 8);
   const int64_t piece = ceil_div(kProductsPerPiece, products * kDenseQueries) * kDenseQueries;
-  const double farthest = centres.moves ? *std::max_element(centres.moves, centres.moves + k) : 0;
-  const WidenedRows widened(kernel, centres.matrix, format.measure == Measure::kChord, n);
+  const float farthest = centres.moves ? *std::max_element(centres.moves, centres.moves + k) : 0;
+  const CandidateRows measured(kernel, centres.matrix, format.measure, centres.packed.order, n);
   std::atomic<int64_t> next{0}, keys{0};
   team.run(std::min<int64_t>(team.threads(), ceil_div(n, piece)), [&](int64_t) {
-    BlockAssigner assigner(kernel, format, rows, centres, widened);
+    BlockAssigner assigner(kernel, format, rows, centres, measured);
     std::vector<int64_t> listed(piece);
     for (int64_t first; keys <= most_keys && (first = next.fetch_add(piece)) < n;) {
       if (team.stopped()) return;

@@ -19,7 +19,7 @@ struct Centres {
   Matrix matrix;
   PackedRows packed;
   // No centre has moved farther since `labels` and the bounds were written. Null if they were not.
-  const double* moves;
+  const float* moves;
 };
 
 // Gives each row the centre with the lowest key, the first of equals. Returns false, leaving labels

@@ -138,11 +138,12 @@ inline PackedRows packed_rows(Array<const int32_t> order, Array<uint32_t> codes,
           reinterpret_cast<Tile*>(sized(tiles, tile_count * sizeof(Tile) / sizeof(float)))};
 }
 
-inline PackedQueries packed_queries(int64_t words, Array<uint32_t> codes, Array<int32_t> start,
-                                    Array<float> factors) {
-  const int64_t m = int64_t(start.size());
+inline PackedQueries packed_queries(const Format& format, int64_t words, Array<uint32_t> codes,
+                                    Array<int32_t> start, Array<float> factors) {
+  const int64_t m = int64_t(factors.size()) / 3, starts = format.starts(words);
   float* step = sized(factors, 3 * m);
-  return {m, sized(codes, m * words), start.data(), step, step + m, step + 2 * m};
+  return {m,        starts,      sized(codes, m * words), sized(start, m * starts), step,
+          step + m, step + 2 * m};
 }
 
 void add_dense_bindings(nb::module_&);

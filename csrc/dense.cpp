@@ -7,7 +7,8 @@ namespace surefoot {
 // A stride of an odd number of tiles keeps the queries' bounds out of each other's cache sets.
 DenseScan::DenseScan(const Kernel& kernel, const Format& format, const PackedRows& rows,
                      int most_queries, int64_t most_rows)
-    : scan_(format.scan(kernel.dense)),
+    : kernel_(kernel),
+      scan_(format.scan(kernel.dense)),
       rows_(rows),
       stride_((ceil_div(most_rows, kTileRows) | 1) * kTileRows),
       memory_(new float[most_queries * (stride_ + stride_ / 4) + kLineWords]),
@@ -44,29 +45,45 @@ void DenseScan::run(const PackedQueries& queries, int64_t first, int rows) {
   }
 }
 
-Formula::Formula(const Kernel& kernel, Measure measure, const WidenedRows& rows,
-                 const int32_t* order, const Matrix& queries)
+// Floats are read as they are, once their doubles would outgrow the second-level cache.
+CandidateRows::CandidateRows(const Kernel& kernel, const Matrix& rows, Measure measure,
+                             const int32_t* order, int64_t uses)
     : kernel_(kernel),
+      matrix_(rows),
       measure_(measure),
-      rows_(rows),
       order_(order),
+      as_floats_(measure != Measure::kChord && rows.element == Element::kF32 &&
+                 rows.dim_stride == sizeof(float) && rows.rows * rows.dims > 1 << 15),
+      widened_(kernel, rows, measure == Measure::kChord, as_floats_ ? 0 : uses) {}
+
+Formula::Formula(const CandidateRows& rows, const Matrix& queries)
+    : rows_(rows),
       queries_(queries),
       padded_(queries.padded()),
       memory_((1 + kRowsAtOnce) * padded_ + kLineWords),
       values_(aligned(memory_.data())) {}
 
 void Formula::set_query(int64_t query) {
-  nonzero_ = kernel_.load(queries_, query, measure_ == Measure::kChord, values_);
+  nonzero_ = rows_.kernel_.load(queries_, query, rows_.measure_ == Measure::kChord, values_);
 }
 
 void Formula::keys(const Candidate* candidates, int count, double* out) {
+  const Matrix& matrix = rows_.matrix_;
+  const auto row_of = [&](int i) { return int64_t(rows_.order_[candidates[i].position]); };
+  if (rows_.as_floats_) {
+    const float* addresses[kRowsAtOnce];
+    for (int i = 0; i < count; ++i) {
+      addresses[i] = reinterpret_cast<const float*>(matrix.data + row_of(i) * matrix.row_stride);
+    }
+    return rows_.kernel_.float_keys(rows_.measure_, values_, addresses, count, matrix.dims, out);
+  }
   const double* addresses[kRowsAtOnce];
   for (int i = 0; i < count; ++i) {
-    const double* row = rows_.at(order_[candidates[i].position], values_ + (1 + i) * padded_);
+    const double* row = rows_.widened_.at(row_of(i), values_ + (1 + i) * padded_);
     addresses[i] = row ? row : values_;
   }
-  kernel_.scattered_keys(measure_, values_, addresses, count, padded_, out);
-  if (measure_ != Measure::kChord) return;
+  rows_.kernel_.scattered_keys(rows_.measure_, values_, addresses, count, padded_, out);
+  if (rows_.measure_ != Measure::kChord) return;
   for (int i = 0; i < count; ++i) {
     if (!nonzero_ || addresses[i] == values_) out[i] = kZeroVectorKey;
   }

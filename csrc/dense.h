@@ -38,12 +38,10 @@ class ScoreScale {
     return rounded_down(score - 3 * tolerance(offset_ - score));
   }
 
-  // Under the Euclidean measures, bounds on the normalized distance at a score. The upper one also
-  // covers what underflow can do to a key.
-  double longest(float score) const { return std::sqrt(2 * (offset_ - score + 4 * fixed_)); }
-  double shortest(float score) const {
-    return std::sqrt(2 * std::max(0.0, offset_ - score - fixed_));
-  }
+  // Under the Euclidean measures, bounds on the normalized squared distance at a score. The upper
+  // one also covers what underflow can do to a key.
+  double most_squared(float score) const { return 2 * (offset_ - score + 4 * fixed_); }
+  double least_squared(float score) const { return 2 * (offset_ - score - fixed_); }
 
  private:
   double tolerance(double scaled_key) const { return share_ * std::fabs(scaled_key) + fixed_; }
@@ -60,17 +58,23 @@ class ScoreScale {
 // Packed queries in memory of their own.
 class QueryBlock {
  public:
-  QueryBlock(int most, int64_t words)
-      : words_(words), codes_(most * words + kLineWords), start_(most), factors_(3 * most) {
+  QueryBlock(int most, const Format& format, int64_t words)
+      : words_(words),
+        codes_(most * words + kLineWords),
+        start_(most * format.starts(words)),
+        factors_(3 * most) {
     float* step = factors_.data();
-    packed = {0, aligned(codes_.data()), start_.data(), step, step + most, step + 2 * most};
+    packed = {0,    format.starts(words), aligned(codes_.data()), start_.data(),
+              step, step + most,          step + 2 * most};
   }
   QueryBlock(const QueryBlock&) = delete;
 
   void append(const PackedQueries& from, int64_t query) {
     const int64_t at = packed.count++;
     std::copy_n(from.codes + query * words_, words_, packed.codes + at * words_);
-    packed.start[at] = from.start[query];
+    for (int64_t i = 0, starts = from.starts; i < starts; ++i) {
+      packed.start[at * starts + i] = from.start[query * starts + i];
+    }
     packed.step[at] = from.step[query];
     packed.length[at] = from.length[query];
     packed.residual[at] = from.residual[query];
@@ -97,7 +101,12 @@ class DenseScan {
     return {values_ + query * stride_, maxima_ + query * stride_ / 4, rows_here_};
   }
 
+  void top_two(int queries, TopTwo* out) const {
+    kernel_.top_two((*this)[0], stride_, queries, out);
+  }
+
  private:
+  const Kernel& kernel_;
   const ScanTile scan_;
   const PackedRows& rows_;
   const int64_t stride_;
@@ -106,24 +115,36 @@ class DenseScan {
   int rows_here_ = 0;
 };
 
+// Rows that the formula reads in no order, about `uses` times in all.
+class CandidateRows {
+ public:
+  // `order` gives the row at each candidate's position.
+  CandidateRows(const Kernel&, const Matrix& rows, Measure, const int32_t* order, int64_t uses);
+
+ private:
+  friend class Formula;
+
+  const Kernel& kernel_;
+  const Matrix& matrix_;
+  const Measure measure_;
+  const int32_t* const order_;
+  const bool as_floats_;
+  const WidenedRows widened_;
+};
+
 // One thread's use of the formula: a query against candidates.
 class Formula {
  public:
   static constexpr int kRowsAtOnce = 4;
 
-  // `order` gives the row at each candidate's position.
-  Formula(const Kernel&, Measure, const WidenedRows& rows, const int32_t* order,
-          const Matrix& queries);
+  Formula(const CandidateRows&, const Matrix& queries);
 
   void set_query(int64_t query);
   // For at most kRowsAtOnce candidates.
   void keys(const Candidate*, int count, double* out);
 
  private:
-  const Kernel& kernel_;
-  const Measure measure_;
-  const WidenedRows& rows_;
-  const int32_t* const order_;
+  const CandidateRows& rows_;
   const Matrix& queries_;
   const int64_t padded_;
   std::vector<double> memory_;

@@ -33,7 +33,7 @@ bool bind_assign(const Kernel& kernel, const Format& format, nb::handle rows,
                  Array<uint32_t> row_codes, Array<int32_t> start, Array<float> factors,
                  Array<const double> terms, Array<int32_t> labels, Array<float> bounds,
                  nb::handle centres, Array<const int32_t> order, Array<uint32_t> codes,
-                 Array<float> bias, Array<float> tiles, std::optional<Array<const double>> moves,
+                 Array<float> bias, Array<float> tiles, std::optional<Array<const float>> moves,
                  int64_t most_keys, int threads) {
   const Borrowed borrowed_rows(rows), borrowed_centres(centres);
   const Matrix x = borrowed_rows.matrix(), c = borrowed_centres.matrix();
@@ -41,7 +41,7 @@ bool bind_assign(const Kernel& kernel, const Format& format, nb::handle rows,
                    moves ? sized(*moves, c.rows) : nullptr};
   float* own = sized(bounds, 2 * x.rows);
   const Assigned from{x,
-                      packed_queries(to.packed.words, row_codes, start, factors),
+                      packed_queries(format, to.packed.words, row_codes, start, factors),
                       sized(terms, 3 * x.rows),
                       sized(labels, x.rows),
                       own,

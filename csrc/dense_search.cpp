@@ -19,24 +19,24 @@ constexpr int64_t kQueryBytes = 5, kThreadBytes = 24;
 class Selector {
  public:
   Selector(const Kernel& kernel, const Stored& stored, const PackedRows& rows,
-           const WidenedRows& widened, const Matrix& queries, const DenseRequest& request)
+           const CandidateRows& measured, const Matrix& queries, const DenseRequest& request)
       : kernel_(kernel),
         ids_(stored.ids),
         order_(rows.order),
         k_(int(std::min(request.k, rows.count))),
         capacity_(request.capacity),
-        formula_(kernel, stored.measure, widened, rows.order, queries),
+        formula_(measured, queries),
         candidates_(new Candidate[rows.count + kTileRows]) {}
 
-  // False if the query needs more rows than the capacity.
-  bool select(int64_t query, const UpperBounds& bounds, const ScoreScale& scale) {
+  // False if the query needs more rows than the capacity. `top` is read only if k is 1.
+  bool select(int64_t query, const UpperBounds& bounds, const TopTwo& top,
+              const ScoreScale& scale) {
     nearest_.clear();
     formula_.set_query(query);
     Candidate* const listed = candidates_.get();
     Candidate *measured = listed + 1, *end = measured;
     float cut, highest_unlisted;
     if (k_ == 1) {
-      const TopTwo top = kernel_.top_two(bounds);
       if (!(top.first >= kLowest)) return false;
       listed[0] = {top.position, top.first};
       cut = top.first, highest_unlisted = top.second;
@@ -115,7 +115,7 @@ void dense_search(const Kernel& kernel, const Format& format, const Normalizatio
   PackedRows rows = all_rows;
   std::vector<float> masked;
   if (request.allowed) rows.bias = (masked = masked_bias(rows, request.allowed)).data();
-  const WidenedRows widened(kernel, stored.rows, stored.measure == Measure::kChord, m * k);
+  const CandidateRows measured(kernel, stored.rows, stored.measure, rows.order, m * k);
 
   const int64_t products = (n + 64 * k + 256) * queries.padded();
   const int64_t tasks =
@@ -127,10 +127,11 @@ void dense_search(const Kernel& kernel, const Format& format, const Normalizatio
       int(std::clamp<int64_t>(std::min(fitting, ceil_div(m, tasks)), 1, kDenseQueries));
   std::atomic<int64_t> next{0};
   team.run(tasks, [&](int64_t) {
-    QueryBlock packed(block, rows.words);
+    QueryBlock packed(block, format, rows.words);
     DenseScan scan(kernel, format, rows, block, n);
-    Selector selector(kernel, stored, rows, widened, queries, request);
+    Selector selector(kernel, stored, rows, measured, queries, request);
     Team alone(1, nullptr);
+    TopTwo tops[kDenseQueries];
     double terms[3 * kDenseQueries];
     for (int64_t first; !team.stopped() && (first = next.fetch_add(block)) < m;) {
       Matrix some = queries;
@@ -138,10 +139,11 @@ void dense_search(const Kernel& kernel, const Format& format, const Normalizatio
       some.rows = packed.packed.count = std::min<int64_t>(block, m - first);
       pack_queries(kernel, some, normalization, format, packed.packed, terms, alone);
       scan.run(packed.packed, 0, int(n));
+      if (std::min(k, n) == 1) scan.top_two(int(some.rows), tops);
       for (int i = 0; i < some.rows; ++i) {
         const ScoreScale scale(terms, some.rows, i, queries.dims);
         const int64_t query = first + i;
-        out.settled[query] = !scale.too_far() && selector.select(query, scan[i], scale);
+        out.settled[query] = !scale.too_far() && selector.select(query, scan[i], tops[i], scale);
         write(selector.nearest(), k, out.keys + query * k, out.ids + query * k);
       }
     }

@@ -17,7 +17,7 @@
 
 namespace surefoot {
 
-extern const Kernel kPortable, kAvx2, kAvx512, kAvx512Vnni, kAmx, kNeonDot;
+extern const Kernel kPortable, kAvx2, kAvx512, kAvx512Vnni, kAmx, kNeonDot, kNeonI8mm;
 
 namespace {
 
@@ -95,11 +95,23 @@ void add_vector_kernels(std::vector<const Kernel*>& kernels) {
 }
 #elif defined(SUREFOOT_ARM) && defined(__APPLE__)
 void add_vector_kernels(std::vector<const Kernel*>& kernels) {
+#if defined(SUREFOOT_I8MM)
+  int supported = 0;
+  size_t size = sizeof supported;
+  if (sysctlbyname("hw.optional.arm.FEAT_I8MM", &supported, &size, nullptr, 0) == 0 && supported) {
+    kernels.push_back(&kNeonI8mm);
+  }
+#endif
   kernels.push_back(&kNeonDot);  // every Apple silicon Mac has it
 }
 #elif defined(SUREFOOT_ARM) && defined(__linux__)
 void add_vector_kernels(std::vector<const Kernel*>& kernels) {
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) kernels.push_back(&kNeonDot);
+  if (!(getauxval(AT_HWCAP) & HWCAP_ASIMDDP)) return;
+#if defined(SUREFOOT_I8MM)
+  constexpr unsigned long kI8mm = 1 << 13;  // HWCAP2_I8MM, which older C libraries lack
+  if (getauxval(AT_HWCAP2) & kI8mm) kernels.push_back(&kNeonI8mm);
+#endif
+  kernels.push_back(&kNeonDot);
 }
 #else
 void add_vector_kernels(std::vector<const Kernel*>&) {}

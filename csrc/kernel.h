@@ -14,7 +14,8 @@
 
 namespace surefoot {
 
-// Rows are packed in tiles, laid out [word][row]. A word is four int8 codes or one float.
+// Rows are packed in tiles, laid out [word][row]. A word is four int8 codes, two of int16, or a
+// float.
 constexpr int kTileRows = 64;
 constexpr int kLineWords = 16;  // in a cache line
 // Term j of the exact formula goes to partial sum j mod kPartials. Rows of doubles are padded with
@@ -63,7 +64,7 @@ struct TileJob {
   int count;
   const uint32_t* queries;  // [q][words]
   const int32_t* named;     // [q]
-  const int32_t* start;     // [q] cancels Kernel::row_offset
+  const int32_t* start;     // [q][Format::starts] cancels Int8Layout::row_offset
   const float* step;        // [q]
   const float* length;      // [q]
   const float* residual;    // [q]
@@ -83,7 +84,7 @@ struct TileJob {
 using ScanTile = int (*)(const TileJob&, Hit*);
 
 struct Scans {
-  ScanTile int8, product, manhattan, chebyshev;
+  ScanTile int8, int16, product, manhattan, chebyshev;  // int16 is null where it gains nothing
 };
 
 // What a dense scan wrote for one query. Each of the `maxima` is the highest of four `values`: one
@@ -103,17 +104,26 @@ struct TopTwo {
   int32_t position;  // of the first
 };
 
+// With narrow sums, the int8 products of so many words go to two 16-bit sums: codes 0 and 1 of each
+// word to one, and 2 and 3 to the other. They may wrap on the way, as long as the results fit.
+constexpr int kNarrowWords = 16;
+
+// What an instruction set asks of int8 codes. By default they are plain.
+struct Int8Layout {
+  bool narrow_sums = false;  // rows and queries are then scaled so that those sums fit
+  int row_offset = 0;        // added to rows' codes, for instructions with one unsigned operand
+  int deepest = 1;           // rows are padded to equal pieces of at most this many words
+  bool paired = false;       // a tile is [pair of words][row][2]
+};
+
 struct Kernel {
   const char* name;
-  // Of each eight int8 products, 0, 1, 4 and 5 share a 16-bit sum, and so do the others. Queries
-  // are scaled so that it cannot overflow.
-  bool narrow_sums;
-  int row_offset;  // added to rows' int8 codes, for instructions with one unsigned operand
-  int deepest;     // int8 rows are padded to equal pieces of at most this many words
+  Int8Layout layout;
 
   Scans listing, dense;
 
-  TopTwo (*top_two)(const UpperBounds&);
+  // For `count` queries, whose values lie `stride` apart.
+  void (*top_two)(UpperBounds first, int64_t stride, int count, TopTwo* out);
   // Writes the rows with low <= upper bound < high, and returns how many. `low` is finite.
   int (*collect)(const UpperBounds&, float low, float high, Candidate* out);
   // A finite upper bound that, as a rule, k rows or a few more reach.
@@ -133,10 +143,16 @@ struct Kernel {
   // Lists the places of keys up to `limit`, with all that are up to the k-th least. Returns how
   // many.
   int (*lowest_keys)(const double* keys, int count, int64_t k, double limit, int32_t* out);
+  // The same, for rows of `dims` floats at any alignment.
+  void (*float_keys)(Measure, const double* query, const float* const* rows, int count,
+                     int64_t dims, double* out);
   // row = (row - centre) * scale.
   Extent (*centre)(double* row, const double* centre, double scale, int64_t padded);
-  // These two write the codes and leave the rounding residual in `row`.
+  // The greatest length of the values that share a narrow sum.
+  double (*narrow_length)(const double* row, int64_t padded);
+  // These three write the codes and leave the rounding residual in `row`.
   void (*round_int8)(double* row, int64_t padded, double step, int offset, uint8_t* out);
+  void (*round_int16)(double* row, int64_t padded, double step, int16_t* out);
   void (*round_float)(double* row, int64_t padded, float* out);
   // Rounds each term to a multiple of the last place of `shift`, which is 1.5 times a power of two,
   // adds that multiple to its digit, and leaves the rest. Returns whether any rest is not zero.

@@ -55,7 +55,8 @@ void bind_pack_queries(const Kernel& kernel, nb::handle queries, const Format& f
   const Borrowed borrowed(queries);
   const Matrix matrix = borrowed.matrix();
   const Normalization normalization{sized(centre, matrix.padded()), scale, grid};
-  const PackedQueries out = packed_queries(format.words(matrix.dims), codes, start, factors);
+  const PackedQueries out =
+      packed_queries(format, format.words(matrix.dims), codes, start, factors);
   require(out.count == matrix.rows, "wrong packed shape");
   released(threads, [&](Team& team) {
     pack_queries(kernel, matrix, normalization, format, out, sized(terms, 3 * out.count), team);
@@ -72,7 +73,7 @@ nb::tuple bind_shortlist(const Kernel& kernel, const Format& format, Array<const
                          std::optional<Array<const bool>> allowed,
                          std::optional<FilterArrays> filter, int threads) {
   const PackedRows rows = packed_rows(order, codes, bias, tiles);
-  const PackedQueries queries = packed_queries(rows.words, query_codes, start, factors);
+  const PackedQueries queries = packed_queries(format, rows.words, query_codes, start, factors);
   Request request{k, capacity, caution, sized(lower_bounds, queries.count),
                   allowed ? sized(*allowed, rows.count) : nullptr};
   if (filter) {
@@ -242,17 +243,22 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // a daemon thread may hold a kernel at exit
   module.attr("TILE_ROWS") = kTileRows;
   nb::class_<Format>(module, "Format")
-      .def("__init__",
-           [](Format* self, int measure, bool int8, bool narrow_sums, int row_offset, int deepest,
-              double rounding) {
-             new (self) Format{Measure(measure), int8, narrow_sums, row_offset, deepest, rounding};
-           })
-      .def("words", &Format::words);
+      .def(
+          "__init__",
+          [](Format* self, int measure, int bits, double rounding, const Kernel* kernel) {
+            require(bits == 8 || bits == 32 || (bits == 16 && kernel && kernel->listing.int16),
+                    "no scan reads such codes");
+            new (self)
+                Format{Measure(measure), bits, kernel ? kernel->layout : Int8Layout{}, rounding};
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("words", &Format::words)
+      .def("starts", &Format::starts);
   nb::class_<Kernel>(module, "Kernel")
       .def_ro("name", &Kernel::name)
-      .def_ro("narrow_sums", &Kernel::narrow_sums)
-      .def_ro("row_offset", &Kernel::row_offset)
-      .def_ro("deepest", &Kernel::deepest)
+      .def_prop_ro("narrow_sums", [](const Kernel& kernel) { return kernel.layout.narrow_sums; })
+      .def_prop_ro("has_int16",
+                   [](const Kernel& kernel) { return kernel.listing.int16 != nullptr; })
       .def("compute_norms", bind_compute_norms)
       .def("pack_rows", bind_pack_rows)
       .def("pack_queries", bind_pack_queries)

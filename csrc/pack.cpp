@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <numeric>
 #include <vector>
 
 #include "prefetch.h"
@@ -14,6 +15,12 @@ namespace {
 
 // These match surefoot._protocols.bounds.
 constexpr double kMargin = 0x1p-20, kTiny = 0x1p-60, kFarthest = 0x1p60, kHuge = 0x1p126;
+
+// Rounding adds at most 2.9 to the length of the 32 codes that share a narrow sum. By the
+// Cauchy-Schwarz inequality the sum is then below 181^2, and fits in 16 bits.
+constexpr double kNarrowLength = 178;
+// Likewise for a whole vector of up to 2^20 int16 codes, and a sum of 32 bits.
+constexpr double kInt16Length = 32767;
 
 constexpr int64_t kValuesPerTask = 1 << 17;
 
@@ -40,18 +47,33 @@ class Encoder {
     return extent;
   }
 
-  float step(double highest, double lowest, double grid) const {
-    if (!format_.int8) return 1;
-    if (grid > 0 && highest <= 127 * grid && lowest >= -128 * grid) return float(grid);
-    return float(std::max(std::max(highest, -lowest) / 127, kTiny));
+  // Widens an extent to the peak that a vector must be scaled by for narrow sums to fit.
+  void fit_narrow_sums(const double* values, Extent& extent) const {
+    if (!format_.narrow()) return;
+    const double peak = kernel_.narrow_length(values, padded_) * (127 / kNarrowLength);
+    extent.highest = std::max(extent.highest, peak);
+  }
+
+  // For vectors that lie within an extent.
+  float step(const Extent& extent, double grid) const {
+    if (format_.bits == 32) return 1;
+    if (format_.bits == 16) {  // a power of two, so that integers that fit stay exact
+      const double least = std::max(std::sqrt(extent.squares) / kInt16Length, kTiny);
+      return float(std::ldexp(2.0, std::ilogb(least)));
+    }
+    if (grid > 0 && extent.highest <= 127 * grid && extent.lowest >= -128 * grid)
+      return float(grid);
+    return float(std::max(std::max(extent.highest, -extent.lowest) / 127, kTiny));
   }
 
   // Fills codes() and returns the length of what was lost. For the measures that are no product,
   // that is in their own norm and includes this vector's share of the scan's rounding.
   double encode(double* values, float step, int offset) {
     const double share = format_.product() ? 0 : format_.rounding * norm(format_.measure, values);
-    if (format_.int8) {
+    if (format_.bits == 8) {
       kernel_.round_int8(values, padded_, step, offset, reinterpret_cast<uint8_t*>(codes_.data()));
+    } else if (format_.bits == 16) {
+      kernel_.round_int16(values, padded_, step, reinterpret_cast<int16_t*>(codes_.data()));
     } else {
       kernel_.round_float(values, padded_, codes_.data());
     }
@@ -86,6 +108,14 @@ void in_pieces(int64_t count, int64_t values_each, Team& team, Body body) {
            [&](int64_t i) { body(i * piece, std::min(count, (i + 1) * piece)); });
 }
 
+// Writes a row's words to its place in a tile, so many side by side.
+template <int kTogether>
+void scatter(const char* codes, int64_t words, uint32_t* out) {
+  for (int64_t word = 0; word < words; word += kTogether) {
+    std::memcpy(out + word * kTileRows, codes + 4 * word, 4 * kTogether);
+  }
+}
+
 // Rows narrower than this are kept between a tile's two passes; wider ones are read twice.
 constexpr int64_t kKeptDims = 4096;
 
@@ -100,7 +130,8 @@ void pack_tile(Encoder& encoder, const Matrix& rows, const Normalization& normal
   double highest = 0, lowest = 0, longest = 0;
   for (int i = 0; i < count; ++i) {
     if (tile * kTileRows + i + 4 < out.count) prefetch_row(rows, order[i + 4]);
-    const Extent extent = encoder.normalize(order[i], buffer + i * slot);
+    Extent extent = encoder.normalize(order[i], buffer + i * slot);
+    encoder.fit_narrow_sums(buffer + i * slot, extent);
     highest = std::max(highest, extent.highest);
     lowest = std::min(lowest, extent.lowest);
     longest = std::max(longest, extent.squares);
@@ -108,15 +139,18 @@ void pack_tile(Encoder& encoder, const Matrix& rows, const Normalization& normal
   }
   std::fill(bias + count, bias + kTileRows, -std::numeric_limits<float>::infinity());
 
-  const float step = encoder.step(highest, lowest, normalization.grid);
+  const float step = encoder.step({longest, highest, lowest}, normalization.grid);
   uint32_t* codes = out.codes + tile * out.words * kTileRows;
   if (count < kTileRows) std::fill_n(codes, out.words * kTileRows, 0);
   double residual = 0;
   for (int i = 0; i < count; ++i) {
     if (!slot) encoder.normalize(order[i], buffer);
-    residual = std::max(residual, encoder.encode(buffer + i * slot, step, format.row_offset));
-    for (int64_t word = 0, words = out.words; word < words; ++word) {
-      std::memcpy(codes + word * kTileRows + i, encoder.codes() + 4 * word, 4);
+    residual =
+        std::max(residual, encoder.encode(buffer + i * slot, step, format.layout.row_offset));
+    if (format.bits == 8 && format.layout.paired) {
+      scatter<2>(encoder.codes(), out.words, codes + 2 * i);
+    } else {
+      scatter<1>(encoder.codes(), out.words, codes + i);
     }
   }
 
@@ -137,26 +171,38 @@ void pack_tile(Encoder& encoder, const Matrix& rows, const Normalization& normal
   }
 }
 
-// The peak to scale a query by under Kernel::narrow_sums. A row's code is at most 255, so a sum
-// fits if the query's four codes hold at most 128 of one sign. Rounding them can add 2.
-double narrow_peak(const double* values, int64_t padded) {
-  double most = 0;
-  for (int64_t first = 0; first < padded; first += 8) {
-    for (int64_t j : {first, first + 2}) {
-      double above = 0, below = 0;
-      for (double value : {values[j], values[j + 1], values[j + 4], values[j + 5]}) {
-        above += std::max(value, 0.0), below += std::max(-value, 0.0);
-      }
-      most = std::max({most, above, below});
+// vpmaddubsw saturates. A row's code is at most 255, so two neighbouring codes of a query may add
+// up to 128, of which rounding takes 1.
+double pair_peak(const double* values, int64_t padded) {
+  double most[4] = {};
+  for (int64_t j = 0; j < padded; j += 8) {
+    for (int pair = 0; pair < 4; ++pair) {
+      most[pair] = std::max(most[pair], std::fabs(values[j + 2 * pair] + values[j + 2 * pair + 1]));
     }
   }
-  return most * (127 / 125.9);
+  return std::max({most[0], most[1], most[2], most[3]});
+}
+
+// What a query's int8 sums start from, to cancel the rows' offset.
+void write_starts(const int8_t* codes, int64_t words, const Format& format, int32_t* out) {
+  const int32_t factor = -format.layout.row_offset;
+  if (!format.narrow()) {
+    *out = format.bits == 8 ? factor * std::accumulate(codes, codes + 4 * words, 0) : 0;
+    return;
+  }
+  for (int64_t first = 0; first < words; first += kNarrowWords) {
+    int32_t low = 0, high = 0;
+    for (int64_t j = 4 * first; j < 4 * std::min(words, first + kNarrowWords); j += 4) {
+      low += codes[j] + codes[j + 1], high += codes[j + 2] + codes[j + 3];
+    }
+    *out++ = int32_t(uint16_t(factor * low) | uint32_t(factor * high) << 16);
+  }
 }
 
 void pack_query(Encoder& encoder, const Kernel& kernel, const Matrix& queries,
                 const Normalization& normalization, const Format& format, const PackedQueries& out,
-                double* terms, int64_t i, double* values) {
-  const int64_t padded = queries.padded(), words = format.words(queries.dims);
+                int64_t words, double* terms, int64_t i, double* values) {
+  const int64_t padded = queries.padded();
   double offset = 0, gain = normalization.scale, size = 0, grid = normalization.grid;
   Extent extent;
   if (format.measure == Measure::kProduct) {
@@ -180,17 +226,13 @@ void pack_query(Encoder& encoder, const Kernel& kernel, const Matrix& queries,
     extent = {0, 0, 0};
     offset = std::numeric_limits<double>::quiet_NaN();
   }
-  if (format.int8 && format.narrow_sums) {
-    extent.highest = narrow_peak(values, padded), extent.lowest = 0;
-  }
-  const float step = encoder.step(extent.highest, extent.lowest, grid);
+  encoder.fit_narrow_sums(values, extent);
+  if (format.narrow()) extent.highest = std::max(extent.highest, pair_peak(values, padded));
+  const float step = encoder.step(extent, grid);
   const double residual = encoder.encode(values, step, 0);
   std::memcpy(out.codes + i * words, encoder.codes(), 4 * words);
-  int32_t sum = 0;
-  if (format.int8) {
-    for (int64_t j = 0; j < 4 * words; ++j) sum += int8_t(encoder.codes()[j]);
-  }
-  out.start[i] = -format.row_offset * sum;
+  write_starts(reinterpret_cast<const int8_t*>(encoder.codes()), words, format,
+               out.start + i * out.starts);
   out.step[i] = step;
   out.length[i] = format.product() ? rounded_up(std::sqrt(extent.squares) + residual) : 1;
   out.residual[i] = rounded_up(residual);
@@ -233,11 +275,13 @@ std::vector<float> masked_bias(const PackedRows& rows, const bool* allowed) {
 
 void pack_queries(const Kernel& kernel, const Matrix& queries, const Normalization& normalization,
                   const Format& format, const PackedQueries& out, double* terms, Team& team) {
+  const int64_t words = format.words(queries.dims);
   in_pieces(out.count, queries.dims, team, [&](int64_t first, int64_t last) {
     Encoder encoder(kernel, queries, normalization, format);
     std::vector<double> values(queries.padded());
     for (int64_t i = first; i < last; ++i) {
-      pack_query(encoder, kernel, queries, normalization, format, out, terms, i, values.data());
+      pack_query(encoder, kernel, queries, normalization, format, out, words, terms, i,
+                 values.data());
     }
   });
 }

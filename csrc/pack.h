@@ -19,17 +19,21 @@ struct Normalization {
 
 struct Format {
   Measure measure;
-  bool int8, narrow_sums;
-  int row_offset, deepest;
+  int bits;  // of a code: int8, int16 or float32
+  Int8Layout layout;
   double rounding;  // g, the scan's relative error
 
   int64_t words(int64_t dims) const {
-    const int64_t whole = ceil_div(dims, 4), pieces = ceil_div(whole, deepest);
-    return int8 ? pieces * ceil_div(whole, pieces) : dims;
+    const int64_t whole = ceil_div(dims, 32 / bits), pieces = ceil_div(whole, layout.deepest);
+    if (bits != 8) return whole;
+    return layout.paired ? whole + whole % 2 : pieces * ceil_div(whole, pieces);
   }
+  bool narrow() const { return bits == 8 && layout.narrow_sums; }
+  // How many values a query's sums start from.
+  int64_t starts(int64_t words) const { return narrow() ? ceil_div(words, kNarrowWords) : 1; }
   bool product() const { return measure != Measure::kManhattan && measure != Measure::kChebyshev; }
   ScanTile scan(const Scans& scans) const {
-    if (product()) return int8 ? scans.int8 : scans.product;
+    if (product()) return bits == 8 ? scans.int8 : bits == 16 ? scans.int16 : scans.product;
     return measure == Measure::kManhattan ? scans.manhattan : scans.chebyshev;
   }
 };
@@ -43,9 +47,9 @@ struct PackedRows {
 };
 
 struct PackedQueries {
-  int64_t count;
+  int64_t count, starts;
   uint32_t* codes;  // [count][words]
-  int32_t* start;
+  int32_t* start;   // [count][starts]
   float *step, *length, *residual;
 };
 

@@ -95,7 +95,7 @@ struct Scanner {
     job.words = rows.words;
     job.count = count;
     job.queries = queries.codes + first * rows.words;
-    job.start = queries.start + first;
+    job.start = queries.start + first * queries.starts;
     job.step = queries.step + first;
     job.length = queries.length + first;
     job.residual = queries.residual + first;

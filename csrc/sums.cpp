@@ -128,10 +128,7 @@ double round_digits(const int64_t* given, int64_t stride, int planes, int lowest
   while (p > 0 && leading < int64_t{1} << 33) leading = leading << kDigitBits | digits[--p];
   int exponent = lowest + p * kDigitBits;
   if (p > 0) {
-    const int more = leading < int64_t{1} << 41   ? 22
-                     : leading < int64_t{1} << 49 ? 14
-                     : leading < int64_t{1} << 56 ? 7
-                                                  : 0;
+    const int more = std::max(0, 56 - std::ilogb(double(leading)));
     const int64_t next = digits[--p];
     leading = leading << more | next >> (kDigitBits - more);
     exponent -= more;

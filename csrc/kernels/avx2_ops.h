@@ -12,11 +12,14 @@ struct Avx2Ops {
 #if defined(__GNUC__)
   // Sums held as __m256i, whose lanes are 64 bits wide, are copied and spilled by GCC 12.
   typedef int32_t Ints __attribute__((vector_size(32)));
+  typedef int16_t Shorts __attribute__((vector_size(32)));
 #else
   using Ints = __m256i;
+  using Shorts = __m256i;
 #endif
   using Floats = __m256;
   static constexpr int kLanes = 8, kIntQueries = 2, kFloatQueries = 2, kRowOffset = 128;
+  static constexpr bool kInt16 = true;
 
   template <class Vector>
   static void pin(Vector& vector) {
@@ -34,6 +37,7 @@ struct Avx2Ops {
   static Ints max(Ints a, Ints b) { return Ints(_mm256_max_epi32(__m256i(a), __m256i(b))); }
   static Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
   static Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+  static Ints add(Ints a, Ints b) { return Ints(_mm256_add_epi32(__m256i(a), __m256i(b))); }
   static Floats add(Floats a, Floats b) { return _mm256_add_ps(a, b); }
   static Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
   static Floats minus_gap(Floats a, Floats b) {

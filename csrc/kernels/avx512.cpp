@@ -1,4 +1,4 @@
-// AVX-512 without VNNI: Skylake servers. vpmaddubsw makes 16-bit sums.
+// AVX-512 without VNNI: Skylake servers. vpmaddubsw makes 16-bit sums, as with AVX2.
 #if defined(SUREFOOT_X86)
 #include "avx512_ops.h"
 
@@ -7,11 +7,17 @@ namespace {
 
 struct Avx512 : Avx512Ops {
   static constexpr int kIntQueries = 5;
-  static constexpr bool kNarrowSums = true, kTwoWords = false;
+  static constexpr bool kNarrowSums = true;
 
-  static Ints dot4(Ints sum, Ints rows, Ints query) {
-    const __m512i pairs = _mm512_maddubs_epi16(__m512i(rows), __m512i(query));
-    return Ints(_mm512_add_epi32(__m512i(sum), _mm512_madd_epi16(pairs, _mm512_set1_epi16(1))));
+  static Shorts narrow_dot4(Shorts sums, Shorts rows, Shorts query) {
+    return Shorts(
+        _mm512_add_epi16(__m512i(sums), _mm512_maddubs_epi16(__m512i(rows), __m512i(query))));
+  }
+  static Ints widen(Shorts sums) {
+    return Ints(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1)));
+  }
+  static Ints dot2(Ints sum, Ints rows, Ints query) {
+    return add(sum, Ints(_mm512_madd_epi16(__m512i(rows), __m512i(query))));
   }
 };
 

@@ -12,11 +12,14 @@ struct Avx512Ops {
 #if defined(__GNUC__)
   // Sums held as __m512i, whose lanes are 64 bits wide, are copied and spilled by GCC 12.
   typedef int32_t Ints __attribute__((vector_size(64)));
+  typedef int16_t Shorts __attribute__((vector_size(64)));
 #else
   using Ints = __m512i;
+  using Shorts = __m512i;
 #endif
   using Floats = __m512;
   static constexpr int kLanes = 16, kFloatQueries = 6, kRowOffset = 128;
+  static constexpr bool kInt16 = true;
 
   template <class Vector>
   static void pin(Vector& vector) {
@@ -30,6 +33,7 @@ struct Avx512Ops {
   static Ints max(Ints a, Ints b) { return Ints(_mm512_max_epi32(__m512i(a), __m512i(b))); }
   static Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
   static Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+  static Ints add(Ints a, Ints b) { return Ints(_mm512_add_epi32(__m512i(a), __m512i(b))); }
   static Floats add(Floats a, Floats b) { return _mm512_add_ps(a, b); }
   static Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
   static Floats minus_gap(Floats a, Floats b) {
@@ -48,10 +52,13 @@ struct Avx512Ops {
 #if defined(__AVX512VNNI__) || (defined(_MSC_VER) && !defined(__clang__))
 struct Avx512VnniOps : Avx512Ops {
   static constexpr int kIntQueries = 6;
-  static constexpr bool kNarrowSums = false, kTwoWords = false;
+  static constexpr bool kNarrowSums = false;
 
   static Ints dot4(Ints sum, Ints rows, Ints query) {
     return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(rows), __m512i(query)));
+  }
+  static Ints dot2(Ints sum, Ints rows, Ints query) {
+    return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(rows), __m512i(query)));
   }
 };
 #endif

@@ -7,7 +7,7 @@ namespace {
 struct Portable {
   static constexpr int kLanes = 4, kIntQueries = 2, kFloatQueries = 2;
   static constexpr int kRowOffset = 0;
-  static constexpr bool kNarrowSums = false, kTwoWords = false;
+  static constexpr bool kNarrowSums = false, kInt16 = false;
 
   template <class T>
   struct Lanes {

@@ -4,6 +4,9 @@
 
 #include <math.h>
 #include <string.h>
+#if defined(__GNUC__) && defined(__AVX2__)
+#include <immintrin.h>
+#endif
 
 #include "../kernel.h"
 
@@ -71,6 +74,19 @@ inline Doubles read(const double* from) {
   return value;
 }
 
+// Left to itself, GCC 12 converts half a vector at a time.
+inline Doubles read(const float* from) {
+#if defined(__GNUC__) && defined(__AVX512F__)
+  return _mm512_cvtps_pd(_mm256_loadu_ps(from));
+#elif defined(__GNUC__) && defined(__AVX2__)
+  return _mm256_cvtps_pd(_mm_loadu_ps(from));
+#else
+  double values[kDoubles];
+  widen<float>(reinterpret_cast<const char*>(from), kDoubles, sizeof(float), values);
+  return read(values);
+#endif
+}
+
 struct Partials {
   static constexpr int kVectors = kPartials / kDoubles;
   Doubles part[kVectors] = {};
@@ -90,8 +106,8 @@ struct Partials {
 };
 
 // Adds the next kPartials terms.
-template <Measure M>
-inline void add_terms(Partials& s, const double* query, const double* row) {
+template <Measure M, class T>
+inline void add_terms(Partials& s, const double* query, const T* row) {
   for (int v = 0; v < Partials::kVectors; ++v) {
     const Doubles q = read(query + v * kDoubles), x = read(row + v * kDoubles);
     if constexpr (M == Measure::kProduct) s.part[v] += q * x;
@@ -107,11 +123,23 @@ inline double key_of(const Partials& s) {
   return M == Measure::kProduct ? 0.0 - s.sum() : s.sum();
 }
 
-template <Measure M>
-inline double key(const double* query, const double* row, int64_t padded) {
-  Partials s;
-  for (int64_t j = 0; j < padded; j += kPartials) add_terms<M>(s, query + j, row + j);
+// Finishes a key whose terms have been added as far as whole groups of kPartials go.
+template <Measure M, class T>
+inline double finish_key(Partials s, const double* query, const T* row, int64_t dims) {
+  if (const int64_t rest = dims % kPartials; sizeof(T) < sizeof(double) && rest) {
+    T last[kPartials] = {};
+    memcpy(last, row + dims - rest, rest * sizeof(T));
+    add_terms<M>(s, query + dims - rest, last);
+  }
   return key_of<M>(s);
+}
+
+// Rows of doubles are padded, and `dims` includes the padding.
+template <Measure M, class T>
+inline double key(const double* query, const T* row, int64_t dims) {
+  Partials s;
+  for (int64_t j = 0; j + kPartials <= dims; j += kPartials) add_terms<M>(s, query + j, row + j);
+  return finish_key<M>(s, query, row, dims);
 }
 
 template <Measure M>
@@ -120,19 +148,18 @@ void keys_of(const double* query, const double* rows, int count, int64_t padded,
 }
 
 // Two rows at a time, so that one's loads and additions run while the other's are awaited.
-template <Measure M>
-void keys_of(const double* query, const double* const* rows, int count, int64_t padded,
-             double* out) {
+template <Measure M, class T>
+void keys_of(const double* query, const T* const* rows, int count, int64_t dims, double* out) {
   for (int i = 0; i + 1 < count; i += 2) {
     Partials first, second;
-    for (int64_t j = 0; j < padded; j += kPartials) {
+    for (int64_t j = 0; j + kPartials <= dims; j += kPartials) {
       add_terms<M>(first, query + j, rows[i] + j);
       add_terms<M>(second, query + j, rows[i + 1] + j);
     }
-    out[i] = key_of<M>(first);
-    out[i + 1] = key_of<M>(second);
+    out[i] = finish_key<M>(first, query, rows[i], dims);
+    out[i + 1] = finish_key<M>(second, query, rows[i + 1], dims);
   }
-  if (count % 2) out[count - 1] = key<M>(query, rows[count - 1], padded);
+  if (count % 2) out[count - 1] = key<M>(query, rows[count - 1], dims);
 }
 
 template <class Rows>
@@ -182,10 +209,26 @@ Extent centre(double* row, const double* middle, double scale, int64_t padded) {
   return {squares.sum(), above.highest(), -below.highest()};
 }
 
-void round_int8(double* __restrict row, int64_t padded, double step, int offset,
-                uint8_t* __restrict out) {
+double narrow_length(const double* row, int64_t padded) {
+  double most = 0;
+  for (int64_t first = 0; first < padded; first += 4 * kNarrowWords) {
+    Partials squares;
+    for (int64_t j = first; j < padded && j < first + 4 * kNarrowWords; j += kPartials) {
+      add_terms<Measure::kProduct>(squares, row + j, row + j);
+    }
+    double s[kPartials];
+    memcpy(s, squares.part, sizeof s);
+    most = larger(most, larger((s[0] + s[1]) + (s[4] + s[5]), (s[2] + s[3]) + (s[6] + s[7])));
+  }
+  return sqrt(most);
+}
+
+// Codes lie in [-high - 1, high] before the offset.
+template <class Code>
+inline void round_codes(double* __restrict row, int64_t padded, double step, double high,
+                        int offset, Code* __restrict out) {
   constexpr double kRound = 0x1.8p52;  // adding this leaves no bits for a fraction
-  const double inverse = 1 / step, high = 127, low = -128;
+  const double inverse = 1 / step, low = -high - 1;
   for (int64_t j = 0; j < padded; j += kPartials) {
     double codes[kPartials];
     for (int v = 0; v < kPartials; v += kDoubles) {
@@ -196,8 +239,16 @@ void round_int8(double* __restrict row, int64_t padded, double step, int offset,
       memcpy(codes + v, &code, sizeof code);
       memcpy(row + j + v, &rest, sizeof rest);
     }
-    for (int l = 0; l < kPartials; ++l) out[j + l] = uint8_t(int32_t(codes[l]) + offset);
+    for (int l = 0; l < kPartials; ++l) out[j + l] = Code(int32_t(codes[l]) + offset);
   }
+}
+
+void round_int8(double* row, int64_t padded, double step, int offset, uint8_t* out) {
+  round_codes(row, padded, step, 127, offset, out);
+}
+
+void round_int16(double* row, int64_t padded, double step, int16_t* out) {
+  round_codes(row, padded, step, 32767, 0, out);
 }
 
 void round_float(double* __restrict row, int64_t padded, float* __restrict out) {

@@ -15,21 +15,45 @@ namespace surefoot {
 namespace {
 
 template <class Isa>
-struct Int8Product {
+struct IntScan {
   using Sum = typename Isa::Ints;
   static constexpr int kQueries = Isa::kIntQueries;
-  static constexpr bool kTwoWords = Isa::kTwoWords;
   static Sum start(int32_t value) { return Isa::splat(value); }
   static Sum load(const uint32_t* words) { return Isa::load_ints(words); }
   static Sum broadcast(const uint32_t* word) { return Isa::splat(int32_t(*word)); }
-  static Sum add(Sum sum, Sum rows, Sum query) { return Isa::dot4(sum, rows, query); }
   static typename Isa::Floats raw(Sum sum) { return Isa::to_floats(sum); }
+};
+
+template <class Isa, class Sum = typename Isa::Ints>
+struct Int8Product : IntScan<Isa> {
+  static constexpr bool kNarrowSums = Isa::kNarrowSums;
+  static Sum add(Sum sum, Sum rows, Sum query) { return Isa::dot4(sum, rows, query); }
+};
+
+template <class Isa, class Sum = typename Isa::Ints>
+struct Int16Product : IntScan<Isa> {
+  static constexpr bool kNarrowSums = false;
+  static Sum add(Sum sum, Sum rows, Sum query) { return Isa::dot2(sum, rows, query); }
+};
+
+// A piece of an int8 product, in pairs of 16-bit sums.
+template <class Isa, class Shorts = typename Isa::Shorts>
+struct NarrowProduct {
+  using Sum = Shorts;
+  static Sum start(int32_t value) { return Sum(Isa::splat(value)); }
+  static Sum load(const uint32_t* words) {
+    Sum rows = Sum(Isa::load_ints(words));
+    Isa::pin(rows);  // or GCC loads it again for each query
+    return rows;
+  }
+  static Sum broadcast(const uint32_t* word) { return start(int32_t(*word)); }
+  static Sum add(Sum sums, Sum rows, Sum query) { return Isa::narrow_dot4(sums, rows, query); }
 };
 
 template <class Isa>
 struct FloatScan {
   using Sum = typename Isa::Floats;
-  static constexpr bool kTwoWords = false;
+  static constexpr bool kNarrowSums = false;
   static Sum start(int32_t) { return Isa::splat(0.0f); }
   static Sum load(const uint32_t* words) { return Isa::load_floats(words); }
   static Sum broadcast(const uint32_t* word) {
@@ -92,14 +116,11 @@ struct Strip {
     d = Scan::add(d, rows.d, query);
   }
 
-  // Two words of the rows that begin at `x`, with two of the query.
-  SUREFOOT_INLINE void add_two(const uint32_t* x, const uint32_t* word) {
-    const Sum first = Scan::broadcast(word), second = Scan::broadcast(word + 1);
-    const auto dot = [&](Sum sum, const uint32_t* at) {
-      return Isa::dot8(sum, Scan::load(at), first, Scan::load(at + kTileRows), second);
-    };
-    a = dot(a, x), b = dot(b, x + Isa::kLanes);
-    c = dot(c, x + 2 * Isa::kLanes), d = dot(d, x + 3 * Isa::kLanes);
+  template <class Narrow>
+  SUREFOOT_INLINE void add_widened(Narrow& piece) {
+    Isa::pin(piece.a), Isa::pin(piece.b), Isa::pin(piece.c), Isa::pin(piece.d);
+    a = Isa::add(a, Isa::widen(piece.a)), b = Isa::add(b, Isa::widen(piece.b));
+    c = Isa::add(c, Isa::widen(piece.c)), d = Isa::add(d, Isa::widen(piece.d));
   }
 
   template <bool kDense>
@@ -162,52 +183,86 @@ struct Strip {
   }
 };
 
-// N listed queries against the whole tile.
-template <class Isa, class Scan, int N, bool kDense = false>
-SUREFOOT_NOINLINE Hit* scan_queries(const TileJob& job, const int32_t* listed, Hit* hits) {
-  constexpr int kLanes = Isa::kLanes;
-  const int64_t words = job.words;
-  const uint32_t* q[N];
-  for (int i = 0; i < N; ++i) q[i] = job.queries + listed[i] * words;
-  for (int lane = 0; lane < (kDense ? job.lanes : kTileRows); lane += 4 * kLanes) {
-    Strip<Isa, Scan> s0, s1, s2, s3, s4, s5;
-    s0.start(job.start[listed[0]]);
-    if constexpr (N > 1) s1.start(job.start[listed[1]]);
-    if constexpr (N > 2) s2.start(job.start[listed[2]]);
-    if constexpr (N > 3) s3.start(job.start[listed[3]]);
-    if constexpr (N > 4) s4.start(job.start[listed[4]]);
-    if constexpr (N > 5) s5.start(job.start[listed[5]]);
-    const uint32_t* x = job.rows + lane;
-    int64_t word = 0;
-    if constexpr (Scan::kTwoWords) {
-      for (; word + 1 < words; word += 2, x += 2 * kTileRows) {
-        s0.add_two(x, q[0] + word);
-        if constexpr (N > 1) s1.add_two(x, q[1] + word);
-        if constexpr (N > 2) s2.add_two(x, q[2] + word);
-        if constexpr (N > 3) s3.add_two(x, q[3] + word);
-        if constexpr (N > 4) s4.add_two(x, q[4] + word);
-        if constexpr (N > 5) s5.add_two(x, q[5] + word);
-      }
-    }
-    if (!Scan::kTwoWords || word != words) {
-      do {
-        const Strip<Isa, Scan> rows{Scan::load(x), Scan::load(x + kLanes),
-                                    Scan::load(x + 2 * kLanes), Scan::load(x + 3 * kLanes)};
-        s0.add(rows, q[0] + word);
-        if constexpr (N > 1) s1.add(rows, q[1] + word);
-        if constexpr (N > 2) s2.add(rows, q[2] + word);
-        if constexpr (N > 3) s3.add(rows, q[3] + word);
-        if constexpr (N > 4) s4.add(rows, q[4] + word);
-        if constexpr (N > 5) s5.add(rows, q[5] + word);
-        x += kTileRows;
-      } while (++word != words);
-    }
+// The strips of N listed queries.
+template <class Isa, class Scan, int N>
+struct Strips {
+  Strip<Isa, Scan> s0, s1, s2, s3, s4, s5;
+
+  SUREFOOT_INLINE void start(const int32_t* const* values, int64_t piece) {
+    s0.start(values[0][piece]);
+    if constexpr (N > 1) s1.start(values[1][piece]);
+    if constexpr (N > 2) s2.start(values[2][piece]);
+    if constexpr (N > 3) s3.start(values[3][piece]);
+    if constexpr (N > 4) s4.start(values[4][piece]);
+    if constexpr (N > 5) s5.start(values[5][piece]);
+  }
+
+  // The words from `word` to `end`, at least one, of the strip whose rows begin at `x`.
+  SUREFOOT_INLINE void add(const uint32_t* x, const uint32_t* const* q, int64_t word, int64_t end) {
+    constexpr int kLanes = Isa::kLanes;
+    x += word * kTileRows;
+    do {
+      const Strip<Isa, Scan> rows{Scan::load(x), Scan::load(x + kLanes), Scan::load(x + 2 * kLanes),
+                                  Scan::load(x + 3 * kLanes)};
+      s0.add(rows, q[0] + word);
+      if constexpr (N > 1) s1.add(rows, q[1] + word);
+      if constexpr (N > 2) s2.add(rows, q[2] + word);
+      if constexpr (N > 3) s3.add(rows, q[3] + word);
+      if constexpr (N > 4) s4.add(rows, q[4] + word);
+      if constexpr (N > 5) s5.add(rows, q[5] + word);
+      x += kTileRows;
+    } while (++word != end);
+  }
+
+  template <class Narrow>
+  SUREFOOT_INLINE void add_widened(Narrow& piece) {
+    s0.add_widened(piece.s0);
+    if constexpr (N > 1) s1.add_widened(piece.s1);
+    if constexpr (N > 2) s2.add_widened(piece.s2);
+    if constexpr (N > 3) s3.add_widened(piece.s3);
+    if constexpr (N > 4) s4.add_widened(piece.s4);
+    if constexpr (N > 5) s5.add_widened(piece.s5);
+  }
+
+  template <bool kDense>
+  SUREFOOT_INLINE Hit* finish(const TileJob& job, const int32_t* listed, int lane, Hit* hits) {
     hits = s0.template finish<kDense>(job, listed[0], lane, hits);
     if constexpr (N > 1) hits = s1.template finish<kDense>(job, listed[1], lane, hits);
     if constexpr (N > 2) hits = s2.template finish<kDense>(job, listed[2], lane, hits);
     if constexpr (N > 3) hits = s3.template finish<kDense>(job, listed[3], lane, hits);
     if constexpr (N > 4) hits = s4.template finish<kDense>(job, listed[4], lane, hits);
     if constexpr (N > 5) hits = s5.template finish<kDense>(job, listed[5], lane, hits);
+    return hits;
+  }
+};
+
+// N listed queries against the whole tile.
+template <class Isa, class Scan, int N, bool kDense = false>
+SUREFOOT_NOINLINE Hit* scan_queries(const TileJob& job, const int32_t* listed, Hit* hits) {
+  const int64_t words = job.words;
+  const int64_t pieces = Scan::kNarrowSums ? uint64_t(words - 1) / kNarrowWords + 1 : 1;
+  const uint32_t* q[N];
+  const int32_t* starts[N];
+  for (int i = 0; i < N; ++i) {
+    q[i] = job.queries + listed[i] * words;
+    starts[i] = job.start + listed[i] * pieces;
+  }
+  for (int lane = 0; lane < (kDense ? job.lanes : kTileRows); lane += 4 * Isa::kLanes) {
+    Strips<Isa, Scan, N> sums{};
+    if constexpr (Scan::kNarrowSums) {
+      int64_t piece = 0;
+      do {
+        const int64_t first = piece * kNarrowWords;
+        Strips<Isa, NarrowProduct<Isa>, N> narrow;
+        narrow.start(starts, piece);
+        narrow.add(job.rows + lane, q, first, ++piece < pieces ? first + kNarrowWords : words);
+        sums.add_widened(narrow);
+      } while (piece < pieces);
+    } else {
+      sums.start(starts, 0);
+      sums.add(job.rows + lane, q, 0, words);
+    }
+    hits = sums.template finish<kDense>(job, listed, lane, hits);
   }
   return hits;
 }
@@ -328,15 +383,18 @@ int scan_dense(const TileJob& job, Hit*) {
 template <class Isa>
 constexpr Kernel make_kernel(const char* name, ScanTile int8 = scan_tile<Isa, Int8Product<Isa>>,
                              ScanTile dense_int8 = scan_dense<Isa, Int8Product<Isa>>,
-                             int deepest = 1) {
+                             int deepest = 1, bool paired = false) {
+  ScanTile int16 = nullptr, dense_int16 = nullptr;
+  if constexpr (Isa::kInt16) {
+    int16 = scan_tile<Isa, Int16Product<Isa>>;
+    dense_int16 = scan_dense<Isa, Int16Product<Isa>>;
+  }
   return {name,
-          Isa::kNarrowSums,
-          Isa::kRowOffset,
-          deepest,
-          {int8, scan_tile<Isa, FloatProduct<Isa>>, scan_tile<Isa, Manhattan<Isa>>,
+          {Isa::kNarrowSums, Isa::kRowOffset, deepest, paired},
+          {int8, int16, scan_tile<Isa, FloatProduct<Isa>>, scan_tile<Isa, Manhattan<Isa>>,
            scan_tile<Isa, Chebyshev<Isa>>},
-          {dense_int8, scan_dense<Isa, FloatProduct<Isa>>, scan_dense<Isa, Manhattan<Isa>>,
-           scan_dense<Isa, Chebyshev<Isa>>},
+          {dense_int8, dense_int16, scan_dense<Isa, FloatProduct<Isa>>,
+           scan_dense<Isa, Manhattan<Isa>>, scan_dense<Isa, Chebyshev<Isa>>},
           top_two<Isa>,
           collect<Isa>,
           cut<Isa>,
@@ -345,8 +403,11 @@ constexpr Kernel make_kernel(const char* name, ScanTile int8 = scan_tile<Isa, In
           keys<const double* const*>,
           column_keys,
           lowest_keys,
+          keys<const float* const*>,
           centre,
+          narrow_length,
           round_int8,
+          round_int16,
           round_float,
           add_digits};
 }

@@ -14,7 +14,7 @@ SUREFOOT_INLINE float higher(float a, float b) { return a > b ? a : b; }
 SUREFOOT_INLINE float lower(float a, float b) { return a < b ? a : b; }
 
 template <class Isa>
-TopTwo top_two(const UpperBounds& bounds) {
+SUREFOOT_INLINE void find_top_two(const UpperBounds& bounds, TopTwo& out) {
   constexpr int kLanes = Isa::kLanes, kStrip = 4 * kLanes;
   auto first = Isa::load_floats(bounds.maxima), second = Isa::splat(-INFINITY);
   auto strip = Isa::splat(0.0f), first_strip = strip;
@@ -38,8 +38,15 @@ TopTwo top_two(const UpperBounds& bounds) {
   const float ab = higher(a, b), cd = higher(c, d);
   const float beside = higher(lower(ab, cd), higher(lower(a, b), lower(c, d)));
   const int position = at + kLanes * ((a != top) * (1 + (b != top) * (1 + (c != top))));
-  return {top, lanes & (lanes - 1) ? top : higher(others, beside),
-          position < bounds.rows ? position : 0};
+  out = {top, lanes & (lanes - 1) ? top : higher(others, beside),
+         position < bounds.rows ? position : 0};
+}
+
+template <class Isa>
+void top_two(UpperBounds bounds, int64_t stride, int count, TopTwo* out) {
+  for (int i = 0; i < count; ++i, bounds.values += stride, bounds.maxima += stride / 4) {
+    find_top_two<Isa>(bounds, out[i]);
+  }
 }
 
 template <class Isa>

@@ -25,7 +25,7 @@ FUSED = re.compile(
 )
 KERNEL = r"_ZN8surefoot\d+k(\w+?)E\b|\?k(\w+)@surefoot@@3UKernel@1@B"  # as Itanium and MSVC mangle
 X86 = {"Portable", "Avx2", "Avx512", "Avx512Vnni"}
-ARM = {"Portable", "NeonDot"}
+ARM = {"Portable", "NeonDot", "NeonI8mm"}
 
 
 def headers(system, flag):

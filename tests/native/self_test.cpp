@@ -11,10 +11,13 @@
 #include <numeric>
 #include <thread>
 
+#include "assign.h"
 #include "copy.h"
+#include "dense_search.h"
 #include "dispatch.h"
 #include "rerank.h"
 #include "shortlist.h"
+#include "sums.h"
 
 using namespace surefoot;
 
@@ -66,10 +69,11 @@ struct Problem {
       reinterpret_cast<const char*>(q.data()), kQueries, dims, 4 * dims, 4, Element::kF32};
 
   uint64_t solve(int threads) const {
+    const int64_t starts = format.starts(words);
     Team team(threads, nullptr);
     std::vector<double> centre(rows.padded()), terms(3 * kQueries), squares(kRows);
     std::fill_n(centre.begin(), dims, 0.01);
-    std::vector<int32_t> order(kRows), visit(tile_count), start(kQueries);
+    std::vector<int32_t> order(kRows), visit(tile_count), start(kQueries * starts);
     std::vector<int64_t> ids(kRows);
     std::iota(order.begin(), order.end(), 0);
     std::iota(visit.begin(), visit.end(), 0);
@@ -82,8 +86,13 @@ struct Problem {
     std::vector<Tile> tiles(tile_count);
     const Normalization normalization{centre.data(), kScale, 0};
     const PackedRows packed{kRows, words, order.data(), codes.data(), bias.data(), tiles.data()};
-    const PackedQueries packed_queries{kQueries,    query_codes.data(), start.data(),
-                                       &factors[0], &factors[kQueries], &factors[2 * kQueries]};
+    const PackedQueries packed_queries{kQueries,
+                                       starts,
+                                       query_codes.data(),
+                                       start.data(),
+                                       &factors[0],
+                                       &factors[kQueries],
+                                       &factors[2 * kQueries]};
     pack_rows(kernel, rows, normalization, format, packed, team);
     pack_queries(kernel, queries, normalization, format, packed_queries, terms.data(), team);
 
@@ -113,6 +122,24 @@ struct Problem {
       check_filtered(shortlist(kernel, format, packed, visit.data(), packed_queries, request, team),
                      filter, kernel);
     }
+    std::vector<double> dense_keys(kQueries * kNeighbours);
+    std::vector<int64_t> dense_ids(kQueries * kNeighbours);
+    bool settled[kQueries];
+    dense_search(kernel, format, normalization, stored, packed, queries,
+                 {kNeighbours, kRows, nullptr, 1 << 20},
+                 {dense_keys.data(), dense_ids.data(), settled}, team);
+    check(dense_ids == direct.ids && dense_keys == direct.keys, kernel, "a dense search");
+    if (format.measure <= Measure::kChord) {
+      std::vector<int32_t> labels(kQueries);
+      std::vector<float> bounds(2 * kQueries), unmoved(kRows);
+      const Assigned assigned{queries,       packed_queries, terms.data(),
+                              labels.data(), &bounds[0],     &bounds[kQueries]};
+      for (const float* moves : {static_cast<float*>(nullptr), unmoved.data()}) {
+        assign(kernel, format, assigned, {rows, packed, moves}, kRows * kQueries, team);
+        for (int64_t i = 0; i < kQueries; ++i)
+          check(labels[i] == direct.ids[i * kNeighbours], kernel, "a nearest centre");
+      }
+    }
     std::vector<int64_t> offsets(kQueries + 1), backwards = direct.ids;
     std::vector<double> keys(backwards.size());
     for (int64_t i = 0; i < kQueries; ++i) {
@@ -137,16 +164,37 @@ uint64_t digest_of(const Kernel& kernel, int threads) {
   uint64_t digest = 0;
   for (int measure = 0; measure <= int(Measure::kChebyshev); ++measure) {
     for (int64_t dims : {3, 37, 150}) {
-      for (bool int8 : {true, false}) {
-        const double rounding = 0x1p-20 + (int8 ? 0 : double(dims + 4) * 0x1p-23);
-        const Format format{Measure(measure),  int8,           kernel.narrow_sums,
-                            kernel.row_offset, kernel.deepest, rounding};
-        if (format.product() || !int8)
-          digest = digest * 31 + Problem{kernel, format, dims}.solve(threads);
+      for (int bits : {8, 16, 32}) {
+        const double rounding = 0x1p-20 + (bits < 32 ? 0 : double(dims + 4) * 0x1p-23);
+        const Format format{Measure(measure), bits, kernel.layout, rounding};
+        if (bits < 32 && !(format.product() && format.scan(kernel.listing))) continue;
+        const uint64_t found = Problem{kernel, format, dims}.solve(threads);
+        if (bits != 16) digest = digest * 31 + found;  // not every kernel has int16
       }
     }
   }
   return digest;
+}
+
+// The values are multiples of 2^-23, which doubles add exactly.
+bool sums_right(const Kernel& kernel) {
+  const int64_t count = 4000, dims = 50, clusters = 7;
+  const std::vector<float> x = values(count * dims, 3);
+  const Matrix rows{
+      reinterpret_cast<const char*>(x.data()), count, dims, 4 * dims, 4, Element::kF32};
+  std::vector<int32_t> none(count, -1), first(count), second(count);
+  std::vector<double> expected(clusters * (dims + 1)), totals(expected.size());
+  for (int64_t i = 0; i < count; ++i) {
+    first[i] = int32_t(i % clusters), second[i] = int32_t(i % 5);
+    for (int64_t j = 0; j <= dims; ++j)
+      expected[second[i] * (dims + 1) + j] += j < dims ? x[i * dims + j] : 1;
+  }
+  Team team(3, nullptr);
+  ClusterSums sums(kernel, clusters, dims);
+  sums.move(rows, false, nullptr, none.data(), first.data(), team);
+  sums.move(rows, false, nullptr, first.data(), second.data(), team);
+  sums.round(totals.data(), team);
+  return totals == expected;
 }
 
 // Every other column of rows that run backwards.
@@ -169,6 +217,7 @@ bool copies_right() {
 int main() {
   check(copies_right(), *supported_kernels()[0], "a strided copy");
   for (const Kernel* kernel : supported_kernels()) {
+    check(sums_right(*kernel), *kernel, "exact sums");
     uint64_t beside = 0;
     std::thread other([&] { beside = digest_of(*kernel, 8); });  // two callers share the pool
     const uint64_t digest = digest_of(*kernel, 2);

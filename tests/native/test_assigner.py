@@ -19,7 +19,7 @@ from surefoot._protocols.metrics import Measure
 @pytest.mark.parametrize("kernel", kernel_names())
 @pytest.mark.parametrize(
     ("dims", "k", "spread", "precision"),
-    [(2, 30, 0, "float32"), (3, 2100, 0, "float32"), (40, 70, 0, "int8"), (40, 70, 1e3, "float32")],
+    [(2, 30, 0, "float32"), (3, 2100, 0, "float32"), (40, 70, 0, "int8"), (40, 70, 1e6, "float32")],
 )
 def test_rounds_of_k_means_give_the_formulas_labels(kernel, dims, k, spread, precision):
     """Later rounds skip rows by their bounds. Two far groups are too fine for int8."""

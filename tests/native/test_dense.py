@@ -35,21 +35,24 @@ def search(kernel, rows, queries, measure, k, allowed=None):
 @pytest.mark.parametrize(
     ("count", "dims", "k", "precision"),
     [
-        (16, 32, 1, "float32"),
+        (16, 32, 1, "int16"),
         (65, 2, 7, "float32"),
         (250, 130, 1, "int8"),
         (2001, 70, 5, "int8"),
-        (700, 9, 300, "float32"),
+        (700, 61, 300, "int16"),
     ],
 )
 def test_few_rows_and_a_large_k_are_scanned(kernel, count, dims, k, precision):
     random = np.random.default_rng(count)
     rows = random.standard_normal((count, dims), np.float32)
     queries = random.normal(size=(max(37, 300_000 // (count * dims)), dims))
-    for measure in Measure:
+    for measure in (each for each in Measure if not each.on_bits):
         allowed = random.random(count) < 0.9 if measure % 2 else None
         stats = search(kernel, rows, queries, measure, k, allowed)
-        assert stats.precision == (precision if measure.by_product else "float32")
+        integers = measure.by_product and (
+            precision != "int16" or CpuBackend(kernel).kernel.has_int16
+        )
+        assert stats.precision == (precision if integers else "float32")
         assert "float64" not in stats.settled
 
 
@@ -64,6 +67,6 @@ def test_hard_data(kernel):
 
 def test_a_wrong_upper_bound_is_a_fault(monkeypatch):
     monkeypatch.setattr("surefoot._backends.host.rounding", lambda precision, dims: -1.0)
-    rows = np.random.default_rng(0).normal(size=(200, 100))
+    rows = np.random.default_rng(0).normal(size=(200, 8))
     with pytest.raises(sf.DeviceFaultError, match="above its own upper bound"):
         sf.knn(rows, rows, 1, device="cpu")

@@ -15,8 +15,10 @@ from support.devices import RIGS
 
 import surefoot as sf
 from surefoot._backends.cpu.backend import CpuBackend
+from surefoot._devices import registry
 from surefoot._devices.device import Device
 from surefoot._errors import OutOfMemoryError
+from surefoot._protocols.metrics import Measure
 from surefoot._search import budget
 from surefoot._util import timing
 from surefoot._util.arrays import is_mapped
@@ -40,6 +42,10 @@ def peak_of(job):
         tracemalloc.stop()
 
 
+def second_scan(device):
+    return registry.open_device(device).limits(Measure.SQUARED, 32).scans[1].precision
+
+
 @pytest.mark.parametrize("hard", [False, True])
 @pytest.mark.parametrize("copy", [False, True])
 @pytest.mark.parametrize(("device", "rows"), [("cpu", 150_000), ("reference", 12_000)])
@@ -54,7 +60,7 @@ def test_the_host_backends_obey_the_limit(random, device, rows, hard, copy):
     result, peak = peak_of(lambda: search(limit))
     answers.assert_identical(result, expected)
     assert peak <= limit < unlimited
-    assert result.report.precision == ("float32" if hard else "int8")
+    assert result.report.precision == (second_scan(device) if hard else "int8")
 
 
 def test_triton_streams_in_the_interpreter(random, monkeypatch):
@@ -208,7 +214,7 @@ def test_running_out_of_memory_for_a_finer_copy_streams_the_rows(random):
     data = clustered(random, 30_000, 16)
     result = sf.Index(data, device=small_device(40_000)).search(data[:70], 3)
     answers.assert_identical(result, answers.nearest(data, data[:70], 3))
-    assert result.report.precision == "float32"
+    assert result.report.precision == second_scan("cpu")
 
 
 def test_a_device_with_no_memory_at_all_raises_and_recovers(random):

@@ -21,6 +21,7 @@ from surefoot._util.settings import threads
 
 TILE_ROWS: int = _native.TILE_ROWS
 _ALL = 1 << 40
+_BITS = {"int8": 8, "int16": 16, "float32": 32}
 
 
 def kernel_names() -> list[str]:
@@ -57,15 +58,18 @@ def _check_formula(kernel: Any) -> None:
         )
 
 
-def packed_bytes(dims: int, deepest: int = 1) -> dict[Precision, int]:
-    """What `pack_rows` makes of a row: codes, a bias, and its share of the tile's factors."""
-    int8 = _native.Format(Measure.SQUARED, True, False, 0, deepest, 0.0).words(dims)
-    return {"int8": 4 * int8 + 5, "float32": 4 * dims + 5}
+def packed_bytes(dims: int, kernel: Any = None) -> dict[Precision, int]:
+    """What `pack_rows` makes of a row: codes, a bias, and its share of the tile's factors.
+
+    The codes are plain, or laid out for a kernel's own scan.
+    """
+    int8 = _native.Format(Measure.SQUARED, 8, 0.0, kernel).words(dims)
+    return {"int8": 4 * int8 + 5, "int16": 4 * -(-dims // 2) + 5, "float32": 4 * dims + 5}
 
 
 @dataclass(frozen=True)
 class PackedRows:
-    """Tiles of TILE_ROWS rows. A word is four int8 codes or one float32."""
+    """Tiles of TILE_ROWS rows. A word is four int8 codes, two of int16, or one float32."""
 
     codes: HostArray
     """(tiles, words, TILE_ROWS) uint32."""
@@ -80,7 +84,7 @@ class PackedQueries:
     codes: HostArray
     """(m, words) uint32."""
     start: HostArray
-    """(m,) int32: what each sum starts from, to cancel the rows' offset."""
+    """int32, (m,) for plain codes: what each sum starts from, to cancel the rows' offset."""
     factors: HostArray
     """(3, m) float32: step, length, residual."""
 
@@ -119,7 +123,7 @@ class RowPacker:
 class HostStore:
     """All of a Store but `pack`, `batch` and `shortlist`.
 
-    The last three arguments are those of `Kernel` in csrc/kernel.h. By default codes are plain.
+    Without `plain_codes`, int8 codes are laid out for the kernel's own scan.
     """
 
     order: HostArray
@@ -132,9 +136,7 @@ class HostStore:
         ids: HostArray | range,
         measure: Measure,
         copy: bool,
-        narrow_sums: bool = False,
-        row_offset: int = 0,
-        deepest: int = 1,
+        plain_codes: bool = True,
     ) -> None:
         host = to_host(rows)
         self.rows = copied(host) if copy and host is rows else host
@@ -142,7 +144,7 @@ class HostStore:
         self.workspace = _ALL
         self._kernel = kernel
         self._ids = np.arange(ids.start, ids.stop) if isinstance(ids, range) else ids
-        self._int8_codes = (narrow_sums, row_offset, deepest)
+        self._scanner = None if plain_codes else kernel
 
     def confine(self, workspace: int) -> None:
         self.workspace = workspace
@@ -174,14 +176,15 @@ class HostStore:
 
     def format(self, precision: Precision) -> Any:
         error = rounding(precision, self.rows.shape[1])
-        return _native.Format(self.measure, precision == "int8", *self._int8_codes, error)
+        return _native.Format(self.measure, _BITS[precision], error, self._scanner)
 
     def prepare(self, queries: HostArray, precision: Precision) -> Prepared:
         count, dims = queries.shape
         form = self.format(precision)
+        words = form.words(dims)
         packed = PackedQueries(
-            aligned_words(count * form.words(dims)).reshape(count, -1),
-            np.empty(count, np.int32),
+            aligned_words(count * words).reshape(count, -1),
+            np.empty(count * form.starts(words), np.int32),
             np.empty((3, count), np.float32),
         )
         terms = np.empty((3, count))

@@ -197,7 +197,7 @@ def _hard_to_sum(precision: bounds.Precision) -> HostArray:
     """Shuffles of one positive vector that the precision holds exactly, so no error cancels."""
     random = np.random.default_rng(0)
     values = random.integers(1024, 2048, DIMS) / 1024
-    if precision == "int8":
+    if precision in ("int8", "int16"):
         values = np.floor(32 * values)
     elif precision == "float32":  # just under half a unit of TF32, which would drop it from each
         values += 2.0**-11 - 2.0**-23

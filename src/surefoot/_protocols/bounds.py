@@ -33,7 +33,7 @@ import numpy as np
 
 from surefoot._util.arrays import HostArray
 
-Precision = Literal["int8", "float16", "float32"]
+Precision = Literal["int8", "int16", "float16", "float32"]
 
 MARGIN = 2.0**-20
 """Covers evaluating an upper bound in float32, in any order, fused or not."""
@@ -45,7 +45,12 @@ HUGE = 2.0**126
 """Stands in for infinity, which not every GPU keeps."""
 TILE_FACTORS = ("step", "max_bias", "residual", "length", "slack", "group_slack")
 
-MOST_DIMS: dict[Precision, int] = {"int8": 1 << 16, "float16": 1 << 20, "float32": 1 << 20}
+MOST_DIMS: dict[Precision, int] = {
+    "int8": 1 << 16,
+    "int16": 1 << 20,
+    "float16": 1 << 20,
+    "float32": 1 << 20,
+}
 """Beyond these an int32 sum could overflow, or `rounding` is no longer small."""
 
 _LONGEST_ROW_EXPONENT = 30
@@ -53,7 +58,7 @@ _LONGEST_ROW_EXPONENT = 30
 
 def rounding(precision: Precision, dims: int) -> float:
     """g: the scan's error as a share of |q^| |x^|. Matrix units truncate, hence 2^-23 a term."""
-    return MARGIN + (0.0 if precision == "int8" else (dims + 4) * 2.0**-23)
+    return MARGIN + (0.0 if precision in ("int8", "int16") else (dims + 4) * 2.0**-23)
 
 
 @dataclass(frozen=True)
@@ -65,13 +70,18 @@ class Normalization:
     """The spacing of integer data once normalized, or 0. As a step, it makes int8 codes exact."""
 
 
-def choose_centre(sample: HostArray) -> tuple[HostArray, bool]:
-    """A centre for widened rows, and whether they look like integers that fit in a byte."""
+def choose_centre(sample: HostArray, exact_bytes: bool = True) -> tuple[HostArray, bool]:
+    """A centre for widened rows, and whether they look like integers that fit in a byte.
+
+    With `exact_bytes` their centre keeps them within int8, though it may be far from most rows.
+    """
     low, high = sample.min(axis=0), sample.max(axis=0)
     middle = len(sample) // 2
     median = np.sort(sample.T.copy(), axis=1)[:, middle].copy()
     if not ((high - low).max() <= 255 and (sample == np.round(sample)).all()):
         return median, False
+    if not exact_bytes:
+        return median, True
     if (high - low).max() > 127:  # probably bytes, whose extremes the sample may have missed
         for centre in (0.0, 128.0):
             if low.min() >= centre - 128 and high.max() <= centre + 127:

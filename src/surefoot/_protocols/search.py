@@ -43,6 +43,8 @@ class Limits:
     trivial_work: float = 0
     """Multiply-adds below which the float64 formula alone is quicker than any scan. A backend
     that sets it gives its stores a `shortcut(most_queries)` that returns a `Shortcut`."""
+    exact_bytes: bool = True
+    """Whether the int8 scan uses its codes' whole range, so that it is exact for bytes."""
     dense: bool = False
     """Whether the backend's stores are `DenseStore`s."""
     canaries: int = 0

@@ -166,7 +166,8 @@ class Segment:
     def _compute_norms(self) -> tuple[HostArray, bool, float]:
         """The arguments of `choose_normalization`."""
         with np.errstate(all="ignore"):
-            centre, integers = choose_centre(widen(self._sample(_ROWS_FOR_A_CENTRE), self._measure))
+            sample = widen(self._sample(_ROWS_FOR_A_CENTRE), self._measure)
+            centre, integers = choose_centre(sample, self._limits.exact_bytes)
         return centre, integers, self._store.compute_norms(centre)
 
     def mask_duplicates(

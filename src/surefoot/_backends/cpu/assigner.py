@@ -7,10 +7,11 @@ import numpy as np
 
 import surefoot._native as _native
 from surefoot._backends.cpu.pairs import pair_keys
-from surefoot._backends.cpu.store import INT8_FROM_DIMS, CpuStore, spare_keys
+from surefoot._backends.cpu.store import CpuStore, precisions, spare_keys
+from surefoot._backends.host import packed_bytes
 from surefoot._errors import OutOfMemoryError
 from surefoot._protocols.assignment import Digits, means
-from surefoot._protocols.bounds import MARGIN, MOST_DIMS, Precision, choose_normalization
+from surefoot._protocols.bounds import MARGIN, TINY, choose_normalization
 from surefoot._protocols.metrics import PARTIALS, Measure, widen
 from surefoot._protocols.search import Nearest, Prepared
 from surefoot._util.arrays import HostArray
@@ -29,7 +30,7 @@ _FEWEST_CENTRES = 128
 
 
 class CpuAssigner:
-    """An `Assigner`. It scans in int8 until that leaves the formula too much, then in float32."""
+    """An `Assigner`. It takes a finer precision once the formula is left too much to do."""
 
     def __init__(
         self, kernel: Any, rows: HostArray, weights: HostArray | None, measure: Measure
@@ -37,11 +38,11 @@ class CpuAssigner:
         self._kernel, self._rows, self._measure = kernel, rows, measure
         self._weights = None if weights is None else np.ascontiguousarray(weights)
         count, dims = rows.shape
-        coarse = INT8_FROM_DIMS <= dims <= MOST_DIMS["int8"]
-        self.precision: Precision = "int8" if coarse else "float32"
-        if not self._fits(_BYTES_PER_ROW + (dims if coarse else 4 * dims)):
+        sizes = packed_bytes(dims, kernel)
+        offered = precisions(kernel, measure, dims)
+        if not (fitting := [each for each in offered if self._fits(_BYTES_PER_ROW + sizes[each])]):
             raise OutOfMemoryError("a packed copy of the rows does not fit in the host's memory")
-        self._may_refine = coarse and self._fits(_BYTES_PER_ROW + 4 * dims)
+        self.precision, *self._finer = fitting
         sample = rows[np.linspace(0, count - 1, _ROWS_FOR_A_CENTRE).astype(int)]
         centre, squares = np.median(widen(sample, measure), axis=0), np.empty(count)
         kernel.compute_norms(
@@ -95,15 +96,15 @@ class CpuAssigner:
             self._bounded_for = None
         else:
             while not self._scan(store):
-                self.precision, self._packed = "float32", None
+                self.precision, self._packed = self._finer.pop(0), None
         self._labelled, self._in_sums = True, False
         return self._labels
 
     def _scan(self, store: CpuStore) -> bool:
-        """Label the rows, unless a float32 scan would do it sooner."""
+        """Label the rows, unless a finer scan would do it sooner."""
         count, dims = self._rows.shape
         before, self._bounded_for, most_keys = self._bounded_for, None, _NO_LIMIT
-        if self.precision == "int8" and self._may_refine:
+        if self._finer:
             spare = spare_keys(max(len(self._centres), _FEWEST_CENTRES), dims)
             if spare < 1:
                 return False
@@ -125,7 +126,8 @@ class CpuAssigner:
         """For each centre, no less than its normalized distance from where it was."""
         underflow = (before.shape[1] + 8) * 2.0**-1022
         keys = self._keys(before, np.arange(len(before), dtype=np.int64))
-        return np.asarray(np.sqrt(keys + underflow) * (self._normalization.scale * (1 + MARGIN)))
+        scale = self._normalization.scale * (1 + MARGIN)
+        return np.asarray(np.sqrt(keys + underflow) * scale + TINY, np.float32)
 
     def _keys(self, vectors: HostArray, labels: HostArray) -> HostArray:
         """Between each vector and the centre that it is labelled with."""

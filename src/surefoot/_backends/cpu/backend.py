@@ -3,9 +3,8 @@
 from surefoot._backends.blas import DriverlessBackend
 from surefoot._backends.cpu.assigner import CpuAssigner
 from surefoot._backends.cpu.bits import BitSearch
-from surefoot._backends.cpu.store import INT8_FROM_DIMS, CpuStore
+from surefoot._backends.cpu.store import CpuStore, precisions
 from surefoot._backends.host import TILE_ROWS, choose_kernel, packed_bytes
-from surefoot._protocols.bounds import MOST_DIMS
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import Footprint, Limits, Scan
 from surefoot._util.arrays import Array, HostArray, to_host
@@ -17,8 +16,11 @@ _BYTES_PER_ROW = 28
 
 # Re-ranking a row costs about 128 float32 scans of it, or four direct comparisons (100
 # dimensions, Xeon with AVX-512). An overflowed query leaves its scan, so it costs little.
-_INT8 = Scan("int8", capacity_share=1 / 128, least=256, most=4096, max_failure_rate=0.8)
-_FLOAT32 = Scan("float32", capacity_share=1 / 8, least=256, most=1 << 17, max_failure_rate=0.9)
+_SCANS = {
+    "int8": Scan("int8", capacity_share=1 / 128, least=256, most=4096, max_failure_rate=0.8),
+    "int16": Scan("int16", capacity_share=1 / 64, least=256, most=1 << 14, max_failure_rate=0.5),
+    "float32": Scan("float32", capacity_share=1 / 8, least=256, most=1 << 17, max_failure_rate=0.9),
+}
 
 
 class CpuBackend(BitSearch, DriverlessBackend):
@@ -26,13 +28,20 @@ class CpuBackend(BitSearch, DriverlessBackend):
         self.kernel = choose_kernel(kernel)
 
     def limits(self, measure: Measure, dims: int) -> Limits:
-        coarse = measure.by_product and dims >= INT8_FROM_DIMS
-        scans = (_INT8, _FLOAT32) if coarse else (_FLOAT32,)
-        rows, work = (1 << 31) - TILE_ROWS, 2e11 * threads()
-        return Limits(scans, rows, work, trivial_work=2e5, dense=True, formula_work=work / 20)
+        scans = tuple(_SCANS[precision] for precision in precisions(self.kernel, measure, dims))
+        work = 2e11 * threads()
+        return Limits(
+            scans,
+            rows=(1 << 31) - TILE_ROWS,
+            work=work,
+            trivial_work=2e5,
+            formula_work=work / 20,
+            exact_bytes=not self.kernel.narrow_sums,
+            dense=True,
+        )
 
     def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:
-        packed = packed_bytes(dims, self.kernel.deepest)
+        packed = packed_bytes(dims, self.kernel)
         return Footprint(_BYTES_PER_ROW, packed, _LEAST_WORKSPACE, _AMPLE_WORKSPACE)
 
     def store(self, rows: Array, ids: HostArray | range, measure: Measure, copy: bool) -> CpuStore:
@@ -41,6 +50,6 @@ class CpuBackend(BitSearch, DriverlessBackend):
     def assigner(
         self, rows: Array, weights: HostArray | None, measure: Measure
     ) -> CpuAssigner | None:
-        if rows.shape[1] > MOST_DIMS["float32"]:
+        if not precisions(self.kernel, measure, rows.shape[1]):
             return None
         return CpuAssigner(self.kernel, to_host(rows), weights, measure)

@@ -14,9 +14,8 @@ from surefoot._util.arrays import Array, HostArray
 from surefoot._util.settings import threads
 from surefoot._util.validation import peak_range
 
-INT8_FROM_DIMS = 9
-"""Below this, int8 lists so many more rows that its four times fewer instructions gain nothing."""
-
+# Below this, int8 lists so many more rows that its four times fewer instructions gain nothing.
+_INTEGERS_FROM_DIMS = 9
 _WORKSPACE = 256 << 20
 # While its block is scanned, a list may be twice its capacity; then it is copied once.
 _BYTES_PER_CANDIDATE = 24
@@ -25,8 +24,16 @@ _BYTES_PER_CANDIDATE = 24
 _DENSE_ROWS, _DENSE_ROWS_PER_NEIGHBOUR, _DENSE_QUERIES, _DENSE_BYTES = 4096, 64, 16, 64
 
 
+def precisions(kernel: Any, measure: Measure, dims: int) -> list[Precision]:
+    """The scans for such rows, cheapest first."""
+    offered: list[Precision] = ["float32"]
+    if measure.by_product and dims >= _INTEGERS_FROM_DIMS:
+        offered[:0] = ["int8", "int16"] if kernel.has_int16 else ["int8"]
+    return [precision for precision in offered if dims <= MOST_DIMS[precision]]
+
+
 def spare_keys(rows: int, dims: int) -> float:
-    """How many keys by the formula take the time that a dense scan saves by using int8."""
+    """How many keys by the formula take the time that a dense integer scan saves over the next."""
     return (rows / 25 + 1) * dims / (dims + 80)
 
 
@@ -34,8 +41,7 @@ class CpuStore(HostStore):
     def __init__(
         self, kernel: Any, rows: Array, ids: HostArray | range, measure: Measure, copy: bool
     ) -> None:
-        codes = kernel.narrow_sums, kernel.row_offset, kernel.deepest
-        super().__init__(kernel, rows, ids, measure, copy, *codes)
+        super().__init__(kernel, rows, ids, measure, copy, plain_codes=False)
         self._packed: dict[Precision, tuple[PackedRows, HostArray]] = {}
         self._groups: tuple[HostArray, HostArray] | None = None
 
@@ -71,17 +77,18 @@ class CpuStore(HostStore):
     def dense_scans(self, k: int, queries: int) -> tuple[Precision, ...]:
         count, dims = self.rows.shape
         most = min(_DENSE_ROWS + _DENSE_ROWS_PER_NEIGHBOUR * k, self._scratch // _DENSE_BYTES)
-        if queries < _DENSE_QUERIES or count > most or dims > MOST_DIMS["float32"]:
+        if queries < _DENSE_QUERIES or count > most:
             return ()
-        coarse = self.measure.by_product and INT8_FROM_DIMS <= dims <= MOST_DIMS["int8"]
-        return ("int8", "float32") if coarse and spare_keys(count, dims) > 2 * k else ("float32",)
+        # int8 leaves the formula two or three times k rows more than the other scans do.
+        offered, spare = precisions(self._kernel, self.measure, dims), spare_keys(count, dims)
+        return tuple(each for each in offered if each != "int8" or spare > 3 * k)
 
     def scan_dense(
         self, queries: HostArray, precision: Precision, allowed: HostArray | None, k: int
     ) -> tuple[Nearest, HostArray]:
         (count, dims), rows = self.rows.shape, self._packed[precision][0]
         # The formula over all rows reads them in blocks, which is several times quicker for each.
-        spare = 2 * spare_keys(count, dims) if precision == "int8" else count / 4
+        spare = 2 * spare_keys(count, dims) if precision != "float32" else count / 4
         nearest = Nearest(np.empty((len(queries), k)), np.empty((len(queries), k), np.int64))
         settled = np.empty(len(queries), bool)
         try:
