@@ -104,6 +104,14 @@ struct TopTwo {
   int32_t position;  // of the first
 };
 
+// One column's terms of the formula, between a row and so many queries.
+constexpr int kSparseQueries = 16;
+struct SparseTerm {
+  const double* queries;
+  double row;
+  int partial;
+};
+
 // With narrow sums, the int8 products of so many words go to two 16-bit sums: codes 0 and 1 of each
 // word to one, and 2 and 3 to the other. They may wrap on the way, as long as the results fit.
 constexpr int kNarrowWords = 16;
@@ -146,6 +154,9 @@ struct Kernel {
   // The same, for rows of `dims` floats at any alignment.
   void (*float_keys)(Measure, const double* query, const float* const* rows, int count,
                      int64_t dims, double* out);
+  // The same, for kSparseQueries queries and one row. The terms come partial sum by partial sum,
+  // and end with one whose `partial` is kPartials.
+  void (*sparse_keys)(Measure, const SparseTerm*, double* out);
   // row = (row - centre) * scale.
   Extent (*centre)(double* row, const double* centre, double scale, int64_t padded);
   // The greatest length of the values that share a narrow sum.

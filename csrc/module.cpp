@@ -8,6 +8,7 @@
 #include "dispatch.h"
 #include "rerank.h"
 #include "shortlist.h"
+#include "sparse.h"
 #include "split.h"
 
 namespace surefoot {
@@ -156,6 +157,26 @@ nb::tuple bind_compare_ranges(const Kernel& kernel, nb::handle rows, Array<const
   }));
 }
 
+void bind_sparse_rows(SparseRows* self, const Kernel& kernel, nb::handle rows, int measure,
+                      int threads) {
+  const Borrowed borrowed(rows);
+  const Matrix x = borrowed.matrix();
+  require(x.dims <= 1 << 30, "too many columns");
+  released(threads, [&](Team& team) { new (self) SparseRows(kernel, x, Measure(measure), team); });
+}
+
+nb::tuple bind_compare_sparse(const SparseRows& rows, Array<const int64_t> ids, nb::handle queries,
+                              std::optional<Array<const bool>> allowed, int64_t k, double limit,
+                              int threads) {
+  const Borrowed borrowed(queries);
+  const Matrix q = borrowed.matrix();
+  require(q.dims == rows.dims() && k > 0, "wrong shape");
+  return to_tuple(released(threads, [&](Team& team) {
+    return rows.compare(sized(ids, rows.count()), q,
+                        allowed ? sized(*allowed, rows.count()) : nullptr, {k, limit}, team);
+  }));
+}
+
 bool bind_pair_keys(const Kernel& kernel, nb::handle rows, int measure, nb::handle queries,
                     Array<const int64_t> offsets, Array<int64_t> listed_rows, Array<double> keys,
                     bool sort, int threads) {
@@ -267,6 +288,9 @@ NB_MODULE(_native, module) {
       .def("compare_all", bind_compare_all)
       .def("compare_ranges", bind_compare_ranges)
       .def("pair_keys", bind_pair_keys);
+  nb::class_<SparseRows>(module, "SparseRows")
+      .def("__init__", bind_sparse_rows)
+      .def("compare", bind_compare_sparse);
   nb::class_<Shortcut>(module, "Shortcut")
       .def(
           nb::init<const Kernel&, nb::handle, Array<const int64_t>, int, int64_t, double, double>())

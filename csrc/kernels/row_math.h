@@ -105,15 +105,19 @@ struct Partials {
   }
 };
 
+template <Measure M>
+inline Doubles add_term(Doubles sum, Doubles q, Doubles x) {
+  if constexpr (M == Measure::kProduct) return sum + q * x;
+  if constexpr (M == Measure::kSquared) return sum + (q - x) * (q - x);
+  if constexpr (M == Measure::kManhattan) return sum + larger(q - x, x - q);
+  return larger(larger(q - x, x - q), sum);
+}
+
 // Adds the next kPartials terms.
 template <Measure M, class T>
 inline void add_terms(Partials& s, const double* query, const T* row) {
   for (int v = 0; v < Partials::kVectors; ++v) {
-    const Doubles q = read(query + v * kDoubles), x = read(row + v * kDoubles);
-    if constexpr (M == Measure::kProduct) s.part[v] += q * x;
-    if constexpr (M == Measure::kSquared) s.part[v] += (q - x) * (q - x);
-    if constexpr (M == Measure::kManhattan) s.part[v] += larger(q - x, x - q);
-    if constexpr (M == Measure::kChebyshev) s.part[v] = larger(larger(q - x, x - q), s.part[v]);
+    s.part[v] = add_term<M>(s.part[v], read(query + v * kDoubles), read(row + v * kDoubles));
   }
 }
 
@@ -175,6 +179,39 @@ void keys(Measure measure, const double* query, Rows rows, int count, int64_t pa
     case Measure::kChebyshev:
       return keys_of<Measure::kChebyshev>(query, rows, count, padded, out);
   }
+}
+
+template <Measure M>
+void sparse_keys_of(const SparseTerm* term, double* out) {
+  constexpr int kVectors = kSparseQueries / kDoubles;
+  Doubles s[kPartials][kVectors];
+  for (int partial = 0; partial < kPartials; ++partial) {
+    Doubles sums[kVectors] = {};
+    for (; term->partial == partial; ++term) {
+      const Doubles x = term->row - Doubles{};
+      for (int v = 0; v < kVectors; ++v) {
+        sums[v] = add_term<M>(sums[v], read(term->queries + v * kDoubles), x);
+      }
+    }
+    for (int v = 0; v < kVectors; ++v) s[partial][v] = sums[v];
+  }
+  const auto join = [](Doubles a, Doubles b) {
+    return M == Measure::kChebyshev ? larger(a, b) : a + b;
+  };
+  for (int v = 0; v < kVectors; ++v) {
+    Doubles keys = join(join(join(s[0][v], s[1][v]), join(s[2][v], s[3][v])),
+                        join(join(s[4][v], s[5][v]), join(s[6][v], s[7][v])));
+    if constexpr (M == Measure::kProduct) keys = 0.0 - keys;
+    memcpy(out + v * kDoubles, &keys, sizeof keys);
+  }
+}
+
+void sparse_keys(Measure measure, const SparseTerm* terms, double* out) {
+  static constexpr void (*kByMeasure[])(const SparseTerm*, double*) = {
+      sparse_keys_of<Measure::kSquared>, sparse_keys_of<Measure::kSquared>,
+      sparse_keys_of<Measure::kProduct>, sparse_keys_of<Measure::kManhattan>,
+      sparse_keys_of<Measure::kChebyshev>};
+  kByMeasure[int(measure)](terms, out);
 }
 
 bool load(const Matrix& matrix, int64_t row, bool unit, double* out) {

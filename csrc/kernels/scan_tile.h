@@ -404,6 +404,7 @@ constexpr Kernel make_kernel(const char* name, ScanTile int8 = scan_tile<Isa, In
           column_keys,
           lowest_keys,
           keys<const float* const*>,
+          sparse_keys,
           centre,
           narrow_length,
           round_int8,

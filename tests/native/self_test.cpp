@@ -17,6 +17,7 @@
 #include "dispatch.h"
 #include "rerank.h"
 #include "shortlist.h"
+#include "sparse.h"
 #include "sums.h"
 
 using namespace surefoot;
@@ -122,6 +123,9 @@ struct Problem {
       check_filtered(shortlist(kernel, format, packed, visit.data(), packed_queries, request, team),
                      filter, kernel);
     }
+    const Ranked sparse = SparseRows(kernel, rows, format.measure, team)
+                              .compare(ids.data(), queries, nullptr, wanted, team);
+    check(sparse.ids == direct.ids && sparse.keys == direct.keys, kernel, "the sparse formula");
     std::vector<double> dense_keys(kQueries * kNeighbours);
     std::vector<int64_t> dense_ids(kQueries * kNeighbours);
     bool settled[kQueries];

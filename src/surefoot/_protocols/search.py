@@ -47,6 +47,8 @@ class Limits:
     """Whether the int8 scan uses its codes' whole range, so that it is exact for bytes."""
     dense: bool = False
     """Whether the backend's stores are `DenseStore`s."""
+    sparse: bool = False
+    """Whether they are `SparseStore`s."""
     canaries: int = 0
     """Known-answer queries to add to each large batch."""
     takes_any_queries: bool = False
@@ -249,3 +251,10 @@ class DenseStore(Store, Protocol):
 
         A query is left unsettled if the next precision, or the formula alone, would be quicker.
         """
+
+
+class SparseStore(Store, Protocol):
+    """A store whose formula skips zeros, where rows and queries hold little else."""
+
+    def formula_beats_scans(self, queries: Array) -> bool:
+        """Whether comparing these own queries with all rows is quicker than a float scan."""

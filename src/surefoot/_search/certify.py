@@ -14,7 +14,7 @@ import numpy as np
 from surefoot._errors import DeviceFaultError
 from surefoot._protocols import bounds
 from surefoot._protocols.bounds import Precision
-from surefoot._protocols.search import DenseStore, Filter, Ranges, Request, Store
+from surefoot._protocols.search import DenseStore, Filter, Ranges, Request, SparseStore, Store
 from surefoot._search.canary import Canaries, check_canaries
 from surefoot._search.groups import Groups
 from surefoot._search.reductions import Answer, Collector, Reduction
@@ -105,6 +105,11 @@ class QueryBatch(Generic[Answer]):
             return batch[~settled]
 
         return len(self._in_batches(positions, len(positions), scan))
+
+    def formula_beats_scans(self) -> bool:
+        """For the open queries. Only for a `SparseStore`."""
+        queries = take(self._queries, self.remaining())
+        return not self.filter and cast(SparseStore, self._store).formula_beats_scans(queries)
 
     def zero_queries(self) -> HostArray:
         """The open queries that are all zeros."""

@@ -95,6 +95,8 @@ class ScanPolicy:
             ):
                 batch.compare(zeros, rows.lowest_ids(batch.allowed, k), k)
                 failed -= len(zeros)
+            if failed and self._limits.sparse and batch.formula_beats_scans():
+                break
             if failed and batch.allowed is allowed:
                 batch.allowed = rows.mask_duplicates(allowed, k, failed, filtered)
                 if batch.allowed is not allowed:  # duplicates were the cause, not the scan

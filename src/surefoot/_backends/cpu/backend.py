@@ -38,6 +38,7 @@ class CpuBackend(BitSearch, DriverlessBackend):
             formula_work=work / 20,
             exact_bytes=not self.kernel.narrow_sums,
             dense=True,
+            sparse=True,
         )
 
     def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:

@@ -1,5 +1,6 @@
 """Rows in host memory, with the native core's int8 and float32 scans."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,15 @@ from surefoot._backends.host import TILE_ROWS, HostStore, PackedRows
 from surefoot._errors import DeviceFaultError
 from surefoot._protocols.bounds import MOST_DIMS, Normalization, Precision
 from surefoot._protocols.metrics import Measure
-from surefoot._protocols.search import Filter, Nearest, Prepared, Request, Shortcut, Shortlist
+from surefoot._protocols.search import (
+    Filter,
+    Nearest,
+    Prepared,
+    Request,
+    Shortcut,
+    Shortlist,
+    Within,
+)
 from surefoot._util.arrays import Array, HostArray
 from surefoot._util.settings import threads
 from surefoot._util.validation import peak_range
@@ -22,6 +31,11 @@ _BYTES_PER_CANDIDATE = 24
 # A dense scan is the quicker up to so many rows, and so many more for each neighbour. It divides
 # only the queries among threads, and needs these bytes for each row, at the least.
 _DENSE_ROWS, _DENSE_ROWS_PER_NEIGHBOUR, _DENSE_QUERIES, _DENSE_BYTES = 4096, 64, 16, 64
+# Rows are held a second time, without their zeros, if no more than this share of them is left.
+_SPARSE_SHARE, _BYTES_PER_NONZERO = 1 / 8, 12
+# The sparse formula reads each column that is not zero in a row or in any of a block of queries.
+# It beats the plain formula up to one share of the columns, and a float32 scan up to the other.
+_SPARSE_QUERIES, _SHARE_TO_BEAT_FORMULA, _SHARE_TO_BEAT_SCAN = 16, 1 / 2, 1 / 12
 
 
 def precisions(kernel: Any, measure: Measure, dims: int) -> list[Precision]:
@@ -102,6 +116,36 @@ class CpuStore(HostStore):
             raise DeviceFaultError(str(error)) from None
         return nearest, settled
 
+    def formula_beats_scans(self, queries: HostArray) -> bool:
+        return self._share_of_terms(queries) <= _SHARE_TO_BEAT_SCAN
+
+    def _compare(
+        self, queries: HostArray, allowed: HostArray | None, k: int, limit: float
+    ) -> Within:
+        if self._share_of_terms(queries) > _SHARE_TO_BEAT_FORMULA:
+            return super()._compare(queries, allowed, k, limit)
+        return Within(*self._sparse.compare(self._ids, queries, allowed, k, limit, threads())[:3])
+
+    def _share_of_terms(self, queries: HostArray) -> float:
+        """The share of the columns that the sparse formula would read."""
+        if self._nonzero_share > _SPARSE_SHARE or not len(queries):
+            return 1.0
+        used = _sample(queries, _SPARSE_QUERIES).any(axis=0)
+        return self._nonzero_share + float(used.mean())
+
+    @functools.cached_property
+    def _nonzero_share(self) -> float:
+        """Of the rows' values; 1 where a sparse copy would not pay, or not fit."""
+        rows, sample = self.rows, _sample(self.rows, _SPARSE_QUERIES)
+        if np.count_nonzero(sample) > _SPARSE_SHARE * sample.size:
+            return 1.0
+        nonzero = np.count_nonzero(rows) + 2 * len(rows)  # a row's start and end take room too
+        return nonzero / rows.size if _BYTES_PER_NONZERO * nonzero <= self.workspace else 1.0
+
+    @functools.cached_property
+    def _sparse(self) -> Any:
+        return _native.SparseRows(self._kernel, self.rows, self.measure, threads())
+
     @property
     def _scratch(self) -> int:
         return min(_WORKSPACE, self.workspace)
@@ -112,6 +156,10 @@ class CpuStore(HostStore):
             packed = np.pad(given.groups[self.order], (0, -len(self.order) % TILE_ROWS), "edge")
             known = self._groups = given.groups, packed
         return given._replace(groups=known[1])
+
+
+def _sample(matrix: HostArray, most: int) -> HostArray:
+    return matrix[:: -(-len(matrix) // most)]
 
 
 def _visiting_order(tiles: int) -> HostArray:
