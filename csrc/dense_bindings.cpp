@@ -69,6 +69,16 @@ void bind_round(ClusterSums& sums, Array<double> totals, int threads) {
   released(threads, [&](Team& team) { sums.round(out, team); });
 }
 
+bool bind_means(const Kernel& kernel, Array<const double> totals, Array<const double> centres,
+                bool unit, double smallest, double largest, Array<double> out, int threads) {
+  require(centres.ndim() == 2 && centres.shape(1) > 0, "wrong shape");
+  const int64_t clusters = int64_t(centres.shape(0)), dims = int64_t(centres.shape(1));
+  return released(threads, [&](Team& team) {
+    return means(kernel, sized(totals, clusters * (dims + 1)), centres.data(), clusters, dims,
+                 {unit, smallest, largest}, sized(out, clusters * dims), team);
+  });
+}
+
 nb::tuple bind_digits(const ClusterSums& sums) {
   int lowest;
   std::vector<int64_t> digits = sums.planes(lowest);
@@ -98,6 +108,7 @@ nb::object bind_round_digits(int lowest, Array<const int64_t> planes, int thread
 void add_dense_bindings(nb::module_& module) {
   module.def("dense_search", bind_dense_search);
   module.def("assign", bind_assign);
+  module.def("means", bind_means);
   module.def("round_digits", bind_round_digits);
   nb::class_<ClusterSums>(module, "ClusterSums")
       .def(nb::init<const Kernel&, int64_t, int64_t>())

@@ -6,6 +6,7 @@
 #include "bits/module.h"
 #include "copy.h"
 #include "dispatch.h"
+#include "finite.h"
 #include "rerank.h"
 #include "shortlist.h"
 #include "sparse.h"
@@ -19,6 +20,11 @@ void bind_copy(nb::handle source, Array<uint8_t> out, int threads) {
   const Matrix from = borrowed.matrix();
   char* target = reinterpret_cast<char*>(sized(out, from.rows * from.dims * borrowed.width()));
   released(threads, [&](Team& team) { copy(from, borrowed.width(), target, team); });
+}
+
+bool bind_all_finite(Array<const float> values, int threads) {
+  return released(
+      threads, [&](Team& team) { return all_finite(values.data(), int64_t(values.size()), team); });
 }
 
 nb::tuple to_tuple(Ranked ranked) {
@@ -297,6 +303,7 @@ NB_MODULE(_native, module) {
       .def("search", &Shortcut::search);
   bind_bits(module.def_submodule("bits"));
   add_dense_bindings(module);
+  module.def("all_finite", bind_all_finite);
   module.def("copy", bind_copy);
   module.def("kernels", supported_kernels, nb::rv_policy::reference);
 }

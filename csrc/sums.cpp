@@ -221,4 +221,29 @@ std::vector<int64_t> ClusterSums::planes(int& lowest) const {
   return out;
 }
 
+bool means(const Kernel& kernel, const double* totals, const double* centres, int64_t clusters,
+           int64_t dims, MeanRule rule, double* out, Team& team) {
+  const int64_t piece = ceil_div(kEntriesPerTask, dims);
+  std::atomic<bool> moved{false};
+  team.run(ceil_div(clusters, piece), [&](int64_t task) {
+    std::vector<double> mean(dims), unit(ceil_div(dims, kPartials) * kPartials);
+    const Matrix as_row{
+        reinterpret_cast<const char*>(mean.data()), 1, dims, 0, sizeof(double), Element::kF64};
+    for (int64_t i = task * piece; i < std::min(clusters, (task + 1) * piece); ++i) {
+      const double *total = totals + i * (dims + 1), *before = centres + i * dims, *next = before;
+      if (const double weight = total[dims]; weight > 0) {
+        for (int64_t j = 0; j < dims; ++j)
+          mean[j] = std::clamp(total[j] / weight, -rule.largest, rule.largest);
+        const auto tiny = [&](double value) { return std::fabs(value) < rule.smallest; };
+        if (std::all_of(mean.begin(), mean.end(), tiny)) std::fill(mean.begin(), mean.end(), 0.0);
+        if (!rule.unit) next = mean.data();
+        if (rule.unit && kernel.load(as_row, 0, true, unit.data())) next = unit.data();
+      }
+      if (!moved && !std::equal(next, next + dims, before)) moved = true;
+      std::copy_n(next, dims, out + i * dims);
+    }
+  });
+  return moved;
+}
+
 }  // namespace surefoot

@@ -1,5 +1,5 @@
 // k-means' sums, with no rounding until the end, so that the order of the rows cannot matter.
-// surefoot._protocols.assignment defines the terms and the digits.
+// surefoot._protocols.assignment defines the terms, the digits and the means.
 #pragma once
 
 #include <vector>
@@ -50,5 +50,15 @@ class ClusterSums {
   const int64_t columns_;
   std::vector<ClusterSum> sums_;
 };
+
+// A mean is clipped to `largest`, and one with no value as large as `smallest` becomes zero.
+struct MeanRule {
+  bool unit;
+  double smallest, largest;
+};
+
+// Writes the centres that follow `centres`, [clusters][dims]. Returns whether any has moved.
+bool means(const Kernel&, const double* totals, const double* centres, int64_t clusters,
+           int64_t dims, MeanRule, double* out, Team&);
 
 }  // namespace surefoot

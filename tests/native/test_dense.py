@@ -12,6 +12,7 @@ from surefoot._protocols.metrics import METRICS, Measure
 from surefoot._search.reductions import TopK
 from surefoot._search.segment import Segment
 from surefoot._search.source import Source
+from surefoot._util.finite import surely_searchable
 
 kernels = pytest.mark.parametrize("kernel", kernel_names())
 
@@ -70,3 +71,12 @@ def test_a_wrong_upper_bound_is_a_fault(monkeypatch):
     rows = np.random.default_rng(0).normal(size=(200, 8))
     with pytest.raises(sf.DeviceFaultError, match="above its own upper bound"):
         sf.knn(rows, rows, 1, device="cpu")
+
+
+@pytest.mark.parametrize(("value", "name"), [(np.nan, "NaN"), (-np.inf, "infinity")])
+def test_a_bad_value_among_many_queries_is_named(value, name):
+    queries = np.full((70_001, 5), np.finfo(np.float32).max)
+    assert surely_searchable(queries)
+    queries[-1, -1] = value
+    with pytest.raises(ValueError, match=f"row 70000 of queries holds {name}"):
+        sf.knn(np.eye(5), queries, 1, device="cpu")

@@ -30,6 +30,7 @@ from surefoot._util.arrays import (
     to_host,
 )
 from surefoot._util.failures import warn
+from surefoot._util.finite import surely_searchable
 from surefoot._util.system import free_memory, free_memory_in_words
 from surefoot._util.validation import check_values, holds_float64
 
@@ -151,7 +152,8 @@ class Query:
                     )
             self._entries = snapshot.entries
         scanned = self._limits.takes_any_queries and any(live for _, live in self._masks)
-        if not self._checked and (not scanned or holds_float64(queries)):
+        unchecked = not self._checked and (not scanned or holds_float64(queries))
+        if unchecked and not surely_searchable(queries):
             check_values(queries, "queries")
 
     def check_queries(self) -> None:

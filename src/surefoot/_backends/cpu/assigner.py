@@ -10,13 +10,14 @@ from surefoot._backends.cpu.pairs import pair_keys
 from surefoot._backends.cpu.store import CpuStore, precisions, spare_keys
 from surefoot._backends.host import packed_bytes
 from surefoot._errors import OutOfMemoryError
-from surefoot._protocols.assignment import Digits, means
+from surefoot._protocols.assignment import Digits
 from surefoot._protocols.bounds import MARGIN, TINY, choose_normalization
 from surefoot._protocols.metrics import PARTIALS, Measure, widen
 from surefoot._protocols.search import Nearest, Prepared
 from surefoot._util.arrays import HostArray
 from surefoot._util.settings import threads
 from surefoot._util.system import free_memory
+from surefoot._util.validation import peak_range
 
 _ROWS_FOR_A_CENTRE = 63
 # Packed factors and terms, two labels, two bounds, and the arrays of `nearest`.
@@ -81,9 +82,11 @@ class CpuAssigner:
         return Digits(*self._sum().digits())
 
     def update(self) -> bool:
-        before = self._centres
-        self.assign(means(self._rounded(), before, self._measure))
-        return not np.array_equal(before, self._centres)
+        before, after = self._centres, np.empty(self._centres.shape)
+        rule = self._measure is Measure.CHORD, *peak_range(after.shape[1])
+        moved = _native.means(self._kernel, self._rounded(), before, *rule, after, threads())
+        self.assign(after)
+        return bool(moved)
 
     def _label(self) -> HostArray:
         if self._labelled:
