@@ -24,6 +24,7 @@ from surefoot._index.query import Query
 from surefoot._index.results import RadiusResult, SearchReport, SearchResult
 from surefoot._index.saving import write_segments
 from surefoot._index.segments import SegmentList, Snapshot
+from surefoot._index.shared_passes import MOST_QUERIES
 from surefoot._protocols.metrics import Measure, Metric, metric_named
 from surefoot._search.budget import as_memory_limit
 from surefoot._search.searcher import Workload
@@ -34,6 +35,7 @@ from surefoot._util.failures import device_errors, host_errors, warn
 from surefoot._util.files import Path, replacing
 from surefoot._util.frames import check_column_order, column_names
 from surefoot._util.progress import CallBar
+from surefoot._util.settings import threads
 from surefoot._util.validation import as_array, as_float, as_integer, as_matrix, check_angles
 
 # What "auto" expects of an index, whose searches are not known when it is built.
@@ -152,6 +154,8 @@ class Index:
                 arrays = metric.distances(found[0]), found[1]
                 seconds, precision = time.perf_counter() - started, "bits" if width else "float64"
                 return SearchResult(arrays, SearchReport(device, reason, precision, seconds, 0, 0))
+            if _may_share_a_pass(queries, segments):
+                return segments.passes.search(queries, _as_k(k), partial(self._pass, segments))
         k = _as_k(k)
         query = self._query(segments, queries, allow, (in_group, not_in_group, exclude))
         with CallBar(" queries"):
@@ -358,6 +362,12 @@ class Index:
             raise BadValueError("the index is closed")
         return self._segments
 
+    def _pass(self, segments: SegmentList, queries: HostArray, k: int) -> SearchResult:
+        started, query = time.perf_counter(), self._query(segments, queries, None, (None,) * 3)
+        with CallBar(" queries"):
+            arrays = segments.run(partial(query.nearest, k), query.work, searching=True)
+        return SearchResult(tuple(arrays), query.report(started))
+
     def _query(
         self, segments: SegmentList, queries: Any, allow: Any, filters: tuple[Any, Any, Any]
     ) -> Query:
@@ -383,6 +393,12 @@ class Index:
         ids = None if ids is None else as_new_ids(ids, len(rows))
         groups = None if groups is None else as_groups(groups, "groups", len(rows), "rows")
         return segments.add(rows, ids, True, "rows", groups, replacing)
+
+
+def _may_share_a_pass(queries: HostArray, segments: SegmentList) -> bool:
+    """With one thread to a call, callers who took turns would leave the other cores idle."""
+    small = queries.shape[1:] == (segments.dims,) and len(queries) <= MOST_QUERIES
+    return small and queries.dtype.kind in "fiub" and threads() > 1
 
 
 def _as_k(k: Any) -> int:

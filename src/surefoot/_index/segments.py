@@ -22,6 +22,7 @@ from surefoot._index.bits import BitWidth
 from surefoot._index.entry import Entry
 from surefoot._index.ids import LARGEST_ID
 from surefoot._index.labels import LabelStore
+from surefoot._index.shared_passes import SharedPasses
 from surefoot._protocols.metrics import Measure, Metric
 from surefoot._protocols.search import Shortcut
 from surefoot._search.bits.packed import PackedSegment
@@ -123,6 +124,7 @@ class SegmentList:
         """Of binary rows, whose `dims` count bytes."""
         self.labels = LabelStore()
         self.writing = Lock()
+        self.passes = SharedPasses()
         self._shared_among = devices
 
     def run(self, job: Callable[[Snapshot], _T], work: float, searching: bool) -> _T:
