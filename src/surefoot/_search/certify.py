@@ -14,10 +14,19 @@ import numpy as np
 from surefoot._errors import DeviceFaultError
 from surefoot._protocols import bounds
 from surefoot._protocols.bounds import Precision
-from surefoot._protocols.search import DenseStore, Filter, Ranges, Request, SparseStore, Store
+from surefoot._protocols.search import (
+    DenseStore,
+    Filter,
+    Ranges,
+    Request,
+    SparseStore,
+    Store,
+    Within,
+)
 from surefoot._search.canary import Canaries, check_canaries
+from surefoot._search.duplicates import Copies, Duplicates
 from surefoot._search.groups import Groups
-from surefoot._search.reductions import Answer, Collector, Reduction
+from surefoot._search.reductions import Answer, Collector, Radius, Reduction
 from surefoot._search.stats import Stats
 from surefoot._util.arrays import Array, HostArray, span, take, to_host
 from surefoot._util.failures import OutOfMemoryRetry
@@ -56,6 +65,7 @@ class QueryBatch(Generic[Answer]):
         self._queries = queries
         self._canaries = canaries
         self._unchecked = unchecked
+        self._copies: Copies | None = None
         self._open = np.ones(count, bool)
         self._tried = np.zeros(count, bool)
         known = reduction.known
@@ -68,6 +78,13 @@ class QueryBatch(Generic[Answer]):
         """How many rows are allowed."""
         allowed = self.allowed
         return int(self._store.rows.shape[0] if allowed is None else np.count_nonzero(allowed))
+
+    def mask_copies(self, duplicates: Duplicates | None) -> None:
+        """Leave only k copies of a row allowed. In a radius search one then stands for them all."""
+        if duplicates:
+            given, self.allowed = self.allowed, duplicates.mask(self.allowed, max(self.k, 1))
+            if not self.k and self.allowed is not given:
+                self._copies = duplicates.copies(given)
 
     def scan(self, positions: HostArray, precision: Precision, capacity: int) -> int:
         """Settle what this precision can, and return how many queries are left open.
@@ -223,6 +240,8 @@ class QueryBatch(Generic[Answer]):
 
     def _record(self, batch: HostArray, answer: Answer, settled: HostArray, precision: str) -> None:
         where = span(batch)
+        if self._copies and isinstance(answer, Within):
+            answer = self._copies.restored(answer, cast(Radius, self._reduction).room)
         self.answers.keep(batch, answer, settled)
         counts = self.stats.settled
         counts[precision] = counts.get(precision, 0) + int(np.count_nonzero(settled))

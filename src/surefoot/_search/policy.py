@@ -16,6 +16,7 @@ from surefoot._protocols.bounds import Precision
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import Limits, Scan
 from surefoot._search.certify import QueryBatch
+from surefoot._search.duplicates import Duplicates
 from surefoot._search.fallback import Fallbacks
 from surefoot._util.arrays import HostArray
 
@@ -32,12 +33,10 @@ class LazyRows(Protocol):
     def ensure_packed(self, precision: Precision, queries: int) -> bool:
         """Whether this precision is packed, packing it now if enough queries have wanted it."""
 
-    def mask_duplicates(
-        self, allowed: HostArray | None, k: int, failed: int, by_group: bool
-    ) -> HostArray | None:
-        """Mask all but the first k copies of each row, or of each row in each group.
+    def duplicates(self, failed: int, by_group: bool) -> Duplicates | None:
+        """The sets of equal rows, or with `by_group` of equal rows in one group.
 
-        Duplicates are looked for once enough queries have `failed` to certify.
+        They are looked for once enough queries have `failed` to certify.
         """
 
     def lowest_ids(self, allowed: HostArray | None, k: int) -> HostArray:
@@ -63,7 +62,7 @@ class ScanPolicy:
         """Give every query an exact answer."""
         (count, dims), k, allowed = self._shape, batch.k, batch.allowed
         filtered = batch.filter is not None
-        batch.allowed = rows.mask_duplicates(allowed, k, 0, filtered)
+        batch.mask_copies(rows.duplicates(0, filtered))
         dense = batch.dense_scans() if self._limits.dense else ()
         offered = [scan for scan in self._limits.scans if scan.precision in dense]
         scans = offered.copy() or self._fallbacks.scans()
@@ -98,7 +97,7 @@ class ScanPolicy:
             if failed and self._limits.sparse and batch.formula_beats_scans():
                 break
             if failed and batch.allowed is allowed:
-                batch.allowed = rows.mask_duplicates(allowed, k, failed, filtered)
+                batch.mask_copies(rows.duplicates(failed, filtered))
                 if batch.allowed is not allowed:  # duplicates were the cause, not the scan
                     scans = offered.copy() or self._fallbacks.scans()
                     self._skipped.clear()

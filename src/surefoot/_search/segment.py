@@ -15,14 +15,15 @@ from surefoot._protocols.bounds import (
     choose_centre,
     choose_normalization,
 )
-from surefoot._protocols.metrics import widen
+from surefoot._protocols.metrics import Measure, widen
 from surefoot._protocols.search import Filter, Shortcut
-from surefoot._search.budget import MemoryBudget
+from surefoot._search.budget import MemoryBudget, fits_on_host
 from surefoot._search.canary import Canaries
 from surefoot._search.certify import QueryBatch
 from surefoot._search.duplicates import Duplicates, has_duplicates
 from surefoot._search.fallback import Fallbacks
 from surefoot._search.groups import Groups, plan_groups
+from surefoot._search.marks import Marks, Parts, find_marks
 from surefoot._search.policy import ScanPolicy
 from surefoot._search.reductions import Answer, Reduction
 from surefoot._search.source import Source
@@ -81,6 +82,9 @@ class Segment:
         self._canaries = Canaries(backend, store, measure, limits.canaries)
         self._normalization: Normalization | None = None
         self._first_copies = 0
+        self._marks: Marks | None = None
+        self._unmarked_queries = 0
+        self._apart: tuple[Parts, Segment] | None = None
         if not scans:
             check_values(self._checkable(source), source.label, source.first_row)
             return
@@ -104,6 +108,8 @@ class Segment:
         )
         if batch.filter:
             self._settle_small_groups(batch, batch.filter)
+        elif self._marks:
+            self._settle_unmarked(batch, queries, self._marks)
         self._policy.settle(batch, self)
         return batch.answers.result(), batch.stats
 
@@ -135,6 +141,39 @@ class Segment:
             start, count = ranges.starts[positions[0]], ranges.counts[positions[0]]
             segment = self._of_rows(ranges.rows[start : start + count].astype(np.intp))
             batch.delegate(positions, functools.partial(segment.search, allowed=None))
+
+    def _settle_unmarked(self, batch: QueryBatch[Answer], queries: Array, marks: Marks) -> None:
+        """The queries that hold no mark. The others are best served by the scan of all rows."""
+        rows, positions = self._store.rows, np.flatnonzero(~marks.are_in(queries))
+        with self._packing:
+            self._unmarked_queries += len(positions)
+            wanted = self._apart is None and self._unmarked_queries >= _QUERIES_WORTH_A_PACK
+            if wanted and (not on_host(rows) or fits_on_host(2 * rows.nbytes)):
+                parts = Parts(marks.are_in(rows))
+                self._apart = parts, self._of_rows(parts.ordinary)
+        if self._apart and len(positions):
+            batch.delegate(positions, functools.partial(self._search_apart, allowed=batch.allowed))
+
+    def _search_apart(
+        self, queries: Array, reduction: Reduction[Answer], allowed: HostArray | None
+    ) -> tuple[Answer, Stats]:
+        """The ordinary rows first, as their keys nearly always rule out the marked ones."""
+        assert self._apart
+        parts, segment = self._apart
+        ordinary, marked = parts.masks(allowed)
+        answers, stats, rest = [], Stats(), reduction
+        if live := len(parts.ordinary) if ordinary is None else int(np.count_nonzero(ordinary)):
+            answer, stats = segment.search(queries, reduction.over(live), ordinary)
+            answers, rest = reduction.after(answer).fold([answer])
+        if live := int(np.count_nonzero(marked)):
+            unchecked = self._limits.takes_any_queries
+            batch = QueryBatch(
+                self._store, queries, rest.over(live), marked, self._canaries, unchecked
+            )
+            self._policy.settle(batch, self)
+            answers.append(batch.answers.result())
+            stats.faults += batch.stats.faults
+        return reduction.merge(answers, queries.shape[0]), stats
 
     def _of_rows(self, positions: HostArray) -> "Segment":
         ids = self._ids
@@ -168,18 +207,19 @@ class Segment:
         with np.errstate(all="ignore"):
             sample = widen(self._sample(_ROWS_FOR_A_CENTRE), self._measure)
             centre, integers = choose_centre(sample, self._limits.exact_bytes)
-        return centre, integers, self._store.compute_norms(centre)
+            longest = self._store.compute_norms(centre)
+            # Unit vectors have no extreme values, and a budget has no room for another segment.
+            if self._measure is not Measure.CHORD and not self._budget:
+                self._marks = find_marks(sample, centre, longest)
+        return centre, integers, longest
 
-    def mask_duplicates(
-        self, allowed: HostArray | None, k: int, failed: int, by_group: bool
-    ) -> HostArray | None:
-        if k and failed and by_group not in self._duplicates:
+    def duplicates(self, failed: int, by_group: bool) -> Duplicates | None:
+        if failed and by_group not in self._duplicates:
             with self._packing:
                 self._failed += failed
                 if self._failed >= _QUERIES_WORTH_A_PACK and by_group not in self._duplicates:
                     self._duplicates[by_group] = self._find_duplicates(by_group)
-        duplicates = self._duplicates.get(by_group)
-        return duplicates.mask(allowed, k) if k and duplicates else allowed
+        return self._duplicates.get(by_group)
 
     def _find_duplicates(self, by_group: bool) -> Duplicates | None:
         if not has_duplicates(self._sample(_ROWS_FOR_DUPLICATES)):
