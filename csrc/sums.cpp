@@ -16,8 +16,9 @@ constexpr int64_t kDigitMask = (int64_t{1} << kDigitBits) - 1;
 constexpr int kLeastExponent = -1074;
 // Fewer values than this are summed before another thread would wake.
 constexpr int64_t kValuesPerTask = 1 << 16;
-// Threads share the rows, each with sums of its own, only while those have about so many entries.
 constexpr int64_t kEntriesPerTask = 1 << 14;
+// With fewer clusters each, threads share out the rows instead, and have sums of their own.
+constexpr int64_t kClustersPerTask = 4;
 
 int digit_exponent(int bit) {
   constexpr int kFarBelow = kDigitBoundary - 40 * kDigitBits;
@@ -154,7 +155,7 @@ void ClusterSums::move(const Matrix& rows, bool unit, const double* weights, con
   constexpr int64_t kRowsAtOnce = 4096, kAhead = 4;
   const int64_t n = rows.rows, k = clusters();
   const int64_t tasks = std::clamp<int64_t>(n * columns_ / kValuesPerTask, 1, team.threads());
-  const int64_t blocks = std::clamp<int64_t>(k * columns_ / kEntriesPerTask, 1, std::min(k, tasks));
+  const int64_t blocks = k >= kClustersPerTask * tasks ? tasks : 1;
   const int64_t slices = tasks / blocks;
   std::mutex merging;
   team.run(blocks * slices, [&](int64_t task) {
