@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from support import wgpu_mocks as mocks
 
 import surefoot as sf
 from surefoot._backends.gpu_common import submissions
 from surefoot._backends.gpu_common.protocol import RESCAN_THREADS, SCAN_THREADS
+from surefoot._backends.gpu_common.rows import LABELS
 from surefoot._backends.wgpu.runtime import read_wgsl
 from surefoot._errors import DeviceFaultError
 
@@ -45,7 +47,8 @@ def plant(monkeypatch):
 
         def run(runtime, steps):
             for step in steps:
-                if KERNELS[list(step.kernel.bindings)[-1]] == kernel and left[0]:
+                *_, output = (name for name in step.kernel.bindings if name != "labels")
+                if KERNELS[output] == kernel and left[0]:
                     left[0] -= 1
                     fault(runtime, step)
                 else:
@@ -214,3 +217,41 @@ def test_an_empty_radius_search_is_checked_too(index, plant):
     with pytest.warns(RuntimeWarning, match="done again"):
         found = index.radius(QUERIES, 0.001)
     assert len(found[2]) == 0 and found.report.faults == 1
+
+
+GROUPS = np.arange(len(DATA)) % 3
+NAMED = np.arange(len(QUERIES)) % 3
+
+
+def assert_filtered_exactly(index):
+    found = index.search(QUERIES, K, not_in_group=NAMED)
+    expected = sf.Index(DATA, device="cpu", groups=GROUPS).search(QUERIES, K, not_in_group=NAMED)
+    assert np.array_equal(found[0], expected[0]) and np.array_equal(found[1], expected[1])
+    assert found.report.precision == "int8"
+
+
+def one_label_in_each_group(runtime, step):
+    """No maximum need change, so only the checksums can tell."""
+    buffer = step.buffers["labels"]
+    saved = runtime.download(buffer, LABELS, len(DATA) // 32)
+    spoiled = saved.copy()
+    spoiled["labels"][:, 5] += 7
+    runtime.write(buffer, spoiled)
+    honest(runtime, [step])
+    runtime.write(buffer, saved)
+
+
+@pytest.mark.parametrize("kernel", ["scan", "rescan"])
+def test_misread_labels(roomy, plant, kernel):
+    index = sf.Index(DATA, device=roomy, groups=GROUPS)
+    plant(kernel, one_label_in_each_group)
+    with pytest.warns(RuntimeWarning, match="done again"):
+        assert_filtered_exactly(index)
+
+
+def test_a_new_worker_gets_the_labels_again(which, in_a_worker):
+    device = in_a_worker(mocks.backend_for, which)
+    index = sf.Index(DATA, device=device, groups=GROUPS)
+    assert_filtered_exactly(index)
+    device.worker.end()
+    assert_filtered_exactly(index)
