@@ -9,11 +9,12 @@ from surefoot._backends.gpu_common.protocol import Runtime, Step
 _SIZES = "words tiles runs block first_slot slots stripes stripe first last tasks max_groups"
 _INTEGERS = [*_SIZES.split(), "capacity", "k", "nonce"]
 PARAMS = np.dtype([*((name, "u4") for name in _INTEGERS), ("caution", "f4")])
+_ZEROS = dict.fromkeys(PARAMS.names or (), 0)
 
 
 def run(runtime: Runtime, steps: Sequence[Step]) -> None:
     """Submit the steps in order, as many at a time as their costs allow."""
-    records = [tuple(step.params.get(name, 0) for name in PARAMS.names or ()) for step in steps]
+    records = [tuple({**_ZEROS, **step.params}.values()) for step in steps]
     launches = runtime.launches(steps, np.array(records, PARAMS))
     commands: list[object] = []
     cost = 0.0

@@ -1,6 +1,6 @@
 """The search's shaders. Each variant is compiled when it is first needed."""
 
-from dataclasses import dataclass
+import functools
 
 from surefoot._backends.gpu_common.protocol import RESCAN_THREADS, SCAN_THREADS
 from surefoot._backends.wgpu.runtime import Pipeline, Runtime, read_wgsl
@@ -8,11 +8,11 @@ from surefoot._protocols.bounds import Precision
 from surefoot._protocols.metrics import Measure
 
 
-@dataclass(frozen=True)
 class Kernels:
-    _runtime: Runtime
-    _precision: Precision
-    _measure: Measure
+    def __init__(self, runtime: Runtime, precision: Precision, measure: Measure) -> None:
+        self._precision, self._measure = precision, measure
+        # Finding one in the runtime's cache takes as long as launching it.
+        self._pipeline = functools.cache(functools.partial(_pipeline, runtime))
 
     def scan(self, block: int, filtered: bool = False) -> Pipeline:
         return self._scoring("scan", filtered, THREADS=SCAN_THREADS, BLOCK=block)
@@ -28,13 +28,12 @@ class Kernels:
 
     def _scoring(self, name: str, filtered: bool, **sizes: int) -> Pipeline:
         passing = "filtered" if filtered else "unfiltered"
-        source = read_wgsl("shaders", "common", self._precision, passing, name)
-        return self._runtime.pipeline(source, {**_flags(self._measure), **sizes})
+        return self._pipeline((self._precision, passing, name), self._measure, **sizes)
 
     def _selecting(self, precision: Precision, name: str) -> Pipeline:
-        source = read_wgsl("shaders", "common", precision, "threshold", name)
-        return self._runtime.pipeline(source, _flags(Measure.PRODUCT))
+        return self._pipeline((precision, "threshold", name), Measure.PRODUCT)
 
 
-def _flags(measure: Measure) -> dict[str, bool]:
-    return {"MANHATTAN": measure is Measure.MANHATTAN, "CHEBYSHEV": measure is Measure.CHEBYSHEV}
+def _pipeline(runtime: Runtime, files: tuple[str, ...], measure: Measure, **sizes: int) -> Pipeline:
+    flags = {"MANHATTAN": measure is Measure.MANHATTAN, "CHEBYSHEV": measure is Measure.CHEBYSHEV}
+    return runtime.pipeline(read_wgsl("shaders", "common", *files), {**flags, **sizes})
