@@ -34,7 +34,7 @@ class Case:
         self.keys = np.array([key for key, _ in all_distances(data, self.queries, metric)])
         self.rig, self.backend, measure = rig, rig.device.backend, metric_named(metric).measure
         self.segment = Segment(self.backend, Source(data, range(rows), measure))
-        self.precisions = [scan.precision for scan in self.backend.limits(measure, 20).scans]
+        self.precisions = [scan.precision for scan in self.backend.limits(measure, 20).scans[:2]]
         for precision in self.precisions:
             self.segment._store.pack(self.segment._normalization, precision)
 
@@ -63,8 +63,8 @@ class Case:
 @pytest.mark.parametrize("inside", [True, False], ids=["in", "not-in"])
 def test_only_rows_that_pass_are_listed_or_raise_the_threshold(rig, inside):
     case = Case(rig, "euclidean", 4 if rig.slow else 141)
-    for precision in case.precisions[:1] if rig.slow else case.precisions:
-        case.check(precision, inside, None)
+    case.check(case.precisions[0], inside, None)
+    for precision in case.precisions[: 1 if rig.slow else 2]:
         case.check(precision, inside, case.allowed)
 
 

@@ -20,6 +20,7 @@ def interpreter():
         ("keeps_every_value", True, 8),
         ("adds_each_bias", True, 20),
         ("rerank_slices", 3, 20),
+        ("packed_together", 1, 20),
     ],
 )
 def test_forced_path(interpreter, monkeypatch, choice, forced, dims):
@@ -29,6 +30,15 @@ def test_forced_path(interpreter, monkeypatch, choice, forced, dims):
     assert_identical(result, nearest(rows[2:], rows[:2], 70))
     assert result.report.precision != "float64"
     assert result.report.retried == 0
+
+
+@pytest.mark.parametrize("longest", [1, 4], ids=["queued", "afterwards"])
+def test_a_recorded_search_sorts_its_long_lists(interpreter, monkeypatch, longest):
+    monkeypatch.setattr(f"{BACKEND}.ranking._LONGEST_COUNTED", longest)
+    rows = np.random.default_rng(0).normal(size=(303, 20)).repeat(5, axis=0)[::2][:400]
+    index = interpreter.index(rows)
+    for query in rows[:9:3, None] + 0.5:  # found, recorded, and launched again
+        assert_identical(interpreter.ran(index.search(query, 4)), nearest(rows, query, 4))
 
 
 def test_long_and_short_lists_in_one_batch(interpreter, monkeypatch):

@@ -2,7 +2,7 @@
 
 import gc
 import multiprocessing
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from unittest import mock
 
 import numpy as np
@@ -57,6 +57,20 @@ def test_views_at_any_offset_give_their_own_answers(torch, card):
     for offset in (0, 1, 4, 0, 3):
         queries = rows.ravel()[offset : offset + 2 * 48].view(2, 48)
         assert_identical(on_host(index.search(queries, 5)), nearest(host, queries.cpu().numpy(), 5))
+
+
+def test_a_repeated_search_follows_the_stream_and_the_mode(torch, card):
+    rows, runtime = torch.randn(9000, 24, device=card), getattr(torch, card.type)
+    index, host, found = sf.Index(rows), rows.cpu().numpy(), []
+    for context in (torch.inference_mode(), nullcontext(), runtime.stream(runtime.Stream())):
+        with context:
+            for _ in range(3):
+                found.append(index.search(rows[len(found)][None] * 1.5, 3))
+    runtime.synchronize()
+    for query, result in zip(host * np.float32(1.5), found, strict=False):
+        assert_identical(on_host(result), nearest(host, query[None], 3))
+    with pytest.raises(ValueError, match="row 0 of queries holds NaN"):
+        index.search(rows[:1] * float("nan"), 3)
 
 
 def test_bad_values_on_the_device_are_named(torch, card):

@@ -35,7 +35,7 @@ from surefoot._util.system import free_memory, free_memory_in_words
 from surefoot._util.validation import check_values, holds_float64
 
 _FEWEST_QUERIES, _MOST_QUERIES = 2048, 1 << 16
-_VALUES_PER_CHUNK = 1 << 24
+_FEW_VALUES, _VALUES_PER_CHUNK = 1 << 17, 1 << 24
 # A pair takes 16 bytes in the result, and about three times that while results are merged.
 _BYTES_PER_PAIR = 64
 
@@ -79,6 +79,8 @@ class Query:
         self.work = float(rows) * self._dims * (rows if queries is None else queries.shape[0])
 
     def nearest(self, k: int, snapshot: Snapshot, only: Chunk | None = None) -> tuple[Array, Array]:
+        if only is None and self._is_small_and_plain(k, snapshot):
+            return self._nearest_in_one_segment(k, snapshot)
         self.start(snapshot)
         self.check_k(k)
         count, wanted = len(only.queries) if only else self.count, k + (self._queries is None)
@@ -102,6 +104,29 @@ class Query:
             where = slice(chunk.start, chunk.start + len(chunk.queries))
             result.keys[where], result.ids[where] = distances, ids
         return result or blank((0, k), self._home)
+
+    def _is_small_and_plain(self, k: int, snapshot: Snapshot) -> bool:
+        """Whether there would be one chunk, one segment, and nothing to filter or to merge."""
+        queries = self._queries
+        if queries is None or self._allow is not None or self._make_filters:
+            return False
+        if len(snapshot.entries) != 1 or k > snapshot.count or self._metric.on_sphere:
+            return False
+        self._limits = snapshot.factory.limits(self._metric.measure, self._dims)
+        most = min(_FEW_VALUES // max(k, self._dims), self._limits.pairs // k, _FEWEST_QUERIES)
+        return bool(0 < queries.shape[0] <= most)
+
+    def _nearest_in_one_segment(self, k: int, snapshot: Snapshot) -> tuple[Array, Array]:
+        queries: Array = self._queries
+        (entry,), self._snapshot, self.count = snapshot.entries, snapshot, queries.shape[0]
+        if not self._limits.takes_any_queries or holds_float64(queries):
+            check_values(queries, "queries")
+        try:
+            (keys, ids), self.stats = entry.segment.search(queries, TopK(k), entry.alive)
+        except BadValueError as error:
+            raise self._named(error) from None
+        progress.advance(self.count, self.count)
+        return beside(self._distances(keys), self._home), beside(ids, self._home)
 
     def within(
         self, radius: float, snapshot: Snapshot, only: Chunk | None = None, room: int | None = None

@@ -27,7 +27,7 @@ norm. Residuals, lengths and slacks are multiplied by 1 + MARGIN before rounding
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -106,14 +106,26 @@ def least_score(keys: HostArray, terms: HostArray, dims: int) -> HostArray:
     """
     offset, gain, size = terms
     with np.errstate(over="ignore", invalid="ignore"):
-        scaled = gain * keys
-        tolerance = _float64_share(dims) * (size + np.abs(scaled)) + gain * _underflow(dims)
-        return np.asarray(offset - scaled - tolerance)
+        return np.asarray(_least_score(keys, offset, gain, size, dims))
 
 
 def is_certified(keys: HostArray, thresholds: HostArray, terms: HostArray, dims: int) -> HostArray:
     """Whether rows with upper bounds up to `thresholds` must have keys strictly above `keys`."""
     return thresholds < least_score(keys, terms, dims)
+
+
+def all_plainly_certified(
+    keys: HostArray, thresholds: HostArray, terms: HostArray, lowest: HostArray, dims: int
+) -> bool:
+    """True only if `is_certified` holds for every query, and `impossible` does not.
+
+    It works in Python's floats, which for a few queries is several times as quick.
+    """
+    columns = keys.tolist(), thresholds.tolist(), lowest.tolist(), *terms.tolist()
+    for key, threshold, least, offset, gain, size in zip(*columns, strict=True):
+        if not (least >= offset and threshold < _least_score(key, offset, gain, size, dims)):
+            return False
+    return True
 
 
 def impossible(lowest: HostArray, keys: HostArray, terms: HostArray, dims: int) -> bool:
@@ -133,6 +145,12 @@ def impossible(lowest: HostArray, keys: HostArray, terms: HostArray, dims: int) 
 def score_tolerance(dims: int) -> tuple[float, float]:
     """For kernels that compute `least_score`: its relative part, and its part for each gain."""
     return _float64_share(dims), _underflow(dims)
+
+
+def _least_score(keys: Any, offset: Any, gain: Any, size: Any, dims: int) -> Any:
+    scaled = gain * keys
+    tolerance = _float64_share(dims) * (size + abs(scaled)) + gain * _underflow(dims)
+    return offset - scaled - tolerance
 
 
 def _float64_share(dims: int) -> float:

@@ -175,6 +175,17 @@ class Certificate(NamedTuple):
     """The least gain * key + upper bound among the listed rows."""
 
 
+class AtOnce(NamedTuple):
+    own: Nearest
+    nearby: Nearest
+    """The same, on the host if that cost nothing."""
+    certificate: Certificate
+
+
+NearestAtOnce = Callable[[Array, Precision, Request], AtOnce | None]
+"""A store's optional `nearest_at_once`: `prepare`, `shortlist` and `rerank_nearest` in one call,
+for a request with no filter and no lower bounds that is likely to come again. None declines it."""
+
 Shortcut = Callable[[HostArray, int], tuple[HostArray, HostArray] | None]
 """From unchecked queries and k to (keys, ids) over all rows, or None if it declines them."""
 

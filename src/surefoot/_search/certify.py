@@ -15,8 +15,10 @@ from surefoot._errors import DeviceFaultError
 from surefoot._protocols import bounds
 from surefoot._protocols.bounds import Precision
 from surefoot._protocols.search import (
+    Certificate,
     DenseStore,
     Filter,
+    Nearest,
     Ranges,
     Request,
     SparseStore,
@@ -59,6 +61,9 @@ class QueryBatch(Generic[Answer]):
         self.k = reduction.k
         self.answers: Collector[Answer] = reduction.collector(count)
         self._reduction: Reduction[Answer] = reduction
+        self.only_scan: tuple[Precision, Request] | None = None
+        """The scan that settled every query at the first try, if one did."""
+        self._faults_in_a_row = 0
         self._store = store
         self._groups = groups
         self.filter = groups.coded(reduction.groups) if groups and reduction.groups else None
@@ -128,6 +133,14 @@ class QueryBatch(Generic[Answer]):
         queries = take(self._queries, self.remaining())
         return not self.filter and cast(SparseStore, self._store).formula_beats_scans(queries)
 
+    def note_fault(self, error: DeviceFaultError) -> None:
+        """Raises once so many have come in a row that another try is of no use."""
+        self.stats.faults += 1
+        self._faults_in_a_row += 1
+        if self._faults_in_a_row == _TRIES:
+            message = f"the device got a scan wrong {_TRIES} times in a row: {error}"
+            raise DeviceFaultError(message) from None
+
     def zero_queries(self) -> HostArray:
         """The open queries that are all zeros."""
         remaining = self.remaining()
@@ -185,18 +198,15 @@ class QueryBatch(Generic[Answer]):
             size = len(next(_batches(positions, size))) // 2
             return size > 0
 
-        uncertified, retry, faults = [], OutOfMemoryRetry(halve), 0
+        uncertified, retry = [], OutOfMemoryRetry(halve)
         while len(positions):
             try:
                 with retry:
                     batch = next(_batches(positions, size))
                     uncertified.append(scan(batch))
-                    positions, faults = positions[len(batch) :], 0
+                    positions, self._faults_in_a_row = positions[len(batch) :], 0
             except DeviceFaultError as error:
-                self.stats.faults += 1
-                if (faults := faults + 1) == _TRIES:
-                    message = f"the device got a scan wrong {_TRIES} times in a row: {error}"
-                    raise DeviceFaultError(message) from None
+                self.note_fault(error)
         return np.concatenate(uncertified)
 
     def _scan_once(
@@ -214,21 +224,16 @@ class QueryBatch(Generic[Answer]):
         passing = self.filter and _with_canaries(self.filter, where, canaries)
         request = Request(self.k, capacity, caution, lower_bounds, self.allowed, passing)
         shortlist = self._store.shortlist(prepared, request)
-        answer, (thresholds, terms, keys, lowest) = reduction.rerank(
-            self._store, prepared, shortlist
-        )
+        answer, certificate = reduction.rerank(self._store, prepared, shortlist)
 
-        if bounds.impossible(lowest, keys, terms, dims):
-            raise DeviceFaultError("a row scored above its own upper bound")
-        if reduction.known is not None:
-            keys = np.append(np.minimum(keys[:count], reduction.known[where]), keys[count:])
-        certified = bounds.is_certified(keys, thresholds, terms, dims)
-        check_canaries(answer, certified, canary_keys)
-
-        certified = certified[:count]
+        known = None if reduction.known is None else reduction.known[where]
+        certified = certify(answer, certificate, canary_keys, dims, known)[:count]
+        first_of_all = count == len(self._open) and not self._tried[0]
         self._record(batch, answer, certified, precision)
         if certified.all():
+            self.only_scan = (precision, request) if first_of_all else None
             return batch[:0]
+        thresholds, terms, keys, _ = certificate
         if np.isnan(terms[0]).any():
             self._check(queries)
         self._key_bounds[where] = np.minimum(self._key_bounds[where], keys[:count])
@@ -248,6 +253,27 @@ class QueryBatch(Generic[Answer]):
         self.stats.retried += int(np.count_nonzero(settled & self._tried[where]))
         self._open[where] = ~settled
         self._tried[where] = True
+
+
+def certify(
+    answer: Nearest | Within,
+    certificate: Certificate,
+    canary_keys: HostArray,
+    dims: int,
+    known: HostArray | None = None,
+) -> HostArray:
+    """Which answers are final, the canaries' included. Raises DeviceFaultError.
+
+    `known` holds, for each real query, a key above which rows may be left out.
+    """
+    thresholds, terms, keys, lowest = certificate
+    if bounds.impossible(lowest, keys, terms, dims):
+        raise DeviceFaultError("a row scored above its own upper bound")
+    if known is not None:
+        keys = np.append(np.minimum(keys[: len(known)], known), keys[len(known) :])
+    certified = bounds.is_certified(keys, thresholds, terms, dims)
+    check_canaries(answer, certified, canary_keys)
+    return certified
 
 
 def _with_canaries(whole: Filter, where: slice | HostArray, canaries: HostArray) -> Filter:

@@ -106,6 +106,11 @@ class ScanPolicy:
             batch.compare(remaining, batch.allowed, batch.live())
         batch.stats.fallbacks = self._fallbacks.notes()
 
+    def note_success(self, k: int, queries: int) -> None:
+        """The first scan has settled so many queries, without `settle`."""
+        for scan in self._fallbacks.scans()[:1]:
+            self._note_failures(scan, k, 0, queries)
+
     def _worth_scanning(
         self, run: Callable[[HostArray, Precision], int], remaining: HostArray, scan: Scan, k: int
     ) -> HostArray:

@@ -4,9 +4,11 @@ import functools
 import math
 from collections import Counter
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from surefoot._errors import DeviceFaultError
 from surefoot._protocols.backend import CompileError, SearchBackend
 from surefoot._protocols.bounds import (
     MOST_DIMS,
@@ -25,7 +27,8 @@ from surefoot._search.fallback import Fallbacks
 from surefoot._search.groups import Groups, plan_groups
 from surefoot._search.marks import Marks, Parts, find_marks
 from surefoot._search.policy import ScanPolicy
-from surefoot._search.reductions import Answer, Reduction
+from surefoot._search.reductions import Answer, Reduction, TopK
+from surefoot._search.repeats import Repeats
 from surefoot._search.source import Source
 from surefoot._search.stats import Stats
 from surefoot._util.arrays import Array, HostArray, distinct, is_tensor, on_host, take, to_host
@@ -80,6 +83,7 @@ class Segment:
             limits = replace(limits, dense=False)
         self._policy = ScanPolicy((count, dims), measure, limits, self._fallbacks)
         self._canaries = Canaries(backend, store, measure, limits.canaries)
+        self._repeats = Repeats(store, self._canaries)
         self._normalization: Normalization | None = None
         self._first_copies = 0
         self._marks: Marks | None = None
@@ -101,16 +105,32 @@ class Segment:
     def search(
         self, queries: Array, reduction: Reduction[Answer], allowed: HostArray | None
     ) -> tuple[Answer, Stats]:
+        for_host = on_host(queries)
         queries, unchecked = self._backend.place(queries), self._limits.takes_any_queries
+        count, k, fault = queries.shape[0], reduction.k, None
+        plain = type(reduction) is TopK and reduction.known is None and reduction.groups is None
+        try:
+            found: Any = plain and self._repeats.search(queries, k, allowed, for_host)
+        except DeviceFaultError as error:
+            found, fault = None, DeviceFaultError(*error.args)  # without the frames that it holds
+        if found:
+            self._policy.note_success(k, count)
+            return found[0], Stats({found[1]: count}, fallbacks=self._fallbacks.notes())
+
         groups = None if reduction.groups is None else self._groups
         batch = QueryBatch(
             self._store, queries, reduction, allowed, self._canaries, unchecked, groups
         )
+        if fault:
+            batch.note_fault(fault)
         if batch.filter:
             self._settle_small_groups(batch, batch.filter)
         elif self._marks:
             self._settle_unmarked(batch, queries, self._marks)
         self._policy.settle(batch, self)
+        # A finer scan is not repeated, as the first is only being skipped for a while.
+        if plain and batch.only_scan and batch.only_scan[0] == self._packed[0]:
+            self._repeats.remember(count, allowed, *batch.only_scan)
         return batch.answers.result(), batch.stats
 
     def read(self, positions: HostArray) -> Array:

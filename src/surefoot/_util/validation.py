@@ -95,7 +95,7 @@ def _as_numpy(value: Any, name: str) -> HostArray:
         array = _from_vectors(array, name)
     elif array.dtype.kind == "O":
         array = _from_objects(array, name, column_names(value))
-    if array.dtype.name.startswith(("bfloat16", "float8")):
+    if array.dtype.type.__name__.startswith(("bfloat16", "float8")):
         return array.astype(np.float32)
     if array.dtype.kind not in "fiub":
         kind = {"c": "complex numbers", "U": "text", "S": "text", "T": "text"}.get(array.dtype.kind)

@@ -6,13 +6,14 @@ Taking buffers and setting arguments is a third of the time of one query (H200).
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from surefoot._backends.leases import Lease, Pool
 from surefoot._backends.opencl.card import SLACK_BYTES, Card, CardArray, Scratch
 from surefoot._backends.opencl.runtime import Kernel
 from surefoot._util.arrays import HostArray
 
 _T = TypeVar("_T")
 
-_MOST_QUERIES, _MOST_SHAPES = 8, 4
+_MOST_QUERIES = 8
 
 
 class _Launch(NamedTuple):
@@ -57,33 +58,18 @@ class Recording(Scratch):
         return kept.result  # type: ignore[no-any-return]
 
 
-class Lease:
-    """Hands its recording back when the last reference goes."""
-
-    def __init__(self, recording: Recording, home: list[Recording]) -> None:
-        self.recording, self._home = recording, home
-
-    def __del__(self) -> None:
-        self._home.append(self.recording)
-
-
 class Recordings:
-    """One store's, for the last few shapes of queries. Thread-safe."""
+    """One store's. Thread-safe."""
 
     def __init__(self, card: Card) -> None:
         self._card = card
-        self._unused: dict[Hashable, list[Recording]] = {}
+        self._pool: Pool[Recording] = Pool()
 
-    def lease(self, queries: HostArray, precision: str) -> Lease | None:
+    def lease(self, queries: HostArray, precision: str) -> Lease[Recording] | None:
         """A recording that holds these queries, or None if they are too many."""
         if len(queries) > _MOST_QUERIES:
             return None
-        if (home := self._unused.get(key := (len(queries), queries.dtype, precision))) is None:
-            home = []
-            self._unused = dict([*self._unused.items(), (key, home)][-_MOST_SHAPES:])
-        try:
-            recording = home.pop()
-        except IndexError:
-            recording = Recording(self._card, queries)
-        self._card.transfers.write(recording.queries.memory, queries)
-        return Lease(recording, home)
+        shape = (len(queries), queries.dtype, precision)
+        lease = self._pool.lease(shape, lambda: Recording(self._card, queries))
+        self._card.transfers.write(lease.value.queries.memory, queries)
+        return lease

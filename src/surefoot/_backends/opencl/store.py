@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from surefoot._backends.leases import Lease
 from surefoot._backends.opencl import sources
 from surefoot._backends.opencl.card import CardArray, Scratch
 from surefoot._backends.opencl.memory import Memory
@@ -16,7 +17,7 @@ from surefoot._backends.opencl.ranking import (
     sorting_bytes,
     widened_bytes,
 )
-from surefoot._backends.opencl.recording import Lease, Recordings
+from surefoot._backends.opencl.recording import Recording, Recordings
 from surefoot._backends.opencl.runtime import Kernel
 from surefoot._backends.opencl.scan import PackedQueries, PackedRows
 from surefoot._backends.opencl.scans import Scans
@@ -44,7 +45,7 @@ class _Codes(NamedTuple):
     packed: PackedQueries
     widened: Widened
     scratch: Scratch
-    lease: Lease | None
+    lease: Lease[Recording] | None
 
 
 class CardStore:
@@ -113,9 +114,7 @@ class CardStore:
         lease = None
         if isinstance(queries, np.ndarray) and not self._confined:
             lease = self._recordings.lease(queries, precision)
-        scratch, matrix = (
-            (lease.recording, lease.recording.queries) if lease else (self._scratch, queries)
-        )
+        scratch, matrix = (lease.value, lease.value.queries) if lease else (self._scratch, queries)
         packed, widened, terms = scratch.stage(
             "prepare", None, lambda: self._pack_queries(scratch, matrix, precision)
         )

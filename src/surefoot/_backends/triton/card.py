@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 import triton
 
+from surefoot._backends.leases import Pool
 from surefoot._backends.triton import transfer
 from surefoot._errors import DeviceLostError, OutOfMemoryError
 from surefoot._util import heartbeat, system
@@ -44,6 +46,7 @@ class Card:
         self._lock = Lock()
         self._granted = 64 << 20
         self._second_stream: Any = None
+        self._pools: weakref.WeakSet[Pool[Any]] = weakref.WeakSet()
         if self.device.type == "cuda":
             properties = torch.cuda.get_device_properties(self.device)
             self.hopper = properties.major == 9 and not torch.version.hip
@@ -71,6 +74,7 @@ class Card:
                 yield
         except torch.OutOfMemoryError as error:
             self._granted = 0
+            self._clear_pools()
             raise OutOfMemoryError(f"{self.device} is out of memory: {error}") from None
         except (RuntimeError, triton.errors.TritonError) as error:
             raise DeviceLostError(f"{self.device} failed: {error}") from error
@@ -110,6 +114,24 @@ class Card:
     def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(*shape, dtype=dtype, device=self.device)
 
+    def stream(self) -> int:
+        """What tells this thread's current stream from the card's others."""
+        if self._interpreted:
+            return 0
+        return int(triton.runtime.driver.active.get_current_stream(self.device.index))
+
+    def pool(self) -> Pool[Any]:
+        """One that is emptied when the card is released, or runs out of memory."""
+        pool: Pool[Any] = Pool()
+        with self._lock:
+            self._pools.add(pool)
+        return pool
+
+    def _clear_pools(self) -> None:
+        with self._lock:
+            for pool in self._pools:
+                pool.clear()
+
     def workspace(self, wanted: int) -> int:
         """How many of the `wanted` bytes a call may take."""
         if wanted > self._granted and not self._interpreted:  # asking the driver is slow
@@ -135,4 +157,5 @@ class Card:
     def release(self) -> None:
         if not self._interpreted and os.getpid() == self._process:
             with self.in_use():
+                self._clear_pools()
                 transfer.runtime(self.device).empty_cache()

@@ -13,6 +13,9 @@ EXACT = {"enable_fp_fusion": False}
 _MOST_REMEMBERED = 64
 _PLAIN = (int, float, type(None))
 
+Compiled = tuple[Callable[..., None], list[Any]]
+"""A binary on its grid, and the compile-time arguments that it takes after the others."""
+
 
 class Launcher:
     """Remembers the binary that Triton chose for each grid and list of arguments.
@@ -23,9 +26,11 @@ class Launcher:
     """
 
     def __init__(self) -> None:
-        self._ready: dict[Hashable, tuple[Callable[..., None], list[Any]]] = {}
+        self._ready: dict[Hashable, Compiled] = {}
 
-    def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    def __call__(
+        self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any
+    ) -> Compiled | None:
         """`options` has every compile-time parameter, and no other parameter, of the kernel."""
         signatures = [each if type(each) in _PLAIN else _signature(each) for each in arguments]
         key = (id(kernel), grid, *signatures, *options.values())
@@ -35,7 +40,8 @@ class Launcher:
             if len(self._ready) >= _MOST_REMEMBERED:
                 self._ready.clear()
             constants = [options[name] for name in kernel.arg_names[len(arguments) :]]
-            self._ready[key] = binary[(*grid, 1, 1)[:3]], constants
+            ready = self._ready[key] = binary[(*grid, 1, 1)[:3]], constants
+        return ready
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> Any:

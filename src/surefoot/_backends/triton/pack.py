@@ -28,7 +28,8 @@ from surefoot._backends.triton.constants import (
 )
 from surefoot._backends.triton.formula import divisors, load_wide
 
-_COLUMNS = tl.constexpr(32)
+# Columns to a turn. Each turn waits for its loads, so a program with one vector takes many.
+_COLUMNS, _LONE_COLUMNS = tl.constexpr(32), tl.constexpr(512)
 
 
 @triton.jit
@@ -38,11 +39,10 @@ def _rounded_up(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _normalized(
-    vectors: tl.tuple, first: tl.tensor, MEASURE: tl.constexpr, CENTRED: tl.constexpr
+    vectors: tl.tuple, columns: tl.tensor, MEASURE: tl.constexpr, CENTRED: tl.constexpr
 ) -> tl.tensor:
-    """_COLUMNS columns of (x - centre) * scale."""
+    """These columns of (x - centre) * scale."""
     starts, live, dims, normalization, divisor, scale = vectors
-    columns = first + tl.arange(0, _COLUMNS)
     values = load_wide(starts, live, columns, dims)
     if MEASURE == CHORD:
         values = values / divisor[:, None]
@@ -56,10 +56,11 @@ def _extent(
     vectors: tl.tuple, MEASURE: tl.constexpr, CENTRED: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each vector's squared length, and its peak, a negative one counting 127/128 of its size."""
-    squares = tl.zeros((ROWS, _COLUMNS), tl.float64)
-    peak = tl.zeros((ROWS, _COLUMNS), tl.float64)
-    for first in range(0, vectors[2], _COLUMNS):
-        values = _normalized(vectors, first, MEASURE, CENTRED)
+    COLUMNS: tl.constexpr = _LONE_COLUMNS if ROWS == 1 else _COLUMNS
+    squares = tl.zeros((ROWS, COLUMNS), tl.float64)
+    peak = tl.zeros((ROWS, COLUMNS), tl.float64)
+    for first in range(0, vectors[2], COLUMNS):
+        values = _normalized(vectors, first + tl.arange(0, COLUMNS), MEASURE, CENTRED)
         squares += values * values
         peak = tl.maximum(peak, tl.maximum(values, values * (-127 / 128)))
     return tl.sum(squares, 1), tl.max(peak, 1)
@@ -87,12 +88,14 @@ def _encode(
 ) -> tl.tensor:
     """Write `width` codes to each address in `out`, and return each vector's residual."""
     CODE: tl.constexpr = out.dtype.element_ty
+    COLUMNS: tl.constexpr = _LONE_COLUMNS if ROWS == 1 else _COLUMNS
     rounding = tl.load(vectors[3] + ROUNDING)
     wide_step = step.to(tl.float64)[:, None]
     inverse = 1.0 / wide_step
-    lost = tl.zeros((ROWS, _COLUMNS), tl.float64)
-    for first in range(0, width, _COLUMNS):
-        values = _normalized(vectors, first, MEASURE, CENTRED)
+    lost = tl.zeros((ROWS, COLUMNS), tl.float64)
+    for first in range(0, width, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS)
+        values = _normalized(vectors, columns, MEASURE, CENTRED)
         if CODE.is_int8():
             kept = tl.minimum(tl.maximum(tl.floor(values * inverse + 0.5), -128.0), 127.0)
             codes = kept.to(tl.int32).to(CODE)
@@ -102,7 +105,7 @@ def _encode(
             smallest: tl.constexpr = TINY if CODE.is_fp32() else 2.0**-14
             codes = tl.where(tl.abs(scaled) < smallest, 0.0, scaled).to(tl.float32).to(CODE)
             kept = codes.to(tl.float32).to(tl.float64)
-        tl.store(out[:, None] + first + tl.arange(0, _COLUMNS)[None, :], codes)
+        tl.store(out[:, None] + columns[None, :], codes, mask=(columns < width)[None, :])
         rest = values - kept * wide_step
         if MEASURE == MANHATTAN:
             lost += tl.abs(rest) + rounding * tl.abs(values)
@@ -210,6 +213,7 @@ def pack_queries(
 ) -> None:
     """`codes` and `factors` (step, length, residual, unused) are padded to whole programs."""
     CENTRED: tl.constexpr = MEASURE != PRODUCT
+    COLUMNS: tl.constexpr = _LONE_COLUMNS if ROWS == 1 else _COLUMNS
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     live = rows < count
     starts = matrix + rows * stride
@@ -226,8 +230,8 @@ def pack_queries(
         scale = 1.0 / tl.where(own > 0, own, 1.0)
         gain *= scale
         grid *= 0
-        for first in range(0, dims, _COLUMNS):
-            columns = first + tl.arange(0, _COLUMNS)
+        for first in range(0, dims, COLUMNS):
+            columns = first + tl.arange(0, COLUMNS)
             centre = tl.load(normalization + CENTRE + columns, mask=columns < dims, other=0)
             centre *= row_scale
             products = load_wide(starts, live, columns, dims) * scale[:, None] * centre[None, :]

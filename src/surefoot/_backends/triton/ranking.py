@@ -1,6 +1,7 @@
 """The float64 half of a GPU store: exact keys, and the selection by (key, id)."""
 
 import sys
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from surefoot._backends.ranges import joined_rows, nearest_in_parts, within_part
 from surefoot._backends.triton import transfer, tuning
 from surefoot._backends.triton.card import Card, cdiv
 from surefoot._backends.triton.launcher import EXACT, Launcher
+from surefoot._backends.triton.recording import Scratch
 from surefoot._backends.triton.rerank import compare, rerank
 from surefoot._backends.triton.small_ranges import SmallRanges
 from surefoot._backends.triton.sort import sort_lists
@@ -29,6 +31,15 @@ _COMPARED_ROWS = 128
 _SLEEP_FROM_WORK = 2e12
 
 
+class Lists(NamedTuple):
+    """Each query's re-ranked rows, in no order."""
+
+    listed: Nearest
+    counts: torch.Tensor
+    bucketed: bool
+    """Whether `sort_lists` has had its turn."""
+
+
 class Ranking:
     def __init__(
         self, card: Card, rows: torch.Tensor, ids: HostArray | range, measure: Measure
@@ -37,9 +48,10 @@ class Ranking:
         self.rows = rows
         self.count = len(rows)
         self.launch = Launcher()
+        self.scratch = Scratch(card, self.launch)
         self.measure = int(measure)
-        self._cap = 1 << 62
         self._small_ranges = SmallRanges(card)
+        self.confined, self._cap = False, 1 << 62
         self._ids_ascend = isinstance(ids, range) or bool((ids[1:] > ids[:-1]).all())
         self._ids = (
             torch.arange(ids.start, ids.stop, device=card.device)
@@ -49,7 +61,7 @@ class Ranking:
         transfer.wait(card.device)  # the next search may be on another stream
 
     def confine(self, workspace: int) -> None:
-        self._cap = workspace
+        self.confined, self._cap = True, workspace
 
     def workspace(self, wanted: int) -> int:
         """How many of the `wanted` bytes a call may take."""
@@ -64,27 +76,54 @@ class Ranking:
     def _rerank(
         self, queries: torch.Tensor, terms: torch.Tensor, shortlist: Shortlist, k: int, slices: int
     ) -> tuple[Nearest, Certificate]:
-        (count, dims), capacity = queries.shape, max(k, shortlist.capacity)
-        longest = _LONGEST_COUNTED if slices == 1 else -1
         with self.card.in_use():
-            listed, nearest = self._pairs(count, capacity), self._pairs(count, k)
+            count = queries.shape[0]
+            nearest = _pairs(self.scratch, count, k)
             certificate = self.card.empty(6 + slices, count, dtype=torch.float64)
-            self.launch(
-                rerank,
-                (count, slices),
-                *(queries, self.rows, self._ids, *shortlist[:5], terms, *listed, *nearest),
-                *(certificate, dims, queries.stride(0), self.rows.stride(0), capacity, k, longest),
-                MEASURE=self.measure,
-                **tuning.RERANK_OPTIONS,
-                **EXACT,
+            lists = self.queue_rerank(self.scratch, queries, terms, shortlist, nearest, certificate)
+            host = self._download(certificate)
+            if host[5].any():
+                host = self.sort_long_lists(lists, nearest, certificate, host)
+        return nearest, certificate_of(host)
+
+    def queue_rerank(
+        self,
+        scratch: Scratch,
+        queries: torch.Tensor,
+        terms: torch.Tensor,
+        shortlist: Shortlist,
+        nearest: Nearest,
+        certificate: torch.Tensor,
+    ) -> Lists:
+        """Fill the last two, as `rerank` describes them, without waiting."""
+        (count, dims), k, slices = queries.shape, nearest.keys.shape[1], certificate.shape[0] - 6
+        capacity, longest = max(k, shortlist.capacity), _LONGEST_COUNTED if slices == 1 else -1
+        listed = _pairs(scratch, count, capacity)
+        scratch.launch(
+            rerank,
+            (count, slices),
+            *(queries, self.rows, self._ids, *shortlist[:5], terms, *listed, *nearest),
+            *(certificate, dims, queries.stride(0), self.rows.stride(0), capacity, k, longest),
+            MEASURE=self.measure,
+            **tuning.RERANK_OPTIONS,
+            **EXACT,
+        )
+        if k > longest:
+            sort_lists(scratch, listed, shortlist.counts, longest + 1, nearest, certificate[4:6])
+        return Lists(listed, shortlist.counts, bucketed=k > longest)
+
+    def sort_long_lists(
+        self, lists: Lists, nearest: Nearest, certificate: torch.Tensor, host: HostArray
+    ) -> HostArray:
+        """Those that the `host`'s copy of the certificate shows unsorted. Returns a new copy."""
+        listed, counts, bucketed = lists
+        if not bucketed:
+            sort_lists(
+                self.scratch, listed, counts, _LONGEST_COUNTED + 1, nearest, certificate[4:6]
             )
-            host = None if k > longest else self._download(certificate)
-            if host is None or host[5].any():
-                status = certificate[4:6]
-                sort_lists(self.launch, listed, shortlist.counts, longest + 1, nearest, status)
-                host = self._download(certificate)
-                self._sort_the_rest(listed, nearest, host[4:6])
-        return nearest, Certificate(host[3], host[:3], host[4], host[6:].min(axis=0))
+            host = self._download(certificate)
+        self._sort_the_rest(listed, nearest, host[4:6])
+        return host
 
     def rerank_within(
         self, prepared: Prepared, shortlist: Shortlist, limit: float
@@ -169,12 +208,6 @@ class Ranking:
             transfer.wait(self.card.device)
         return to_host(certificate)
 
-    def _pairs(self, count: int, width: int) -> Nearest:
-        empty = self.card.empty
-        return Nearest(
-            empty(count, width, dtype=torch.float64), empty(count, width, dtype=torch.int64)
-        )
-
     def _sort_the_rest(self, listed: Nearest, nearest: Nearest, status: HostArray) -> None:
         """Sort the lists that `sort_lists` left unsorted, and put their k-th keys in `status`."""
         (bounds, lengths), k = status, nearest.keys.shape[1]
@@ -193,8 +226,11 @@ class Ranking:
     def _first_of_all(self, queries: torch.Tensor, rows: torch.Tensor, k: int) -> Nearest:
         count = len(queries)
         listed = Nearest(self._keys(queries, rows), self._ids[rows].expand(count, -1))
-        nearest, status = self._pairs(count, k), self.card.empty(2, count, dtype=torch.float64)
-        sort_lists(self.launch, listed, rows.new_full((count,), len(rows)), 0, nearest, status)
+        nearest, status = (
+            _pairs(self.scratch, count, k),
+            self.card.empty(2, count, dtype=torch.float64),
+        )
+        sort_lists(self.scratch, listed, rows.new_full((count,), len(rows)), 0, nearest, status)
         self._sort_the_rest(listed, nearest, to_host(status))
         return nearest
 
@@ -219,12 +255,22 @@ class Ranking:
 
     def _best(self, queries: torch.Tensor, chunks: tuple[torch.Tensor, ...], k: int) -> Nearest:
         """Every array here stays in the order of ids until the last sort."""
-        keys, ids = self._pairs(len(queries), 0)
+        keys, ids = _pairs(self.scratch, len(queries), 0)
         for rows in chunks:
             new_keys, new_ids = _lowest(self._keys(queries, rows), self._ids[rows][None], k)
             keys, ids = _lowest(torch.cat([keys, new_keys], 1), torch.cat([ids, new_ids], 1), k)
         keys, order = keys.sort(dim=1, stable=True)
         return Nearest(keys, ids.gather(1, order))
+
+
+def certificate_of(host: HostArray) -> Certificate:
+    lowest = host[6] if len(host) == 7 else host[6:].min(axis=0)
+    return Certificate(host[3], host[:3], host[4], lowest)
+
+
+def _pairs(scratch: Scratch, count: int, width: int) -> Nearest:
+    keys = scratch.empty(count, width, dtype=torch.float64)
+    return Nearest(keys, scratch.empty(count, width, dtype=torch.int64))
 
 
 def _lowest(keys: torch.Tensor, ids: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -96,7 +96,7 @@ def _narrow(raw: tl.tensor, shift: tl.tensor) -> tl.tensor:
     return ((raw + ((1 << shift) - 1)) >> shift).to(tl.int16)
 
 
-@triton.jit(do_not_specialize=["tile_count", "runs", "shift"])
+@triton.jit(do_not_specialize=["tile_count", "runs", "shift", "query_count"])
 def scan(
     query_codes: tl.tensor,
     factors: tl.tensor,
@@ -114,6 +114,7 @@ def scan(
     width: tl.tensor,
     shift: tl.tensor,
     error_weight: tl.tensor,
+    query_count: tl.tensor,
     MEASURE: tl.constexpr,
     INSIDE: tl.constexpr,
     INTEGER: tl.constexpr,
@@ -130,8 +131,8 @@ def scan(
     bounds. Without, it is of the int32 sums, shifted right and rounded up to an int16, and the
     tile's highest bias replaces each row's: a looser bound, for a quarter of the instructions.
 
-    `error_weight` is 1 + caution. With TMA the codes are tensor descriptors. For a k so large that
-    most groups would be scanned again, `raws` [query][row] keeps every value.
+    `error_weight` is 1 + caution. With TMA the codes are tensor descriptors. Where that is quicker
+    than scanning the listed groups again, `raws` [query_count][row] keeps every value.
 
     `labels`, `named` and INSIDE are a `Filter`, with its groups in the packed order.
     """
@@ -174,7 +175,9 @@ def scan(
             )
         if raws is not None:
             places = (rows[:, None].to(tl.int64) * tile_count + tile) * TILE + tl.arange(0, TILE)
-            tl.store(raws + places, _narrow(raw, shift) if INTEGER else raw)
+            tl.store(
+                raws + places, _narrow(raw, shift) if INTEGER else raw, rows[:, None] < query_count
+            )
         if allowed is not None:
             kept = tl.load(allowed + tile * TILE + tl.arange(0, TILE)) != 0
         if labels is not None:

@@ -11,7 +11,8 @@ import triton.language as tl
 
 from surefoot._backends.triton.card import cdiv
 from surefoot._backends.triton.constants import INFINITY
-from surefoot._backends.triton.launcher import EXACT, Launcher
+from surefoot._backends.triton.launcher import EXACT
+from surefoot._backends.triton.recording import Scratch
 from surefoot._protocols.search import Nearest
 
 _BLOCK = tl.constexpr(512)
@@ -21,7 +22,7 @@ _NUMBERS = ["width", "slices", "shortest", "buckets", "k", "id_stride", "lists"]
 
 
 def sort_lists(
-    launch: Launcher,
+    scratch: Scratch,
     listed: Nearest,
     counts: torch.Tensor,
     shortest: int,
@@ -35,16 +36,18 @@ def sort_lists(
     """
     (lists, width), k = listed.keys.shape, out.keys.shape[1]
     buckets = max(_FEWEST_BUCKETS, min(2 * k, width // 2))
-    extremes = counts.new_full((lists, 2), -(1 << 63))
-    edges = counts.new_zeros(lists * buckets + 1, dtype=torch.int32)
-    scattered = counts.new_empty(lists * width, 2)
+    extremes, launch = scratch.empty(lists, 2, dtype=torch.int64), scratch.launch
+    edges = scratch.empty(lists * buckets + 1, dtype=torch.int32)
+    scattered = scratch.empty(lists * width, 2, dtype=torch.int64)
+    scratch.apply(extremes.fill_, -(1 << 63))
+    scratch.apply(edges.zero_)
     slices = cdiv(min(width, 2 * k), _BLOCK.value)
     few = cdiv(slices, _BLOCKS_PER_EXTREME)
     shape = (counts, width, few, shortest, extremes)
     launch(find_extremes, (lists * few,), listed.keys, *shape, status, lists, **EXACT)
     grid, shape = (lists * slices,), (counts, width, slices, shortest, extremes)
     launch(count_buckets, grid, listed.keys, *shape, edges, buckets, **EXACT)
-    edges.cumsum_(0)
+    scratch.apply(edges.cumsum_, 0)
     launch(scatter, grid, *listed, listed.ids.stride(0), *shape, edges, buckets, scattered, **EXACT)
     launch(place, grid, scattered, *shape, edges, buckets, *out, k, status, lists, **EXACT)
 

@@ -6,19 +6,24 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from surefoot._backends.leases import Pool
 from surefoot._backends.triton import constants, pack, transfer, tuning
+from surefoot._backends.triton.answer import AnswerBuffer
 from surefoot._backends.triton.card import Card, cdiv
 from surefoot._backends.triton.launcher import EXACT, launch
-from surefoot._backends.triton.ranking import Ranking
+from surefoot._backends.triton.ranking import Lists, Ranking, certificate_of
+from surefoot._backends.triton.recording import Recording, Scratch
 from surefoot._backends.triton.scan import scan
 from surefoot._backends.triton.select import select
 from surefoot._protocols.bounds import Normalization, Precision, rounding
 from surefoot._protocols.metrics import Measure
-from surefoot._protocols.search import Prepared, Request, Shortlist
+from surefoot._protocols.search import AtOnce, Prepared, Request, Shortlist
 from surefoot._util.arrays import HostArray
 
 _TILE: int = constants.TILE.value
-_PACKED_QUERIES, _NORM_ROWS = 16, 64
+_NORM_ROWS = 64
+# A search that needs more scratch runs for long enough to hide the host's work.
+_MOST_RECORDED_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,13 @@ class _Scanned(NamedTuple):
     error_weight: float
 
 
+class _Queued(NamedTuple):
+    lists: Lists
+    answer: AnswerBuffer
+    request: Request
+    """Held so that no other mask takes the identity of its own."""
+
+
 class TritonStore(Ranking):
     def __init__(
         self, card: Card, rows: torch.Tensor, ids: HostArray | range, measure: Measure
@@ -64,6 +76,7 @@ class TritonStore(Ranking):
         self._scanned_measure = max(self.measure, int(Measure.PRODUCT))  # products share a kernel
         self._packed: dict[Precision, _PackedRows] = {}
         self._by_position: dict[str, tuple[HostArray, torch.Tensor]] = {}
+        self._recordings: Pool[Recording[_Queued] | None] = card.pool()
 
     def compute_norms(self, centre: HostArray) -> float:
         with self.card.in_use():
@@ -102,54 +115,99 @@ class TritonStore(Ranking):
             self._packed[precision] = packed
 
     def batch(self, precision: Precision, k: int, capacity: int, queries: int) -> int:
-        value = 2 if precision == "int8" else 4
-        raws = _TILE * value * tuning.keeps_every_value(self.count, k)
-        maxima = (raws + 4 * (4 if self._packed[precision].exact else value)) * self._tile_count
-        runs = tuning.run_count(self._tile_count, k, 1, self.card.processors)
-        lists = 24 * _list_size(capacity) + 48 * capacity
-        each = maxima + 8 * runs + lists + 4 * self.rows.shape[1]
+        each = self._bytes_per_query(precision, k, capacity)
         fitting = self.workspace(each * queries) // each
         if fitting < queries:  # a batch is padded to whole blocks, after its canaries have joined
             fitting = fitting // 128 * 128 - 16 if fitting >= 128 else min(fitting // 2, 16)
         return max(1, fitting)
 
+    def _bytes_per_query(self, precision: Precision, k: int, capacity: int) -> int:
+        value = 2 if precision == "int8" else 4
+        raws = _TILE * value * tuning.keeps_every_value(self.count, k)
+        maxima = (raws + 4 * (4 if self._packed[precision].exact else value)) * self._tile_count
+        runs = tuning.run_count(self._tile_count, k, 1, self.card.processors)
+        lists = 24 * _list_size(capacity) + 48 * capacity
+        return int(maxima + 8 * runs + lists + 4 * self.rows.shape[1])
+
     def prepare(self, queries: torch.Tensor, precision: Precision) -> Prepared:
+        with self.card.in_use():
+            return self._prepare(self.scratch, queries, precision)
+
+    def shortlist(self, prepared: Prepared, request: Request) -> Shortlist:
+        with self.card.in_use():
+            return self._shortlist(self.scratch, prepared, request)
+
+    def nearest_at_once(
+        self, queries: torch.Tensor, precision: Precision, request: Request
+    ) -> AtOnce | None:
+        count, k = queries.shape[0], request.k
+
+        def record() -> Recording[_Queued] | None:
+            size = count * self._bytes_per_query(precision, k, request.capacity)
+            kept = size <= _MOST_RECORDED_BYTES and not self.confined
+            return Recording(self.card, self.launch) if kept else None
+
+        def queue(scratch: Scratch) -> _Queued:
+            slices = tuning.rerank_slices(count, k, self.card.processors)
+            answer = AnswerBuffer(self.card, count, k, 6 + slices)
+            prepared = self._prepare(scratch, queries, precision)
+            shortlist = self._shortlist(scratch, prepared, request)
+            outputs = answer.nearest, answer.certificate
+            lists = self.queue_rerank(scratch, queries, prepared.terms, shortlist, *outputs)
+            return _Queued(lists, answer, request)
+
+        asked = (precision, k, request.capacity, request.caution, id(request.allowed))
+        with self.card.in_use():
+            # Buffers from inside `torch.inference_mode` cannot be written outside it.
+            context = self.card.stream(), torch.is_inference_mode_enabled()
+            shape = (count, queries.dtype, queries.stride(0), asked, context)
+            lease = self._recordings.lease(shape, record)
+            if lease.value is None:
+                return None
+            lists, answer, _ = lease.value.run(queries, queue)
+            own, nearby, host = answer.copies()
+            if np.count_nonzero(host[5]):
+                host, nearby = self.sort_long_lists(lists, own, answer.certificate, host), own
+            return AtOnce(own, nearby, certificate_of(host))
+
+    def _prepare(self, scratch: Scratch, queries: torch.Tensor, precision: Precision) -> Prepared:
         rows, count = self._packed[precision], queries.shape[0]
         width = rows.codes.shape[1]
         measure = Measure(self.measure)
         shape = tuning.scan_shape(precision, measure, width > rows.depth, count, self.card.hopper)
         padded = cdiv(count, shape.queries) * shape.queries
-        with self.card.in_use():
-            codes = self.card.empty(padded, width, dtype=rows.codes.dtype)
-            factors = self.card.empty(padded, 4, dtype=torch.float32)
-            terms = self.card.empty(3, count, dtype=torch.float64)
-            self.launch(
-                pack.pack_queries,
-                (padded // _PACKED_QUERIES,),
-                *(*_matrix(queries), rows.normalization, codes, width, factors, terms),
-                MEASURE=self.measure,
-                ROWS=_PACKED_QUERIES,
-                **EXACT,
-            )
+        together = tuning.packed_together(padded, self.card.processors)
+        codes = scratch.empty(padded, width, dtype=rows.codes.dtype)
+        factors = scratch.empty(padded, 4, dtype=torch.float32)
+        terms = scratch.empty(3, count, dtype=torch.float64)
+        scratch.launch(
+            pack.pack_queries,
+            (padded // together,),
+            *(*_matrix(queries), rows.normalization, codes, width, factors, terms),
+            MEASURE=self.measure,
+            ROWS=together,
+            **EXACT,
+        )
         return Prepared(queries, precision, terms, _PackedQueries(codes, factors, shape))
 
-    def shortlist(self, prepared: Prepared, request: Request) -> Shortlist:
-        with self.card.in_use():
-            lowers = None  # uploaded first, as a later upload would wait for the scan
-            if request.lower_bounds.max() != -np.inf:
-                lowers = transfer.upload(request.lower_bounds, self.card.device)
-            return self._select(prepared, request, lowers, self._scan(prepared, request))
+    def _shortlist(self, scratch: Scratch, prepared: Prepared, request: Request) -> Shortlist:
+        lowers = None  # uploaded first, as a later upload would wait for the scan
+        if request.lower_bounds.max() != -np.inf:
+            lowers = transfer.upload(request.lower_bounds, self.card.device)
+        scanned = self._scan(scratch, prepared, request)
+        return self._select(scratch, prepared, request, lowers, scanned)
 
-    def _scan(self, prepared: Prepared, request: Request) -> _Scanned:
+    def _scan(self, scratch: Scratch, prepared: Prepared, request: Request) -> _Scanned:
         rows, queries, tiles = self._packed[prepared.precision], prepared.codes, self._tile_count
-        (padded, width), shape, empty = queries.codes.shape, queries.shape, self.card.empty
+        (padded, width), shape, empty = queries.codes.shape, queries.shape, scratch.empty
         blocks, integer = padded // shape.queries, prepared.precision == "int8"
         runs = tuning.run_count(tiles, request.k, blocks, self.card.processors)
         shift = (width - 1).bit_length()  # a sum is at most 2^14 * width
         biased = tuning.adds_each_bias(prepared.precision, rows.exact, padded * self.count)
-        raws = None
-        if tuning.keeps_every_value(self.count, request.k):
-            raws = empty(padded, tiles * _TILE, dtype=torch.int16 if integer else torch.float32)
+        raws, count = None, prepared.queries.shape[0]
+        small = tuning.is_small(padded, self.count, self.card.hopper) and not self.confined
+        if small or tuning.keeps_every_value(self.count, request.k):
+            raws = empty(count, tiles * _TILE, dtype=torch.int16 if integer else torch.float32)
         allowed = labels = named = None
         if request.allowed is not None:
             allowed = self._in_packed_order("allowed", request.allowed, np.uint8)
@@ -164,13 +222,13 @@ class TritonStore(Ranking):
             empty(padded, 2, runs, dtype=torch.float32),
             *(tiles, runs, width, shift, 1.0 + request.caution),
         )
-        self.launch(
+        scratch.launch(
             scan,
             (blocks * runs,),
             _operand(queries.codes, shape.queries, rows.depth, shape.tma),
             queries.factors,
             _operand(rows.codes, _TILE, rows.depth, shape.tma),
-            *(rows.tiles, rows.biases if biased else None, *scanned),
+            *(rows.tiles, rows.biases if biased else None, *scanned, count),
             MEASURE=self._scanned_measure,
             INSIDE=_inside(request),
             INTEGER=integer,
@@ -186,26 +244,33 @@ class TritonStore(Ranking):
         return scanned
 
     def _select(
-        self, prepared: Prepared, request: Request, lowers: torch.Tensor | None, scanned: _Scanned
+        self,
+        scratch: Scratch,
+        prepared: Prepared,
+        request: Request,
+        lowers: torch.Tensor | None,
+        scanned: _Scanned,
     ) -> Shortlist:
-        rows, queries, empty = self._packed[prepared.precision], prepared.codes, self.card.empty
+        rows, queries, empty = self._packed[prepared.precision], prepared.codes, scratch.empty
         count, list_size = prepared.queries.shape[0], _list_size(request.capacity)
-        scratch = empty(count * 6 * list_size, dtype=torch.float32)
+        lists = empty(count * 6 * list_size, dtype=torch.float32)
         starts, counts = empty(count, dtype=torch.int64), empty(count, dtype=torch.int64)
         thresholds = empty(count, dtype=torch.float32)
-        self.launch(
+        scratch.launch(
             select,
             (count,),
             *(queries.codes, queries.factors, rows.codes, rows.tiles, rows.biases, self._order),
-            *(*scanned, lowers, scratch, starts, counts, thresholds),
+            *(*scanned, lowers, lists, starts, counts, thresholds),
             *(queries.codes.shape[0], request.k, request.capacity, list_size),
             MEASURE=self._scanned_measure,
             INSIDE=_inside(request),
             DEPTH=rows.depth,
             enable_fp_fusion=True,
-            **tuning.select_options(scanned.raws is not None, count, self.card.processors),
+            **tuning.select_options(
+                scanned.raws is not None, count, request.k, self.card.processors
+            ),
         )
-        listed = scratch.view(torch.int32), scratch[list_size:]
+        listed = lists.view(torch.int32), lists[list_size:]
         return Shortlist(starts, counts, *listed, thresholds, request.capacity)
 
     def _upload_normalization(self, normalization: Normalization, error: float) -> torch.Tensor:

@@ -11,6 +11,7 @@ from surefoot._protocols.bounds import Precision
 from surefoot._protocols.metrics import Measure
 
 CODE_BYTES: dict[Precision, int] = {"int8": 1, "float16": 2, "float32": 4}
+_LARGE_K = 256
 RERANK_OPTIONS = {"ROWS": 64, "num_warps": 4, "num_stages": 1}
 
 
@@ -47,9 +48,23 @@ def scan_shape(
     return ScanShape(128, warps=4, stages=3, tma=True)
 
 
+def packed_together(padded: int, processors: int) -> int:
+    """Queries to a program. While the card has room, each gets its own."""
+    return 1 if padded <= 2 * processors else 16
+
+
 def keeps_every_value(rows: int, k: int) -> bool:
     """Whether storing the scan's values is cheaper than computing the listed groups' again."""
-    return k >= 256 and 2048 * k > rows
+    return k >= _LARGE_K and 2048 * k > rows
+
+
+def is_small(padded: int, rows: int, hopper: bool) -> bool:
+    """Whether a search is so small that it should keep every value, whatever its k.
+
+    A selection that scans groups again waits for memory: 44 us against 17, for one query on
+    100,000 x 384.
+    """
+    return hopper and padded <= 256 and padded * rows <= 1 << 23
 
 
 def adds_each_bias(precision: Precision, exact_codes: bool, pairs: int) -> bool:
@@ -61,11 +76,11 @@ def adds_each_bias(precision: Precision, exact_codes: bool, pairs: int) -> bool:
     return precision != "int8" or (exact_codes and pairs < 1 << 32)
 
 
-def select_options(every_value_kept: bool, queries: int, processors: int) -> dict[str, int]:
+def select_options(every_value_kept: bool, queries: int, k: int, processors: int) -> dict[str, int]:
     """A program takes one query, so a few queries get larger programs."""
-    if every_value_kept and queries <= 2 * processors:
+    if every_value_kept and k >= _LARGE_K and queries <= 2 * processors:
         return {"ROWS": 4096, "BLOCK": 4096, "num_warps": 16, "num_stages": 1}
-    if queries <= 16:
+    if queries <= 16 and not every_value_kept:
         return {"ROWS": 128, "BLOCK": 1024, "num_warps": 8, "num_stages": 1}
     return {"ROWS": 512 if every_value_kept else 64, "BLOCK": 512, "num_warps": 4, "num_stages": 1}
 
