@@ -27,8 +27,9 @@ _BYTES_PER_KEY, _MOST_KEYS = 48, 1 << 26
 # A range's pair is listed, sorted and kept, and its row is uploaded.
 _BYTES_PER_PAIR = 96
 _COMPARED_ROWS = 128
-# Sleeping through a wait adds about 0.1 ms, so one of a few milliseconds or less spins.
-_SLEEP_FROM_WORK = 2e12
+# A thread that has slept wakes late and then runs slowly for a while, which cost 10,000 queries on
+# 700,000 x 384 a sixth of their time (H100). So a wait of up to some tens of milliseconds spins.
+_SLEEP_FROM_WORK = 1e13
 
 
 class Lists(NamedTuple):
