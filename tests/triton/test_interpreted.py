@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.answers import assert_identical, nearest, within
 from support.devices import RIGS
+from support.filtered import Model
 
 BACKEND = "surefoot._backends.triton"
 
@@ -29,6 +30,21 @@ def test_forced_path(interpreter, monkeypatch, choice, forced, dims):
     result = interpreter.knn(rows[2:], rows[:2], 70)
     assert_identical(result, nearest(rows[2:], rows[:2], 70))
     assert result.report.precision != "float64"
+    assert result.report.retried == 0
+
+
+def test_selection_in_slices(interpreter, monkeypatch):
+    from triton.language import constexpr
+
+    monkeypatch.setattr(f"{BACKEND}.select_in_slices._TRIED", constexpr(16))
+    for choice in ("keeps_every_value", "selects_in_slices"):
+        monkeypatch.setattr(f"{BACKEND}.tuning.{choice}", lambda *_: True)
+    random = np.random.default_rng(0)
+    rows, query = random.normal(size=(2300, 20)), random.normal(size=(1, 20))
+    groups, allowed = random.integers(3, size=len(rows)), random.random(len(rows)) < 0.9
+    filters = {"not_in_group": [1], "allow": np.flatnonzero(allowed)}
+    result = interpreter.ran(interpreter.index(rows, groups=groups).search(query, 40, **filters))
+    assert_identical(result, Model(rows, "euclidean", None, groups).search(query, 40, **filters))
     assert result.report.retried == 0
 
 

@@ -15,6 +15,7 @@ from surefoot._backends.triton.ranking import Lists, Ranking, certificate_of
 from surefoot._backends.triton.recording import Recording, Scratch
 from surefoot._backends.triton.scan import scan
 from surefoot._backends.triton.select import select
+from surefoot._backends.triton.select_in_slices import Values, select_in_slices
 from surefoot._protocols.bounds import Normalization, Precision, rounding
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import AtOnce, Prepared, Request, Shortlist
@@ -253,6 +254,12 @@ class TritonStore(Ranking):
     ) -> Shortlist:
         rows, queries, empty = self._packed[prepared.precision], prepared.codes, scratch.empty
         count, list_size = prepared.queries.shape[0], _list_size(request.capacity)
+        raws, k, processors = scanned.raws, request.k, self.card.processors
+        if raws is not None and tuning.selects_in_slices(count, self.count, k, processors):
+            arrays = (queries.factors, rows.tiles, rows.biases, *scanned[:3], raws)
+            values = Values._make((*arrays, self._tile_count, scanned.shift, scanned.error_weight))
+            asked = (lowers, k, request.capacity)
+            return select_in_slices(scratch, values, _inside(request), self._order, *asked)
         lists = empty(count * 6 * list_size, dtype=torch.float32)
         starts, counts = empty(count, dtype=torch.int64), empty(count, dtype=torch.int64)
         thresholds = empty(count, dtype=torch.float32)
@@ -266,9 +273,7 @@ class TritonStore(Ranking):
             INSIDE=_inside(request),
             DEPTH=rows.depth,
             enable_fp_fusion=True,
-            **tuning.select_options(
-                scanned.raws is not None, count, request.k, self.card.processors
-            ),
+            **tuning.select_options(raws is not None, count, k, processors),
         )
         listed = lists.view(torch.int32), lists[list_size:]
         return Shortlist(starts, counts, *listed, thresholds, request.capacity)

@@ -85,6 +85,11 @@ def select_options(every_value_kept: bool, queries: int, k: int, processors: int
     return {"ROWS": 512 if every_value_kept else 64, "BLOCK": 512, "num_warps": 4, "num_stages": 1}
 
 
+def selects_in_slices(queries: int, rows: int, k: int, processors: int) -> bool:
+    """Where every value is kept: whether reading them all on every processor is the quicker way."""
+    return k >= _LARGE_K and queries <= processors // 2 and queries * rows <= 25_000 * (k + 800)
+
+
 def rerank_slices(queries: int, k: int, processors: int) -> int:
     """Programs to a query. Long lists of a few queries are shared out, to fill the card."""
     return 1 if k <= 512 else min(64, -(-16 * processors // queries))

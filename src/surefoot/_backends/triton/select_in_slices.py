@@ -1,0 +1,226 @@
+"""Selection for a large k and few queries, where one program to a query would leave the card idle.
+
+It reads the scan's value of every row. A *class* is every `classes`-th row, and there are several
+times k of them, so the k-th best of the classes' highest lower bounds is nearly that of the rows.
+Some of those are tried as the threshold, all at once, and the highest that k reach is taken.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from surefoot._backends.triton.card import cdiv
+from surefoot._backends.triton.constants import HUGE, INFINITY, SLACK, TILE, TILE_STRIDE
+from surefoot._backends.triton.recording import Scratch
+from surefoot._backends.triton.scan import gain_and_error, passes, query_factors
+from surefoot._protocols.search import Shortlist
+
+# With eight, the k-th best class lets through 7% more than the k-th best row. The nearest of the
+# tried thresholds adds about 6%.
+_CLASSES_PER_NEIGHBOUR = 8
+_TRIED = tl.constexpr(128)
+_CLASSES, _MEMBERS, _BLOCK = tl.constexpr(64), tl.constexpr(32), tl.constexpr(2048)
+_NUMBERS = ["tile_count", "shift", "classes", "slices", "k", "capacity"]
+
+
+class Values(NamedTuple):
+    """What gives each row's bounds: the first arguments of two kernels. `scan` describes them."""
+
+    factors: torch.Tensor
+    tiles: torch.Tensor
+    biases: torch.Tensor
+    allowed: torch.Tensor | None
+    labels: torch.Tensor | None
+    named: torch.Tensor | None
+    raws: torch.Tensor
+    tile_count: int
+    shift: int
+    error_weight: float
+
+
+def select_in_slices(
+    scratch: Scratch,
+    values: Values,
+    inside: bool,
+    order: torch.Tensor,
+    lower_bounds: torch.Tensor | None,
+    k: int,
+    capacity: int,
+) -> Shortlist:
+    (count, padded), empty, launch = values.raws.shape, scratch.empty, scratch.launch
+    classes = min(cdiv(_CLASSES_PER_NEIGHBOUR * k, TILE.value) * TILE.value, padded)
+    maxima = empty(count, classes, dtype=torch.float32)
+    tried = empty(count, _TRIED.value, dtype=torch.float32)
+    rows = empty(count * capacity, dtype=torch.int32)
+    uppers = empty(count * capacity, dtype=torch.float32)
+    starts, counts = empty(count, dtype=torch.int64), empty(count, dtype=torch.int64)
+    thresholds = empty(count, dtype=torch.float32)
+
+    options: dict[str, Any] = {"enable_fp_fusion": True, "num_stages": 1}
+    grid = (count * classes // _CLASSES.value,)
+    launch(class_maxima, grid, *values, maxima, classes, INSIDE=inside, **options)
+    inputs = (maxima, lower_bounds, tried, counts)
+    launch(try_thresholds, (count * _TRIED.value,), *inputs, classes, k, **options)
+    slices = cdiv(padded, _BLOCK.value)
+    lists = (order, tried, rows, uppers, counts, slices, capacity)
+    launch(list_rows, (count * slices,), *values, *lists, INSIDE=inside, **options)
+    launch(close_lists, (count,), tried, starts, counts, thresholds, capacity, **options)
+    return Shortlist(starts, counts, rows, uppers, thresholds, capacity)
+
+
+@triton.jit
+def _bounds(
+    me: tl.tensor,
+    first: tl.tensor,
+    factors: tl.tensor,
+    tiles: tl.tensor,
+    biases: tl.tensor,
+    allowed: tl.tensor,
+    labels: tl.tensor,
+    named: tl.tensor,
+    raws: tl.tensor,
+    tile_count: tl.tensor,
+    shift: tl.tensor,
+    error_weight: tl.tensor,
+    INSIDE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Upper and lower bounds of the _CLASSES rows from each of a column of `first` positions on.
+
+    They are -infinity for a row that is not there, or does not pass.
+    """
+    live = first < tile_count * TILE
+    first = tl.multiple_of(tl.where(live, first, 0), (_CLASSES, _CLASSES))
+    positions = first + tl.arange(0, _CLASSES)[None, :]
+    row_factors = tiles + first // TILE * TILE_STRIDE
+    gain, error = gain_and_error(query_factors(factors, me), row_factors)
+    gap = error_weight * error + tl.load(row_factors + SLACK)
+    if raws.dtype.element_ty.is_int16():  # rounded up by less than one unit
+        gain *= (1 << shift).to(tl.float32)
+        gap += gain
+    if allowed is not None:
+        live &= tl.load(allowed + positions) != 0
+    if labels is not None:
+        live &= passes(tl.load(labels + positions), tl.load(named + me), INSIDE)
+    raw = tl.load(raws + me * tile_count * TILE + positions).to(tl.float32)
+    uppers = tl.where(live, raw * gain + (error + tl.load(biases + positions)), -INFINITY)
+    return uppers, uppers - gap
+
+
+@triton.jit(do_not_specialize=_NUMBERS)
+def class_maxima(
+    factors: tl.tensor,
+    tiles: tl.tensor,
+    biases: tl.tensor,
+    allowed: tl.tensor,
+    labels: tl.tensor,
+    named: tl.tensor,
+    raws: tl.tensor,
+    tile_count: tl.tensor,
+    shift: tl.tensor,
+    error_weight: tl.tensor,
+    maxima: tl.tensor,
+    classes: tl.tensor,
+    INSIDE: tl.constexpr,
+) -> None:
+    """The highest lower bound of each class, [query][class]."""
+    slices = classes // _CLASSES
+    me, own = (tl.program_id(0) // slices).to(tl.int64), tl.program_id(0) % slices * _CLASSES
+    highest = tl.full((_MEMBERS, _CLASSES), -INFINITY, tl.float32)
+    members = tl.cdiv(tile_count * TILE - own, classes)
+    for member in range(0, members, _MEMBERS):
+        # Past the last, the last is taken again.
+        first = own + tl.minimum(member + tl.arange(0, _MEMBERS)[:, None], members - 1) * classes
+        _, lowers = _bounds(
+            me, first, factors, tiles, biases, allowed, labels, named, raws,
+            tile_count, shift, error_weight, INSIDE,
+        )  # fmt: skip
+        highest = tl.maximum(highest, lowers)
+    tl.store(maxima + me * classes + own + tl.arange(0, _CLASSES), tl.max(highest, 0))
+
+
+@triton.jit(do_not_specialize=_NUMBERS)
+def try_thresholds(
+    maxima: tl.tensor,
+    lower_bounds: tl.tensor,
+    tried: tl.tensor,
+    counts: tl.tensor,
+    classes: tl.tensor,
+    k: tl.tensor,
+) -> None:
+    """Each program writes a safe threshold: its own class's maximum, if k classes reach it."""
+    me = (tl.program_id(0) // _TRIED).to(tl.int64)
+    maxima += me * classes
+    own = tl.load(maxima + tl.program_id(0) % _TRIED * (classes // _TRIED))
+    reaching = tl.zeros((_BLOCK,), tl.int32)
+    for first in range(0, classes, _BLOCK):
+        at = first + tl.arange(0, _BLOCK)
+        reaching += (tl.load(maxima + at, mask=at < classes, other=-INFINITY) >= own).to(tl.int32)
+    threshold = tl.maximum(tl.where(tl.sum(reaching, 0) >= k, own, -INFINITY), -2 * HUGE)
+    if lower_bounds is not None:
+        threshold = tl.maximum(threshold, tl.load(lower_bounds + me))
+    tl.store(tried + tl.program_id(0), threshold)
+    tl.store(counts + me, 0)
+
+
+@triton.jit
+def _threshold(tried: tl.tensor, me: tl.tensor) -> tl.tensor:
+    return tl.max(tl.load(tried + me * _TRIED + tl.arange(0, _TRIED)), 0)
+
+
+@triton.jit(do_not_specialize=_NUMBERS)
+def list_rows(
+    factors: tl.tensor,
+    tiles: tl.tensor,
+    biases: tl.tensor,
+    allowed: tl.tensor,
+    labels: tl.tensor,
+    named: tl.tensor,
+    raws: tl.tensor,
+    tile_count: tl.tensor,
+    shift: tl.tensor,
+    error_weight: tl.tensor,
+    order: tl.tensor,
+    tried: tl.tensor,
+    rows: tl.tensor,
+    upper_bounds: tl.tensor,
+    counts: tl.tensor,
+    slices: tl.tensor,
+    capacity: tl.tensor,
+    INSIDE: tl.constexpr,
+) -> None:
+    """Appends a slice's rows that reach the threshold. A count goes on rising past `capacity`."""
+    me, own = (tl.program_id(0) // slices).to(tl.int64), tl.program_id(0) % slices * _BLOCK
+    first = own + tl.arange(0, _BLOCK // _CLASSES)[:, None] * _CLASSES
+    uppers, _ = _bounds(
+        me, first, factors, tiles, biases, allowed, labels, named, raws,
+        tile_count, shift, error_weight, INSIDE,
+    )  # fmt: skip
+    uppers = tl.reshape(uppers, (_BLOCK,))
+    kept = uppers >= _threshold(tried, me)
+    ones = kept.to(tl.int32)
+    total = tl.sum(ones, 0)
+    if total > 0:
+        slots = tl.atomic_add(counts + me, total, sem="relaxed") + tl.cumsum(ones, 0) - 1
+        kept &= slots < capacity
+        found = tl.load(order + own + tl.arange(0, _BLOCK), mask=kept, other=0)
+        tl.store(rows + me * capacity + slots, found, mask=kept)
+        tl.store(upper_bounds + me * capacity + slots, uppers, mask=kept)
+
+
+@triton.jit(do_not_specialize=_NUMBERS)
+def close_lists(
+    tried: tl.tensor,
+    starts: tl.tensor,
+    counts: tl.tensor,
+    thresholds: tl.tensor,
+    capacity: tl.tensor,
+) -> None:
+    me = tl.program_id(0).to(tl.int64)
+    count, threshold = tl.load(counts + me), _threshold(tried, me)
+    threshold = tl.where(threshold < -HUGE / 2, -INFINITY, threshold)  # no row scores this low
+    tl.debug_barrier()  # every thread has read the count
+    tl.store(starts + me, me * capacity)
+    tl.store(counts + me, tl.where(count > capacity, 0, count))
+    tl.store(thresholds + me, tl.where(count > capacity, INFINITY, threshold))
