@@ -135,6 +135,11 @@ def main(name):
     scan = search_kernels(name, Measure.PRODUCT, "float32", 100, 1000, scan_only=True)["scan"]
     check(not re.search(r"[._][tx]f32", scan.asm[TARGETS[name][1]]), "no TF32 in the float32 scan")
     search_kernels(name, Measure.MANHATTAN, "float32", 100, 1, scan_only=True)
+    if name == "gfx1100":  # they use nothing that differs between targets, and a card runs them
+        forced = dict.fromkeys(("keeps_every_value", "selects_in_slices"), lambda *_: True)
+        with mock.patch.multiple("surefoot._backends.triton.tuning", **forced):
+            kernels = search_kernels(name, Measure.SQUARED, "int8", 100, 1, True, True)
+        check("list_rows" in kernels, "compiled the selection in slices")
     return int(bool(failures))
 
 

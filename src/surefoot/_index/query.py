@@ -118,15 +118,15 @@ class Query:
 
     def _nearest_in_one_segment(self, k: int, snapshot: Snapshot) -> tuple[Array, Array]:
         queries: Array = self._queries
-        (entry,), self._snapshot, self.count = snapshot.entries, snapshot, queries.shape[0]
+        (entry,), self._snapshot, count = snapshot.entries, snapshot, queries.shape[0]
         if not self._limits.takes_any_queries or holds_float64(queries):
             check_values(queries, "queries")
         try:
             (keys, ids), self.stats = entry.segment.search(queries, TopK(k), entry.alive)
         except BadValueError as error:
             raise self._named(error) from None
-        progress.advance(self.count, self.count)
-        return beside(self._distances(keys), self._home), beside(ids, self._home)
+        progress.advance(count, count)
+        return beside(distances_of(self._metric, keys), self._home), beside(ids, self._home)
 
     def within(
         self, radius: float, snapshot: Snapshot, only: Chunk | None = None, room: int | None = None

@@ -217,7 +217,9 @@ class TritonStore(Ranking):
             whole_blocks = np.resize(request.filter.named, padded)
             named = transfer.upload(whole_blocks, self.card.device, np.int32)
         scanned = _Scanned(
-            *(allowed, labels, named),
+            allowed,
+            labels,
+            named,
             raws,
             empty(tiles, padded, 4, dtype=torch.float32 if biased else torch.int16),
             empty(padded, 2, runs, dtype=torch.float32),
