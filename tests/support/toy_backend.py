@@ -44,7 +44,8 @@ class ToyStore:
 
 class ToyBackend(CpuBackend):
     def limits(self, measure, dims):
-        return replace(super().limits(measure, dims), trivial_work=0, canaries=4)
+        limits = super().limits(measure, dims)
+        return replace(limits, trivial_work=0, canaries=4, dense=False, sparse=False)
 
     def place(self, array):
         return array if isinstance(array, Buffer) else Buffer(to_host(array))
