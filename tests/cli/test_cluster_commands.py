@@ -80,6 +80,13 @@ def test_kmeans_trains_and_then_assigns(surefoot, rows):
     assert lines(surefoot("kmeans rows.npy -k 4 --init c.npy --iterations 0")) == trained
 
 
+def test_a_table_of_centres_is_matched_by_its_names(surefoot, rows):
+    Path("points.csv").write_text("x,y\n0.5,9.5\n9.5,0.5\n")
+    Path("start.csv").write_text("y,x\n9.5,0.5\n0.5,9.5\n")
+    surefoot("kmeans points.csv -k 2 --init start.csv --iterations 0 --centres c.npy")
+    assert np.load("c.npy").tolist() == [[0.5, 9.5], [9.5, 0.5]]
+
+
 def test_weights_follow_their_rows_past_skipped_ones(surefoot, rows):
     Path("weights.txt").write_text("1\n0\n0\n99\n3\n")
     surefoot("kmeans table.csv -k 1 --skip-incomplete --weights weights.txt --centres c.npy")
@@ -101,7 +108,7 @@ def test_weights_follow_their_rows_past_skipped_ones(surefoot, rows):
         ("kmeans rows.npy -k 2 --centres c.csv", "must end in .npy"),
         ("kmeans rows.npy -k 2 --weights rows.npy", "one number for each of 200 rows"),
         ("kmeans rows.npy -k 2 --init rows.npy", "init must be 2 centres"),
-        ("kmeans rows.npy -k 2 --init kmeans++", "kmeans++"),
+        ("kmeans rows.npy -k 2 --init kmeans++", "k-means++, random or a file, not kmeans++"),
     ],
 )
 def test_bad_arguments(surefoot, rows, command, message):

@@ -138,3 +138,8 @@ def test_a_card_gives_the_cpus_answer(gpu_rig, random):
     result = sf.duplicates(data, 0.05, "cosine", gpu_rig.device)
     assert_identical(result, sf.duplicates(data, 0.05, "cosine", "cpu"))
     assert (result.report.device, result.report.precision) == (gpu_rig.device.name, "int8")
+
+
+def test_a_similarity_given_as_the_radius_is_questioned():
+    with pytest.warns(RuntimeWarning, match="a similarity of 0.95 is r=0.05"):
+        sf.duplicates([[1, 0], [0, 1]], 0.95, "cosine")

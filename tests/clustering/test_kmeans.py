@@ -250,3 +250,9 @@ def test_thinning_draws_as_plain_k_means_plus_plus_does(random, monkeypatch):
 def test_plus_plus_finds_many_separate_groups(random):
     labels = sf.kmeans(blobs(random, 4000, 400, 16), 400, iterations=0).labels
     assert len(set(labels[:400])) >= 398
+
+
+def test_first_centres_with_the_columns_in_another_order():
+    frame = pytest.importorskip("pandas").DataFrame({"x": [0.0, 1.0], "y": [5.0, 9.0]})
+    with pytest.raises(sf.SurefootError, match="columns in another order"):
+        sf.kmeans(frame, 2, init=frame[["y", "x"]])

@@ -1,6 +1,7 @@
 """`surefoot kmeans`: each row's cluster, and the centres."""
 
 import argparse
+import os
 
 import numpy as np
 
@@ -56,11 +57,16 @@ def run(args: argparse.Namespace) -> int:
     row_tables.check_output(args.output)
     if args.centres is not None and not args.centres.lower().endswith(".npy"):
         raise BadValueError(f"{args.centres}: the name of the centres must end in .npy")
-    init = args.init if init_file is None else _matrix(init_file)
+    if init_file and not os.path.splitext(init_file)[1] and not os.path.exists(init_file):
+        raise BadValueError(f"--init must be k-means++, random or a file, not {init_file}")
     weights = None if args.weights is None else _weights(args.weights)
 
     given = inputs.load(args)
     data = given.data
+    init = args.init
+    if init_file is not None:  # a table's columns are matched to the data's by name
+        like_data = Options(args.columns, role="queries", data=data, inherited=["columns"])
+        init = _matrix(init_file, like_data)
     if weights is not None:
         rows = len(data.rows) + len(data.skipped)
         if weights.shape not in ((rows,), (rows, 1), (1, rows)):
@@ -87,16 +93,16 @@ def run(args: argparse.Namespace) -> int:
 def _weights(argument: str) -> HostArray:
     """An .npy may have one axis, which vectors may not."""
     if not argument.lower().endswith(".npy"):
-        return _matrix(argument)
+        return _matrix(argument, Options())
     try:
         return np.asarray(np.load(argument))
     except (EOFError, ValueError) as error:
         raise BadValueError(f"{argument}: {error}") from None
 
 
-def _matrix(argument: str) -> HostArray:
-    with inputs.opened(argument, Options()) as (source, options):
-        vectors = read_source(source, options)
+def _matrix(argument: str, options: Options) -> HostArray:
+    with inputs.opened(argument, options) as (source, for_file):
+        vectors = read_source(source, for_file)
     if vectors.notes:
         say("\n  ".join([f"{argument}:", *vectors.notes]))
     return np.asarray(vectors.rows)

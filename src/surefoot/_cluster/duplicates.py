@@ -29,7 +29,7 @@ from surefoot._search.reductions import Radius
 from surefoot._util import progress
 from surefoot._util.arrays import Array, HostArray, beside, release_pages, take, to_host
 from surefoot._util.eager import eager
-from surefoot._util.failures import host_errors
+from surefoot._util.failures import host_errors, warn
 from surefoot._util.validation import as_float, as_matrix, check_angles, check_values
 
 # The most pairs of one batch, unless a single row can have more.
@@ -39,6 +39,7 @@ _LARGE_GROUP = 256
 # Each stage indexes only the rows from its first one on. Four scan 5/8 of what one would.
 _STAGES, _FEWEST_ROWS_IN_A_STAGE = 4, 8192
 _GROWTH = 4
+_LIKELY_A_SIMILARITY = 0.7
 _SAMPLE_ROWS, _COPIES_WORTH_A_LOOK = 2048, 1 / 64
 # Rounds that settle many rows at once, before a long chain is followed row by row.
 _PARALLEL_ROUNDS = 8
@@ -66,6 +67,8 @@ def find_duplicates(data: Any, r: float, metric: str, device: Wanted) -> Duplica
     data, r = as_matrix(data, "data"), as_float(r, "r")
     if math.isnan(r) or (r < 0 and chosen.measure is not Measure.PRODUCT):
         raise BadValueError(f"r must be a distance, not {r}")
+    if chosen.name == "cosine" and _LIKELY_A_SIMILARITY <= r < 1:
+        warn(f"r is a cosine distance, and {r:g} is very far; a similarity of {r:g} is r={1 - r:g}")
     check_names(device)
     with host_errors():
         if chosen.on_sphere:
@@ -125,7 +128,8 @@ class _Groups:
         while len(waiting):
             ahead = waiting[:most]
             needless = ~self.keep[ahead] & copies[ahead]
-            in_large = ~self.keep[ahead] & (self._sizes[self.labels(ahead)] >= _LARGE_GROUP)
+            in_large = ~self.keep[ahead]
+            in_large[in_large] = self._sizes[self.labels(ahead[in_large])] >= _LARGE_GROUP
             rows = ahead[~needless & ~in_large]
             searched = self._search_some(index, stage.start, rows, None)
             done = len(ahead) if searched == len(rows) else np.searchsorted(ahead, rows[searched])
@@ -165,7 +169,8 @@ class _Groups:
         self._batch = max(1, min(fitting, max(self._batch, _GROWTH * len(rows))))
 
         earlier, later = np.repeat(rows, counts), found + first
-        near = (earlier < later) & self._metric.within(self._metric.distances(keys), self._radius)
+        near = np.flatnonzero(earlier < later)
+        near = near[self._metric.within(self._metric.distances(keys[near]), self._radius)]
         earlier, later = earlier[near], later[near]
         self._drop(earlier, later)
         self._join(earlier, later)

@@ -18,6 +18,7 @@ from surefoot._util import progress
 from surefoot._util.arrays import Array, HostArray, beside, is_tensor, to_host
 from surefoot._util.eager import eager
 from surefoot._util.failures import host_errors, warn
+from surefoot._util.frames import check_column_order, column_names
 from surefoot._util.validation import as_array, as_integer, as_matrix
 
 SEEDINGS = {"k-means++": seeding.plus_plus, "random": seeding.random_rows}
@@ -48,6 +49,7 @@ def kmeans(
     metric: "euclidean", or "cosine" for spherical k-means, whose centres have unit length.
     weights: a non-negative number for each row.
     """
+    check_column_order(init, "init", column_names(data))
     data = as_matrix(data, "data")
     job = Job.checked(data.shape, k, init, iterations, seed, metric, weights)
     with progress.CallBar(" iterations"):

@@ -17,9 +17,11 @@ from surefoot._protocols.metrics import Metric, sphere_points
 from surefoot._search.reductions import Answer, Reduction
 from surefoot._search.searcher import Workload
 from surefoot._search.stats import Stats
-from surefoot._util.arrays import Array, HostArray, to_host
+from surefoot._util.arrays import Array, HostArray, in_host_memory, is_tensor, to_host
 
 _FEWEST_QUERIES, _MOST_QUERIES, _VALUES_PER_SEARCH = 2048, 1 << 16, 1 << 24
+# Queries that are on a card already need no copy on the host, so a batch is so much larger.
+_ON_A_CARD = 4
 
 
 @dataclass
@@ -57,7 +59,7 @@ class KeyIndex:
     ) -> None:
         self._segments = segments_on(device, rows, metric, Workload(None, queries, once=True))
         self._segments.add(rows, None, False, "data")
-        self._log = log
+        self._log, self._on_card = log, is_tensor(rows) and not in_host_memory(rows)
 
     def replace(self, rows: HostArray) -> None:
         """Unlike a new index, this one keeps its devices, and remembers those that failed."""
@@ -69,7 +71,8 @@ class KeyIndex:
         snapshot, dims = self._segments.snapshot, self._segments.dims
         work = snapshot.factory.limits(self._segments.metric.measure, dims).work
         size = max(_FEWEST_QUERIES, int(work / (snapshot.count * dims)))
-        return max(1, min(size, _MOST_QUERIES, _VALUES_PER_SEARCH // dims))
+        most = min(_MOST_QUERIES, _VALUES_PER_SEARCH // dims) * (_ON_A_CARD if self._on_card else 1)
+        return max(1, min(size, most))
 
     def search(
         self, queries: Array, reduction: Reduction[Answer], allow: HostArray | None = None

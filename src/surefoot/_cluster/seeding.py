@@ -1,18 +1,20 @@
 """k-means' first centres. They depend on the rows, their weights and the seed, and nothing else."""
 
+import itertools
 import math
 
 import numpy as np
 
 from surefoot._cluster.dataset import Dataset, blocks, listed_keys
+from surefoot._devices.host_formula import pair_keys
 from surefoot._protocols.metrics import Measure, widen
 from surefoot._util import progress
 from surefoot._util.arrays import HostArray
 
-_POOL, _THINNED_AT_ONCE = 2048, 128
-# A greedy choice costs the host a thousand times a plain one. It pays most at the end, when a plain
+_POOL, _THINNED_AT_ONCE = 2048, 256
+# A greedy choice costs the host a hundred times a plain one. It pays most at the end, when a plain
 # draw is likeliest to fall in a group that has a centre already.
-_GREEDY = 128
+_GREEDY = 64
 # A pool no longer represents the rows once this share of its potential is left.
 _STALE = 0.25
 
@@ -46,7 +48,7 @@ def plus_plus(data: Dataset, k: int, random: np.random.Generator) -> HostArray:
         if not potentials.any():  # every row is a centre already
             return np.concatenate([*found, np.tile(found[0], (missing, 1))])
         if missing > _GREEDY:
-            drawn = _draw(potentials, min(_POOL, 2 * (missing - _GREEDY) + _GREEDY), random)
+            drawn = _draw(potentials, min(_POOL, 2 * missing), random)
             pool, order = np.unique(drawn, return_inverse=True)
             rows = data.take(pool)[order]
             chosen = _thin(rows, keys[drawn], measure, random)[: missing - _GREEDY]
@@ -66,16 +68,25 @@ def _thin(
 
     A row's chance is its key to the nearest centre, those just taken included, over its old key.
     """
-    limits, chosen = keys * random.random(len(drawn)), np.empty(0, np.int64)
+    limits, taken = keys * random.random(len(drawn)), np.ones(len(drawn), bool)
+    vectors = widen(drawn, measure)
+    vectors -= vectors[0].copy()
+    # A matrix product rules out most pairs, with room for its rounding. The formula decides.
+    dims = drawn.shape[1]
+    halves = np.einsum("ij,ij->i", vectors, vectors) * (0.5 - (dims + 16) * 2.0**-50)
+    halves -= (dims + 16) * 2.0**-1020
     for block in blocks(len(drawn), _THINNED_AT_ONCE):
-        own = np.arange(block.start, block.stop)
-        listed = np.tile(np.append(chosen, own), (len(own), 1))
-        near = listed_keys(drawn, drawn[block], listed, measure) <= limits[block, None]
-        taken, among_own = ~near[:, : len(chosen)].any(axis=1), np.tril(near[:, len(chosen) :], -1)
-        for row in np.flatnonzero(taken & among_own.any(axis=1)):
-            taken[row] = not (among_own[row] & taken).any()
-        chosen = np.append(chosen, own[taken])
-    return list(chosen)
+        earlier = slice(block.stop)
+        least = halves[earlier] - vectors[block] @ vectors[earlier].T
+        near = np.tril(~(least > (limits[block] / 2 - halves[block])[:, None]), block.start - 1)
+        rows, others = np.divmod(np.flatnonzero(near & taken[earlier]), block.stop)
+        offsets = np.searchsorted(rows, np.arange(len(near) + 1))
+        close = pair_keys(drawn, drawn[block], measure, offsets, others)[0] <= limits[block][rows]
+        rows, others = rows[close] + block.start, others[close]
+        edges = np.flatnonzero(np.diff(rows, prepend=-1, append=-1))
+        for start, stop in itertools.pairwise(edges.tolist()):
+            taken[rows[start]] = not taken[others[start:stop]].any()
+    return list(np.flatnonzero(taken))
 
 
 def _choose(

@@ -102,7 +102,9 @@ class OpenCLAssignment:
     def clear(self, buffer: Memory) -> None:
         runtime = self._card.runtime
         with runtime:
-            cl.enqueue_fill_buffer(runtime.queue, buffer.buffer, np.int32(0), 0, buffer.size)
+            cl.enqueue_fill_buffer(
+                runtime.queue, buffer.buffer, np.zeros(1, np.int32), 0, buffer.size
+            )
 
     def upload(self, array: HostArray) -> Memory:
         return self._scratch.holding(array)

@@ -104,7 +104,8 @@ def _row_factors(factors: tl.tensor, rows: tl.tensor, status: tl.tensor) -> tl.t
 def _hold(starts: tl.tensor, HELD: tl.constexpr, DEPTH: tl.constexpr) -> tl.tuple:
     held = ()
     for chunk in tl.static_range(HELD):
-        held = held + (tl.load(starts[:, None] + chunk * DEPTH + tl.arange(0, DEPTH)[None, :]),)  # noqa: RUF005
+        codes = tl.load(starts[:, None] + chunk * DEPTH + tl.arange(0, DEPTH)[None, :])
+        held = held + (codes,)  # type: ignore[assignment]  # noqa: RUF005
     return held
 
 

@@ -150,15 +150,13 @@ class TritonAssignment:
         spread = min(cdiv(_FEWEST_BINS, centres), cdiv(count, _SORTED_ROWS))
         sizes, blocks = self.empty(centres * spread, "int32"), 2 * count // block + centres * spread
         ranks, moves, bins = (self.empty(n, "int32") for n in (2 * count, blocks * block, blocks))
-        sort = functools.partial(
-            self._launch,
-            *(sum_kernels.sort_moves, (cdiv(count, _SORTED_ROWS),)),
-            *(*changes, spread, sizes.zero_(), ranks),
-            MOVES=block,
-            ROWS=_SORTED_ROWS,
-            **EXACT,
-        )
-        sort(None, moves, bins)
-        ends = ((sizes + (block - 1)) // block).cumsum(0)
-        sort(ends, moves, bins)
+
+        def sort(ends: torch.Tensor | None) -> None:
+            grid, shape = (cdiv(count, _SORTED_ROWS),), {"MOVES": block, "ROWS": _SORTED_ROWS}
+            arguments = *changes, spread, sizes, ranks, ends, moves, bins
+            self._launch(sum_kernels.sort_moves, grid, *arguments, **shape, **EXACT)
+
+        sizes.zero_()
+        sort(None)
+        sort(ends := ((sizes + (block - 1)) // block).cumsum(0))
         return spread, sizes, ends, moves, bins

@@ -1,6 +1,8 @@
 """k-means on a card without float64. It keeps the packed rows and scans; the host sums."""
 
+import functools
 import secrets
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ from surefoot._protocols.bounds import HUGE, MARGIN, TILE_FACTORS, TINY, Precisi
 from surefoot._protocols.metrics import Measure
 from surefoot._util import heartbeat
 from surefoot._util.arrays import HostArray
+from surefoot._util.settings import threads
 
 RECORD = np.dtype([("bounds", "f4", 4), ("centres", "u4", 3), ("tag", "u4")])
 MOST_DIMS = 1 << 14
@@ -71,7 +74,9 @@ class WgpuAssigner(CpuAssigner):
             packed = centres.pack_rows(self._normalization, self.precision)
             self._parts = self._parts or self._upload_rows(centres)
             self._launch(packed)
-            left = np.concatenate([self._settle(part, packed, store.order) for part in self._parts])
+            with ThreadPoolExecutor(min(threads(), len(self._parts))) as pool:
+                settle = functools.partial(self._settle, packed, store.order)
+                left = np.concatenate(list(pool.map(settle, self._parts)))
             if not self._finer_on_card or len(left) <= _MOST_UNCERTIFIED * len(self._rows):
                 break
             self.precision, self._parts = self._finer_on_card.pop(0), []
@@ -129,7 +134,8 @@ class WgpuAssigner(CpuAssigner):
                     steps.append(Step(kernel, buffers, params, (grid,), grid * block_cost))
         submissions.run(runtime, steps)
 
-    def _settle(self, part: _Part, centres: PackedRows, order: HostArray) -> HostArray:
+    @np.errstate(all="ignore")
+    def _settle(self, centres: PackedRows, order: HostArray, part: _Part) -> HostArray:
         """Label the part's rows. Returns those whose nearest centre may not be a candidate."""
         (_, length, residual), dims = part.factors, self._rows.shape[1]
         records = self._runtime.download(part.buffers["records"], RECORD, len(length))
