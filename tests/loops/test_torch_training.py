@@ -171,6 +171,19 @@ def test_a_tensor_that_passes_outside_the_state_is_refused(name):
         st.loop(step, torch.ones(2), 3, name)
 
 
+def test_weights_that_only_the_first_call_sets_are_refused():
+    model = nn.Linear(3, 2)
+
+    def forward(x):
+        if not hasattr(model, "ready"):
+            model.ready = bool(model.bias.data.copy_(x[0, :2]).numel())
+        return model(x)
+
+    step = training_step(forward, optim.SGD(model.parameters(), 0.1))
+    with pytest.raises(sf.SurefootError, match=r"first call changed Linear\.bias"):
+        st.Loop(step).run((), inputs=iter(batches()))
+
+
 def test_a_tensor_that_the_first_call_makes_may_not_be_changed():
     kept = {}
 

@@ -239,6 +239,10 @@ class Recording(ABC):
         """Whether another call did the same, and to the same captured arrays."""
         return bool(self.digest == other.digest)
 
+    def writes_more_than(self, other: Any) -> list[str]:
+        """The names of the captured arrays that this call wrote to more often than the other."""
+        return []
+
     def native(self) -> Stepper:
         """The step on the CPU in its own framework, with `captured.only_changing()`."""
         raise NotImplementedError

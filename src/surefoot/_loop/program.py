@@ -111,9 +111,11 @@ def _repeatable(step: FlatStep, roots: list[tuple[str, Any]]) -> tuple[Recording
             )
         if recording.repeats(last):
             return recording, changes
-        if switches := [c for c in first_changes if not c.fills and not c.of_arrays]:
+        switches = _listed([c for c in first_changes if not c.fills and not c.of_arrays])
+        initialised = last.writes_more_than(recording) if first_changes else []
+        if changed := switches or ", ".join(initialised[:_NAMES_LISTED]):
             raise UnsupportedError(
-                f"the step's first call changed {_listed(switches)} and did something that later "
+                f"the step's first call changed {changed} and did something that later "
                 "calls do not, which tracing has lost. Set that back, and take the first step "
                 "before the loop"
             )

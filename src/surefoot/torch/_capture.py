@@ -8,6 +8,7 @@ import gc
 import sys
 import traceback
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -81,8 +82,10 @@ class Capture:
         self.modules: dict[int, torch.nn.Module] = {}
         self.optimizers: dict[int, torch.optim.Optimizer] = {}
         self.gradients = Gradients()
-        self.written: set[int] = set()
-        """The memory that the step writes to."""
+        self.written: Counter[int] = Counter()
+        """The memory that the step writes to, and how often."""
+        self.writes: dict[int, int] = {}
+        """The same by each captured tensor's id, without gradients."""
         self.relied_on: list[Tensor] = []
         """The leaves whose gradients must be zero when a step starts."""
         self.numbers: list[bool] = []
@@ -219,7 +222,7 @@ class Capture:
             self._by_memory.setdefault(memory_of(tensor), []).append(tensor)
 
     def _save(self, memory: int) -> None:
-        self.written.add(memory)
+        self.written[memory] += 1
         self._saved += [(each, each.detach().clone()) for each in self._by_memory.pop(memory, ())]
 
     def _inspect(self, results: Sequence[Tensor]) -> None:
@@ -234,6 +237,9 @@ class Capture:
             )
         self._made.update({id(t): t for t in self.tape.tensors() if self._is_own(t)})
         self._inspect_gradients(results)
+        gradients = self.gradients.found_memory()
+        memories = {id(tensor): memory_of(tensor) for tensor in self.captured.values()}
+        self.writes = {key: self.written[m] for key, m in memories.items() if m not in gradients}
         for module in self.modules.values():
             if any(map(self._is_own, module.buffers(recurse=False))):
                 self.refuse(f"replacing a buffer of {type(module).__name__} (change it in place)")

@@ -92,6 +92,11 @@ class _TorchRecording(Recording):
         rates = {id(tensor): rate for rate, tensor in self._capture.rates.items()}
         return [rates.get(id(t), id(t)) for t in self._capture.captured.values()]
 
+    def writes_more_than(self, other: Any) -> list[str]:
+        ours, theirs = self._capture.writes, other._capture.writes
+        named = zip(self.captured.names, map(id, self._capture.captured.values()), strict=True)
+        return [name for name, key in named if ours.get(key, 0) > theirs.get(key, 0)]
+
     def native(self) -> Stepper:
         if self.captured.draws:
             return Replayed(self, self._capture, self._handover)

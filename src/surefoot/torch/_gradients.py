@@ -59,9 +59,13 @@ class Gradients:
     def _sources_of(self, tensors: Iterable[Tensor]) -> frozenset[int]:
         return frozenset[int]().union(*(self._sources.get(memory_of(t), ()) for t in tensors))
 
+    def found_memory(self) -> set[int]:
+        """That of the gradients which the leaves had before the call."""
+        return {memory_of(grad) for grad in self._found.values() if grad is not None}
+
     def relied_on(self, results: Iterable[Tensor]) -> list[Tensor]:
         """The leaves whose incoming gradients reach these results."""
-        gradients = {memory_of(grad) for grad in self._found.values() if grad is not None}
+        gradients = self.found_memory()
         sources = self._sources_of(t for t in results if memory_of(t) not in gradients)
         return [self.leaves[key] for key in sources]
 

@@ -36,7 +36,7 @@ class Handover(NamedTuple):
     @classmethod
     def of(cls, capture: Capture, results: Sequence[Tensor], count: int) -> "Handover":
         """The first `count` results are the next state."""
-        after, arguments, written = results[:count], capture.arguments, capture.written
+        after, arguments, written = results[:count], capture.arguments, set(capture.written)
         captured, own = {*map(memory_of, capture.captured.values())}, {*map(memory_of, after)}
         given = captured.union(map(memory_of, arguments))
         is_aliased = len(own) < count or not own.isdisjoint(captured)
