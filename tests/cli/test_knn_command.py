@@ -431,6 +431,16 @@ def test_a_failure_while_writing_leaves_the_older_file(surefoot, monkeypatch, fa
     assert Path("out.csv").read_text() == "older" and set(os.listdir()) == before
 
 
+def test_a_saved_index_is_saved_again_with_its_groups_and_retired_ids(surefoot):
+    index = sf.Index(DATA, device="cpu", groups=np.arange(40) % 3)
+    index.remove([39])
+    index.save("old.sfi")
+    assert "groups, which are not used" in surefoot("knn old.sfi --save-index new.sfi").err
+    again = sf.Index.load("new.sfi", "cpu")
+    assert_array_equal(again.groups, index.groups)
+    assert again.add(DATA[:1], groups=0).tolist() == [40]
+
+
 def _arrays_of(name):
     if name.endswith(".npz"):
         return dict(np.load(name))

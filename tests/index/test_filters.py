@@ -79,6 +79,18 @@ def test_a_long_list_of_the_nearest_is_excluded():
     assert (expected[1][2, 1:] == -1).all()
 
 
+def test_lists_of_ids_come_from_arrow_pandas_and_nested_tensors():
+    pa, pd, torch = map(pytest.importorskip, ("pyarrow", "pandas", "torch"))
+    index, lists = sf.Index(DATA[:9], device="cpu", groups=5), [[0], [1, 2]]
+    nested = torch.nested.nested_tensor([*map(torch.tensor, lists)], layout=torch.jagged)
+    column = pd.Series(lists, [7, 3], pd.ArrowDtype(pa.list_(pa.int64())))
+    for exclude in (pa.array(lists), column, pd.Series(lists), nested):
+        found = index.search(DATA[:2], 7, exclude=exclude, in_group=5)
+        assert_identical(found, Model(DATA[:9]).search(DATA[:2], 7, exclude=lists))
+    with pytest.raises(TypeError, match="nested tensor"):
+        index.search(nested, 1)
+
+
 def test_haversine_pads_a_small_group():
     places = RNG.random((5, 2))
     index = sf.Index(places, "haversine", "cpu", groups=[0, 0, 1, 1, 1])
@@ -111,7 +123,7 @@ def test_groups_are_saved_in_version_two_only(tmp_path):
         ({"in_group": [1, 2]}, ValueError, "in_group has 2 entries, but there are 3 queries"),
         ({"not_in_group": [[1, 2, 3]]}, ValueError, "one axis"),
         ({"in_group": [1.0, 2.5, 3.0]}, TypeError, "must be integers"),
-        ({"in_group": ["a", "b", "c"]}, TypeError, "numpy.unique"),
+        ({"in_group": ["a", "b", "c"]}, TypeError, "one dict"),
         ({"in_group": {1, 2, 3}}, TypeError, "not a set"),
         ({"in_group": np.full(3, 2**63, np.uint64)}, ValueError, r"2\*\*63 - 1"),
         ({"exclude": [1, 2, 3]}, ValueError, r"ids\[:, None\]"),
@@ -119,6 +131,7 @@ def test_groups_are_saved_in_version_two_only(tmp_path):
         ({"exclude": np.full((3, 1), -2)}, ValueError, "-1 as padding"),
         ({"exclude": np.zeros((3, 1))}, TypeError, "must be integers"),
         ({"exclude": np.zeros((3, 9), bool)}, TypeError, "must be integers"),
+        ({"exclude": [[1], None, []]}, TypeError, r"exclude\[1\] is no list"),
         ({"exclude": 4}, TypeError, "ids for each query"),
     ],
 )

@@ -9,6 +9,7 @@ import pytest
 from support.answers import assert_identical
 
 import surefoot as sf
+from surefoot._backends.cpu.store import CpuStore
 from surefoot._index import iteration, query
 from surefoot._util import progress
 
@@ -75,6 +76,17 @@ def test_bad_arguments_are_refused_before_the_first_block():
     with pytest.raises(ValueError, match="699 others"):
         index.iter_search(None, 700)
     assert list(index.iter_search(DATA[:0], 1)) == []
+
+
+@pytest.mark.parametrize("memory_limit", [None, 300_000])
+def test_progress_moves_within_one_chunk(monkeypatch, memory_limit):
+    monkeypatch.setattr(CpuStore, "batch", lambda *_: 100)
+    rows, seen = RNG.random((20_000, 6), np.float32), []
+    index = sf.Index(rows, "manhattan", "cpu", memory_limit=memory_limit)
+    with progress.listening(lambda done, total: seen.append(done / total)):
+        index.search(rows[:300], 2)
+    assert seen == sorted(seen) and seen[-1] == 1
+    assert np.diff([0, *seen]).max() < 0.4
 
 
 class Terminal(io.StringIO):

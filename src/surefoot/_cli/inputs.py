@@ -15,6 +15,7 @@ import surefoot as sf
 from surefoot._cli.messages import count, say
 from surefoot._errors import BadValueError
 from surefoot._index.bits import BitWidth
+from surefoot._index.index import retire_ids
 from surefoot._protocols.metrics import METRICS
 from surefoot._util.progress import progress_bar
 from surefoot.formats import Vectors
@@ -53,9 +54,13 @@ class Inputs:
             make = functools.partial(Index, client=scheduler)
         try:
             rows, ids = self.data.rows, self.data.ids
-            return make(rows, self.metric, device, ids, memory_limit=memory_limit, copy=False)
+            index = make(
+                rows, self.metric, device, ids, memory_limit, False, groups=self.data.groups
+            )
         except BadValueError as error:
             raise BadValueError(f"{self.data_name}: {error}") from error
+        retire_ids(index, self.data._next_id)
+        return index
 
 
 def split_argument(argument: str) -> tuple[str, str | None]:

@@ -1,6 +1,5 @@
 """Filters for each query: checks what users pass, and drops excluded ids from answers."""
 
-import numbers
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -37,7 +36,7 @@ NO_FILTERS = Filters()
 
 def as_filters(queries: int, in_group: Any, not_in_group: Any, exclude: Any) -> Filters:
     inside, outside = (
-        None if value is None else _for_each_query(value, name, queries)
+        None if value is None else as_groups(value, name, queries, "queries")
         for name, value in (("in_group", in_group), ("not_in_group", not_in_group))
     )
     groups = None if outside is None else GroupFilter(outside, False)
@@ -46,14 +45,12 @@ def as_filters(queries: int, in_group: Any, not_in_group: Any, exclude: Any) -> 
     return Filters(groups, None if exclude is None else _as_excluded(exclude, queries))
 
 
-def _for_each_query(value: Any, name: str, queries: int) -> HostArray:
-    if isinstance(value, numbers.Integral) or getattr(value, "ndim", None) == 0:
-        return np.repeat(as_groups(value, name, 1, "query"), queries)
-    return as_groups(value, name, queries, "queries")
-
-
 def _as_excluded(value: Any, queries: int) -> HostArray | None:
-    if not hasattr(value, "shape") or getattr(value, "dtype", None) == np.object_:
+    if hasattr(value, "to_pylist"):
+        value = value.to_pylist()
+    elif getattr(value, "is_nested", False):
+        value = value.unbind()
+    if getattr(value, "ndim", 1) == 1:
         value = _padded(value)
     ids = as_integers(value, "exclude")
     if ids.ndim != 2 or len(ids) != queries:
@@ -74,8 +71,12 @@ def _padded(lists: Any) -> Any:
     """Collections of ids, of any lengths, as a matrix. Anything else is left as it is."""
     if isinstance(lists, str | bytes | dict) or not isinstance(lists, Collection):
         raise BadTypeError(f"exclude must hold ids for each query, not {type(lists).__name__}")
-    if not all(isinstance(each, Collection) and getattr(each, "ndim", 1) for each in lists):
+    listed = [isinstance(each, Collection) and getattr(each, "ndim", 1) for each in lists]
+    if not any(listed):
         return lists
+    if not all(listed):
+        at = next(at for at, is_list in enumerate(listed) if not is_list)
+        raise BadTypeError(f"exclude[{at}] is no list of ids; an empty list excludes nothing")
     rows = [as_ids(each, "exclude", lowest=-1) for each in lists]
     matrix = np.full((len(rows), max(map(len, rows), default=0)), -1)
     for padded, row in zip(matrix, rows, strict=True):

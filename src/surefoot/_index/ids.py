@@ -61,17 +61,22 @@ def as_ids(value: Any, name: str, lowest: int = 0) -> HostArray:
 
 
 def as_groups(value: Any, name: str, count: int, what: str) -> HostArray:
-    """A new int64 array, with a group for each of `count` rows or queries."""
+    """A new int64 array, with a group for each of `count` rows or queries, or one for all."""
+    if count != 1 and (isinstance(value, numbers.Integral) or getattr(value, "ndim", None) == 0):
+        return np.repeat(as_groups(value, name, 1, what), count)
     if isinstance(value, set | frozenset):
         raise BadTypeError(f"{name} must hold one group for each of the {what}, so not a set")
     try:
         array = _as_vector(value, name)
         groups = as_ids(array.view(np.uint8) if array.dtype == bool else array, name, -LARGEST_ID)
     except BadTypeError as error:
-        advice = "numpy.unique(labels, return_inverse=True) numbers other labels"
+        advice = "other labels need one dict from label to number, for all rows and queries"
         raise BadTypeError(f"{error}; groups are integers, and {advice}") from None
     if len(groups) != count:
-        raise BadValueError(f"{name} has {len(groups)} entries, but there are {count} {what}")
+        raise BadValueError(
+            f"{name} has {len(groups)} entries, but there are {count} {what}; "
+            "give one group for each, or a single number for all"
+        )
     return groups
 
 

@@ -353,7 +353,7 @@ class Index:
         workload = _lasting(memory_limit)
         self._start(rows, saved.metric, device, ids, False, workload, saved.groups, saved.width)
         segments = self._open()
-        segments.snapshot = replace(segments.snapshot, next_id=saved.next_id)
+        retire_ids(self, saved.next_id)
         if saved.packed_labels is not None:
             segments.labels.current = segments.labels.new_set(saved.ids, saved.packed_labels)
 
@@ -477,6 +477,12 @@ def index_for(
     workload = Workload(as_memory_limit(memory_limit), queries, once=True)
     index._start(data, metric, device, None, False, workload, groups)
     return index
+
+
+def retire_ids(index: Index, next_id: int) -> None:
+    """For an index that was just built from a file: `add` gives no id below this one."""
+    segments = index._open()
+    segments.snapshot = replace(segments.snapshot, next_id=max(next_id, segments.snapshot.next_id))
 
 
 def snapshot_of(index: Index) -> Snapshot:

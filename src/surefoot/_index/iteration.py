@@ -65,12 +65,12 @@ class Iteration:
         self, kind: type[_Result], job: Callable[..., tuple[Array, ...]], chunk: Chunk
     ) -> _Result:
         query, started = self._query, time.perf_counter()
-        arrays = self._segments.run(partial(job, only=chunk), query.work, searching=True)
+        with progress.listening(self._bar.advance):
+            arrays = self._segments.run(partial(job, only=chunk), query.work, searching=True)
         result = kind(tuple(arrays), query.report(started))
         result.start = chunk.start
         if self._segments.workload.memory_limit:
             release_pages(chunk.queries)
-        self._bar.advance(chunk.start + len(chunk.queries), query.count)
         return result
 
     def _reported(self, results: Iterator[_Result]) -> Iterator[_Result]:

@@ -49,6 +49,10 @@ class Chunk(NamedTuple):
     own_ids: HostArray | None
     """In a self-search."""
 
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.queries)
+
     def part(self, start: int, stop: int) -> "Chunk":
         own_ids = None if self.own_ids is None else self.own_ids[start:stop]
         return Chunk(self.start + start, self.queries[start:stop], own_ids)
@@ -86,22 +90,23 @@ class Query:
         count, wanted = len(only.queries) if only else self.count, k + (self._queries is None)
         check_room(count, k)
         result = None
-        for chunk in [only] if only else self._reported(self.chunks(wanted)):
+        for chunk in [only] if only else self.chunks(wanted):
             groups, exclude = self._filters_of(chunk)
-            if exclude is None:
-                answer = self._search(self._points(chunk), TopK(wanted, None, groups))
-            else:
-                search = partial(self._search_some, self._points(chunk), groups)
-                answer = nearest_not_excluded(search, exclude, wanted, self._limits.pairs)
+            with self._portion(chunk):
+                if exclude is None:
+                    answer = self._search(self._points(chunk), TopK(wanted, None, groups))
+                else:
+                    search = partial(self._search_some, self._points(chunk), groups)
+                    answer = nearest_not_excluded(search, exclude, wanted, self._limits.pairs)
+            progress.advance(chunk.stop, self.count)
             if chunk.own_ids is not None:
                 answer = without_self(answer, chunk.own_ids)
             distances = beside(distances_of(self._metric, answer.keys), self._home)
             ids = beside(answer.ids, self._home)
             if chunk.queries.shape[0] == count:
-                progress.advance(chunk.start + count, self.count)
                 return distances, ids
             result = result or blank((count, k), self._home)
-            where = slice(chunk.start, chunk.start + len(chunk.queries))
+            where = slice(chunk.start, chunk.stop)
             result.keys[where], result.ids[where] = distances, ids
         return result or blank((0, k), self._home)
 
@@ -122,7 +127,8 @@ class Query:
         if not self._limits.takes_any_queries or holds_float64(queries):
             check_values(queries, "queries")
         try:
-            (keys, ids), self.stats = entry.segment.search(queries, TopK(k), entry.alive)
+            with progress.Portion(0, count, count):
+                (keys, ids), self.stats = entry.segment.search(queries, TopK(k), entry.alive)
         except BadValueError as error:
             raise self._named(error) from None
         progress.advance(count, count)
@@ -136,8 +142,10 @@ class Query:
         possible = (len(only.queries) if only else self.count) * snapshot.count
         room = room or (possible if possible <= PAIRS_AT_ONCE else free_memory() // _BYTES_PER_PAIR)
         pieces = []
-        for chunk in [only] if only else self._reported(self.chunks(1)):
-            pieces.append(self._within(radius, room, chunk))
+        for chunk in [only] if only else self.chunks(1):
+            with self._portion(chunk):
+                pieces.append(self._within(radius, room, chunk))
+            progress.advance(chunk.stop, self.count)
             room -= len(pieces[-1][2])
         none = np.empty(0, np.int64)
         sizes, distances, ids = map(join, zip(*pieces or [(none, np.empty(0), none)], strict=True))
@@ -200,7 +208,7 @@ class Query:
     def _filters_of(self, chunk: Chunk) -> Filters:
         if self._filters is NO_FILTERS:
             return NO_FILTERS
-        return self._filters.of(slice(chunk.start, chunk.start + len(chunk.queries)))
+        return self._filters.of(slice(chunk.start, chunk.stop))
 
     def _within(self, radius: float, room: int, chunk: Chunk) -> tuple[HostArray, ...]:
         """Each query's count, and the distances and ids of them all."""
@@ -224,11 +232,13 @@ class Query:
         return self._search(take(queries, some), TopK(k, None, groups).for_queries(some))
 
     def _search(self, queries: Array, reduction: Reduction[Answer]) -> Answer:
-        answers, rest = [], reduction
+        answers, rest, done = [], reduction, 0.0
         for entry, (mask, live) in zip(self._snapshot.entries, self._masks, strict=True):
+            start, done = done, done + entry.live / self._snapshot.count
             if live:
                 try:
-                    answer, stats = entry.segment.search(queries, rest.over(live), mask)
+                    with progress.Portion(start, done):
+                        answer, stats = entry.segment.search(queries, rest.over(live), mask)
                 except BadValueError as error:
                     raise self._named(error) from None
                 answers.append(answer)
@@ -268,11 +278,8 @@ class Query:
         else:
             yield from (Chunk(at, given[at : at + size], None) for at in range(0, self.count, size))
 
-    def _reported(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-        progress.advance(0, self.count)
-        for chunk in chunks:
-            yield chunk
-            progress.advance(chunk.start + len(chunk.queries), self.count)
+    def _portion(self, chunk: Chunk) -> progress.Portion:
+        return progress.Portion(chunk.start, chunk.stop, self.count)
 
 
 def check_room(queries: int, k: int) -> None:

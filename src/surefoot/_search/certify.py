@@ -32,6 +32,7 @@ from surefoot._search.reductions import Answer, Collector, Radius, Reduction
 from surefoot._search.stats import Stats
 from surefoot._util.arrays import Array, HostArray, span, take, to_host
 from surefoot._util.failures import OutOfMemoryRetry
+from surefoot._util.progress import advance_portion
 from surefoot._util.validation import check_values
 
 _TRIES = 3
@@ -205,6 +206,8 @@ class QueryBatch(Generic[Answer]):
                     batch = next(_batches(positions, size))
                     uncertified.append(scan(batch))
                     positions, self._faults_in_a_row = positions[len(batch) :], 0
+                    if len(positions):
+                        advance_portion(1 - np.count_nonzero(self._open) / len(self._open))
             except DeviceFaultError as error:
                 self.note_fault(error)
         return np.concatenate(uncertified)

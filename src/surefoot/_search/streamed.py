@@ -29,6 +29,7 @@ from surefoot._util.arrays import (
     to_host,
 )
 from surefoot._util.failures import OutOfMemoryRetry, device_errors
+from surefoot._util.progress import Portion
 
 
 class StreamedSegment:
@@ -78,7 +79,7 @@ class StreamedSegment:
     ) -> tuple[Answer, Stats]:
         """The k-th keys so far go with the queries, so that later blocks list only what counts."""
         device, count, stats, rest = self._cache.device, len(queries), Stats(), reduction
-        size = self._cache.budget(self._source).queries(reduction.k)
+        rows, size = len(self._source.rows), self._cache.budget(self._source).queries(reduction.k)
         batches = [slice(start, start + size) for start in range(0, count, size)]
         held: list[list[Answer]] = [[] for _ in batches]
         narrowed = [reduction.for_queries(batch) for batch in batches]
@@ -87,11 +88,14 @@ class StreamedSegment:
         for block in blocks:
             mask, live = block.mask.of(allowed)
             for i, batch in enumerate(batches if live else ()):
-                answer, counted = block.segment.search(queries[batch], narrowed[i].over(live), mask)
+                start = block.span.start + len(block.span) * i / len(batches)
+                with Portion(start / rows, (start + len(block.span) / len(batches)) / rows):
+                    part = narrowed[i].over(live)
+                    answer, counted = block.segment.search(queries[batch], part, mask)
                 stats.add(counted)
                 rest = rest.after(answer)
                 held[i].append(answer)
-                if len(batches) > 1 or block.span.stop < len(self._source.rows):
+                if len(batches) > 1 or block.span.stop < rows:
                     held[i], narrowed[i] = narrowed[i].fold(held[i])
                 if len(batches) > 1:
                     held[i] = [type(each)(*map(to_host, each)) for each in held[i]]
@@ -101,7 +105,7 @@ class StreamedSegment:
             del block  # the next one needs its memory
             if cancelled():
                 break
-        stats.pairs[device.name] = len(self._source.rows) * count
+        stats.pairs[device.name] = rows * count
         sizes = (len(range(count)[batch]) for batch in batches)
         merged = [reduction.merge(*each) for each in zip(held, sizes, strict=True)]
         return reduction.concatenate(merged) if merged else reduction.merge([], 0), stats

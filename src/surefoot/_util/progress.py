@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from surefoot._util.locks import Lock
 from surefoot._util.settings import setting
 
 Listener = Callable[[int, int | None], None]
@@ -16,7 +17,9 @@ _DELAY_SECONDS, _CALL_DELAY_SECONDS = 1.0, 2.0
 # A log file keeps every redraw, so it gets far fewer of them than a terminal.
 _LOG_INTERVAL_SECONDS = 10.0
 
+_opening = Lock()
 _listener: ContextVar[Listener | None] = ContextVar("surefoot_progress", default=None)
+_portion: ContextVar[tuple[float, float, int] | None] = ContextVar("surefoot_portion", default=None)
 
 
 @contextmanager
@@ -34,6 +37,32 @@ def advance(done: int, total: int | None) -> None:
     listener = _listener.get()
     if listener is not None:
         listener(done, total)
+
+
+class Portion:
+    """A block of code that takes a call from `start` to `stop` of its `total`.
+
+    With no total, the two are shares of the portion around it, if there is one.
+    """
+
+    def __init__(self, start: float, stop: float, total: int | None = None) -> None:
+        self._span = None if total is None else (start, stop, total)
+        if total is None and (outer := _portion.get()):
+            first, length = outer[0], outer[1] - outer[0]
+            self._span = first + start * length, first + stop * length, outer[2]
+
+    def __enter__(self) -> None:
+        self._token = _portion.set(self._span)
+        advance_portion(0)
+
+    def __exit__(self, *exception: object) -> None:
+        _portion.reset(self._token)
+
+
+def advance_portion(share: float) -> None:
+    """Tell the listener that this share of the current `Portion` is done."""
+    if span := _portion.get():
+        advance(int(span[0] + share * (span[1] - span[0])), span[2])
 
 
 class CallBar:
@@ -54,7 +83,9 @@ class CallBar:
         elif done != total and time.monotonic() - self._started >= _CALL_DELAY_SECONDS:
             wanted = setting("progress")
             if wanted is True or (wanted is not False and _is_live()):
-                self._bar = _new_bar(None, self._unit, initial=done, total=total)
+                with _opening:  # several devices' threads may get here together
+                    if self._bar is None:
+                        self._bar = _new_bar(None, self._unit, initial=done, total=total)
 
     def close(self) -> None:
         if self._bar is not None:

@@ -33,6 +33,8 @@ def as_array(value: Any, name: str) -> Array:
     """A real-valued NumPy array, or a tensor if `value` is on a GPU. Copies only if it must."""
     if hasattr(value, "nnz") or getattr(value, "is_sparse", False) is True:
         raise BadTypeError(f"{name} is sparse; make it dense first, as with .toarray()")
+    if getattr(value, "is_nested", False) is True:
+        raise BadTypeError(f"{name} is a nested tensor; join its parts, and number them as groups")
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise BadValueError(f"{name} has masked values; fill or drop them first")
     tensor = None if isinstance(value, np.ndarray) else _as_tensor(value)

@@ -21,6 +21,7 @@ class Vectors:
         metric: The metric that the file names, as `surefoot.Index` spells it; or None.
         skipped: The numbers, from 0, of the file's rows that `skip_incomplete` left out.
         notes: For people: what was used, left out or assumed. The wording may change.
+        groups: Each row's group, if the file is a saved index that has them; or None.
     """
 
     rows: NDArray[Any]
@@ -30,3 +31,5 @@ class Vectors:
     metric: str | None = None
     skipped: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
     notes: tuple[str, ...] = ()
+    groups: NDArray[np.int64] | None = field(default=None, repr=False)
+    _next_id: int = field(default=0, repr=False)
