@@ -1,0 +1,139 @@
+"""Shapes and data that are awkward for the CPU's scan, beside FAISS's flat index.
+
+    python benchmarks/cpu_shapes.py [--threads N] [CASE ...]
+
+Times are of a repeated search. A few queries of each case are checked against the formula.
+"""
+
+import argparse
+import threading
+import time
+from functools import partial
+
+import faiss
+import numpy as np
+
+import surefoot as sf
+from surefoot._bench.timing import timed
+from surefoot._protocols.metrics import METRICS, exact_keys, widen
+from surefoot._util.settings import threads
+
+BUDGET, CHECKED = 0.1, 2
+random = np.random.default_rng(0)
+
+
+def normal(count, dims):
+    return random.standard_normal((count, dims), np.float32)
+
+
+def unit(rows):
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+
+def show(ours, theirs):
+    return f"{ours * 1e3:,.1f} ms; FAISS {theirs * 1e3:,.1f} ms; {theirs / ours:.2f}x its speed"
+
+
+def both(data, metric="euclidean"):
+    peer = faiss.IndexFlatL2(data.shape[1])
+    peer.add(data)
+    return sf.Index(data, metric, "cpu", copy=False), peer
+
+
+def keys_of(data, queries, metric="euclidean"):
+    measure = METRICS[metric].measure
+    rows = widen(data, measure)
+    return [exact_keys(query, rows, measure) for query in widen(queries[:CHECKED], measure)]
+
+
+def search(data, queries, k, metric="euclidean"):
+    index, peer = both(data, metric)
+    ours, found = timed(lambda: index.search(queries, k), BUDGET)
+    for keys, ids in zip(keys_of(data, queries, metric), found.ids, strict=False):
+        assert (np.argsort(keys, kind="stable")[:k] == ids).all()
+    return show(ours, timed(lambda: peer.search(queries, k), BUDGET)[0])
+
+
+def few_rows(count, dims, queries, k):
+    return search(normal(count, dims), normal(queries, dims), k)
+
+
+def tf_idf():
+    """Documents of about 30 words and queries of two, so most rows tie at a product of 0."""
+
+    def documents(count, words):
+        rows = np.zeros((count, 3000), np.float32)
+        columns = (3000 ** random.random((count, words)) ** 5).astype(int) - 1
+        rows[np.arange(count)[:, None], columns] = np.log(3 + columns)
+        return unit(rows)
+
+    queries = np.zeros((500, 3000), np.float32)
+    queries[np.arange(500)[:, None], random.integers(3000, size=(500, 2))] = 1
+    return search(documents(10_000, 30), unit(queries), 10, "cosine")
+
+
+def marks():
+    rows = normal(41_000, 128)
+    rows[::100, 5] = -3.4e38
+    return search(rows[:40_000], rows[40_000:], 10)
+
+
+def copies():
+    data = unit(normal(5080, 384))
+    data[3080:] = data[0]
+    index, peer = both(data)
+    ours, found = timed(lambda: index.radius(data, 0.5), BUDGET)
+    for i, keys in enumerate(keys_of(data, data)):
+        mine = found.ids[found.offsets[i] : found.offsets[i + 1]]
+        assert np.array_equal(np.sort(mine), np.flatnonzero(keys <= 0.25))
+    return show(ours, timed(lambda: peer.range_search(data, 0.25), BUDGET)[0])
+
+
+def callers():
+    """Threads that each send single queries, for half a second."""
+    data = random.random((200_000, 384), np.float32)
+    index = sf.Index(data, device="cpu", copy=False)
+
+    def rate(count):
+        answers, end = [], time.perf_counter() + 0.5
+
+        def send(row):
+            while time.perf_counter() < end:
+                answers.append(index.search(data[row : row + 1], 10).ids[0, 0] == row)
+
+        senders = [threading.Thread(target=send, args=(row,)) for row in range(count)]
+        for sender in senders:
+            sender.start()
+        for sender in senders:
+            sender.join()
+        assert all(answers)
+        return 2 * len(answers)
+
+    return f"{rate(1):,} queries a second from one thread, {rate(8):,} from eight"
+
+
+CASES = {
+    "16x32": partial(few_rows, 16, 32, 300_000, 1),
+    "256x128": partial(few_rows, 256, 128, 50_000, 1),
+    "250x1536": partial(few_rows, 250, 1536, 5000, 5),
+    "1500x768": partial(few_rows, 1500, 768, 2000, 100),
+    "tf_idf": tf_idf,
+    "marks": marks,
+    "copies": copies,
+    "callers": callers,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--threads", type=int, default=threads())
+    args = parser.parse_args()
+    sf.configure(threads=args.threads)
+    faiss.omp_set_num_threads(args.threads)
+    for name in args.cases or CASES:
+        print(f"{name}: {CASES[name]()}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
