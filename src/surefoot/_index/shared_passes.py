@@ -1,7 +1,8 @@
 """Lets small searches from several threads share one pass over the rows.
 
 A pass for a few queries is limited by reading the rows, so more queries ride along for little.
-Those that arrive during one pass make up the next. A lone search waits for nothing.
+Those that arrive during one pass make up the next. A lone search waits for nothing, but where
+searches have just overlapped, the next pass waits a moment for their threads to come back.
 """
 
 import time
@@ -19,6 +20,8 @@ from surefoot._util.locks import Lock
 
 MOST_QUERIES = 8
 """In one call. With more, the products take longer than reading the rows."""
+# The wait for returning threads, as a share of the last pass's time, and at most.
+_WAIT_SHARE, _LONGEST_WAIT = 0.5, 0.002
 
 
 class _Call(NamedTuple):
@@ -35,6 +38,15 @@ class _Pass:
         self.running = Lock()
 
 
+class _Turn:
+    """Held while a pass runs. Passes of one kind take turns."""
+
+    def __init__(self) -> None:
+        self.lock = Lock()
+        self.expected, self.deadline = 0, 0.0
+        """How many calls the next pass waits for, and until when."""
+
+
 class SharedPasses:
     """For one index. The first call to join a pass runs it, on its own thread.
 
@@ -45,7 +57,7 @@ class SharedPasses:
     def __init__(self) -> None:
         self._joining = Lock()
         self._open: dict[Hashable, _Pass] = {}
-        self._turns: defaultdict[Hashable, Lock] = defaultdict(Lock)
+        self._turns: defaultdict[Hashable, _Turn] = defaultdict(_Turn)
 
     def search(
         self, queries: HostArray, k: int, search: Callable[[HostArray, int], SearchResult]
@@ -58,11 +70,15 @@ class SharedPasses:
                 place = len(joined.calls)
                 joined.calls.append(_Call(queries, k, time.perf_counter()))
             if joined is mine:
-                with turn:
+                with turn.lock:
+                    while len(mine.calls) < turn.expected and time.perf_counter() < turn.deadline:
+                        time.sleep(0)
                     self._close(kind, mine)
-                    if len(mine.calls) == 1:
-                        return search(queries, k)
-                    mine.results = _together(mine.calls, search)
+                    started, alone = time.perf_counter(), len(mine.calls) == 1
+                    mine.results = [search(queries, k)] if alone else _together(mine.calls, search)
+                    ended, following = time.perf_counter(), self._open.get(kind)
+                    turn.expected = len(mine.calls) + (len(following.calls) if following else 0)
+                    turn.deadline = ended + min(_WAIT_SHARE * (ended - started), _LONGEST_WAIT)
         with joined.running:
             self._close(kind, joined)  # its first call may have been interrupted before its turn
         return joined.results[place] if joined.results else search(queries, k)
