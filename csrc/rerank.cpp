@@ -23,6 +23,8 @@ constexpr int64_t kRowBlockValues = 2048, kQueryBlockValues = 1 << 15;
 // From so many queries on, short rows are worth turning into strips, which the second level holds.
 constexpr int64_t kQueriesWorthStrips = 4, kMostStripDims = 128;
 constexpr int64_t kStripValues = 1 << 15, kMostStripRows = 2048;
+// Among so few rows, finding the nearest takes less than keeping a list for each query would.
+constexpr int64_t kFewRows = 64;
 // pair_keys' tasks are longer, as it follows another library's search, whose threads still spin.
 constexpr int64_t kValuesPerPairTask = 1 << 20;
 
@@ -83,6 +85,25 @@ class Comparer {
     for (int64_t i = 0; finish && i < block.size && !team_.stopped(); ++i) best[i].finish();
   }
 
+  // Each query's one nearest row, into `out` at the query's own place. The rows are kFewRows at
+  // most.
+  void nearest_of_few(const Block& block, const int64_t* rows, Ranked& out) {
+    const int count = int(block.count);
+    load_strips(rows, block.start, count);
+    query_values_.resize(padded_);
+    for (int64_t i = block.first; i < block.first + block.size; ++i) {
+      keys_in_strips(query_values_.data(), kernel_.load(queries_, i, unit_, query_values_.data()),
+                     count);
+      double key = keys_[0];
+      for (int j = 1; j < count; ++j) key = std::min(key, keys_[j]);
+      uint64_t id = ~uint64_t{0};
+      for (int j = 0; j < count; ++j)
+        id = std::min(id, uint64_t(ids_[j]) | -uint64_t(keys_[j] > key));
+      out.keys[i] = key;
+      out.ids[i] = int64_t(id);
+    }
+  }
+
  private:
   template <class Position>
   void load_rows(const Position* rows, int64_t at, int count) {
@@ -124,11 +145,14 @@ class Comparer {
     }
   }
 
-  void select_in_strips(int64_t query, int count, Best& best) {
-    kernel_.column_keys(stored_.measure, &query_values_[query * padded_], strips_, queries_.dims,
-                        count, keys_.data());
-    if (!query_nonzero_[query]) std::fill_n(keys_.begin(), count, kZeroVectorKey);
+  void keys_in_strips(const double* query, bool nonzero, int count) {
+    kernel_.column_keys(stored_.measure, query, strips_, queries_.dims, count, keys_.data());
+    if (!nonzero) std::fill_n(keys_.begin(), count, kZeroVectorKey);
     for (int j : zero_rows_) keys_[j] = kZeroVectorKey;
+  }
+
+  void select_in_strips(int64_t query, int count, Best& best) {
+    keys_in_strips(&query_values_[query * padded_], query_nonzero_[query], count);
     const int kept =
         kernel_.lowest_keys(keys_.data(), count, best.k(), best.worst_key(), places_.data());
     for (int at = 0; at < kept; ++at) best.add({keys_[places_[at]], ids_[places_[at]]});
@@ -216,6 +240,16 @@ Ranked compare_all(const Kernel& kernel, const Stored& stored, const Matrix& que
   const int64_t m = queries.rows, padded = queries.padded();
   const int threads =
       int(std::clamp<int64_t>(m * count / ceil_div(kValuesPerTask, padded), 1, team.threads()));
+  if (wanted.k == 1 && wanted.limit == kInfinity && 0 < count && count <= kFewRows &&
+      m >= kQueriesWorthStrips && queries.dims <= kMostStripDims) {
+    Ranked out{std::vector<int64_t>(m, 1), std::vector<int64_t>(m), std::vector<double>(m), {}};
+    const int64_t piece = ceil_div(4 * kValuesPerTask, count * padded);
+    team.run(ceil_div(m, piece), [&](int64_t task) {
+      const Block block{task * piece, std::min(piece, m - task * piece), 0, count};
+      Comparer(kernel, stored, queries, team).nearest_of_few(block, rows, out);
+    });
+    return out;
+  }
   const Split split = split_block(m, count, padded, wanted, threads);
   std::vector<Best> best(m * split.slices, Best(wanted));
   team.run(split.tasks(), [&](int64_t task) {

@@ -9,11 +9,7 @@ namespace {
 
 template <Measure M>
 inline Doubles with_term(Doubles sum, double q, const double* column) {
-  const Doubles x = read(column);
-  if constexpr (M == Measure::kProduct) return sum + q * x;
-  if constexpr (M == Measure::kSquared) return sum + (q - x) * (q - x);
-  if constexpr (M == Measure::kManhattan) return sum + larger(q - x, x - q);
-  if constexpr (M == Measure::kChebyshev) return larger(larger(q - x, x - q), sum);
+  return add_term<M>(sum, q - Doubles{}, read(column));
 }
 
 // `Last` of the dimensions follow the `whole` ones, which are a multiple of kPartials.

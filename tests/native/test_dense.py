@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
-from support.answers import assert_identical
+from support.answers import assert_identical, nearest
 from support.hard_cases import CASES
 
 import surefoot as sf
 from surefoot._backends.cpu.backend import CpuBackend
 from surefoot._backends.host import kernel_names
+from surefoot._devices import registry
+from surefoot._devices.device import Device
 from surefoot._protocols.metrics import METRICS, Measure
 from surefoot._search.reductions import TopK
 from surefoot._search.segment import Segment
@@ -36,7 +38,7 @@ def search(kernel, rows, queries, measure, k, allowed=None):
 @pytest.mark.parametrize(
     ("count", "dims", "k", "precision"),
     [
-        (16, 32, 1, "int16"),
+        (20, 60, 1, "int16"),
         (65, 2, 7, "float32"),
         (250, 130, 1, "int8"),
         (2001, 70, 5, "int8"),
@@ -55,6 +57,17 @@ def test_few_rows_and_a_large_k_are_scanned(kernel, count, dims, k, precision):
         )
         assert stats.precision == (precision if integers else "float32")
         assert "float64" not in stats.settled
+
+
+@kernels
+def test_the_nearest_of_a_handful_of_rows_goes_to_the_lowest_id(kernel):
+    random = np.random.default_rng(0)
+    rows, queries = random.integers(2, size=(19, 3)), random.integers(3, size=(12_000, 3))
+    ids, device = random.permutation(19), Device(registry.cpu_info(), CpuBackend(kernel))
+    for metric in ("euclidean", "cosine", "inner_product", "chebyshev"):
+        found = sf.Index(rows, metric, device, ids).search(queries, 1, allow=np.arange(1, 19))
+        expected = nearest(rows[ids > 0], queries[-60:], 1, metric, ids[ids > 0])
+        assert_identical([array[-60:] for array in found], expected)
 
 
 @kernels

@@ -7,7 +7,7 @@ import numpy as np
 
 import surefoot._native as _native
 from surefoot._backends.cpu.pairs import pair_keys
-from surefoot._backends.cpu.store import CpuStore, precisions, spare_keys
+from surefoot._backends.cpu.store import CpuStore, dense_precisions, spare_keys
 from surefoot._backends.host import packed_bytes
 from surefoot._errors import OutOfMemoryError
 from surefoot._protocols.assignment import Digits
@@ -40,7 +40,7 @@ class CpuAssigner:
         self._weights = None if weights is None else np.ascontiguousarray(weights)
         count, dims = rows.shape
         sizes = packed_bytes(dims, kernel)
-        offered = precisions(kernel, measure, dims)
+        offered = dense_precisions(kernel, measure, dims)
         if not (fitting := [each for each in offered if self._fits(_BYTES_PER_ROW + sizes[each])]):
             raise OutOfMemoryError("a packed copy of the rows does not fit in the host's memory")
         self.precision, *self._finer = fitting

@@ -31,6 +31,10 @@ _BYTES_PER_CANDIDATE = 24
 # A dense scan is the quicker up to so many rows, and so many more for each neighbour. It divides
 # only the queries among threads, and needs these bytes for each row, at the least.
 _DENSE_ROWS, _DENSE_ROWS_PER_NEIGHBOUR, _DENSE_QUERIES, _DENSE_BYTES = 4096, 64, 16, 64
+# For one neighbour among so few rows and values, the formula takes less than packing a query.
+_FEW_ROWS, _FEW_VALUES = 64, 1024
+# Up to this, what int8 leaves in doubt costs a dense scan more than int16's longer rows do.
+_DENSE_INT16_DIMS = 24
 # Rows are held a second time, without their zeros, if no more than this share of them is left.
 _SPARSE_SHARE, _BYTES_PER_NONZERO = 1 / 8, 12
 # The sparse formula reads each column that is not zero in a row or in any of a block of queries.
@@ -44,6 +48,11 @@ def precisions(kernel: Any, measure: Measure, dims: int) -> list[Precision]:
     if measure.by_product and dims >= _INTEGERS_FROM_DIMS:
         offered[:0] = ["int8", "int16"] if kernel.has_int16 else ["int8"]
     return [precision for precision in offered if dims <= MOST_DIMS[precision]]
+
+
+def dense_precisions(kernel: Any, measure: Measure, dims: int) -> list[Precision]:
+    offered = precisions(kernel, measure, dims)
+    return offered[1:] if "int16" in offered and dims <= _DENSE_INT16_DIMS else offered
 
 
 def spare_keys(rows: int, dims: int) -> float:
@@ -91,10 +100,12 @@ class CpuStore(HostStore):
     def dense_scans(self, k: int, queries: int) -> tuple[Precision, ...]:
         count, dims = self.rows.shape
         most = min(_DENSE_ROWS + _DENSE_ROWS_PER_NEIGHBOUR * k, self._scratch // _DENSE_BYTES)
-        if queries < _DENSE_QUERIES or count > most:
+        tiny = k == 1 and count <= _FEW_ROWS and count * dims <= _FEW_VALUES
+        if tiny or queries < _DENSE_QUERIES or count > most:
             return ()
         # int8 leaves the formula two or three times k rows more than the other scans do.
-        offered, spare = precisions(self._kernel, self.measure, dims), spare_keys(count, dims)
+        offered = dense_precisions(self._kernel, self.measure, dims)
+        spare = spare_keys(count, dims)
         return tuple(each for each in offered if each != "int8" or spare > 3 * k)
 
     def scan_dense(
