@@ -87,6 +87,7 @@ def other_programs(float64):
     if float64:
         yield "packing", sources.packing(sources.Variant(True, True))
         yield "ranking", sources.ranking(sources.Variant(True, True))
+        yield "narrowing", sources.narrowing(sources.Variant(True, True), sources.Measure.CHORD)
 
 
 def main():

@@ -13,11 +13,6 @@ from surefoot._protocols.metrics import metric_named
 pytest.importorskip("triton")
 
 INTERPRETED = ["lat_lon", "tiny_scale", "offset_ip", "zero_rows_cos", "below_float32"]
-# Too many rows tie as float32 sees them, or float32 cannot hold their squares.
-MAY_BE_UNSETTLED = {
-    *("timestamp", "far_clusters", "duplicates", "all_equal", "outlier_row", "sentinels"),
-    *("heavy_norms_ip", "offset_ip", "tiny_scale", "huge_scale", "zero_rows_cos", "far_queries"),
-}
 
 
 def device_of(label):
@@ -41,7 +36,7 @@ def test_what_the_kernel_settles_is_exact(label, name):
     if found is None:
         assert rows * data.shape[1] > 1 << 18
         return
-    assert name in MAY_BE_UNSETTLED or not len(found.unsettled)
+    assert len(found.unsettled) == count * (name == "huge_scale")
     settled = np.delete(np.arange(count), found.unsettled)
     keys, ids = (each.cpu().numpy()[settled] for each in found.nearest)
     expected = [each[settled] for each in nearest(data, queries, k, metric)]
@@ -53,11 +48,22 @@ def device(request):
     return device_of(request.param)
 
 
-def test_queries_with_too_many_ties_are_answered_another_way(device):
+@pytest.mark.parametrize("scale", [1, 1e18])
+def test_more_ties_than_a_list_holds_and_squares_beyond_float32(device, scale):
     data = np.zeros((1, 300, 3), np.float32)
-    data[0, :20] = np.random.default_rng(0).random((20, 3)) + 5
-    result = sf.knn(data, data[:, 19:21], 3, device=device)
-    assert_identical([each[0] for each in result], nearest(data[0], data[0, 19:21], 3))
+    data[0, :20] = (np.random.default_rng(0).random((20, 3)) + 5) * scale
+    data[0, 290, 0] = 1e-5  # nearer to the last query, by less than float32 can be sure of
+    queries = np.append(data[0, 19:21], np.eye(1, 3, dtype=np.float32), axis=0)
+    result = sf.knn(data, queries[None], 3, device=device)
+    assert_identical([each[0] for each in result], nearest(data[0], queries, 3))
+
+
+def test_a_kernel_must_first_agree_with_numpy(device, monkeypatch):
+    module = "surefoot._backends.triton.small_ranges"
+    monkeypatch.setattr(f"{module}._proven", set())
+    monkeypatch.setattr(f"{module}.exact_keys", lambda *_: np.zeros(5))
+    with pytest.raises(sf.DeviceFaultError, match="neighbours wrong"):
+        sf.knn(np.eye(5, 3, dtype=np.float32)[None], None, 2, device=device)
 
 
 @pytest.mark.parametrize(("metric", "value"), [("chebyshev", np.nan), ("cosine", np.inf)])

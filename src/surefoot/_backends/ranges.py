@@ -1,59 +1,132 @@
-"""Cuts `Ranges` into parts that fit a GPU's workspace, and joins the parts' answers.
+"""A store's searches in `Ranges`, on any GPU that has float64.
 
-A part is a block of consecutive queries, whose lists are padded to the longest. A range that is
-too long by itself is cut into several parts. `room` is the pairs that a part may hold, of which
-each query counts as `overhead` besides its list. `rank(block, part, k)` answers one part: it has a
-row, and k is at most its longest range.
+The quick way *narrows* each range to a few rows in float32 first. What that declines or leaves
+unsettled is sorted whole, in parts that fit the workspace. A part is a block of consecutive
+queries, whose lists are padded to the longest; a range that is too long by itself is several parts.
 """
 
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 
 import numpy as np
 
+from surefoot._protocols.batches import Settled
 from surefoot._protocols.search import Nearest, Ranges, Within
-from surefoot._util.arrays import beside, filled, join, sort_pairs
+from surefoot._util.arrays import Array, HostArray, beside, filled, join, sort_pairs, take, to_host
+
+MOST_NARROWED_DIMS = 1 << 13
+"""The error bound grows with the dimensions, and must stay a small part of a key."""
+# A radius search first looks for so many neighbours.
+_FIRST_WITHIN = 32
+# A block passes over so many values in about the time that the launches of sorting take.
+_SHORT_RANGE_VALUES = 1 << 18
 
 
-def nearest_in_parts(
-    ranges: Ranges, k: int, room: int, overhead: int, rank: Callable[[slice, Ranges, int], Nearest]
-) -> Nearest:
-    answers = []
-    for block in _blocks(ranges, room, overhead):
-        best = None
-        for part, longest in _parts(ranges, block, room):
-            found = rank(block, part, min(k, longest))
+class RangeSearch(ABC):
+    @abstractmethod
+    def _narrowed(self, queries: Array, ranges: Ranges, k: int) -> Settled | None:
+        """The best k, or None for ranges that narrowing does not suit."""
+
+    @abstractmethod
+    def _room_for(self, ranges: Ranges, k: int) -> tuple[int, int]:
+        """The pairs that a part may hold, and how many of them a query itself counts as.
+
+        k is 0 if all pairs are kept.
+        """
+
+    @abstractmethod
+    def _sorted_nearest(self, queries: Array, part: Ranges, k: int) -> Nearest:
+        """The part has a row, and k is at most its longest range."""
+
+    @abstractmethod
+    def _sorted_within(self, queries: Array, part: Ranges, longest: int, limit: float) -> Within:
+        """The part has a row."""
+
+    def nearest_in_ranges(self, queries: Array, ranges: Ranges, k: int) -> Nearest:
+        if not ranges.counts.any() or (found := self._narrowed(queries, ranges, k)) is None:
+            return self._nearest_by_sorting(queries, ranges, k)
+        nearest, rest = found
+        if len(rest):
+            others = self._nearest_by_sorting(take(queries, rest), ranges_at(ranges, rest), k)
+            for whole, part in zip(nearest, others, strict=True):
+                whole[beside(rest, whole)] = beside(part, whole)
+        return nearest
+
+    def within_ranges(self, queries: Array, ranges: Ranges, limit: float) -> Within:
+        long = ranges.counts > _FIRST_WITHIN
+        if not long.any() or (found := self._narrowed(queries, ranges, _FIRST_WITHIN)) is None:
+            return self._within_by_sorting(queries, ranges, limit)
+        keys, ids = map(to_host, found.nearest)
+        incomplete = long & (keys[:, -1] <= limit)
+        incomplete[found.unsettled] = True
+        kept = (keys <= limit) & (ids >= 0) & ~incomplete[:, None]
+        within = Within(np.count_nonzero(kept, axis=1), keys[kept], ids[kept])
+        if not len(rest := np.flatnonzero(incomplete)):
+            return within
+        others = self._within_by_sorting(take(queries, rest), ranges_at(ranges, rest), limit)
+        places = np.repeat(within.counts.cumsum()[rest], others.counts)
+        within.counts[rest] = others.counts
+        pairs = zip(within[1:], others[1:], strict=True)
+        return Within(within.counts, *(np.insert(mine, places, more) for mine, more in pairs))
+
+    def _nearest_by_sorting(self, queries: Array, ranges: Ranges, k: int) -> Nearest:
+        answers, (room, overhead) = [], self._room_for(ranges, k)
+        for block in _blocks(ranges, room, overhead):
+            best = None
+            for part, longest in _parts(ranges, block, room):
+                found = self._sorted_nearest(queries[block], part, min(k, longest))
+                if best is not None:
+                    both = zip(best, found, strict=True)
+                    keys, ids = sort_pairs(*(join(pair, 1) for pair in both))
+                    found = Nearest(keys[:, :k], ids[:, :k])
+                best = found
             if best is not None:
-                keys, ids = sort_pairs(*(join(both, 1) for both in zip(best, found, strict=True)))
-                found = Nearest(keys[:, :k], ids[:, :k])
-            best = found
-        if best is not None:
-            answers.append((block, best))
-    shape = len(ranges.counts), k
-    if len(answers) == 1 and answers[0][1].keys.shape == shape:
-        return answers[0][1]
-    other = answers[0][1].keys if answers else ranges.counts
-    keys, ids = filled(shape, np.inf, "float64", other), filled(shape, -1, "int64", other)
-    for block, best in answers:
-        where = block, slice(best.keys.shape[1])
-        keys[where], ids[where] = beside(best.keys, keys), beside(best.ids, ids)
-    return Nearest(keys, ids)
+                answers.append((block, best))
+        shape = len(ranges.counts), k
+        if len(answers) == 1 and answers[0][1].keys.shape == shape:
+            return answers[0][1]
+        keys, ids = filled(shape, np.inf, "float64", queries), filled(shape, -1, "int64", queries)
+        for block, best in answers:
+            where = block, slice(best.keys.shape[1])
+            keys[where], ids[where] = best
+        return Nearest(keys, ids)
+
+    def _within_by_sorting(self, queries: Array, ranges: Ranges, limit: float) -> Within:
+        counts, (room, overhead) = np.zeros(len(ranges.counts), np.int64), self._room_for(ranges, 0)
+        pairs = [(np.empty(0), np.empty(0, np.int64))]
+        for block in _blocks(ranges, room, overhead):
+            parts = _parts(ranges, block, room)
+            if found := [self._sorted_within(queries[block], *part, limit) for part in parts]:
+                counts[block] = sum(part.counts for part in found)
+                _, keys, ids = map(join, zip(*found, strict=True))
+                if len(found) > 1:  # there is then only one query
+                    order = np.lexsort((ids, keys))
+                    keys, ids = keys[order], ids[order]
+                pairs.append((keys, ids))
+        return Within(counts, *map(join, zip(*pairs, strict=True)))
 
 
-def within_parts(
-    ranges: Ranges, room: int, overhead: int, rank: Callable[[slice, Ranges, int], Within]
-) -> Within:
-    counts = np.zeros(len(ranges.counts), np.int64)
-    pairs = [(np.empty(0), np.empty(0, np.int64))]
-    for block in _blocks(ranges, room, overhead):
-        found = [rank(block, part, longest) for part, longest in _parts(ranges, block, room)]
-        if found:
-            counts[block] = sum(part.counts for part in found)
-            _, keys, ids = map(join, zip(*found, strict=True))
-            if len(found) > 1:  # there is then only one query
-                order = np.lexsort((ids, keys))
-                keys, ids = keys[order], ids[order]
-            pairs.append((keys, ids))
-    return Within(counts, *map(join, zip(*pairs, strict=True)))
+def ranges_at(ranges: Ranges, queries: HostArray | slice) -> Ranges:
+    return Ranges(ranges.starts[queries], ranges.counts[queries], ranges.rows)
+
+
+def runs_of(ranges: Ranges) -> HostArray:
+    """(runs, 4) for queries with one range: the first, how many, the range's start, its count."""
+    starts, counts, _ = ranges
+    first = np.flatnonzero(np.diff(starts, prepend=-1) | np.diff(counts, prepend=-1))
+    return np.stack([first, np.diff(first, append=len(starts)), starts[first], counts[first]], 1)
+
+
+def blocks_of(runs: HostArray, size: int, dims: int, processors: int) -> HostArray | None:
+    """The runs, cut to at most `size` queries each. None if most processors would be idle."""
+    pieces = -(-runs[:, 1] // size)
+    blocks = np.repeat(runs, pieces, axis=0)
+    done = (np.arange(len(blocks)) - np.repeat(pieces.cumsum() - pieces, pieces)) * size
+    blocks[:, 0] += done
+    blocks[:, 1] = np.minimum(blocks[:, 1] - done, size)
+    longest, total = int(blocks[:, 3].max()), int(blocks[:, 3].sum())
+    idle = longest * dims > _SHORT_RANGE_VALUES and 4 * total < longest * processors
+    return None if idle else blocks
 
 
 def joined_rows(ranges: Ranges) -> Ranges:

@@ -12,16 +12,21 @@ from surefoot._util.settings import setting
 _chosen: dict[Hashable, tuple[Hashable, DeviceSet]] = {}
 
 
-def select_again(wanted: Wanted, data: Array, work: float) -> DeviceSet:
-    """As `select`. A choice of the tensor's own card stands until what it rests on changes."""
-    if type(wanted) is not str or not is_tensor(data):
-        return select(wanted, data, work=work)
-    key = wanted, data.device
-    grounds = str(setting("device")), setting("isolate"), registry.generation, os.getpid()
-    if (known := _chosen.get(key)) and known[0] == grounds and not known[1].failures:
-        return known[1]
-    _chosen.pop(key, None)
+def remembered(wanted: Wanted, data: Array) -> DeviceSet | None:
+    """The last choice, if it was the tensor's own card and nothing that it rests on has changed."""
+    if type(wanted) is str and is_tensor(data) and (known := _chosen.get((wanted, data.device))):
+        return known[1] if known[0] == _grounds() and not known[1].failures else None
+    return None
+
+
+def select_and_remember(wanted: Wanted, data: Array, work: float) -> DeviceSet:
     devices = select(wanted, data, work=work)
-    if not devices.shared and devices.available()[0].info == registry.holder(data):
-        _chosen[key] = grounds, devices
+    if type(wanted) is str and is_tensor(data) and not devices.shared:
+        device = devices.available()[0]
+        if device.info == registry.holder(data) and not device.isolated:
+            _chosen[wanted, data.device] = _grounds(), devices
     return devices
+
+
+def _grounds() -> Hashable:
+    return str(setting("device")), setting("isolate"), registry.generation, os.getpid()

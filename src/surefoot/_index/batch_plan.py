@@ -14,7 +14,8 @@ from surefoot._util.arrays import HostArray
 _INDEX_SECONDS, _SCAN_WORK_PER_NEIGHBOUR = 0.002, 1e5
 # Selecting among a pair's keys costs as much as this many more dimensions.
 _FORMULA_SELECTION_DIMS, _SCAN_SELECTION_DIMS = 8, 32
-_MOST_VALUES = 1 << 26
+# Of one direct call. A card ten times slower than its backend expects must not time out.
+_MOST_SECONDS, _MOST_VALUES = 0.1, 1 << 26
 _BYTES_PER_VALUE, _BYTES_PER_NEIGHBOUR = 8, 96
 
 
@@ -40,10 +41,12 @@ def plan_batch(
     seconds = rows * queries * (dims + _FORMULA_SELECTION_DIMS) / (limits.formula_work or 1)
     # The share of one direct call's time or memory that each problem would take.
     values = (rows + queries) * dims
-    shares = np.maximum.reduce([seconds, values / _MOST_VALUES, queries * k / limits.pairs])
+    shares = np.maximum.reduce(
+        [seconds / _MOST_SECONDS, values / _MOST_VALUES, queries * k / limits.pairs]
+    )
     if memory_limit is not None:
-        size = _BYTES_PER_VALUE * values + _BYTES_PER_NEIGHBOUR * queries * k
-        shares = np.maximum(shares, 2 * size / memory_limit)
+        memory = _BYTES_PER_VALUE * values + _BYTES_PER_NEIGHBOUR * queries * k
+        shares = np.maximum(shares, 2 * memory / memory_limit)
     scan_work = queries * (rows * (dims + _SCAN_SELECTION_DIMS) + _SCAN_WORK_PER_NEIGHBOUR * k)
     scanned = (shares > 1) | (scan_work / limits.work + _INDEX_SECONDS < seconds)
     scanned |= on_bits or not limits.formula_work
@@ -55,7 +58,7 @@ def plan_batch(
             if scanned[first]:
                 size = _sharing_an_index(rows[left], queries[left], dims, limits)
             else:
-                size = np.count_nonzero(shares[left].cumsum() <= 1)
+                size = int(np.count_nonzero(shares[left].cumsum() <= 1))
             piece = problems[first : first + max(1, size)]
             pieces.append(Piece(piece, bool(scanned[first])))
             first += len(piece)

@@ -10,7 +10,7 @@ import numpy as np
 from surefoot._devices.device import Device
 from surefoot._devices.device_set import Attempt, DeviceSet
 from surefoot._devices.executor import Executor, Task
-from surefoot._devices.reselection import select_again
+from surefoot._devices.reselection import remembered, select_and_remember
 from surefoot._devices.selection import Wanted
 from surefoot._errors import BadValueError
 from surefoot._index.batch_plan import Piece, plan_batch
@@ -18,13 +18,21 @@ from surefoot._index.query import check_room, distances_of
 from surefoot._index.results import SearchReport, SearchResult
 from surefoot._protocols.batches import Batch
 from surefoot._protocols.metrics import METRICS, Metric, sphere_points
-from surefoot._protocols.search import Limits, Nearest
-from surefoot._search.batch import compare_batch, shifted
+from surefoot._protocols.search import PAIRS_AT_ONCE, Limits, Nearest
+from surefoot._search.batch import compare_batch
 from surefoot._search.budget import as_memory_limit
 from surefoot._search.reductions import blank
 from surefoot._search.stats import Stats
 from surefoot._util import progress
-from surefoot._util.arrays import Array, HostArray, beside, synchronize, to_host
+from surefoot._util.arrays import (
+    Array,
+    HostArray,
+    beside,
+    is_tensor,
+    namespace,
+    synchronize,
+    to_host,
+)
 from surefoot._util.validation import as_integer, check_angles, check_values
 
 IndexFor = Callable[..., Any]
@@ -32,6 +40,8 @@ IndexFor = Callable[..., Any]
 
 # For "auto", which sizes a job in the scan's multiply-adds: a pair of short vectors costs so many.
 _LEAST_WORK_PER_PAIR = 64
+# A card compares so many sooner than it would build an index.
+_TERMS_AT_ONCE = 4e9
 
 
 def knn_of_stack(
@@ -105,14 +115,17 @@ class BatchSearch:
             self._arcs, metric = metric, METRICS["sqeuclidean"]
         self._rows, self._queries, self._batch, self._k = rows, queries, batch, k
         self._metric, self._dims, self._index_for = metric, rows.shape[1], index_for
-        self._done, self._bar = 0, progress.CallBar(" queries")
-        self._notes: set[str] = set()
 
     def run(self, device: Wanted, memory_limit: int | None) -> SearchResult:
+        known = remembered(device, self._rows)
+        if known and memory_limit is None and (result := self._at_once(known)):
+            return result
         self._limit, batch = as_memory_limit(memory_limit), self._batch
+        self._done, self._bar = 0, progress.CallBar(" queries")
+        self._notes: set[str] = set()
         check_room(batch.queries, self._k)
         work = batch.pairs * max(self._dims, _LEAST_WORK_PER_PAIR)
-        devices = select_again(device, self._rows, work)
+        devices = known or select_and_remember(device, self._rows, work)
         devices.begin(work)
         everything = range(len(batch.row_counts))
         with self._bar:
@@ -128,6 +141,26 @@ class BatchSearch:
             names, reason, stats.precision, seconds, *counts, shares, stats.fallbacks
         )
         return SearchResult((beside(distances, self._home), beside(found.ids, self._home)), report)
+
+    def _at_once(self, devices: DeviceSet) -> SearchResult | None:
+        """For small problems on their own card, where making a plan would be much of the time."""
+        batch, metric, k = self._batch, self._metric, self._k
+        small = (
+            0 < batch.pairs * (self._dims + k) < _TERMS_AT_ONCE
+            and batch.queries * k < PAIRS_AT_ONCE
+        )
+        if small and not metric.measure.on_bits and self._is_at_home():
+            with Attempt(devices) as device:
+                arguments = self._rows, self._queries, batch, metric.measure, k, None
+                keys, ids = device.run(compare_batch, *arguments)
+                arrays, seconds = (metric.distances(keys), ids), time.perf_counter() - self._started
+                report = SearchReport(device.name, devices.reason, "float64", seconds, 0, 0)
+                return SearchResult(arrays, report)
+        return None
+
+    def _is_at_home(self) -> bool:
+        home, rows = self._home, self._rows
+        return home is rows or (is_tensor(home) and home.device == rows.device)
 
     def _with_failover(self, devices: DeviceSet, problems: range) -> tuple[Nearest, Stats]:
         while True:
@@ -243,7 +276,10 @@ class BatchSearch:
         pairs = {name: max(1, int(share * batch.pairs)) for name, share in report.shares.items()}
         settled = {report.precision: batch.queries}
         stats = Stats(settled, report.retried, report.faults, pairs, fallbacks=report.fallbacks)
-        return Nearest(distances, shifted(ids, -batch.row_edges[owners]) if several else ids), stats
+        if several:
+            starts = beside(batch.row_edges[owners], ids)[:, None]
+            ids = namespace(ids).where(ids < 0, ids, ids - starts)
+        return Nearest(distances, ids), stats
 
 
 def _points(angles: Array | None, name: str) -> HostArray | None:

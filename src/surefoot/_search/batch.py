@@ -7,7 +7,7 @@ from surefoot._protocols.batches import Batch, Settled
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import Nearest, Ranges
 from surefoot._search.reductions import without_self
-from surefoot._util.arrays import Array, HostArray, beside, computable, is_tensor, namespace, take
+from surefoot._util.arrays import Array, HostArray, beside, computable, is_tensor, take
 from surefoot._util.validation import check_values, holds_float64
 
 
@@ -61,8 +61,3 @@ def _in_ranges(
     found = store.nearest_in_ranges(asking, ranges, k + (queries is None))
     nearest = Nearest(*map(computable, found))
     return without_self(nearest, places[chosen]) if queries is None else nearest
-
-
-def shifted(ids: Array, by: HostArray) -> Array:
-    """With a number added to each query's ids. Padding stays."""
-    return namespace(ids).where(ids < 0, ids, ids + beside(by, ids)[:, None])

@@ -12,7 +12,14 @@ from surefoot._index.index import index_for
 from surefoot._protocols.batches import Batch
 from surefoot._util.arrays import to_host
 from surefoot._util.validation import as_array, as_float
-from surefoot.torch._knn import as_count, check_batch, check_tensor, ragged, search_rows
+from surefoot.torch._knn import (
+    as_count,
+    check_batch,
+    check_tensor,
+    first_rows,
+    problems_of,
+    search_rows,
+)
 from surefoot.torch._registration import device_string, one_by_one, register
 
 # Up to so many, finding the nearest and dropping the far ones is quicker than a radius search.
@@ -102,18 +109,17 @@ def _edges(
     metric: str,
     device: str,
 ) -> Tensor:
-    clouds = Batch.equal(1, len(x), len(x)) if batch is None else ragged(batch, None)
+    clouds = problems_of(x, None, batch, None)
     others = clouds.row_counts - (not loop)
     k = min(k or len(x), int(others.max(initial=0)))
     if k < 1:
         return x.new_empty((2, 0), dtype=torch.int64)
     if r is not None and k > _MOST_NEAREST:
         return _edges_within(x, clouds, k, r, loop, device)
-    distances, ids = map(
-        torch.as_tensor, search_rows(x, x if loop else None, clouds, k, metric, device)
-    )
+    distances, ids = search_rows(x, x if loop else None, clouds, k, metric, device)
+    neighbours = ids if batch is None else ids + first_rows(batch, None, ids)
     points = torch.arange(len(x), device=ids.device)[:, None].expand_as(ids)
-    edges = torch.stack([ids, points]).flatten(1)
+    edges = torch.stack([neighbours, points]).flatten(1)
     if r is not None or others.min() < k:
         edges = edges[:, (ids >= 0 if r is None else distances < r).flatten()]
     return edges.to(x.device).contiguous()
@@ -131,7 +137,7 @@ def _edges_within(x: Tensor, clouds: Batch, k: int, r: float, loop: bool, device
 
 def _fake(x: Tensor, batch: Tensor | None, k: Any, r: float | None, loop: bool, *_: Any) -> Tensor:
     if batch is None and r is None:
-        count = x.shape[0] * torch.sym_min(k, torch.sym_max(x.shape[0] - (not loop), 0))
+        count = x.shape[0] * torch.sym_min(k, torch.sym_max(x.shape[0] - int(not loop), 0))
     else:
         count = torch.library.get_ctx().new_dynamic_size()
     return x.new_empty((2, count), dtype=torch.int64)

@@ -1,6 +1,6 @@
 """`surefoot.knn` on tensors, as an operator with gradients."""
 
-import math
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +13,7 @@ from surefoot._index.batches import BatchSearch, check_k, knn_of_stack
 from surefoot._index.index import index_for
 from surefoot._protocols.batches import Batch
 from surefoot._protocols.metrics import metric_named
-from surefoot._search.batch import shifted
-from surefoot._util.arrays import Array, HostArray, distinct, to_host
+from surefoot._util.arrays import Array, distinct, to_host
 from surefoot._util.validation import as_array, as_integer
 from surefoot.torch._distances import differentiable
 from surefoot.torch._registration import REGISTERS, device_string, one_by_one, register
@@ -119,37 +118,58 @@ def _check(data: Any, queries: Any, k: int, batch: Any, query_batch: Any) -> Non
         check_batch(query_batch, "query_batch", queries)
 
 
-def ragged(batch: Tensor, query_batch: Tensor | None) -> Batch:
-    rows = _ascending(batch, "batch")
-    queries = rows if query_batch is None else _ascending(query_batch, "query_batch")
-    lasts = (each[np.flatnonzero(np.diff(each, append=-1))] for each in (rows, queries))
-    numbers = distinct(np.concatenate(list(lasts)))
-    counts = [np.diff(each.searchsorted(numbers, "right"), prepend=0) for each in (rows, queries)]
-    if len(numbers) and all((each == each[0]).all() for each in counts):
-        return Batch.equal(len(numbers), int(counts[0][0]), int(counts[1][0]))
+def problems_of(
+    data: Tensor, queries: Tensor | None, batch: Tensor | None, query_batch: Tensor | None
+) -> Batch:
+    if batch is None:
+        return Batch.equal(1, len(data), len(data if queries is None else queries))
+    rows = _runs(batch, "batch")
+    return _ragged(rows, rows if query_batch is None else _runs(query_batch, "query_batch"))
+
+
+def _runs(batch: Tensor, name: str) -> bytes:
+    """Two rows of int64: the problems' numbers, and their sizes."""
+    runs = to_host(torch.stack(torch.unique_consecutive(batch.long(), return_counts=True)))
+    if len(falls := np.flatnonzero(runs[0] < np.append(0, runs[0, :-1]))):
+        place, number = runs[1, : falls[0]].sum(), runs[0, falls[0]]
+        raise BadValueError(
+            f"{name} must be sorted and not negative, but {name}[{place}] is {number}"
+        )
+    return runs.tobytes()
+
+
+@functools.lru_cache(16)
+def _ragged(rows: bytes, queries: bytes) -> Batch:
+    """Each layer of a model asks for the same batch, whose plan is then kept too."""
+    runs = [np.frombuffer(each, np.int64).reshape(2, -1) for each in (rows, queries)]
+    numbers = distinct(np.append(runs[0][0], runs[1][0]))
+    counts = np.zeros((2, len(numbers)), np.int64)
+    for own, (present, sizes) in zip(counts, runs, strict=True):
+        own[numbers.searchsorted(present)] = sizes
     return Batch(*counts)
 
 
-def _ascending(batch: Tensor, name: str) -> HostArray:
-    numbers = to_host(batch).astype(np.int64, copy=False)
-    if len(falls := np.flatnonzero(np.diff(numbers, prepend=0) < 0)):
-        raise BadValueError(
-            f"{name} must be sorted and not negative, but {name}[{falls[0]}] is {numbers[falls[0]]}"
-        )
-    return numbers
-
-
 def search_rows(
-    data: Tensor, queries: Tensor | None, batch: Batch, k: int, metric: str, device: str
-) -> tuple[Array, Array]:
-    """float64 distances, and ids that count through all of `data`."""
-    matrices = as_array(data, "data"), None if queries is None else as_array(queries, "queries")
-    distances, ids = BatchSearch(*matrices, batch, k, metric_named(metric), index_for).run(
-        device, None
+    data: Tensor, queries: Tensor | None, problems: Batch, k: int, metric: str, device: str
+) -> tuple[Tensor, Tensor]:
+    """float64 distances, and ids within each problem: on the host if the device has no float64."""
+    job = BatchSearch(*_arrays(data, queries), problems, k, metric_named(metric), index_for)
+    distances, ids = job.run(device, None)
+    return torch.as_tensor(distances), torch.as_tensor(ids)
+
+
+def first_rows(batch: Tensor, query_batch: Tensor | None, ids: Tensor) -> Tensor:
+    """(queries, 1), beside `ids`: where each query's problem begins."""
+    numbers = batch.to(ids.device, torch.int64).contiguous()
+    asked = numbers if query_batch is None else query_batch.to(numbers).contiguous()
+    return torch.searchsorted(numbers, asked)[:, None]
+
+
+def _arrays(data: Tensor, queries: Tensor | None) -> tuple[Array, Array | None]:
+    rows = as_array(data, "data")
+    return rows, rows if queries is data else None if queries is None else as_array(
+        queries, "queries"
     )
-    if len(batch.row_counts) > 1:
-        ids = shifted(ids, np.repeat(batch.row_edges[:-1], batch.query_counts))
-    return distances, ids
 
 
 def _search(
@@ -161,21 +181,23 @@ def _search(
     query_batch: Tensor | None,
     device: str,
 ) -> tuple[Tensor, Tensor]:
-    asking = data if queries is None else queries
-    if data.ndim == 2:
-        one = batch is None
-        problems = Batch.equal(1, len(data), len(asking)) if one else ragged(batch, query_batch)
-        found = search_rows(data, queries, problems, k, metric, device)
+    if data.ndim > 3:
+        stacks = data.flatten(0, -3), None if queries is None else queries.flatten(0, -3)
+        distances, ids = _search(*stacks, k, metric, None, None, device)
+        return distances.unflatten(0, data.shape[:-2]), ids.unflatten(0, data.shape[:-2])
+    if data.ndim == 3:
+        options = k, metric_named(metric), device, None, index_for
+        distances, ids = map(torch.as_tensor, knn_of_stack(*_arrays(data, queries), *options))
     else:
-        rows = as_array(data, "data").reshape(math.prod(data.shape[:-2]), *data.shape[-2:])
-        stack = None
-        if queries is not None:
-            stack = as_array(queries, "queries").reshape(len(rows), *queries.shape[-2:])
-        found = knn_of_stack(rows, stack, k, metric_named(metric), device, None, index_for)
-    distances, ids = (torch.as_tensor(each).reshape(*asking.shape[:-1], k) for each in found)
+        problems = problems_of(data, queries, batch, query_batch)
+        distances, ids = search_rows(data, queries, problems, k, metric, device)
+        if batch is not None:
+            ids = torch.where(ids < 0, ids, ids + first_rows(batch, query_batch, ids))
     # Rounded before it moves, as not every device has float64.
-    distances = distances.to(_dtype_of(data, asking))
-    return distances.to(data.device).contiguous(), ids.to(data.device).contiguous()
+    distances = distances.to(_dtype_of(data, data if queries is None else queries))
+    if ids.device != data.device:
+        distances, ids = distances.to(data.device), ids.to(data.device)
+    return distances.contiguous(), ids.contiguous()
 
 
 def _dtype_of(data: Tensor, queries: Tensor) -> torch.dtype:

@@ -9,8 +9,17 @@ import numpy as np
 from surefoot._backends.opencl import sources
 from surefoot._backends.opencl.card import CardArray, Scratch
 from surefoot._backends.opencl.memory import USABLE_SHARE, Memory
-from surefoot._backends.opencl.sources import PIECE, Variant, type_code
-from surefoot._backends.ranges import joined_rows, nearest_in_parts, within_parts
+from surefoot._backends.opencl.sources import NARROWED_GROUPS, PIECE, Variant, type_code
+from surefoot._backends.ranges import (
+    MOST_NARROWED_DIMS,
+    RangeSearch,
+    blocks_of,
+    joined_rows,
+    ranges_at,
+    runs_of,
+)
+from surefoot._errors import DeviceFaultError
+from surefoot._protocols.batches import Settled
 from surefoot._protocols.metrics import PARTIALS, Measure
 from surefoot._protocols.search import Certificate, Nearest, Ranges, Shortlist, Within
 from surefoot._util.arrays import HostArray, join, sort_pairs, to_host
@@ -22,6 +31,10 @@ _PAIR_BYTES, _HEAD_WORDS = 16, 5
 # without first reading their lengths saves a wait.
 _FEW_QUERIES, _FEW_NEIGHBOURS = 32, PIECE // 8
 _MOST_PAIRS = 1 << 27
+# Narrowing lists about as many rows as it has groups at this k. It needs queries that share their
+# range, and a workgroup's pass over one must be far shorter than a driver's timeout.
+_MOST_NARROWED_K, _FEWEST_SHARING, _MOST_NARROWED_VALUES = 40, 8, 1 << 22
+_PROCESSORS, _CHECKED_QUERIES = 64, 4
 
 
 class Widened(NamedTuple):
@@ -60,7 +73,7 @@ def _rounds(pieces: int, k: int) -> list[tuple[int, int]]:
     return rounds
 
 
-class Ranking:
+class Ranking(RangeSearch):
     def __init__(
         self, rows: CardArray, ids: HostArray | range, measure: Measure, scratch: Scratch
     ) -> None:
@@ -116,20 +129,56 @@ class Ranking:
             answers.append(Within(counts, keys, ids))
         return Within(*map(join, zip(*answers, strict=True)))
 
-    def nearest_in_ranges(self, queries: HostArray, ranges: Ranges, k: int) -> Nearest:
-        def rank(block: slice, part: Ranges, kept: int) -> Nearest:
-            return self._download(self._sort_ranges(queries[block], part, kept, np.inf))[0]
+    def _narrowed(self, queries: HostArray, ranges: Ranges, k: int) -> Settled | None:
+        (count, dims), longest = queries.shape, int(ranges.counts.max())
+        suits = k <= _MOST_NARROWED_K and dims <= MOST_NARROWED_DIMS and longest > NARROWED_GROUPS
+        if not suits or longest * dims > _MOST_NARROWED_VALUES:
+            return None
+        listed, room = joined_rows(ranges), int(self._scratch.workspace * USABLE_SHARE)
+        each = 4 * PIECE + 32 + sorting_bytes(PIECE, k) + 2 * widened_bytes(dims)
+        step = min(room - listed.rows.nbytes, _PAIR_BYTES * _MOST_PAIRS) // each
+        if step < _FEWEST_SHARING or count < _FEWEST_SHARING * len(runs_of(listed)):
+            return None
+        rows, answers = self._scratch.holding(listed.rows), []
+        for some in (slice(at, at + step) for at in range(0, count, step)):
+            blocks = blocks_of(runs_of(ranges_at(listed, some)), NARROWED_GROUPS, dims, _PROCESSORS)
+            if blocks is None:
+                return None
+            answers.append(self._narrow(queries[some], blocks, rows, k))
+        keys, ids, overflowed = map(join, zip(*answers, strict=True))
+        # Some answers must be those that sorting gives.
+        checked = np.flatnonzero(~overflowed)[:: -(-count // _CHECKED_QUERIES)]
+        expected = self._nearest_by_sorting(queries[checked], ranges_at(ranges, checked), k)
+        if (ids[checked] != expected.ids).any():
+            raise DeviceFaultError("a neighbour was lost as ranges of rows were narrowed")
+        return Settled(Nearest(keys, ids), np.flatnonzero(overflowed))
 
-        return nearest_in_parts(ranges, k, *self._room_for_ranges(k), rank)
+    def _narrow(
+        self, queries: HostArray, blocks: HostArray, listed: Memory, k: int
+    ) -> tuple[HostArray, HostArray, HostArray]:
+        """Keys, ids, and which queries' lists overflowed."""
+        (count, dims), scratch, widened = queries.shape, self._scratch, self._widen(queries)
+        program = sources.narrowing(Variant.of(self._rows.dtype, self._measure), self._measure)
+        lists, counts = scratch.take(4 * PIECE * count), scratch.take(4 * count)
+        table = scratch.holding(blocks.astype(np.int32))
+        arguments = (*self._stored[:3], widened.values, table, listed, k, lists, counts)
+        cost = 16 * NARROWED_GROUPS * int(blocks[:, 3].max()) * max(dims, PARTIALS)
+        kernel = self._card.compiler.build(program)["narrow_ranges"]
+        scratch.launch(kernel, len(blocks), cost, arguments)
+        lengths = self._card.download(counts, np.int32, count)
+        overflowed = lengths > PIECE
+        source = (lists, PIECE, 0, None, scratch.holding(lengths * ~overflowed), None, None)
+        return *self._download(self._sort(scratch, widened, 1, k, np.inf, source))[0], overflowed
 
-    def within_ranges(self, queries: HostArray, ranges: Ranges, limit: float) -> Within:
-        def rank(block: slice, part: Ranges, kept: int) -> Within:
-            return self._download_within(self._sort_ranges(queries[block], part, kept, limit))[0]
+    def _sorted_nearest(self, queries: HostArray, part: Ranges, k: int) -> Nearest:
+        return self._download(self._sort_ranges(queries, part, k, np.inf))[0]
 
-        return within_parts(ranges, *self._room_for_ranges(0), rank)
+    def _sorted_within(
+        self, queries: HostArray, part: Ranges, longest: int, limit: float
+    ) -> Within:
+        return self._download_within(self._sort_ranges(queries, part, longest, limit))[0]
 
-    def _room_for_ranges(self, k: int) -> tuple[int, int]:
-        """The pairs that the workspace holds, and how many of them a query itself counts as."""
+    def _room_for(self, ranges: Ranges, k: int) -> tuple[int, int]:
         room, pairs = int(self._scratch.workspace * USABLE_SHARE), _MOST_PAIRS
         while pairs > PIECE and sorting_bytes(pairs, k) + 20 * pairs > room:
             pairs //= 2

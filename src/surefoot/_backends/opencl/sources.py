@@ -13,6 +13,8 @@ from surefoot._protocols.bounds import Precision
 from surefoot._protocols.metrics import ZERO_VECTOR_KEY, Measure
 
 TILE, GROUP, PIECE = 128, 32, 256
+NARROWED_GROUPS = 64
+"""In `kernels/narrow.cl`, where a workgroup also has so many queries."""
 CHUNK_WORDS: dict[Precision, int] = {"int8": 16, "float32": 4}
 
 _SELECT_THREADS, _QUERY_THREADS, _GATHER_THREADS, _PRODUCT_THREADS = 256, 32, 128, 256
@@ -137,6 +139,14 @@ def ranking(variant: Variant) -> Program:
     return Program(
         source, dict.fromkeys(("sort_pieces", "merge_pieces", "join_lists"), _RANK_THREADS)
     )
+
+
+@functools.cache
+def narrowing(variant: Variant, measure: Measure) -> Program:
+    sizes = {"PIECE": PIECE, "GROUPS": NARROWED_GROUPS, "THREADS": NARROWED_GROUPS}
+    constants = {**variant.constants(), **sizes, "MEASURE": measure}
+    source = defining(constants, read_source("common", "formula", "narrow"))
+    return Program(source, {"narrow_ranges": NARROWED_GROUPS})
 
 
 @functools.cache

@@ -78,7 +78,7 @@ def describe_queries(block: tl.tuple, MEASURE: tl.constexpr, FEW: tl.constexpr) 
         magnitudes += tl.abs(values)
     held = ()
     for column in tl.static_range(FEW):
-        held = held + (_centred(starts, scales, column, block, MEASURE),)  # noqa: RUF005
+        held = held + (_centred(starts, scales, column, block, MEASURE),)  # type: ignore[assignment]  # noqa: RUF005
     return tl.sum(squares, 1), tl.sum(magnitudes, 1), held
 
 

@@ -2,7 +2,8 @@
 
 It passes over the range twice in float32, COLUMNS rows at a time. The first pass keeps each
 column's least key: the k-th least of those is an upper bound on the k-th key. The second lists the
-rows that may be within the bound. The formula then ranks these few.
+rows that may be within the bound. The formula then ranks these few. Where so many nearly tie that
+a list fills, it is cut to its best k on the way.
 """
 
 import triton
@@ -19,9 +20,10 @@ from surefoot._backends.triton.constants import INFINITY
 from surefoot._backends.triton.formula import paired_keys
 
 UNSETTLED = tl.constexpr(-2)
-"""In place of a query's first id: too many rows nearly tie, or float32 cannot hold the values."""
+"""In place of a query's first id: float32 cannot hold the squares, or a check has failed."""
 _LARGEST = tl.constexpr(3e38)
 _RANKED = tl.constexpr(32)
+_PADDING = tl.constexpr(0x7FF0000000000000)
 
 
 @triton.jit
@@ -70,19 +72,22 @@ def _append(
     first_tile: tl.tensor,
     own: tl.tensor,
     CAPACITY: tl.constexpr,
-) -> tl.tensor:
-    """Lists the places but `own` whose bits are set in `hits`: one bit for each of 32 tiles."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """Lists the places but `own` whose bits are set in `hits`: one bit for each of 32 tiles.
+
+    Returns the new lengths, and the hits that there was no room for.
+    """
     COLUMNS: tl.constexpr = hits.shape[1]
-    while tl.max((hits != 0).to(tl.int32)) > 0:
+    while (tl.max((hits != 0).to(tl.int32)) > 0) & (tl.max(lengths) <= CAPACITY - COLUMNS):
         lowest = hits & -hits
         exponent = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255
         place = _place(first_tile + exponent - 127, tl.arange(0, COLUMNS)[None, :], COLUMNS)
         taken = ((hits != 0) & (place != own[:, None])).to(tl.int32)
         slot = lengths[:, None] + tl.cumsum(taken, 1) - 1
-        tl.store(lists[:, None] + slot, place, mask=(taken != 0) & (slot < CAPACITY))
+        tl.store(lists[:, None] + slot, place, mask=taken != 0)
         lengths += tl.sum(taken, 1)
         hits ^= lowest
-    return lengths
+    return lengths, hits
 
 
 @triton.jit
@@ -98,6 +103,62 @@ def _ordered(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _apply_formula(
+    lists: tl.tensor,
+    slots: tl.tuple,
+    block: tl.tuple,
+    span: tl.tuple,
+    listed: tl.tensor,
+    ids: tl.tensor,
+    MEASURE: tl.constexpr,
+    UNROLLED: tl.constexpr,
+    CAPACITY: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> tl.tensor:
+    """Turns the places that follow each list's `ranked` entries into ids and keys.
+
+    Returns whether any of them may be among the best k.
+    """
+    EACH: tl.constexpr = PAIRS // lists.shape[0]
+    ranked, lengths, k = slots
+    query_starts, _, _, _, dims = block
+    matrix, stride, _, _ = span
+    own, queries = _repeated(lists, EACH), _repeated(query_starts, EACH)
+    first, end = _repeated(ranked, EACH), _repeated(lengths, EACH)
+    last_id = tl.load(own + k - 1, mask=first == k, other=0)
+    last_key = tl.load(own + CAPACITY + k - 1, mask=first == k, other=_PADDING)
+    better = tl.zeros((PAIRS,), tl.int1)
+    for done in range(0, tl.max(lengths - ranked), EACH):
+        slot = first + done + tl.arange(0, PAIRS) % EACH
+        live = slot < end
+        name = tl.load(own + slot, mask=live, other=0)
+        row = _row_at(span, listed, name)
+        key = paired_keys(
+            queries, live, matrix + row * stride, live, dims, MEASURE, PAIRS, UNROLLED
+        )
+        ordered = _ordered(key.to(tl.int64, bitcast=True))
+        tl.store(own + CAPACITY + slot, ordered, mask=live)
+        if ids is not None:
+            name = tl.load(ids + row)
+            tl.debug_barrier()  # several threads read each place
+            tl.store(own + slot, name, mask=live)
+        better |= live & (ordered < last_key + (name < last_id).to(tl.int64))
+    return tl.max(better.to(tl.int32)) > 0
+
+
+@triton.jit
+def _read_back(lists: tl.tensor, out: tl.tuple, CAPACITY: tl.constexpr) -> None:
+    """Puts the ranked answers so far at the head of the lists."""
+    out_keys, out_ids, _, k = out
+    for first in range(0, k, _RANKED):
+        slot = first + tl.arange(0, _RANKED)[None, :]
+        key = tl.load(out_keys[:, None] + slot, mask=slot < k).to(tl.int64, bitcast=True)
+        tl.store(lists[:, None] + CAPACITY + slot, _ordered(key), mask=slot < k)
+        name = tl.load(out_ids[:, None] + slot, mask=slot < k)
+        tl.store(lists[:, None] + slot, name, mask=slot < k)
+
+
+@triton.jit
 def _write_ranked(
     lists: tl.tensor, lengths: tl.tensor, out: tl.tuple, bound: tl.tensor, CAPACITY: tl.constexpr
 ) -> tl.tensor:
@@ -108,13 +169,13 @@ def _write_ranked(
         slot = first + tl.arange(0, _RANKED)[None, :]
         present = slot < lengths[:, None]
         own = tl.load(lists[:, None] + slot, mask=present, other=-1)
-        key = tl.load(lists[:, None] + CAPACITY + slot, mask=present, other=0x7FF0000000000000)
+        key = tl.load(lists[:, None] + CAPACITY + slot, mask=present, other=_PADDING)
         rank = tl.zeros(key.shape, tl.int32)
         for first_other in range(0, longest, 4):
             for i in tl.static_range(4):
                 there, other = first_other + i < lengths[:, None], lists[:, None] + first_other + i
                 other_id = tl.load(other, mask=there, other=0)
-                other_key = tl.load(other + CAPACITY, mask=there, other=0x7FF0000000000000)
+                other_key = tl.load(other + CAPACITY, mask=there, other=_PADDING)
                 rank += (other_key < key + (other_id < own).to(tl.int64)).to(tl.int32)
         rank = tl.where(present, rank, slot)
         exact, kept = _ordered(key).to(tl.float64, bitcast=True), live[:, None] & (rank < k)
@@ -187,46 +248,47 @@ def nearest_in_blocks(
         bound = _kth_least(least, k + skips_own) + absolute
         bound += tl.abs(bound) * (1.125 * relative)
         threshold = tl.minimum(bound + tl.abs(bound) * (1.125 * relative) + absolute, _LARGEST)
-        threshold = tl.where(usable & live, threshold, -INFINITY)
 
         own = tl.where(skips_own != 0, me - start, -1).to(tl.int32)
+        out = (out_keys + me * k, out_ids + me * k, live, k)
         lengths = tl.zeros((QUERIES,), tl.int32)
-        for first_tile in range(0, tiles, 32):
+        ranked, within = lengths, lengths
+        for first_tile in range(0, tl.maximum(tiles, 1), 32):
             hits = tl.zeros((QUERIES, COLUMNS), tl.int32)
             for tile in range(first_tile, tl.minimum(first_tile + 32, tiles)):
                 starts, present = _tile(span, listed, tile, COLUMNS)
                 keys, _ = approximate_keys(block, described, starts, present, MEASURE, FEW, DOT)
                 bit = tl.full((), 1, tl.int32) << (tile - first_tile)
                 hits = tl.where(keys <= threshold[:, None], hits | bit, hits)
-            lengths = _append(lists, lengths, hits, first_tile, own, CAPACITY)
-        usable &= lengths <= CAPACITY
-        lengths = tl.where(usable, lengths, 0)
-        tl.debug_barrier()  # other threads wrote the lists
-
-        EACH: tl.constexpr = PAIRS // QUERIES
-        pair_lists, pair_lengths = _repeated(lists, EACH), _repeated(lengths, EACH)
-        pair_queries = _repeated(query_starts, EACH)
-        for first_slot in range(0, tl.max(lengths), EACH):
-            slot = first_slot + tl.arange(0, PAIRS) % EACH
-            paired = slot < pair_lengths
-            place = tl.load(pair_lists + slot, mask=paired, other=0)
-            row = _row_at(span, listed, place)
-            starts = matrix + row * stride
-            exact = paired_keys(
-                pair_queries, paired, starts, paired, dims, MEASURE, PAIRS, 1 if FEW else 4
-            )
-            ordered = _ordered(exact.to(tl.int64, bitcast=True))
-            tl.store(pair_lists + CAPACITY + slot, ordered, mask=paired)
-            if ids is not None:
-                row_ids = tl.load(ids + row)
-                tl.debug_barrier()  # several threads read each place
-                tl.store(pair_lists + slot, row_ids, mask=paired)
-        tl.debug_barrier()
-
-        out = (out_keys + me * k, out_ids + me * k, live, k)
-        within = _write_ranked(lists, lengths, out, bound, CAPACITY)
+            hits = tl.where((usable & live)[:, None], hits, 0)
+            full = tl.full((), 1, tl.int1)
+            while full:
+                lengths, hits = _append(lists, lengths, hits, first_tile, own, CAPACITY)
+                full = tl.max((hits != 0).to(tl.int32)) > 0
+                if full | (first_tile + 32 >= tiles):
+                    tl.debug_barrier()  # each step reads what other threads wrote in the last
+                    slots = (ranked, lengths, k)
+                    better = _apply_formula(
+                        lists,
+                        slots,
+                        block,
+                        span,
+                        listed,
+                        ids,
+                        MEASURE,
+                        1 if FEW else 4,
+                        CAPACITY,
+                        PAIRS,
+                    )
+                    tl.debug_barrier()
+                    if better | (full == 0):
+                        within = _write_ranked(lists, lengths, out, bound, CAPACITY)
+                        tl.debug_barrier()
+                        if full:
+                            _read_back(lists, out, CAPACITY)
+                    lengths = tl.minimum(lengths, k)
+                    ranked = lengths
         # Unless the device is faulty, the exact keys confirm the bound.
         failed = live & ~(usable & (within >= tl.minimum(k, count - skips_own)))
-        tl.debug_barrier()
         tl.store(out_ids + me * k, UNSETTLED, mask=failed)
         tl.store(unsettled + lane * 0, 1, mask=failed)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from surefoot._backends.ranges import joined_rows, nearest_in_parts, within_parts
+from surefoot._backends.ranges import RangeSearch, joined_rows
 from surefoot._backends.triton import transfer, tuning
 from surefoot._backends.triton.card import Card, cdiv
 from surefoot._backends.triton.launcher import EXACT, Launcher
@@ -14,9 +14,10 @@ from surefoot._backends.triton.recording import Scratch
 from surefoot._backends.triton.rerank import compare, rerank
 from surefoot._backends.triton.small_ranges import SmallRanges
 from surefoot._backends.triton.sort import sort_lists
+from surefoot._protocols.batches import Settled
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import Certificate, Nearest, Prepared, Ranges, Shortlist, Within
-from surefoot._util.arrays import HostArray, beside, join, sort_pairs, to_host
+from surefoot._util.arrays import HostArray, join, sort_pairs, to_host
 
 # The re-rank sorts by counting, which is quadratic; longer lists are scattered into buckets first.
 _LONGEST_COUNTED = 768
@@ -41,7 +42,7 @@ class Lists(NamedTuple):
     """Whether `sort_lists` has had its turn."""
 
 
-class Ranking:
+class Ranking(RangeSearch):
     def __init__(
         self, card: Card, rows: torch.Tensor, ids: HostArray | range, measure: Measure
     ) -> None:
@@ -164,37 +165,26 @@ class Ranking:
 
     def nearest_in_ranges(self, queries: torch.Tensor, ranges: Ranges, k: int) -> Nearest:
         with self.card.in_use():
-            stored = (self.rows, self._ids, Measure(self.measure))
-            found = self._small_ranges.in_ranges(*stored, queries, ranges, k, self._cap)
-            if found is None:
-                return self._nearest_by_sorting(queries, ranges, k)
-            nearest, rest = found
-            if len(rest):
-                where = transfer.upload(rest, self.card.device)
-                ranges = Ranges(ranges.starts[rest], ranges.counts[rest], ranges.rows)
-                keys, ids = self._nearest_by_sorting(queries[where], ranges, k)
-                nearest.keys[where], nearest.ids[where] = beside(keys, where), beside(ids, where)
-            return nearest
-
-    def _nearest_by_sorting(self, queries: torch.Tensor, ranges: Ranges, k: int) -> Nearest:
-        def rank(block: slice, part: Ranges, kept: int) -> Nearest:
-            return self._sort_ranges(queries[block], part, kept)
-
-        return nearest_in_parts(ranges, k, *self._room_for(ranges), rank)
+            return super().nearest_in_ranges(queries, ranges, k)
 
     def within_ranges(self, queries: torch.Tensor, ranges: Ranges, limit: float) -> Within:
-        def rank(block: slice, part: Ranges, kept: int) -> Within:
-            return _up_to(*self._sort_ranges(queries[block], part, kept), limit)
-
         with self.card.in_use():
-            return within_parts(ranges, *self._room_for(ranges), rank)
+            return super().within_ranges(queries, ranges, limit)
 
-    def _room_for(self, ranges: Ranges) -> tuple[int, int]:
-        """The pairs that the workspace holds, and how many of them a query itself counts as."""
+    def _narrowed(self, queries: torch.Tensor, ranges: Ranges, k: int) -> Settled | None:
+        stored = (self.rows, self._ids, Measure(self.measure))
+        return self._small_ranges.in_ranges(*stored, queries, ranges, k, self._cap)
+
+    def _room_for(self, ranges: Ranges, k: int) -> tuple[int, int]:
         wanted = min(_MOST_KEYS, len(ranges.counts) * (int(ranges.counts.max(initial=0)) + 2))
         return max(1, self.workspace(_BYTES_PER_PAIR * wanted) // _BYTES_PER_PAIR), 2
 
-    def _sort_ranges(self, queries: torch.Tensor, ranges: Ranges, k: int) -> Nearest:
+    def _sorted_within(
+        self, queries: torch.Tensor, part: Ranges, longest: int, limit: float
+    ) -> Within:
+        return _up_to(*self._sorted_nearest(queries, part, longest), limit)
+
+    def _sorted_nearest(self, queries: torch.Tensor, ranges: Ranges, k: int) -> Nearest:
         """By the re-rank, whose certificate is not wanted."""
         count, longest = len(queries), int(ranges.counts.max())
         starts, counts, rows = (transfer.upload(x, self.card.device) for x in joined_rows(ranges))

@@ -1,27 +1,30 @@
 """Launches `nearest_in_blocks`, for a store's ranges and for batches of problems."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from surefoot._backends.ranges import MOST_NARROWED_DIMS, blocks_of, runs_of
 from surefoot._backends.triton import transfer
 from surefoot._backends.triton.card import Card
 from surefoot._backends.triton.launcher import EXACT, Launcher, launch
 from surefoot._backends.triton.nearest import UNSETTLED, nearest_in_blocks
+from surefoot._errors import DeviceFaultError
 from surefoot._protocols.batches import Batch, Settled
-from surefoot._protocols.metrics import Measure
+from surefoot._protocols.metrics import Measure, exact_keys, widen
 from surefoot._protocols.search import Nearest, Ranges
 from surefoot._util.arrays import HostArray, to_host
 
 # With k at this share of the columns, about as many rows are listed as there are columns.
 _MOST_K, _K_PER_COLUMN = 160, 5 / 8
-# The error bound grows with the dimensions, and must stay a small part of a key.
-_MOST_DIMS, _FEW_DIMS = 1 << 13, 8
-# One program passes over so many values in about the time of the other path's launches.
-_SHORT_RANGE_VALUES = 1 << 18
+_FEW_DIMS = 8
+# NumPy checks a kernel's first answers in a range of at most so many values.
+_CHECKED_VALUES = 1 << 21
 _WARPS_PER_PROCESSOR = 64
 _NONE = np.empty(0, np.int64)
+_proven: set[Hashable] = set()
 
 
 class Shape(NamedTuple):
@@ -77,7 +80,7 @@ class SmallRanges:
             )
             if len(self._latest) >= 16:
                 self._latest.clear()
-            self._latest[key] = self._plan(np.stack(runs), *key[1:], 1 << 62)
+            self._latest[key] = self._plan(np.stack(runs, 1), *key[1:], 1 << 62)
         if (plan := self._latest[key]) is None:
             return None
         return self._run(
@@ -94,12 +97,9 @@ class SmallRanges:
         k: int,
         workspace: int,
     ) -> Settled | None:
-        starts, counts, listed = ranges
-        first = np.flatnonzero(np.diff(starts, prepend=-1) | np.diff(counts, prepend=-1))
-        runs = np.stack([first, np.diff(first, append=len(starts)), starts[first], counts[first]])
-        if listed.nbytes > workspace // 2 or not counts.any():
-            return None
-        if (plan := self._plan(runs, measure, rows.shape[1], k, workspace // 2)) is None:
+        listed = ranges.rows
+        room = workspace - listed.nbytes - 16 * k * len(queries)
+        if (plan := self._plan(runs_of(ranges), measure, rows.shape[1], k, room)) is None:
             return None
         if self._listed is None or self._listed[0] is not listed:
             self._listed = listed, transfer.upload(listed, self._card.device)
@@ -108,25 +108,13 @@ class SmallRanges:
     def _plan(
         self, runs: HostArray, measure: Measure, dims: int, k: int, workspace: int
     ) -> _Plan | None:
-        """`runs` is as the kernel's blocks, but transposed, and with any number of queries each."""
-        if k > _MOST_K or dims > _MOST_DIMS:
+        if k > _MOST_K or dims > MOST_NARROWED_DIMS:
             return None
         dot = measure is Measure.PRODUCT or (measure.by_product and dims > _FEW_DIMS)
-        card, shape = self._card, shape_for(dot, dims <= _FEW_DIMS, k, runs[1].mean())
-        pieces = -(-runs[1] // shape.queries)
-        blocks = np.repeat(runs.T, pieces, axis=0)
-        done = (
-            np.arange(len(blocks)) - np.repeat(pieces.cumsum() - pieces, pieces)
-        ) * shape.queries
-        blocks[:, 0] += done
-        blocks[:, 1] = np.minimum(blocks[:, 1] - done, shape.queries)
-        longest = int(blocks[:, 3].max())
-        if (
-            longest * dims > _SHORT_RANGE_VALUES
-            and 4 * blocks[:, 3].sum() < longest * card.processors
-        ):
-            return None  # most of the card would be idle
-        capacity = 4 * shape.columns
+        card, shape = self._card, shape_for(dot, dims <= _FEW_DIMS, k, runs[:, 1].mean())
+        if (blocks := blocks_of(runs, shape.queries, dims, card.processors)) is None:
+            return None
+        capacity = 2 * shape.columns
         words = 2 * capacity * shape.queries
         programs = min(len(blocks), card.processors * _WARPS_PER_PROCESSOR // shape.warps)
         room = card.workspace(min(8 * words * programs + blocks.nbytes, workspace)) - blocks.nbytes
@@ -171,7 +159,43 @@ class SmallRanges:
             *(k, skips_own),
             **plan.options,
         )
+        unsettled = _NONE
         if flag.item():
-            return Settled(nearest, np.flatnonzero(to_host(nearest.ids[:, 0] == UNSETTLED.value)))
-        self._unsettled = flag
-        return Settled(nearest, _NONE)
+            unsettled = np.flatnonzero(to_host(nearest.ids[:, 0] == UNSETTLED.value))
+        else:
+            self._unsettled = flag
+        variant = self._card.device, queries.dtype, rows.dtype, ids is None, *plan.options.values()
+        if variant not in _proven and self._proves(
+            plan, queries, (rows, listed, ids), nearest, skips_own
+        ):
+            _proven.add(variant)
+        return Settled(nearest, unsettled)
+
+    def _proves(
+        self, plan: _Plan, queries: torch.Tensor, stored: Any, nearest: Nearest, skips_own: int
+    ) -> bool:
+        """Compare some answers with NumPy's. False if none can be, and an error if one differs."""
+        (rows, listed, ids), blocks = stored, to_host(plan.blocks)
+        lengths = blocks[:, 3] * (blocks[:, 3] * rows.shape[1] <= _CHECKED_VALUES)
+        if not lengths.any():
+            return False
+        first, size, start, count = blocks[lengths.argmax()].tolist()
+        where = slice(start, start + count) if listed is None else listed[start : start + count]
+        measure, compared = Measure(plan.options["MEASURE"]), False
+        names = np.arange(count) if ids is None else to_host(ids[where])
+        for at in {first, first + size // 2, first + size - 1}:
+            keys, found = (to_host(each[at]) for each in nearest)
+            if found[0] == UNSETTLED.value:
+                continue
+            vectors = (widen(to_host(each), measure) for each in (queries[at], rows[where]))
+            exact = exact_keys(next(vectors), next(vectors), measure)
+            order = np.lexsort((names, exact))
+            order = (order[order != at - start] if skips_own else order)[: len(keys)]
+            if (found[: len(order)] != names[order]).any() or (
+                keys[: len(order)] != exact[order]
+            ).any():
+                raise DeviceFaultError(
+                    f"{self._card.device} got a small problem's neighbours wrong"
+                )
+            compared = True
+        return compared
