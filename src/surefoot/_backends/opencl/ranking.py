@@ -162,7 +162,7 @@ class Ranking(RangeSearch):
         lists, counts = scratch.take(4 * PIECE * count), scratch.take(4 * count)
         table = scratch.holding(blocks.astype(np.int32))
         arguments = (*self._stored[:3], widened.values, table, listed, k, lists, counts)
-        cost = 16 * NARROWED_GROUPS * int(blocks[:, 3].max()) * max(dims, PARTIALS)
+        cost = 16 * NARROWED_GROUPS * int(blocks[:, 3].max() + 1) * max(dims, PARTIALS)
         kernel = self._card.compiler.build(program)["narrow_ranges"]
         scratch.launch(kernel, len(blocks), cost, arguments)
         lengths = self._card.download(counts, np.int32, count)

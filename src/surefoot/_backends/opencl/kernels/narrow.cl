@@ -69,19 +69,16 @@ kernel WORKGROUP_OF(THREADS) void narrow_ranges(global const uchar* matrix, int 
         }
         barrier(CLK_LOCAL_MEM_FENCE);
         vstore8(centred(query[chunk], centre, chunk), 0, values);
-        EACH(j, 8) {
-          if (8 * chunk + j < dims) {
-            EACH(i, STEP / 4) sums[i] = with_terms(sums[i], values[j], columns[j][i]);
-          }
+        ROLLED for (int j = 0; j < min(8, dims - 8 * chunk); j++) {
+          EACH(i, STEP / 4) sums[i] = with_terms(sums[i], values[j], columns[j][i]);
         }
       }
       float keys[STEP];
       EACH(i, STEP / 4) vstore4(sums[i], i, keys);
       // Shuffled, or the neighbours on a grid would share a few groups.
       const int shuffle = (first / GROUPS % 4096) * 40503 >> 8;
-      EACH(i, STEP) {
-        const bool undirected = COSINE && (zero_query || zero[i]);
-        const float key = first + i >= block.w ? INFINITY : undirected ? ZERO_VECTOR_KEY : keys[i];
+      ROLLED for (int i = 0; i < min(STEP, block.w - first); i++) {
+        const float key = COSINE && (zero_query || zero[i]) ? ZERO_VECTOR_KEY : keys[i];
         if (pass == 0) {
           local float* lowest = &least[((first + i) ^ shuffle) & (GROUPS - 1)][thread];
           *lowest = fmin(*lowest, key);
