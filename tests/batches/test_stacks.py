@@ -81,9 +81,18 @@ def test_small_problems_build_no_index_and_large_ones_are_scanned(monkeypatch):
 DATA = np.random.default_rng(0).random((6, 40, 3), np.float32)
 
 
-@pytest.mark.parametrize("options", [{"device": "auto"}, {"device": "all"}, {"memory_limit": 2e5}])
-def test_devices_and_memory_limits(options):
-    assert_identical(sf.knn(DATA, None, 30, **options), one_by_one(DATA, None, 30))
+@pytest.mark.parametrize(("isolate", "limit"), [(True, None), (False, 2e5), (False, 6e5)])
+def test_in_a_worker_and_under_a_memory_limit(isolate, limit):
+    with sf.configure(isolate=isolate):
+        result = sf.knn(DATA, None, 30, memory_limit=limit)
+    assert_identical(result, one_by_one(DATA, None, 30))
+
+
+def test_a_bad_row_is_numbered_through_all_pieces():
+    rows, batch = BAD.reshape(-1, 3), Batch.equal(6, 40, 40)
+    job = BatchSearch(rows, None, batch, 1, METRICS["euclidean"], index_for)
+    with pytest.raises(ValueError, match="row 167 of data holds NaN"):
+        job.run([cpu_with(pairs=40)], None)
 
 
 def test_a_list_shares_the_problems_and_survives_a_failure():

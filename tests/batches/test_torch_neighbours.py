@@ -148,7 +148,7 @@ X, BATCH = points(4, 2), torch.tensor([0, 0, 1, 1])
         (lambda: knn(X, X, 1, "l3"), "unknown metric"),
         (lambda: knn(X, X, 1, batch=BATCH), "query_batch must be given"),
         (lambda: knn(X[None] / 0, None, 1), r"row 0 of data\[0\] holds infinity"),
-        (lambda: knn(X, None, 1, device="cuda:99"), "cuda:99"),
+        (lambda: knn(X, None, 1, device=["cpu", "cpu"]), "twice"),
         (lambda: knn_graph(X, 0), "k must be at least 1"),
         (lambda: knn_graph(X[None], 1), r"shape \(points, dimensions\)"),
         (lambda: knn_graph(X, 1, BATCH[1:]), "one number for each row"),

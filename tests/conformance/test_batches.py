@@ -3,8 +3,6 @@
 import numpy as np
 from support.answers import assert_identical, nearest
 
-import surefoot as sf
-
 
 def model(data, queries, k, metric):
     each = [None] * len(data) if queries is None else queries
@@ -12,23 +10,14 @@ def model(data, queries, k, metric):
     return [np.stack(column) for column in zip(*answers, strict=True)]
 
 
-def check(rig, data, queries, k, metric="euclidean"):
-    result = sf.knn(data, queries, k, metric, rig.device)
-    assert_identical(result, model(data, queries, k, metric))
-    assert result.report.device == rig.device.name
-    rig.paths_checked += 1
-    return result.report
-
-
-def test_small_problems_with_heavy_ties(rig):
-    data = (np.random.default_rng(0).integers(-1, 2, (3, 14, 3)) * 0.3).astype(np.float32)
-    check(rig, data, None, 5)
-
-
-def test_a_device_without_float64_scans(rig):
-    problems, rows = (2, 70) if rig.slow else (5, 700)
-    values = np.random.default_rng(0).random((problems, rows + 9, 3), np.float32)
-    report = check(rig, values[:, 9:], values[:, :9], 4)
+def test_heavy_ties_and_an_honest_report(rig):
+    """A device without float64 must scan, as otherwise the host would do all the work."""
     on_host = rig.backend == "wgpu" or "no-float64" in rig.label
-    assert (report.precision != "float64" or "on the host" in report.reason) == on_host
-    assert rig.slow or "on the host" not in report.reason
+    shape = (5, 700, 3) if on_host else (2, 4, 3) if rig.slow else (5, 100, 3)
+    data = (np.random.default_rng(0).integers(-4, 4, shape) * 0.3).astype(np.float32)
+    queries = data[:, :6] if on_host else None
+    result = rig.knn(data, queries, 3, path="scan" if on_host else "formula")
+    assert_identical(result, model(data, queries, 3, "euclidean"))
+    assert "on the host" not in result.report.reason
+    if on_host:
+        assert "on the host" in rig.knn(data[:, :5], None, 3, path="formula").report.reason

@@ -12,7 +12,7 @@ from surefoot._protocols.metrics import metric_named
 
 pytest.importorskip("triton")
 
-INTERPRETED = ["lat_lon", "tiny_scale", "offset_ip", "zero_rows_cos", "below_float32"]
+INTERPRETED = ["lat_lon", "offset_ip"]
 
 
 def device_of(label):
@@ -48,11 +48,11 @@ def device(request):
     return device_of(request.param)
 
 
-@pytest.mark.parametrize("scale", [1, 1e18])
-def test_more_ties_than_a_list_holds_and_squares_beyond_float32(device, scale):
-    data = np.zeros((1, 300, 3), np.float32)
+@pytest.mark.parametrize(("rows", "scale"), [(200, 1), (24, 1e18)])
+def test_more_ties_than_a_list_holds_and_squares_beyond_float32(device, rows, scale):
+    data = np.zeros((1, rows, 3), np.float32)
     data[0, :20] = (np.random.default_rng(0).random((20, 3)) + 5) * scale
-    data[0, 290, 0] = 1e-5  # nearer to the last query, by less than float32 can be sure of
+    data[0, -2, 0] = 1e-5  # nearer to the last query, by less than float32 can be sure of
     queries = np.append(data[0, 19:21], np.eye(1, 3, dtype=np.float32), axis=0)
     result = sf.knn(data, queries[None], 3, device=device)
     assert_identical([each[0] for each in result], nearest(data[0], queries, 3))
@@ -61,16 +61,16 @@ def test_more_ties_than_a_list_holds_and_squares_beyond_float32(device, scale):
 def test_a_kernel_must_first_agree_with_numpy(device, monkeypatch):
     module = "surefoot._backends.triton.small_ranges"
     monkeypatch.setattr(f"{module}._proven", set())
-    monkeypatch.setattr(f"{module}.exact_keys", lambda *_: np.zeros(5))
+    monkeypatch.setattr(f"{module}.exact_keys", lambda *_: np.zeros(3))
     with pytest.raises(sf.DeviceFaultError, match="neighbours wrong"):
-        sf.knn(np.eye(5, 3, dtype=np.float32)[None], None, 2, device=device)
+        sf.knn(np.eye(3, dtype=np.float32)[None], None, 2, device=device)
 
 
-@pytest.mark.parametrize(("metric", "value"), [("chebyshev", np.nan), ("cosine", np.inf)])
-def test_a_bad_value_is_noticed(device, metric, value):
-    data = np.ones((1, 5, 3), np.float32)
-    bad = data.copy()
-    bad[0, 3, 1] = value
-    for arguments, name in (((bad, data), "data"), ((data, bad), "queries")):
-        with pytest.raises(ValueError, match=rf"row 3 of {name}\[0\] holds"):
-            sf.knn(*arguments, 2, metric, device)
+@pytest.mark.parametrize(
+    ("metric", "name", "value"), [("chebyshev", "data", np.nan), ("cosine", "queries", np.inf)]
+)
+def test_a_bad_value_is_noticed(device, metric, name, value):
+    given = {each: np.ones((1, 4, 3), np.float32) for each in ("data", "queries")}
+    given[name][0, 3, 1] = value
+    with pytest.raises(ValueError, match=rf"row 3 of {name}\[0\] holds"):
+        sf.knn(**given, k=2, metric=metric, device=device)

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -64,14 +64,24 @@ def knn_of_stack(
     job = BatchSearch(matrix, flat, batch, k, metric, index_for)
     try:
         distances, ids = result = job.run(device, memory_limit)
-    except BadValueError:  # its rows were numbered through all problems
-        check = check_angles if metric.on_sphere else check_values
-        for name, stack in (("data", data), ("queries", queries)):
-            for at, problem in enumerate(() if stack is None else to_host(stack)):
-                check(problem, f"{name}[{at}]")
-        raise
+    except BadValueError as error:
+        stacks = [("data", data)] + [("queries", queries)] * (queries is not None)
+        parts = (
+            (f"{name}[{at}]", x) for name, each in stacks for at, x in enumerate(to_host(each))
+        )
+        raise _located(error, parts, metric) from None
     shape = problems, count, k
     return SearchResult((distances.reshape(shape), ids.reshape(shape)), result.report)
+
+
+def _located(error: Exception, parts: Iterable[tuple[str, Array]], metric: Metric) -> Exception:
+    """A device numbers a bad row within the piece that it was given, and not as the user does."""
+    try:
+        for name, matrix in parts:
+            (check_angles if metric.on_sphere else check_values)(matrix, name)
+    except BadValueError as by_row:
+        return by_row
+    return error
 
 
 def _check_stack(data: tuple[int, ...], queries: tuple[int, ...] | None, k: int) -> None:
@@ -128,11 +138,15 @@ class BatchSearch:
         devices = known or select_and_remember(device, self._rows, work)
         devices.begin(work)
         everything = range(len(batch.row_counts))
-        with self._bar:
-            if devices.shared:
-                found, stats = self._shared(devices, everything, device)
-            else:
-                found, stats = self._with_failover(devices, everything)
+        try:
+            with self._bar:
+                if devices.shared:
+                    found, stats = self._shared(devices, everything, device)
+                else:
+                    found, stats = self._with_failover(devices, everything)
+        except BadValueError as error:
+            queries = [] if self._queries is None else [("queries", self._queries)]
+            raise _located(error, [("data", self._rows), *queries], self._metric) from None
         distances = found.keys if self._arcs is None else distances_of(self._arcs, found.keys)
         names, reason, shares = devices.describe(stats.pairs, *sorted(self._notes))
         seconds, counts = time.perf_counter() - self._started, (stats.retried, stats.faults)
@@ -145,10 +159,8 @@ class BatchSearch:
     def _at_once(self, devices: DeviceSet) -> SearchResult | None:
         """For small problems on their own card, where making a plan would be much of the time."""
         batch, metric, k = self._batch, self._metric, self._k
-        small = (
-            0 < batch.pairs * (self._dims + k) < _TERMS_AT_ONCE
-            and batch.queries * k < PAIRS_AT_ONCE
-        )
+        terms = batch.pairs * (self._dims + k)
+        small = 0 < terms < _TERMS_AT_ONCE and batch.queries * k < PAIRS_AT_ONCE
         if small and not metric.measure.on_bits and self._is_at_home():
             with Attempt(devices) as device:
                 arguments = self._rows, self._queries, batch, metric.measure, k, None
