@@ -4,12 +4,14 @@ python benchmarks/batches.py cuda cpu
 """
 
 import argparse
+import statistics
 
 import torch
 
 import surefoot as sf
 from surefoot._bench.timing import timed
 
+ROUNDS = 5
 # (clouds, points, dimensions, k)
 CASES = [(32, 2048, 3, 20), (512, 30, 3, 20), (32, 2048, 64, 20), (8, 16384, 3, 20)]
 
@@ -29,8 +31,11 @@ def wrong_share(clouds: torch.Tensor, ids: torch.Tensor, k: int) -> float:
 def compare(device: str, shape: tuple[int, int, int], k: int, budget: float) -> None:
     clouds = torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(device)
     name = device if device == "cpu" else "auto"
-    ours, found = timed(lambda: sf.knn(clouds, clouds, k, device=name), budget, 200)
-    theirs, (_, their_ids) = timed(lambda: peer(clouds, k), budget, 200)
+    calls = (lambda: sf.knn(clouds, clouds, k, device=name)), (lambda: peer(clouds, k))
+    # In turns, as the host's speed drifts, and it decides the small cases.
+    rounds = [[timed(call, budget / ROUNDS, 50) for call in calls] for _ in range(ROUNDS)]
+    ours, theirs = (statistics.median(each[side][0] for each in rounds) for side in (0, 1))
+    (_, found), (_, (_, their_ids)) = rounds[-1]
     if wrong_share(clouds, torch.as_tensor(found.ids), k):
         raise SystemExit(f"wrong neighbours for {shape}")
     print(

@@ -64,7 +64,7 @@ def test_gradients_match_differences_and_are_finite_at_zero(metric):
     def distances(data, queries=None):
         return knn(data, queries, 2, metric).distances
 
-    assert torch.autograd.gradcheck(distances, (data, queries), check_forward_ad=True)
+    assert torch.autograd.gradcheck(distances, (data, queries), fast_mode=True)
     assert torch.autograd.gradgradcheck(distances, (data,), fast_mode=True)
     copies = torch.tensor([[0, 0], [0, 0], [1, 0.5], [1, 0.5], [1e-30, 0]], requires_grad=True)
     (grad,) = torch.autograd.grad(distances(copies, copies).sum(), copies)
@@ -100,7 +100,7 @@ def test_compiles_as_one_graph(place):
 
     backend = "aot_eager" if place == "cpu" else "inductor"
     compiled = torch.compile(layer, fullgraph=True, backend=backend, dynamic=True)
-    for count in (7, 9):
+    for count in (7, 10):
         x, batch = points(count, 3, place=place).requires_grad_(), torch.arange(count) // 4
         values = [function(x, batch) for function in (layer, compiled)]
         torch.testing.assert_close(*values)

@@ -31,16 +31,16 @@ def cases(label, names, marks=()):
 def test_what_the_kernel_settles_is_exact(label, name):
     backend, (rows, count) = device_of(label).backend, (3000, 70) if "gpu" in label else (90, 3)
     data, queries, k, metric = CASES[name](0, rows, count)
-    own, measure = map(backend.place, (data, queries)), metric_named(metric).measure
-    found = backend.nearest_in_batch(*own, Batch.equal(1, rows, count), measure, k)
+    own = map(backend.place, (data, queries))
+    found = backend.nearest_in_batch(*own, Batch.equal(1, rows, count), metric_named(metric), k)
     if found is None:
         assert rows * data.shape[1] > 1 << 18
         return
     assert len(found.unsettled) == count * (name == "huge_scale")
     settled = np.delete(np.arange(count), found.unsettled)
-    keys, ids = (each.cpu().numpy()[settled] for each in found.nearest)
+    got = [each.cpu().numpy()[settled] for each in found.nearest]
     expected = [each[settled] for each in nearest(data, queries, k, metric)]
-    assert_identical((metric_named(metric).distances(keys), ids), expected)
+    assert_identical(got, expected)
 
 
 @pytest.fixture(params=["triton-interpreter", pytest.param("triton-gpu", marks=pytest.mark.gpu)])

@@ -12,7 +12,7 @@ import numpy as np
 
 from surefoot._protocols.batches import Settled
 from surefoot._protocols.search import Nearest, Ranges, Within
-from surefoot._util.arrays import Array, HostArray, beside, filled, join, sort_pairs, take, to_host
+from surefoot._util.arrays import Array, HostArray, filled, join, sort_pairs, take, to_host
 
 MOST_NARROWED_DIMS = 1 << 13
 """The error bound grows with the dimensions, and must stay a small part of a key."""
@@ -45,12 +45,10 @@ class RangeSearch(ABC):
     def nearest_in_ranges(self, queries: Array, ranges: Ranges, k: int) -> Nearest:
         if not ranges.counts.any() or (found := self._narrowed(queries, ranges, k)) is None:
             return self._nearest_by_sorting(queries, ranges, k)
-        nearest, rest = found
-        if len(rest):
-            others = self._nearest_by_sorting(take(queries, rest), ranges_at(ranges, rest), k)
-            for whole, part in zip(nearest, others, strict=True):
-                whole[beside(rest, whole)] = beside(part, whole)
-        return nearest
+        if not len(rest := found.unsettled):
+            return found.nearest
+        others = self._nearest_by_sorting(take(queries, rest), ranges_at(ranges, rest), k)
+        return found.completed_by(others)
 
     def within_ranges(self, queries: Array, ranges: Ranges, limit: float) -> Within:
         long = ranges.counts > _FIRST_WITHIN

@@ -14,14 +14,14 @@ from surefoot._devices.reselection import remembered, select_and_remember
 from surefoot._devices.selection import Wanted
 from surefoot._errors import BadValueError
 from surefoot._index.batch_plan import Piece, plan_batch
-from surefoot._index.query import check_room, distances_of
+from surefoot._index.query import check_room
 from surefoot._index.results import SearchReport, SearchResult
 from surefoot._protocols.batches import Batch
 from surefoot._protocols.metrics import METRICS, Metric, sphere_points
 from surefoot._protocols.search import PAIRS_AT_ONCE, Limits, Nearest
 from surefoot._search.batch import compare_batch
 from surefoot._search.budget import as_memory_limit
-from surefoot._search.reductions import blank
+from surefoot._search.reductions import blank, distances_of
 from surefoot._search.stats import Stats
 from surefoot._util import progress
 from surefoot._util.arrays import (
@@ -100,7 +100,7 @@ def _check_stack(data: tuple[int, ...], queries: tuple[int, ...] | None, k: int)
 def check_k(k: int, rows: int, skips_own: bool, several: bool) -> None:
     if k < 1:
         raise BadValueError(f"k must be at least 1, not {k}")
-    if k > rows - skips_own:
+    if k > rows - int(skips_own):  # torch's symbolic sizes take no bool
         own = ", and a row is not its own neighbour" if k == rows else ""
         whose = "each problem" if several else "data"
         raise BadValueError(f"k is {k}, but {whose} has only {rows} rows{own}")
@@ -163,9 +163,9 @@ class BatchSearch:
         small = 0 < terms < _TERMS_AT_ONCE and batch.queries * k < PAIRS_AT_ONCE
         if small and not metric.measure.on_bits and self._is_at_home():
             with Attempt(devices) as device:
-                arguments = self._rows, self._queries, batch, metric.measure, k, None
-                keys, ids = device.run(compare_batch, *arguments)
-                arrays, seconds = (metric.distances(keys), ids), time.perf_counter() - self._started
+                arguments = self._rows, self._queries, batch, metric.name, k, None
+                arrays = device.run(compare_batch, *arguments)
+                seconds = time.perf_counter() - self._started
                 report = SearchReport(device.name, devices.reason, "float64", seconds, 0, 0)
                 return SearchResult(arrays, report)
         return None
@@ -267,10 +267,9 @@ class BatchSearch:
     def _compare(self, device: Device, problems: range) -> tuple[Nearest, Stats]:
         rows, queries, batch = self._part(problems)
         workspace = self._limit and self._limit // 2
-        arguments = rows, queries, batch, self._metric.measure, self._k, workspace
-        keys, ids = device.run(compare_batch, *arguments)
+        arguments = rows, queries, batch, self._metric.name, self._k, workspace
         stats = Stats({"float64": batch.queries}, pairs={device.name: max(1, int(batch.pairs))})
-        return Nearest(distances_of(self._metric, keys), ids), stats
+        return device.run(compare_batch, *arguments), stats
 
     def _scan(self, device: Wanted | Device, problems: range) -> tuple[Nearest, Stats]:
         rows, queries, batch = self._part(problems)

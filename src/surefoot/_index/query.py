@@ -12,10 +12,18 @@ from surefoot._index.entry import Entry
 from surefoot._index.filters import NO_FILTERS, Filters, is_excluded, nearest_not_excluded
 from surefoot._index.results import SearchReport
 from surefoot._index.segments import SegmentList, Snapshot
-from surefoot._protocols.metrics import Metric, sphere_points
+from surefoot._protocols.metrics import sphere_points
 from surefoot._protocols.search import PAIRS_AT_ONCE, Nearest
 from surefoot._search.groups import GroupFilter
-from surefoot._search.reductions import Answer, Radius, Reduction, TopK, blank, without_self
+from surefoot._search.reductions import (
+    Answer,
+    Radius,
+    Reduction,
+    TopK,
+    blank,
+    distances_of,
+    without_self,
+)
 from surefoot._search.source import Source
 from surefoot._search.stats import Stats
 from surefoot._util import progress
@@ -23,7 +31,6 @@ from surefoot._util.arrays import (
     Array,
     HostArray,
     beside,
-    in_host_memory,
     is_file_map,
     join,
     take,
@@ -289,11 +296,3 @@ def check_room(queries: int, k: int) -> None:
             f"{k} neighbours of {queries} queries take {needed / 1e6:,.0f} MB, with "
             f"{free_memory_in_words()}; search fewer queries to a call, or use iter_search"
         )
-
-
-def distances_of(metric: Metric, keys: Array) -> Array:
-    # Arcsines always come from the host, and so do square roots unless a GPU holds the keys:
-    # torch does not promise to round those correctly on the CPU.
-    if metric.on_sphere or in_host_memory(keys):
-        keys = to_host(keys)
-    return metric.distances(keys)

@@ -5,9 +5,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from surefoot._protocols.metrics import Measure
+from surefoot._protocols.metrics import Metric
 from surefoot._protocols.search import Nearest
-from surefoot._util.arrays import Array, HostArray
+from surefoot._util.arrays import Array, HostArray, beside
 
 
 class Batch:
@@ -35,14 +35,23 @@ class Settled(NamedTuple):
     unsettled: HostArray
     """The ascending positions of the queries whose entries in `nearest` mean nothing."""
 
+    def completed_by(self, rest: Nearest) -> Nearest:
+        """`nearest`, after the unsettled queries' answers have been written into it."""
+        for whole, part in zip(self.nearest, rest, strict=True):
+            whole[beside(self.unsettled, whole)] = beside(part, whole)
+        return self.nearest
+
 
 class BatchBackend(Protocol):
     """A backend that answers a batch more quickly than a store and its ranges would."""
 
     def nearest_in_batch(
-        self, rows: Array, queries: Array | None, batch: Batch, measure: Measure, k: int
+        self, rows: Array, queries: Array | None, batch: Batch, metric: Metric, k: int
     ) -> Settled | None:
         """The best k in each query's own problem, with ids that count from 0 within it.
+
+        The answer holds distances in place of keys. The metric is one that a store's measure serves
+        by itself: neither on the sphere nor on bits.
 
         Both matrices are own. With `queries` None every row is a query, and is left out of its own
         answer. A query is unsettled if it or a row of its problem is not finite, and may be for

@@ -4,10 +4,10 @@ import numpy as np
 
 from surefoot._protocols.backend import SearchBackend
 from surefoot._protocols.batches import Batch, Settled
-from surefoot._protocols.metrics import Measure
+from surefoot._protocols.metrics import METRICS, Measure
 from surefoot._protocols.search import Nearest, Ranges
-from surefoot._search.reductions import without_self
-from surefoot._util.arrays import Array, HostArray, beside, computable, is_tensor, take
+from surefoot._search.reductions import distances_of, without_self
+from surefoot._util.arrays import Array, HostArray, computable, is_tensor, take
 from surefoot._util.validation import check_values, holds_float64
 
 
@@ -16,28 +16,30 @@ def compare_batch(
     rows: Array,
     queries: Array | None,
     batch: Batch,
-    measure: Measure,
+    metric_name: str,
     k: int,
     workspace: int | None,
 ) -> Nearest:
     """As `BatchBackend.nearest_in_batch`, on any backend. Bad values are refused."""
-    placed = backend.place(rows)
-    own = placed, placed if queries is rows else None if queries is None else backend.place(queries)
+    metric, own_rows = METRICS[metric_name], backend.place(rows)
+    own_queries = (
+        own_rows if queries is rows else None if queries is None else backend.place(queries)
+    )
     settled: Settled | None = None
     if workspace is None and (shortcut := getattr(backend, "nearest_in_batch", None)):
-        settled = shortcut(*own, batch, measure, k)
+        settled = shortcut(own_rows, own_queries, batch, metric, k)
     complete = settled is not None and not len(settled.unsettled)
-    for given, placed, name in zip((rows, queries), own, ("data", "queries"), strict=True):
+    for given, own, name in ((rows, own_rows, "data"), (queries, own_queries, "queries")):
         if given is not None and (not complete or holds_float64(given)):
-            check_values(placed if is_tensor(placed) else given, name)
-    if settled is None:
-        return _in_ranges(backend, *own, batch, measure, k, workspace, np.arange(batch.queries))
-    nearest, rest = settled
-    if not complete:
-        found = _in_ranges(backend, *own, batch, measure, k, workspace, rest)
-        for whole, part in zip(nearest, found, strict=True):
-            whole[beside(rest, whole)] = beside(part, whole)
-    return nearest
+            check_values(own if is_tensor(own) else given, name)
+    if settled is not None and complete:
+        return settled.nearest
+    rest = np.arange(batch.queries) if settled is None else settled.unsettled
+    keys, ids = _in_ranges(
+        backend, own_rows, own_queries, batch, metric.measure, k, workspace, rest
+    )
+    found = Nearest(distances_of(metric, keys), ids)
+    return found if settled is None else settled.completed_by(found)
 
 
 def _in_ranges(

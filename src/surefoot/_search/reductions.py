@@ -12,6 +12,7 @@ from typing import Generic, Protocol, Self, TypeVar
 import numpy as np
 
 from surefoot._errors import ResultTooLargeError
+from surefoot._protocols.metrics import Metric
 from surefoot._protocols.search import (
     Certificate,
     Nearest,
@@ -28,6 +29,7 @@ from surefoot._util.arrays import (
     beside,
     computable,
     filled,
+    in_host_memory,
     join,
     namespace,
     on_host,
@@ -178,6 +180,14 @@ class TopK(Reduction[Nearest]):
 def blank(shape: tuple[int, int], other: Array) -> Nearest:
     """All padding, in the memory that holds `other`."""
     return Nearest(filled(shape, np.inf, "float64", other), filled(shape, -1, "int64", other))
+
+
+def distances_of(metric: Metric, keys: Array) -> Array:
+    # Arcsines always come from the host, and so do square roots unless a GPU holds the keys:
+    # torch does not promise to round those correctly on the CPU.
+    if metric.on_sphere or in_host_memory(keys):
+        keys = to_host(keys)
+    return metric.distances(keys)
 
 
 def without_self(answer: Nearest, own_ids: HostArray) -> Nearest:

@@ -11,6 +11,7 @@ from surefoot._errors import BadValueError
 from surefoot._index.index import index_for
 from surefoot._protocols.batches import Batch
 from surefoot._util.arrays import to_host
+from surefoot._util.eager import eager
 from surefoot._util.validation import as_array, as_float
 from surefoot.torch._knn import (
     as_count,
@@ -100,6 +101,7 @@ def _graph(
     return edges if flow == _FLOWS[0] else edges.flip(0)
 
 
+@eager
 def _edges(
     x: Tensor,
     batch: Tensor | None,

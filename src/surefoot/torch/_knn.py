@@ -14,6 +14,7 @@ from surefoot._index.index import index_for
 from surefoot._protocols.batches import Batch
 from surefoot._protocols.metrics import metric_named
 from surefoot._util.arrays import Array, distinct, to_host
+from surefoot._util.eager import eager
 from surefoot._util.validation import as_array, as_integer
 from surefoot.torch._distances import differentiable
 from surefoot.torch._registration import REGISTERS, device_string, one_by_one, register
@@ -57,7 +58,17 @@ def knn(
             again = differentiable(data, asking, ids, metric)
             distances = distances + (again - again.detach()).nan_to_num().to(distances.dtype)
         return Neighbours(distances, ids)
-    return Neighbours(*_operator(data, queries, *others))
+    search = _search if _is_plain(data) and _is_plain(asking) else _operator
+    return Neighbours(*search(data, queries, *others))
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether nothing records this call, whose dispatch would outlast a small search."""
+    if torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.is_meta:
+        return False
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return False
+    return not (torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
 
 
 def _is_transformed() -> bool:
@@ -172,6 +183,7 @@ def _arrays(data: Tensor, queries: Tensor | None) -> tuple[Array, Array | None]:
     )
 
 
+@eager
 def _search(
     data: Tensor,
     queries: Tensor | None,

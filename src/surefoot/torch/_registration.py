@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from surefoot._devices.selection import Wanted, parse
-from surefoot._util.eager import eager
 
 REGISTERS = hasattr(torch.library, "register_vmap")
 """From torch 2.5 on."""
@@ -21,11 +20,11 @@ def register(
 ) -> Callable[..., Any]:
     """Returns the operator, or in an older torch the function itself."""
     if not REGISTERS:
-        return eager(function)
+        return function
     # A search waits for the device, which a CUDA graph cannot record.
     tags = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
     torch.library.define(f"surefoot::{name}", schema, tags=tags)
-    torch.library.impl(f"surefoot::{name}", "default", eager(function))
+    torch.library.impl(f"surefoot::{name}", "default", function)
     torch.library.register_fake(f"surefoot::{name}", fake)
     torch.library.register_vmap(f"surefoot::{name}", vmap)
     operator: Callable[..., Any] = getattr(torch.ops.surefoot, name).default

@@ -12,7 +12,7 @@ from surefoot._backends.triton.small_ranges import SmallRanges
 from surefoot._backends.triton.store import TritonStore
 from surefoot._protocols.batches import Batch, Settled
 from surefoot._protocols.bounds import MOST_DIMS
-from surefoot._protocols.metrics import Measure
+from surefoot._protocols.metrics import Measure, Metric
 from surefoot._protocols.search import PAIRS_AT_ONCE, Footprint, Limits, Scan
 from surefoot._util.arrays import Array, HostArray
 from surefoot._util.background import begin_early
@@ -98,10 +98,10 @@ class TritonBackend:
         return CardAssigner(kernels, weights, measure)
 
     def nearest_in_batch(
-        self, rows: Array, queries: Array | None, batch: Batch, measure: Measure, k: int
+        self, rows: Array, queries: Array | None, batch: Batch, metric: Metric, k: int
     ) -> Settled | None:
         with self.card.in_use():
-            return self._small_ranges.in_batch(rows, queries, batch, measure, k)
+            return self._small_ranges.in_batch(rows, queries, batch, metric, k)
 
     def multiplier(self) -> TritonMultiplier:
         return TritonMultiplier(self.card)

@@ -39,8 +39,8 @@ class Card:
     def __init__(self, name: str) -> None:
         self.device = torch.device(name)
         self.hopper, self.processors, self.memory = False, 1, 0
-        self.splits_float32 = False
-        """Whether its matrix units multiply float32 as three products of TF32."""
+        self.has_tf32 = False
+        """Whether it is one of NVIDIA's cards whose matrix units take TF32."""
         self._interpreted = self.device.type == "cpu"
         self._process = os.getpid()
         self._lock = Lock()
@@ -50,7 +50,7 @@ class Card:
         if self.device.type == "cuda":
             properties = torch.cuda.get_device_properties(self.device)
             self.hopper = properties.major == 9 and not torch.version.hip
-            self.splits_float32 = properties.major >= 8 and not torch.version.hip
+            self.has_tf32 = properties.major >= 8 and not torch.version.hip
             self.processors, self.memory = properties.multi_processor_count, properties.total_memory
         elif self.device.type == "xpu":
             intel = torch.xpu.get_device_properties(self.device)

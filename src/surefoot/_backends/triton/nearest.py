@@ -160,7 +160,12 @@ def _read_back(lists: tl.tensor, out: tl.tuple, CAPACITY: tl.constexpr) -> None:
 
 @triton.jit
 def _write_ranked(
-    lists: tl.tensor, lengths: tl.tensor, out: tl.tuple, bound: tl.tensor, CAPACITY: tl.constexpr
+    lists: tl.tensor,
+    lengths: tl.tensor,
+    out: tl.tuple,
+    bound: tl.tensor,
+    roots: tl.tensor,
+    CAPACITY: tl.constexpr,
 ) -> tl.tensor:
     """Sorts by counting. Returns how many keys of each list are within its `bound`."""
     out_keys, out_ids, live, k = out
@@ -179,14 +184,14 @@ def _write_ranked(
                 rank += (other_key < key + (other_id < own).to(tl.int64)).to(tl.int32)
         rank = tl.where(present, rank, slot)
         exact, kept = _ordered(key).to(tl.float64, bitcast=True), live[:, None] & (rank < k)
-        tl.store(out_keys[:, None] + rank, exact, mask=kept)
+        tl.store(out_keys[:, None] + rank, tl.sqrt(exact) if roots else exact, mask=kept)
         tl.store(out_ids[:, None] + rank, own, mask=kept)
         within += tl.sum((present & (exact.to(tl.float32) <= bound[:, None])).to(tl.int32), 1)
     return within
 
 
 @triton.jit(
-    do_not_specialize=["block_count", "k", "skips_own"],
+    do_not_specialize=["block_count", "k", "skips_own", "roots"],
     do_not_specialize_on_alignment=["listed"],
 )
 def nearest_in_blocks(
@@ -205,6 +210,7 @@ def nearest_in_blocks(
     stride: tl.tensor,
     k: tl.tensor,
     skips_own: tl.tensor,
+    roots: tl.tensor,
     MEASURE: tl.constexpr,
     FEW: tl.constexpr,
     DOT: tl.constexpr,
@@ -219,6 +225,7 @@ def nearest_in_blocks(
     listed: the rows that ranges refer to. None stands for all rows in their order.
     ids: None makes a row's id its place in the range.
     skips_own: 1 leaves row i out of query i's answer.
+    roots: 1 writes the keys' square roots, which saves a launch.
     unsettled: set to 1 if any query is UNSETTLED.
     """
     lane = tl.arange(0, QUERIES)
@@ -282,7 +289,8 @@ def nearest_in_blocks(
                     )
                     tl.debug_barrier()
                     if better | (full == 0):
-                        within = _write_ranked(lists, lengths, out, bound, CAPACITY)
+                        rooted = (full == 0) & (roots != 0)
+                        within = _write_ranked(lists, lengths, out, bound, rooted, CAPACITY)
                         tl.debug_barrier()
                         if full:
                             _read_back(lists, out, CAPACITY)

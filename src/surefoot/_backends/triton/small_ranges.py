@@ -13,7 +13,7 @@ from surefoot._backends.triton.launcher import EXACT, Launcher, launch
 from surefoot._backends.triton.nearest import UNSETTLED, nearest_in_blocks
 from surefoot._errors import DeviceFaultError
 from surefoot._protocols.batches import Batch, Settled
-from surefoot._protocols.metrics import Measure, exact_keys, widen
+from surefoot._protocols.metrics import Measure, Metric, exact_keys, widen
 from surefoot._protocols.search import Nearest, Ranges
 from surefoot._util.arrays import HostArray, to_host
 
@@ -22,7 +22,7 @@ _MOST_K, _K_PER_COLUMN = 160, 5 / 8
 _FEW_DIMS = 8
 # NumPy checks a kernel's first answers in a range of at most so many values.
 _CHECKED_VALUES = 1 << 21
-_WARPS_PER_PROCESSOR = 64
+_WARPS_PER_PROCESSOR, _MOST_PLANS = 64, 16
 _NONE = np.empty(0, np.int64)
 _proven: set[Hashable] = set()
 
@@ -33,6 +33,8 @@ class Shape(NamedTuple):
     queries: int
     columns: int
     warps: int
+    registers: int | None = None
+    """A cap for NVIDIA's compiler, which spends them on the rare steps at the cost of occupancy."""
 
 
 def shape_for(dot: bool, few_dims: bool, k: int, sharing: float) -> Shape:
@@ -40,7 +42,9 @@ def shape_for(dot: bool, few_dims: bool, k: int, sharing: float) -> Shape:
     columns = max(64, 1 << (int(k / _K_PER_COLUMN) - 1).bit_length())
     if dot and sharing > 16:
         return Shape(4096 // columns, columns, 4)
-    return Shape(4 if few_dims and not dot else 16, columns, columns // 64)
+    if few_dims and not dot:
+        return Shape(4, columns, columns // 64, 96)
+    return Shape(16, columns, columns // 64)
 
 
 class _Plan(NamedTuple):
@@ -51,6 +55,18 @@ class _Plan(NamedTuple):
     options: dict[str, Any]
 
 
+class _Job(NamedTuple):
+    """See the kernel's parameters."""
+
+    queries: torch.Tensor
+    rows: torch.Tensor
+    listed: torch.Tensor | None
+    ids: torch.Tensor | None
+    k: int
+    skips_own: int = 0
+    roots: int = 0
+
+
 class SmallRanges:
     """Use it under `Card.in_use`. A method returns None for work that the kernel does not suit."""
 
@@ -58,33 +74,29 @@ class SmallRanges:
         self._card = card
         # On AMD cards the choice of binary follows the tensors' sizes.
         self._launch = launch if torch.version.hip else Launcher()
-        self._unsettled: torch.Tensor | None = None
-        self._latest: dict[tuple[Batch, Measure, int, int], _Plan | None] = {}
+        self._clear_flag: torch.Tensor | None = None
+        self._plans: dict[tuple[Batch, Measure, int, int], _Plan] = {}
         self._listed: tuple[HostArray, torch.Tensor] | None = None
 
     def in_batch(
-        self,
-        rows: torch.Tensor,
-        queries: torch.Tensor | None,
-        batch: Batch,
-        measure: Measure,
-        k: int,
+        self, rows: torch.Tensor, queries: torch.Tensor | None, batch: Batch, metric: Metric, k: int
     ) -> Settled | None:
-        wanted = k + (queries is None)
-        if (key := (batch, measure, rows.shape[1], wanted)) not in self._latest:
-            runs = (
-                batch.query_edges[:-1],
-                batch.query_counts,
-                batch.row_edges[:-1],
-                batch.row_counts,
-            )
-            if len(self._latest) >= 16:
-                self._latest.clear()
-            self._latest[key] = self._plan(np.stack(runs, 1), *key[1:], 1 << 62)
-        if (plan := self._latest[key]) is None:
-            return None
-        return self._run(
-            plan, rows if queries is None else queries, rows, None, None, k, wanted - k
+        skips_own, roots = int(queries is None), int(metric.name == "euclidean")
+        key = batch, metric.measure, rows.shape[1], k + skips_own
+        if (plan := self._plans.get(key)) is None:
+            asking = batch.query_edges[:-1], batch.query_counts
+            runs = np.stack([*asking, batch.row_edges[:-1], batch.row_counts], 1)
+            if not batch.pairs or (plan := self._plan(runs, *key[1:], 1 << 62)) is None:
+                return None
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            self._plans[key] = plan
+        job = _Job(rows if queries is None else queries, rows, None, None, k, skips_own, roots)
+        found = self._run(plan, job)
+        if roots:
+            return found
+        return found._replace(
+            nearest=Nearest(metric.distances(found.nearest.keys), found.nearest.ids)
         )
 
     def in_ranges(
@@ -103,7 +115,7 @@ class SmallRanges:
             return None
         if self._listed is None or self._listed[0] is not listed:
             self._listed = listed, transfer.upload(listed, self._card.device)
-        return self._run(plan, queries, rows, self._listed[1], ids, k, 0)
+        return self._run(plan, _Job(queries, rows, self._listed[1], ids, k))
 
     def _plan(
         self, runs: HostArray, measure: Measure, dims: int, k: int, workspace: int
@@ -123,79 +135,62 @@ class SmallRanges:
         options = {
             "MEASURE": int(measure),
             "FEW": dims if dims <= _FEW_DIMS and not dot else 0,
-            "DOT": ("tf32x3" if card.splits_float32 else "ieee") if dot else None,
+            "DOT": ("tf32x3" if card.has_tf32 else "ieee") if dot else None,
             "QUERIES": shape.queries,
             "COLUMNS": shape.columns,
             "CAPACITY": capacity,
-            "PAIRS": max(shape.queries, 32 * shape.warps) if card.memory else 32 * shape.queries,
+            # The interpreter takes as long for any size.
+            "PAIRS": 32 * (shape.warps if card.memory else shape.queries),
             "num_warps": shape.warps,
             "num_stages": 1,
+            **({"maxnreg": shape.registers} if card.has_tf32 else {}),
             **EXACT,
         }
         table = transfer.upload(blocks, card.device)
         return _Plan(table, len(blocks), programs, words * programs, options)
 
-    def _run(
-        self,
-        plan: _Plan,
-        queries: torch.Tensor,
-        rows: torch.Tensor,
-        listed: torch.Tensor | None,
-        ids: torch.Tensor | None,
-        k: int,
-        skips_own: int,
-    ) -> Settled:
-        empty, (count, dims) = self._card.empty, queries.shape
-        nearest = Nearest(empty(count, k, dtype=torch.float64), empty(count, k, dtype=torch.int64))
+    def _run(self, plan: _Plan, job: _Job) -> Settled:
+        empty, queries, rows = self._card.empty, job.queries, job.rows
+        count, dims = queries.shape
+        keys, ids = empty(count, job.k, dtype=torch.float64), empty(count, job.k, dtype=torch.int64)
         # The flag is used again while it stays clear, which saves a launch.
-        flag, self._unsettled = self._unsettled, None
+        flag, self._clear_flag = self._clear_flag, None
         if flag is None:
             flag = torch.zeros(1, dtype=torch.int32, device=self._card.device)
         self._launch(
             nearest_in_blocks,
             (plan.programs,),
-            *(queries, rows, listed, ids, plan.blocks, empty(plan.scratch, dtype=torch.int64)),
-            *(*nearest, flag, plan.block_count, dims, queries.stride(0), rows.stride(0)),
-            *(k, skips_own),
+            *(*job[:4], plan.blocks, empty(plan.scratch, dtype=torch.int64), keys, ids, flag),
+            *(plan.block_count, dims, queries.stride(0), rows.stride(0), *job[4:]),
             **plan.options,
         )
-        unsettled = _NONE
-        if flag.item():
-            unsettled = np.flatnonzero(to_host(nearest.ids[:, 0] == UNSETTLED.value))
-        else:
-            self._unsettled = flag
-        variant = self._card.device, queries.dtype, rows.dtype, ids is None, *plan.options.values()
-        if variant not in _proven and self._proves(
-            plan, queries, (rows, listed, ids), nearest, skips_own
-        ):
+        variant = self._card, queries.dtype, rows.dtype, job.ids is None, *plan.options.values()
+        nearest = Nearest(keys, ids)
+        if variant not in _proven and self._proves(plan, job, nearest):
             _proven.add(variant)
-        return Settled(nearest, unsettled)
+        if flag.item():
+            return Settled(nearest, np.flatnonzero(to_host(ids[:, 0] == UNSETTLED.value)))
+        self._clear_flag = flag
+        return Settled(nearest, _NONE)
 
-    def _proves(
-        self, plan: _Plan, queries: torch.Tensor, stored: Any, nearest: Nearest, skips_own: int
-    ) -> bool:
+    def _proves(self, plan: _Plan, job: _Job, nearest: Nearest) -> bool:
         """Compare some answers with NumPy's. False if none can be, and an error if one differs."""
-        (rows, listed, ids), blocks = stored, to_host(plan.blocks)
-        lengths = blocks[:, 3] * (blocks[:, 3] * rows.shape[1] <= _CHECKED_VALUES)
-        if not lengths.any():
-            return False
+        blocks, measure = to_host(plan.blocks), Measure(plan.options["MEASURE"])
+        lengths = blocks[:, 3] * (blocks[:, 3] * job.rows.shape[1] <= _CHECKED_VALUES)
         first, size, start, count = blocks[lengths.argmax()].tolist()
-        where = slice(start, start + count) if listed is None else listed[start : start + count]
-        measure, compared = Measure(plan.options["MEASURE"]), False
-        names = np.arange(count) if ids is None else to_host(ids[where])
-        for at in {first, first + size // 2, first + size - 1}:
-            keys, found = (to_host(each[at]) for each in nearest)
-            if found[0] == UNSETTLED.value:
-                continue
-            vectors = (widen(to_host(each), measure) for each in (queries[at], rows[where]))
-            exact = exact_keys(next(vectors), next(vectors), measure)
+        asked = to_host(nearest.ids[first : first + size, 0] != UNSETTLED.value).nonzero()[0]
+        if not lengths.any() or not len(asked):
+            return False
+        span = slice(start, start + count)
+        where = span if job.listed is None else job.listed[span]
+        names = np.arange(count) if job.ids is None else to_host(job.ids[where])
+        rows = widen(to_host(job.rows[where]), measure)
+        for at in set((first + asked[[0, len(asked) // 2, -1]]).tolist()):
+            exact = exact_keys(widen(to_host(job.queries[at]), measure), rows, measure)
             order = np.lexsort((names, exact))
-            order = (order[order != at - start] if skips_own else order)[: len(keys)]
-            if (found[: len(order)] != names[order]).any() or (
-                keys[: len(order)] != exact[order]
-            ).any():
-                raise DeviceFaultError(
-                    f"{self._card.device} got a small problem's neighbours wrong"
-                )
-            compared = True
-        return compared
+            order = (order[order != at - start] if job.skips_own else order)[: job.k]
+            keys, ids = (to_host(each[at, : len(order)]) for each in nearest)
+            expected = np.sqrt(exact[order]) if job.roots else exact[order]
+            if (ids != names[order]).any() or (keys != expected).any():
+                raise DeviceFaultError(f"{self._card.device} got a query's neighbours wrong")
+        return True
