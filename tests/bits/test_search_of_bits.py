@@ -108,7 +108,7 @@ def test_rows_whose_score_misleads_are_fetched_again():
 @pytest.mark.parametrize("weights", [None, [6], [6, 3, 2, 4]])
 def test_the_certificate_holds_with_any_weights_and_no_spare_rows(monkeypatch, weights):
     """Few, small weights make rows of unlike bit counts score the same."""
-    for name, value in {"_WORTH_A_BATCH": 2, "_SPARE_ROWS": 0, "_SPARE_SHARE": 0}.items():
+    for name, value in {"_BATCH": 70, "_SPARE_ROWS": 0, "_SPARE_SHARE": 0}.items():
         monkeypatch.setattr(unpacked, name, value)
     if weights:
         table = np.resize(np.uint8(weights), 17)

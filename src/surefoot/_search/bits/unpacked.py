@@ -4,9 +4,9 @@ Each set bit becomes a small integer, which int8 holds without loss, in an ordin
 """
 
 import contextvars
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,10 @@ from surefoot._search.reductions import Answer, Collector, Radius, Reduction, To
 from surefoot._search.segment import Segment
 from surefoot._search.source import Source
 from surefoot._search.stats import Stats
+from surefoot._util import heartbeat
 from surefoot._util.arrays import Array, HostArray, beside, is_tensor, take, to_host
+from surefoot._util.failures import host_errors
+from surefoot._util.locks import Lock
 
 # Scans keep only the leading bits of their sums, so a set bit is as large as int8 allows.
 _SET, _LARGEST_BYTE = 127, 255
@@ -33,9 +36,8 @@ _BIT_VALUES = np.array([128, 64, 32, 16, 8, 4, 2, 1], np.uint8)
 _SHARE_OF_MEDIAN = 1 / 8
 # The first try lists so many more rows than k, and each further one so many times as many.
 _SPARE_ROWS, _SPARE_SHARE, _GROWTH = 16, 1 / 2, 4
-# The host settles queries several times as fast as a card scans them, so a last batch of this share
-# hides nearly all of that work. All these are from benchmarks/bits.py, on an H200.
-_LAST_SHARE, _WORTH_A_BATCH = 1 / 6, 1024
+# Queries to a batch. All these are from benchmarks/bits.py, on an H200.
+_BATCH, _BATCHES_AT_ONCE = 8192, 3
 
 
 class _UnpackedSegment:
@@ -172,48 +174,56 @@ class JaccardSegment(_UnpackedSegment):
         """Lists ever more candidates for the queries that are not certified, and at last all."""
         live = len(self._rows) if allowed is None else int(np.count_nonzero(allowed))
         size = first = top.k + max(_SPARE_ROWS, int(_SPARE_SHARE * top.k))
-        bounds = request_for(top, len(queries)).limits
+        bounds, recording = request_for(top, len(queries)).limits, Lock()
 
-        def settle(batch: HostArray, listed: Nearest) -> HostArray:
+        def settle(batch: HostArray) -> HostArray:
             """Returns the queries that are not certified."""
-            part = TopK(top.k, bounds[batch])
-            answer, certified = self._certify(take(queries, batch), counts[batch], part, listed)
-            certified |= listed.ids.shape[1] == live
-            answers.keep(batch, answer, certified)
+            some, part = take(queries, batch), replace(top.for_queries(batch), known=bounds[batch])
+            listed, scanned = self._list(some, counts[batch], part, min(size, live), allowed)
+            answer, certified = self._certify(some, counts[batch], part, listed)
+            certified |= size >= live
             bounds[batch] = np.minimum(bounds[batch], answer.keys[:, -1])
+            with recording:
+                answers.keep(batch, answer, certified)
+                stats.add(scanned)
             return np.asarray(batch[~certified])
 
-        # The host settles one batch while the device scans the next.
-        with ThreadPoolExecutor(1, "surefoot-certify") as pool:
-            while len(at):
-                size, earlier = min(size, live), []
-                for batch in (batches := self._batches(at, size)):
-                    wanted = replace(top.for_queries(batch), k=size, known=bounds[batch])
-                    listed = self._list(take(queries, batch), counts[batch], wanted, allowed, stats)
-                    if batch is not batches[-1]:
-                        job = partial(settle, batch, listed)
-                        earlier.append(pool.submit(contextvars.copy_context().run, job))
-                at = np.concatenate([*(each.result() for each in earlier), settle(batch, listed)])
-                stats.retried += len(at) if size == first else 0
-                size *= _GROWTH
+        while len(at):
+            at = np.concatenate(self._in_batches(settle, at, min(size, live)))
+            stats.retried += len(at) if size == first else 0
+            size *= _GROWTH
+
+    def _in_batches(
+        self, job: Callable[[HostArray], HostArray], at: HostArray, size: int
+    ) -> list[HostArray]:
+        """Several at once keep the device busy while the host works.
+
+        But a budget covers only one, and a worker hears an interrupt only on its own thread.
+        """
+        most = min(self._pairs // size, self._budget.queries(size) if self._budget else _BATCH)
+        batches = np.array_split(at, -(-len(at) // max(1, most)))
+        if len(batches) == 1 or self._budget or heartbeat.in_worker():
+            return list(map(job, batches))
+        context = contextvars.copy_context()
+
+        def run(batch: HostArray) -> HostArray:
+            with host_errors():  # NumPy 1 keeps its settings for each thread
+                return context.copy().run(job, batch)
+
+        with ThreadPoolExecutor(_BATCHES_AT_ONCE, "surefoot-jaccard") as pool:
+            return list(pool.map(run, batches))
 
     def _list(
-        self,
-        queries: HostArray,
-        counts: HostArray,
-        wanted: TopK,
-        allowed: HostArray | None,
-        stats: Stats,
-    ) -> Nearest:
-        """The ranks of the rows with the highest scores, and minus the last one's score."""
-        bounds, known = request_for(wanted, len(queries)).limits, None
+        self, queries: HostArray, counts: HostArray, top: TopK, size: int, allowed: HostArray | None
+    ) -> tuple[Nearest, Stats]:
+        """The ranks of the `size` rows that score highest, and minus the last one's score."""
+        bounds, known = request_for(top, len(queries)).limits, None
         if np.isfinite(bounds).any():
             known = -self._least_scores(counts, bounds)[0]
         unpacked = self._unpacked(queries, np.ones(len(queries), np.uint8))
-        listed, scanned = self._segment.search(unpacked, replace(wanted, known=known), allowed)
-        stats.add(scanned)
+        listed, stats = self._segment.search(unpacked, replace(top, k=size, known=known), allowed)
         ranks = listed.ids.int() if is_tensor(listed.ids) else listed.ids  # half the download
-        return Nearest(to_host(listed.keys[:, -1:]), to_host(ranks))
+        return Nearest(to_host(listed.keys[:, -1:]), to_host(ranks)), stats
 
     def _certify(
         self, queries: HostArray, counts: HostArray, top: TopK, listed: Nearest
@@ -233,14 +243,6 @@ class JaccardSegment(_UnpackedSegment):
         to_tie, to_beat = self._least_scores(counts, kth_key)
         tied = (last_score == to_tie) & (last_score < to_beat) & (kth_id >= 0) & (last_id >= kth_id)
         return answer, (last_score < to_tie) | tied
-
-    def _batches(self, at: HostArray, size: int) -> list[HostArray]:
-        most = max(1, self._pairs // size)
-        if self._budget is not None:
-            most = min(most, self._budget.queries(size))
-        *batches, last = np.array_split(at, -(-len(at) // most))
-        tail = int(_LAST_SHARE * len(last))
-        return batches + (np.split(last, [-tail]) if tail >= _WORTH_A_BATCH else [last])
 
     def _least_scores(self, counts: HostArray, keys: HostArray) -> HostArray:
         """Where no row is so near, a score that none has."""
