@@ -2,8 +2,10 @@
 
 import copy
 import pickle
+import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 from support import answers, cluster_models
 from support.answers import assert_identical
@@ -158,3 +160,18 @@ def test_floats_and_k_means_are_refused():
 def test_many_bytes_that_are_single_bits_warn():
     with pytest.warns(RuntimeWarning, match="only 0 and 1; data.astype.bool. gives the same"):
         sf.Index(np.tile(ROWS, (5, 1)).view(np.uint8), "hamming")
+
+
+def test_bytes_that_look_like_counts_warn():
+    counts = ROWS * np.uint8(3)
+    for call in (sf.Index, lambda data, metric: sf.duplicates(data, 0, metric)):
+        with pytest.warns(RuntimeWarning, match="nothing above 3; if those are counts"):
+            call(counts[:200], "jaccard")
+    with warnings.catch_warnings(action="error"):
+        sf.Index(np.tile(PACKED, 2), "jaccard")
+        sf.Index(counts[:200] != 0, "jaccard")
+
+
+def test_a_table_of_nullable_booleans():
+    table = pd.DataFrame(ROWS[:50]).astype("boolean")
+    assert_identical(sf.knn(table, None, 2, "jaccard"), sf.knn(ROWS[:50], None, 2, "jaccard"))

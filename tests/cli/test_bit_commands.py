@@ -16,13 +16,22 @@ ROWS = fingerprints(np.random.default_rng(0), 60, 20, density=0.3)
 def files(surefoot):
     np.save("booleans.npy", ROWS)
     np.save("packed.npy", np.packbits(ROWS, axis=1))
+    np.save("bytes.npy", ROWS.view(np.uint8))
     np.save("integers.npy", ROWS * 1)
     np.savetxt("table.csv", ROWS, "%d", ",")
 
 
 @pytest.mark.parametrize("metric", ["hamming", "tanimoto"])
 @pytest.mark.parametrize(
-    "names", ["booleans.npy table.csv", "packed.npy packed.npy", "integers.npy packed.npy"]
+    "names",
+    [
+        "booleans.npy table.csv",
+        "packed.npy packed.npy",
+        "integers.npy packed.npy",
+        "bytes.npy table.csv",
+        "table.csv bytes.npy",
+        "bytes.npy bytes.npy",
+    ],
 )
 def test_any_form_of_bits(surefoot, metric, names):
     rows = surefoot(f"knn {names} -k 3 --metric {metric}").rows

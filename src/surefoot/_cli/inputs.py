@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 import surefoot as sf
 from surefoot._cli.messages import count, say
 from surefoot._errors import BadValueError
-from surefoot._index.bits import BitWidth
+from surefoot._index.bits import BitWidth, stays_below
 from surefoot._index.index import retire_ids
 from surefoot._protocols.metrics import METRICS
 from surefoot._util.progress import progress_bar
@@ -128,7 +128,7 @@ def load(args: argparse.Namespace, memory_limit: int | None = None) -> Inputs:
     if data.metric and METRICS[data.metric].name != metric:
         say(f"{args.data}: made for the {data.metric} metric, but searched with {metric}")
     if on_bits := METRICS[metric].measure.on_bits:
-        data = _as_bits(args.data, data, metric)
+        data = _as_bits(args.data, data, metric, may_be_single=not data.metric)
     queries = None
     if args.queries is not None:
         options = replace(
@@ -136,7 +136,9 @@ def load(args: argparse.Namespace, memory_limit: int | None = None) -> Inputs:
         )
         queries = _queries(args, options, data, passed_on)
         if on_bits:
-            queries = _like_bits(args.queries, _as_bits(args.queries, queries, metric), data)
+            like_data = data.rows.dtype == bool and data.rows.shape[1] == queries.rows.shape[1]
+            queries = _as_bits(args.queries, queries, metric, like_data)
+            queries = _like_bits(args.queries, queries, data)
         _check_width(args, data, queries)
     if metric == "haversine":
         data = _in_radians(args.data, data, args.degrees)
@@ -179,10 +181,15 @@ def _check_width(args: argparse.Namespace, data: Vectors, queries: Vectors) -> N
         )
 
 
-def _as_bits(argument: str, vectors: Vectors, metric: str) -> Vectors:
-    """A table has no booleans, so any other numbers that are all 0 or 1 stand for them."""
+def _as_bits(argument: str, vectors: Vectors, metric: str, may_be_single: bool) -> Vectors:
+    """A table has no booleans, so other numbers that are all 0 or 1 stand for them.
+
+    So do such bytes, if they `may_be_single` bits. As packed bits they give the same distances.
+    """
     rows = vectors.rows
     if rows.dtype == np.uint8:
+        if may_be_single and stays_below(rows, 2):
+            return replace(vectors, rows=rows.view(bool))
         say(f"{argument}: each byte is taken as eight packed bits")
     if rows.dtype in (np.uint8, bool):
         return vectors
@@ -191,7 +198,8 @@ def _as_bits(argument: str, vectors: Vectors, metric: str) -> Vectors:
         row, column = np.unravel_index((rows != bits).argmax(), rows.shape)
         raise BadValueError(
             f"{argument}: {metric} needs bits, but row {ids_of(vectors)[row]:,} (counting from 0) "
-            f"holds {rows[row, column]:g}. Give values that are all 0 or 1, or packed bits as uint8"
+            f"holds {rows[row, column]:g}. Give a column of 0 and 1 for each bit, not a string of "
+            "them, or packed bits as uint8"
         )
     return replace(vectors, rows=bits)
 

@@ -22,7 +22,7 @@ from surefoot._cluster.results import DuplicatesResult
 from surefoot._cluster.searches import KeyIndex, SearchLog
 from surefoot._devices.selection import Wanted, check_names
 from surefoot._errors import BadValueError, ResultTooLargeError
-from surefoot._index.bits import BitWidth
+from surefoot._index.bits import BitWidth, warn_if_unpacked
 from surefoot._protocols.metrics import Measure, Metric, metric_named
 from surefoot._search.duplicates import Duplicates
 from surefoot._search.reductions import Radius
@@ -75,6 +75,7 @@ def find_duplicates(data: Any, r: float, metric: str, device: Wanted) -> Duplica
             check_angles(to_host(data), "data")
         check_values(data, "data")
         if chosen.measure.on_bits:
+            warn_if_unpacked(data, "data")
             data = BitWidth.of(data, "data").packed(data, "data")
         groups = _Groups(data, chosen, r)
         if count := len(data):

@@ -8,8 +8,9 @@ from surefoot._errors import BadTypeError, BadValueError
 from surefoot._util.arrays import Array, HostArray, beside, dtype_name, to_host
 from surefoot._util.failures import warn
 
-# Fewer bytes waste little, and may well be packed rows that happen to be small numbers.
-_WORTH_A_WARNING, _SAMPLED_ROWS = 1 << 20, 256
+# In bytes. Fewer, or narrower rows, may well be packed bits that happen to be small numbers.
+_ENOUGH_TO_TELL, _WIDE = 1 << 14, 32
+_WORTH_SAVING, _SAMPLED_ROWS = 1 << 20, 256
 
 
 class BitWidth(NamedTuple):
@@ -67,12 +68,24 @@ class BitWidth(NamedTuple):
         return words
 
 
+def stays_below(matrix: Array, value: int) -> bool:
+    """Whether all of a matrix does. A sample of its rows nearly always shows that it does not."""
+    sample = matrix[:: len(matrix) // _SAMPLED_ROWS + 1]
+    return not len(matrix) or bool(sample.max() < value and matrix.max() < value)
+
+
 def warn_if_unpacked(matrix: Array, name: str) -> None:
-    """Bytes that are all 0 or 1 give the same distances as booleans, at eight times the cost."""
-    if dtype_name(matrix) == "uint8" and len(matrix) * matrix.shape[1] >= _WORTH_A_WARNING:
-        sample = matrix[:: -(-len(matrix) // _SAMPLED_ROWS)]
-        if sample.max() == 1 and matrix.max() == 1:
-            warn(
-                f"{name} is uint8, which is read as eight bits to a byte, but holds only 0 and 1; "
-                f"{name}.astype(bool) gives the same distances in an eighth of the memory"
-            )
+    """Packed rows of any size set the highest bit of some byte. Single bits and counts do not."""
+    size = len(matrix) * matrix.shape[1]
+    if dtype_name(matrix) != "uint8" or matrix.shape[1] < _WIDE or size < _ENOUGH_TO_TELL:
+        return
+    if not stays_below(matrix, 128):
+        return
+    start, most = f"{name} is uint8, which is read as eight bits to a byte, but", int(matrix.max())
+    if most > 1:
+        warn(f"{start} holds nothing above {most}; if those are counts, pass {name} != 0")
+    elif most and size >= _WORTH_SAVING:
+        warn(
+            f"{start} holds only 0 and 1; {name}.astype(bool) gives the same distances in an "
+            "eighth of the memory"
+        )

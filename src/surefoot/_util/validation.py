@@ -151,6 +151,8 @@ def _from_vectors(objects: HostArray, name: str) -> HostArray:
 
 def _from_objects(array: HostArray, name: str, columns: tuple[str, ...] | None) -> HostArray:
     """Tables with mixed or nullable columns arrive as Python objects."""
+    if array.size and all(isinstance(item, bool | np.bool_) for item in array.flat):
+        return array.astype(bool)
     for position, item in enumerate(array.flat):
         if isinstance(item, str | bytes | complex) or not hasattr(item, "__float__"):
             row = position // (array.size // len(array)) if array.ndim else 0
