@@ -138,7 +138,7 @@ def test_other_argmins_are_left_to_sklearn(options):
 def test_kmeans_follows_faiss(spherical, weighted):
     faiss = pytest.importorskip("faiss")
     rows = (X - 3).astype(np.float32)
-    weights = WEIGHTS.astype(np.float32) if weighted else None
+    weights = (WEIGHTS * (np.arange(len(X)) % 9 != 8)).astype(np.float32) if weighted else None
     ours, theirs = (it.Kmeans(5, 8, niter=4, spherical=spherical) for it in (surefoot.faiss, faiss))
     assert ours.train(rows, weights, rows[:8]) == pytest.approx(
         theirs.train(rows, weights, rows[:8])

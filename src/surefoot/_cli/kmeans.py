@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from dataclasses import replace
 
 import numpy as np
 
@@ -59,14 +60,15 @@ def run(args: argparse.Namespace) -> int:
         raise BadValueError(f"{args.centres}: the name of the centres must end in .npy")
     if init_file and not os.path.splitext(init_file)[1] and not os.path.exists(init_file):
         raise BadValueError(f"--init must be k-means++, random or a file, not {init_file}")
-    weights = None if args.weights is None else _weights(args.weights)
+    as_text = Options(encoding=args.encoding, decimal=args.decimal)
+    weights = None if args.weights is None else _weights(args.weights, as_text)
 
     given = inputs.load(args)
     data = given.data
     init = args.init
     if init_file is not None:  # a table's columns are matched to the data's by name
-        like_data = Options(args.columns, role="queries", data=data, inherited=["columns"])
-        init = _matrix(init_file, like_data)
+        like_data = replace(as_text, role="queries", data=data, inherited=["columns"])
+        init = _matrix(init_file, replace(like_data, columns=args.columns))
     if weights is not None:
         rows = len(data.rows) + len(data.skipped)
         if weights.shape not in ((rows,), (rows, 1), (1, rows)):
@@ -90,10 +92,10 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _weights(argument: str) -> HostArray:
+def _weights(argument: str, options: Options) -> HostArray:
     """An .npy may have one axis, which vectors may not."""
     if not argument.lower().endswith(".npy"):
-        return _matrix(argument, Options())
+        return _matrix(argument, options)
     try:
         return np.asarray(np.load(argument))
     except (EOFError, ValueError) as error:

@@ -144,7 +144,7 @@ class Kmeans:
         if cp.spherical:
             lengths = np.sqrt(np.einsum("ij,ij->i", x, x, dtype=np.float64))
             weights = lengths if weights is None else weights * lengths
-        used = np.arange(len(x)) if weights is None else np.flatnonzero(weights)
+        used = np.arange(len(x)) if lengths is None else np.flatnonzero(lengths)
         if len(used) < self.k:
             raise FaissError(f"there are {len(used)} training points, fewer than {self.k} clusters")
         if len(used) > (most := self.k * cp.max_points_per_centroid):
@@ -156,6 +156,10 @@ class Kmeans:
         if len(used) < len(x):
             x = x[used]
             weights, lengths = (None if it is None else it[used] for it in (weights, lengths))
+        if weights is not None and (weighted := np.count_nonzero(weights)) < self.k:
+            raise FaissError(
+                f"{weighted} training points have weight, fewer than {self.k} clusters"
+            )
         metric = objective_of("cosine" if cp.spherical else "euclidean")
         pairs = len(x) * self.k * (cp.niter + 1) * cp.nredo
         check_rows(x, "x", metric.measure)
