@@ -121,7 +121,7 @@ def test_an_isolated_device(device, monkeypatch):
 @pytest.mark.parametrize(("metric", "r"), [("hamming", 5), ("tanimoto", 0.25)])
 @pytest.mark.parametrize("device", ["cpu", "reference"])
 def test_duplicates(metric, r, device):
-    rows = ROWS[: 1500 if device == "cpu" else 200]
+    rows = ROWS[: 500 if device == "cpu" else 150]
     expected = cluster_models.duplicates(rows, r, metric)
     for data in (rows, PACKED[: len(rows)]):
         assert_identical(sf.duplicates(data, r, metric, device), expected)

@@ -52,7 +52,7 @@ def test_nearest_and_within(backend, metric):
 def test_filters(backend, metric):
     index, model, queries, ids = _problem(backend, metric)
     named = np.resize([0, 7, 1, 2, 99], len(queries))
-    filters = {"not_in_group": named, "allow": ids[::2]}
+    filters = {"not_in_group": named, "allow": ids[len(ids) // 4 :]}
     found = backend.ran(index.search(queries, 3, **filters), "rescue")
     assert_identical(found, model.search(queries, 3, **filters))
     if backend.slow:
