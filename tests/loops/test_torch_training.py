@@ -65,6 +65,22 @@ def test_a_stock_optimiser_and_its_state_dict(kind, options):
     assert resumed.state_dict()["param_groups"] == theirs.state_dict()["param_groups"]
 
 
+def test_only_an_old_schedulers_count_of_steps_may_change():
+    model = nn.Linear(3, 2)
+    optimizer = optim.SGD(model.parameters(), 0.1)
+
+    def counted():
+        optimizer._step_count += 1
+        optim.SGD.step(optimizer)
+
+    optimizer.step, optimizer._step_count = counted, 0
+    loop = st.Loop(training_step(model, optimizer), "reference")
+    with pytest.raises(sf.SurefootError, match="_step_count"):
+        loop.run((), inputs=iter(batches()))
+    counted._with_counter = True
+    assert len(loop.run((), inputs=iter(batches()))[1]) == 6
+
+
 def test_another_optimiser_is_refused_with_the_list():
     model = nn.Linear(3, 2)
     with pytest.raises(sf.SurefootError, match=r"NAdam cannot .* Adadelta, Adagrad, Adam, AdamW"):

@@ -136,7 +136,8 @@ class _Iterated(Feed):
         except Exception as error:
             self._error = error
             return False
-        self._ahead += [item] if item else []
+        if item is not None:
+            self._ahead.append(item)
         return item is not None
 
     def next_x(self) -> Flat | None:

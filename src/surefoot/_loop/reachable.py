@@ -128,6 +128,9 @@ class Snapshot:
             self._queue += [(k, v) for k, v in _attributes(x).items() if callable(v)]
         elif _derives_from(kind, "torch.utils.data"):  # watched, but not entered
             self._watched.append(_Watched(x, _attributes, dict(_attributes(x)), path, "{0}.{1}"))
+        elif _derives_from(kind, "torch.optim.optimizer"):
+            self._watch(x, _optimizer_attributes, path, "{0}.{1}")
+            self._queue.append((path, kind))
         elif not issubclass(kind, io.IOBase):
             self._visit_object(path, x)
 
@@ -265,6 +268,14 @@ def _attributes(x: Any) -> Mapping[str, Any]:
     for slot in _slots(kind):
         with contextlib.suppress(AttributeError):
             found = {**found, slot.__name__: slot.__get__(x)}
+    return found
+
+
+def _optimizer_attributes(x: Any) -> Mapping[str, Any]:
+    """In torch 2.2 a scheduler counts an optimiser's steps, only to warn of a wrong order."""
+    found = dict(_attributes(x))
+    if hasattr(found.get("step"), "_with_counter"):
+        found.pop("_step_count", None)
     return found
 
 
