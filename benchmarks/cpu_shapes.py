@@ -75,7 +75,7 @@ def tf_idf():
 def marks():
     rows = normal(41_000, 128)
     rows[::100, 5] = -3.4e38
-    return search(rows[:40_000], rows[40_000:], 10)
+    return search(rows[:40_000], rows[39_000:], 10)
 
 
 def copies():

@@ -18,7 +18,8 @@ struct Avx2Ops {
   using Shorts = __m256i;
 #endif
   using Floats = __m256;
-  static constexpr int kLanes = 8, kIntQueries = 2, kFloatQueries = 2, kRowOffset = 128;
+  static constexpr int kLanes = 8, kIntQueries = 5, kFloatQueries = 6, kWholeStrips = 2;
+  static constexpr int kRowOffset = 128;
   static constexpr bool kInt16 = true;
 
   template <class Vector>

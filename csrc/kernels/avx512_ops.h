@@ -18,7 +18,7 @@ struct Avx512Ops {
   using Shorts = __m512i;
 #endif
   using Floats = __m512;
-  static constexpr int kLanes = 16, kFloatQueries = 6, kRowOffset = 128;
+  static constexpr int kLanes = 16, kFloatQueries = 6, kWholeStrips = 6, kRowOffset = 128;
   static constexpr bool kInt16 = true;
 
   template <class Vector>

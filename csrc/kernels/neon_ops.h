@@ -11,7 +11,7 @@ namespace {
 struct NeonOps {
   using Ints = int32x4_t;
   using Floats = float32x4_t;
-  static constexpr int kLanes = 4, kIntQueries = 5, kFloatQueries = 5;
+  static constexpr int kLanes = 4, kIntQueries = 5, kFloatQueries = 5, kWholeStrips = 5;
   static constexpr int kRowOffset = 0;
   static constexpr bool kNarrowSums = false, kInt16 = false;
 

@@ -5,7 +5,7 @@ namespace surefoot {
 namespace {
 
 struct Portable {
-  static constexpr int kLanes = 4, kIntQueries = 2, kFloatQueries = 2;
+  static constexpr int kLanes = 4, kIntQueries = 2, kFloatQueries = 2, kWholeStrips = 2;
   static constexpr int kRowOffset = 0;
   static constexpr bool kNarrowSums = false, kInt16 = false;
 

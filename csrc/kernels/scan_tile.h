@@ -1,8 +1,9 @@
 // The micro-kernel's shape, written once over an instruction set's vector operations.
 //
-// `Isa` gives the types Ints and Floats of kLanes lanes, the number of queries whose accumulators
-// fit in registers (kIntQueries, kFloatQueries), and the operations used below. Rows lie in the
-// lanes and a query's word is broadcast, so one layout serves one query as well as thousands.
+// `Isa` gives the types Ints and Floats of kLanes lanes, the number of queries to scan at once
+// (kIntQueries, kFloatQueries), how many whole strips fit in registers (kWholeStrips), and the
+// operations used below. Rows lie in the lanes and a query's word is broadcast, so one layout
+// serves one query as well as thousands.
 #pragma once
 
 #include "../kernel.h"
@@ -19,7 +20,11 @@ struct IntScan {
   using Sum = typename Isa::Ints;
   static constexpr int kQueries = Isa::kIntQueries;
   static Sum start(int32_t value) { return Isa::splat(value); }
-  static Sum load(const uint32_t* words) { return Isa::load_ints(words); }
+  static Sum load(const uint32_t* words) {
+    Sum rows = Isa::load_ints(words);
+    Isa::pin(rows);  // or GCC loads it again for each query
+    return rows;
+  }
   static Sum broadcast(const uint32_t* word) { return Isa::splat(int32_t(*word)); }
   static typename Isa::Floats raw(Sum sum) { return Isa::to_floats(sum); }
 };
@@ -41,11 +46,7 @@ template <class Isa, class Shorts = typename Isa::Shorts>
 struct NarrowProduct {
   using Sum = Shorts;
   static Sum start(int32_t value) { return Sum(Isa::splat(value)); }
-  static Sum load(const uint32_t* words) {
-    Sum rows = Sum(Isa::load_ints(words));
-    Isa::pin(rows);  // or GCC loads it again for each query
-    return rows;
-  }
+  static Sum load(const uint32_t* words) { return Sum(IntScan<Isa>::load(words)); }
   static Sum broadcast(const uint32_t* word) { return start(int32_t(*word)); }
   static Sum add(Sum sums, Sum rows, Sum query) { return Isa::narrow_dot4(sums, rows, query); }
 };
@@ -108,12 +109,18 @@ struct Strip {
 
   SUREFOOT_INLINE void start(int32_t value) { a = b = c = d = Scan::start(value); }
 
+  // kFront and kBack choose the first two vectors, and the last two.
+  template <bool kFront, bool kBack>
+  SUREFOOT_INLINE void load(const uint32_t* x) {
+    if constexpr (kFront) a = Scan::load(x), b = Scan::load(x + Isa::kLanes);
+    if constexpr (kBack) c = Scan::load(x + 2 * Isa::kLanes), d = Scan::load(x + 3 * Isa::kLanes);
+  }
+
+  template <bool kFront, bool kBack>
   SUREFOOT_INLINE void add(const Strip& rows, const uint32_t* word) {
     const Sum query = Scan::broadcast(word);
-    a = Scan::add(a, rows.a, query);
-    b = Scan::add(b, rows.b, query);
-    c = Scan::add(c, rows.c, query);
-    d = Scan::add(d, rows.d, query);
+    if constexpr (kFront) a = Scan::add(a, rows.a, query), b = Scan::add(b, rows.b, query);
+    if constexpr (kBack) c = Scan::add(c, rows.c, query), d = Scan::add(d, rows.d, query);
   }
 
   template <class Narrow>
@@ -197,19 +204,29 @@ struct Strips {
     if constexpr (N > 5) s5.start(values[5][piece]);
   }
 
-  // The words from `word` to `end`, at least one, of the strip whose rows begin at `x`.
+  // The words from `word` to `end`, at least one, of the strip whose rows begin at `x`. Where
+  // registers are few, half a strip for many queries reads fewer rows than all of it for two.
   SUREFOOT_INLINE void add(const uint32_t* x, const uint32_t* const* q, int64_t word, int64_t end) {
-    constexpr int kLanes = Isa::kLanes;
+    if constexpr (N > Isa::kWholeStrips) {
+      add<true, false>(x, q, word, end);
+      add<false, true>(x, q, word, end);
+    } else {
+      add<true, true>(x, q, word, end);
+    }
+  }
+
+  template <bool kFront, bool kBack>
+  SUREFOOT_INLINE void add(const uint32_t* x, const uint32_t* const* q, int64_t word, int64_t end) {
     x += word * kTileRows;
     do {
-      const Strip<Isa, Scan> rows{Scan::load(x), Scan::load(x + kLanes), Scan::load(x + 2 * kLanes),
-                                  Scan::load(x + 3 * kLanes)};
-      s0.add(rows, q[0] + word);
-      if constexpr (N > 1) s1.add(rows, q[1] + word);
-      if constexpr (N > 2) s2.add(rows, q[2] + word);
-      if constexpr (N > 3) s3.add(rows, q[3] + word);
-      if constexpr (N > 4) s4.add(rows, q[4] + word);
-      if constexpr (N > 5) s5.add(rows, q[5] + word);
+      Strip<Isa, Scan> rows;
+      rows.template load<kFront, kBack>(x);
+      s0.template add<kFront, kBack>(rows, q[0] + word);
+      if constexpr (N > 1) s1.template add<kFront, kBack>(rows, q[1] + word);
+      if constexpr (N > 2) s2.template add<kFront, kBack>(rows, q[2] + word);
+      if constexpr (N > 3) s3.template add<kFront, kBack>(rows, q[3] + word);
+      if constexpr (N > 4) s4.template add<kFront, kBack>(rows, q[4] + word);
+      if constexpr (N > 5) s5.template add<kFront, kBack>(rows, q[5] + word);
       x += kTileRows;
     } while (++word != end);
   }
