@@ -128,6 +128,8 @@ BAD[4, 7, 1] = np.nan
         (DATA, None, 0, "at least 1"),
         (DATA, DATA[0], 1, r"must have shape \(6, queries, 3\), not \(40, 3\)"),
         (DATA, DATA[1:], 1, r"must have shape \(6, queries, 3\)"),
+        ([DATA[0], DATA[1, 1:]], None, 1, "39 to 40 rows; join problems"),
+        (DATA[None], None, 1, r"or \(problems, rows, dimensions\)"),
         (DATA[..., :0], None, 1, "at least one dimension"),
         (BAD, None, 1, r"row 7 of data\[4\] holds NaN"),
         (DATA, BAD, 1, r"row 7 of queries\[4\] holds NaN"),

@@ -127,7 +127,7 @@ def test_graphs_equal_the_model(cloud, k, r, loop, cosine):
 @pytest.mark.parametrize(("most", "loop"), [(None, False), (130, True), (32, False)])
 def test_a_radius_graph_with_many_neighbours(place, most, loop):
     x, batch = (points(200, 2, place=place) * 5).round().float(), np.arange(200) // 170
-    edges = radius_graph(x, 4, torch.from_numpy(batch).to(place), loop, most)
+    edges = radius_graph(x, torch.tensor(4), torch.from_numpy(batch).to(place), loop, most)
     assert edges.device == x.device
     assert edges.tolist() == model_edges(x.cpu().numpy(), batch, most, 4, loop)
 
@@ -149,6 +149,9 @@ X, BATCH = points(4, 2), torch.tensor([0, 0, 1, 1])
         (lambda: knn(X, X, 1, batch=BATCH), "query_batch must be given"),
         (lambda: knn(X[None] / 0, None, 1), r"row 0 of data\[0\] holds infinity"),
         (lambda: knn(X, None, 1, device=["cpu", "cpu"]), "twice"),
+        (lambda: knn(X, X, 1, BATCH, BATCH), "as batch= and query_batch="),
+        (lambda: sf.knn(torch.nested.nested_tensor([X], layout=torch.jagged), None, 1), "nested"),
+        (lambda: torch.vmap(lambda x: sf.knn(x, x, 1))(X[None]), "surefoot.torch.knn"),
         (lambda: knn_graph(X, 0), "k must be at least 1"),
         (lambda: knn_graph(X[None], 1), r"shape \(points, dimensions\)"),
         (lambda: knn_graph(X, 1, BATCH[1:]), "one number for each row"),

@@ -107,6 +107,21 @@ def search_kernels(name, measure, precision, dims, queries, filtered=False, scan
     return {binary.name: binary for binary in compiled}
 
 
+def batch_kernel(name, dims):
+    import torch
+
+    from surefoot._backends.triton.backend import TritonBackend
+    from surefoot._protocols.batches import Batch
+    from surefoot._protocols.metrics import METRICS
+
+    backend, rows = TritonBackend("cpu"), torch.zeros(64, dims)
+    backend.card.memory = 1 << 30  # a card's blocks, and not the interpreter's
+    with compiling(name) as compiled, mock.patch.object(backend._small_ranges, "_proves"):
+        backend.nearest_in_batch(rows, None, Batch.equal(2, 32, 32), METRICS["sqeuclidean"], 20)
+    (binary,) = compiled
+    return binary
+
+
 def main(name):
     from surefoot._protocols.metrics import Measure
 
@@ -140,6 +155,7 @@ def main(name):
         with mock.patch.multiple("surefoot._backends.triton.tuning", **forced):
             kernels = search_kernels(name, Measure.SQUARED, "int8", 100, 1, True, True)
         check("list_rows" in kernels, "compiled the selection in slices")
+        check(not fuses_float64(batch_kernel(name, 3)), "no fused multiply-add for small problems")
     return int(bool(failures))
 
 

@@ -7,6 +7,7 @@ from support.devices import RIGS
 from support.hard_cases import CASES
 
 import surefoot as sf
+from surefoot._protocols.backend import CompileError
 from surefoot._protocols.batches import Batch
 from surefoot._protocols.metrics import metric_named
 
@@ -56,6 +57,18 @@ def test_more_ties_than_a_list_holds_and_squares_beyond_float32(device, rows, sc
     queries = np.append(data[0, 19:21], np.eye(1, 3, dtype=np.float32), axis=0)
     result = sf.knn(data, queries[None], 3, device=device)
     assert_identical([each[0] for each in result], nearest(data[0], queries, 3))
+
+
+def test_a_kernel_that_does_not_compile_gives_way(device, monkeypatch):
+    def refuse(*_, **__):
+        raise CompileError("no")
+
+    monkeypatch.setattr("surefoot._backends.triton.small_ranges._uncompiled", set())
+    monkeypatch.setattr("surefoot._backends.triton.small_ranges.Launcher", lambda: refuse)
+    monkeypatch.setattr(device.backend._small_ranges, "_launch", refuse)
+    data = np.float32([[[0], [1], [3]]])
+    with pytest.warns(RuntimeWarning, match="slower way"):
+        assert sf.knn(data, data[:, 2:], 2, device=device).ids.tolist() == [[[2, 1]]]
 
 
 def test_a_kernel_must_first_agree_with_numpy(device, monkeypatch):

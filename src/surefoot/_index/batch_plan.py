@@ -11,7 +11,7 @@ from surefoot._protocols.search import Limits
 from surefoot._util.arrays import HostArray
 
 # What an index costs however small it is; and each neighbour, in the scan's multiply-adds.
-_INDEX_SECONDS, _SCAN_WORK_PER_NEIGHBOUR = 0.002, 1e5
+_INDEX_SECONDS, _SCAN_WORK_PER_NEIGHBOUR = 0.004, 1e5
 # Selecting among a pair's keys costs as much as this many more dimensions.
 _FORMULA_SELECTION_DIMS, _SCAN_SELECTION_DIMS = 8, 32
 # Of one direct call. A card ten times slower than its backend expects must not time out.

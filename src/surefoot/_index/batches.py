@@ -33,7 +33,13 @@ from surefoot._util.arrays import (
     synchronize,
     to_host,
 )
-from surefoot._util.validation import as_integer, check_angles, check_values
+from surefoot._util.validation import (
+    RAGGED_ADVICE,
+    as_array,
+    as_integer,
+    check_angles,
+    check_values,
+)
 
 IndexFor = Callable[..., Any]
 """`index_for`, whose module imports this one."""
@@ -42,6 +48,22 @@ IndexFor = Callable[..., Any]
 _LEAST_WORK_PER_PAIR = 64
 # A card compares so many sooner than it would build an index.
 _TERMS_AT_ONCE = 4e9
+
+
+def as_matrix_or_stack(data: Any) -> Array:
+    """As `as_array`, with advice for what was likely meant as a batch."""
+    listed = data if isinstance(data, list | tuple) else ()
+    if len(sizes := {len(each) for each in listed if getattr(each, "ndim", 0) == 2}) > 1:
+        raise BadValueError(
+            f"data holds matrices of {min(sizes)} to {max(sizes)} rows; {RAGGED_ADVICE}"
+        )
+    array = as_array(data, "data")
+    if array.ndim > 3:
+        raise BadValueError(
+            "data must have shape (rows, dimensions) or (problems, rows, dimensions), not "
+            f"{tuple(array.shape)}"
+        )
+    return array
 
 
 def knn_of_stack(

@@ -13,7 +13,7 @@ import numpy as np
 
 from surefoot._devices.selection import Wanted
 from surefoot._errors import BadTypeError, BadValueError, DeviceUnavailableError
-from surefoot._index.batches import knn_of_stack
+from surefoot._index.batches import as_matrix_or_stack, knn_of_stack
 from surefoot._index.bits import BitWidth, warn_if_unpacked
 from surefoot._index.file import SavedIndex, parse_index, read_index
 from surefoot._index.filters import as_filters
@@ -454,7 +454,7 @@ def knn(
     within each problem.
     """
     check_column_order(queries, "queries", column_names(data))
-    same, data = queries is data, as_array(data, "data")
+    same, data = queries is data, as_matrix_or_stack(data)
     if data.ndim == 3:
         queries = data if same else None if queries is None else as_array(queries, "queries")
         return knn_of_stack(data, queries, k, metric_named(metric), device, memory_limit, index_for)

@@ -27,6 +27,10 @@ from surefoot._util.frames import check_no_times, column_names
 _DLPACK_GPUS = (2, 10, 14)  # CUDA, ROCm and oneAPI
 _SMALLEST_PEAK = math.sqrt(sys.float_info.min)
 _VALUES_PER_CHECK = 1 << 24
+RAGGED_ADVICE = (
+    "join problems of different sizes into one matrix, and pass groups= to an Index or batch= to "
+    "surefoot.torch.knn"
+)
 
 
 def as_array(value: Any, name: str) -> Array:
@@ -50,6 +54,13 @@ def as_array(value: Any, name: str) -> Array:
 def _as_tensor(value: Any) -> Array | None:
     """None unless it is a tensor, or in a GPU's memory that torch can share."""
     if is_tensor(value):
+        if value.is_nested:
+            raise BadTypeError(f"a nested tensor cannot be read; {RAGGED_ADVICE}")
+        if namespace(value)._C._functorch.is_functorch_wrapped_tensor(value):
+            raise BadTypeError(
+                "a tensor inside vmap or torch.func cannot be read; surefoot.torch.knn and "
+                "surefoot.torch.matmul work there"
+            )
         return value.detach().resolve_neg()
     # A library refuses DLPack for memory that is managed, sharded or on a plug-in's device.
     with contextlib.suppress(ImportError, BufferError, RuntimeError, ValueError, AssertionError):

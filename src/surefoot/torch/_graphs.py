@@ -69,6 +69,7 @@ def radius_graph(
 
     max_num_neighbors: a point that has more keeps the nearest. None keeps all.
     """
+    r = r.item() if isinstance(r, Tensor) and not r.ndim else r
     r = r if type(r) is float else as_float(r, "r")
     if not r >= 0:
         raise BadValueError(f"r must be a distance, not {r}")

@@ -45,6 +45,8 @@ def knn(
         and each query's problem, ascending. Ids then count through all of `data`, and a short
         answer is padded with id -1 and an infinite distance.
     """
+    if isinstance(metric, Tensor):
+        raise BadTypeError("metric is a tensor; pass batch vectors as batch= and query_batch=")
     k, metric = as_count(k, "k"), metric_named(metric).name
     _check(data, queries, k, batch, query_batch)
     others = (k, metric, batch, query_batch, device_string(device))

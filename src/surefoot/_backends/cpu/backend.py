@@ -35,7 +35,7 @@ class CpuBackend(BitSearch, DriverlessBackend):
             rows=(1 << 31) - TILE_ROWS,
             work=work,
             trivial_work=2e5,
-            formula_work=work / 20,
+            formula_work=work / 40,
             exact_bytes=not self.kernel.narrow_sums,
             dense=True,
             sparse=True,

@@ -104,9 +104,9 @@ def _ordered(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _apply_formula(
-    lists: tl.tensor,
+    pairs: tl.tuple,
     slots: tl.tuple,
-    block: tl.tuple,
+    dims: tl.tensor,
     span: tl.tuple,
     listed: tl.tensor,
     ids: tl.tensor,
@@ -117,13 +117,13 @@ def _apply_formula(
 ) -> tl.tensor:
     """Turns the places that follow each list's `ranked` entries into ids and keys.
 
-    Returns whether any of them may be among the best k.
+    `pairs` has the addresses of the lists and of their queries, each several times over.
+    Returns whether any new entry may be among the best k.
     """
-    EACH: tl.constexpr = PAIRS // lists.shape[0]
+    own, queries = pairs
     ranked, lengths, k = slots
-    query_starts, _, _, _, dims = block
+    EACH: tl.constexpr = PAIRS // lengths.shape[0]
     matrix, stride, _, _ = span
-    own, queries = _repeated(lists, EACH), _repeated(query_starts, EACH)
     first, end = _repeated(ranked, EACH), _repeated(lengths, EACH)
     last_id = tl.load(own + k - 1, mask=first == k, other=0)
     last_key = tl.load(own + CAPACITY + k - 1, mask=first == k, other=_PADDING)
@@ -191,7 +191,7 @@ def _write_ranked(
 
 
 @triton.jit(
-    do_not_specialize=["block_count", "k", "skips_own", "roots"],
+    do_not_specialize=["block_count", "k", "skips_own"],
     do_not_specialize_on_alignment=["listed"],
 )
 def nearest_in_blocks(
@@ -210,7 +210,6 @@ def nearest_in_blocks(
     stride: tl.tensor,
     k: tl.tensor,
     skips_own: tl.tensor,
-    roots: tl.tensor,
     MEASURE: tl.constexpr,
     FEW: tl.constexpr,
     DOT: tl.constexpr,
@@ -218,6 +217,7 @@ def nearest_in_blocks(
     COLUMNS: tl.constexpr,
     CAPACITY: tl.constexpr,
     PAIRS: tl.constexpr,
+    ROOTS: tl.constexpr,
 ) -> None:
     """Each program takes block after block, with its own [QUERIES][2][CAPACITY] of `scratch`.
 
@@ -225,11 +225,12 @@ def nearest_in_blocks(
     listed: the rows that ranges refer to. None stands for all rows in their order.
     ids: None makes a row's id its place in the range.
     skips_own: 1 leaves row i out of query i's answer.
-    roots: 1 writes the keys' square roots, which saves a launch.
     unsettled: set to 1 if any query is UNSETTLED.
+    ROOTS: whether to write the keys' square roots, which saves a launch.
     """
     lane = tl.arange(0, QUERIES)
-    lists = scratch + (tl.program_id(0).to(tl.int64) * QUERIES + lane) * (2 * CAPACITY)
+    scratch += tl.program_id(0).to(tl.int64) * (QUERIES * 2 * CAPACITY)
+    lists = scratch + lane * (2 * CAPACITY)
     dims += tl.zeros((), tl.int32)  # Triton makes a constant of the value 1
     for at in range(tl.program_id(0), block_count, tl.num_programs(0)):
         first, size = tl.load(blocks + 4 * at), tl.load(blocks + 4 * at + 1)
@@ -274,11 +275,14 @@ def nearest_in_blocks(
                 full = tl.max((hits != 0).to(tl.int32)) > 0
                 if full | (first_tile + 32 >= tiles):
                     tl.debug_barrier()  # each step reads what other threads wrote in the last
-                    slots = (ranked, lengths, k)
+                    # Worked out afresh, as AMD's compiler cannot reshape addresses.
+                    whose = tl.arange(0, PAIRS) // (PAIRS // QUERIES)
+                    asking = queries + (first + tl.minimum(whose, size - 1)) * query_stride
+                    pairs, slots = (scratch + whose * (2 * CAPACITY), asking), (ranked, lengths, k)
                     better = _apply_formula(
-                        lists,
+                        pairs,
                         slots,
-                        block,
+                        dims,
                         span,
                         listed,
                         ids,
@@ -289,7 +293,7 @@ def nearest_in_blocks(
                     )
                     tl.debug_barrier()
                     if better | (full == 0):
-                        rooted = (full == 0) & (roots != 0)
+                        rooted = full == 0 if ROOTS else False
                         within = _write_ranked(lists, lengths, out, bound, rooted, CAPACITY)
                         tl.debug_barrier()
                         if full:

@@ -12,10 +12,12 @@ from surefoot._backends.triton.card import Card
 from surefoot._backends.triton.launcher import EXACT, Launcher, launch
 from surefoot._backends.triton.nearest import UNSETTLED, nearest_in_blocks
 from surefoot._errors import DeviceFaultError
+from surefoot._protocols.backend import CompileError
 from surefoot._protocols.batches import Batch, Settled
 from surefoot._protocols.metrics import Measure, Metric, exact_keys, widen
 from surefoot._protocols.search import Nearest, Ranges
 from surefoot._util.arrays import HostArray, to_host
+from surefoot._util.failures import warn
 
 # With k at this share of the columns, about as many rows are listed as there are columns.
 _MOST_K, _K_PER_COLUMN = 160, 5 / 8
@@ -25,6 +27,7 @@ _CHECKED_VALUES = 1 << 21
 _WARPS_PER_PROCESSOR, _MOST_PLANS = 64, 16
 _NONE = np.empty(0, np.int64)
 _proven: set[Hashable] = set()
+_uncompiled: set[Hashable] = set()
 
 
 class Shape(NamedTuple):
@@ -64,7 +67,6 @@ class _Job(NamedTuple):
     ids: torch.Tensor | None
     k: int
     skips_own: int = 0
-    roots: int = 0
 
 
 class SmallRanges:
@@ -75,14 +77,14 @@ class SmallRanges:
         # On AMD cards the choice of binary follows the tensors' sizes.
         self._launch = launch if torch.version.hip else Launcher()
         self._clear_flag: torch.Tensor | None = None
-        self._plans: dict[tuple[Batch, Measure, int, int], _Plan] = {}
+        self._plans: dict[tuple[Batch, Measure, int, int, bool], _Plan] = {}
         self._listed: tuple[HostArray, torch.Tensor] | None = None
 
     def in_batch(
         self, rows: torch.Tensor, queries: torch.Tensor | None, batch: Batch, metric: Metric, k: int
     ) -> Settled | None:
-        skips_own, roots = int(queries is None), int(metric.name == "euclidean")
-        key = batch, metric.measure, rows.shape[1], k + skips_own
+        skips_own, roots = int(queries is None), metric.name == "euclidean"
+        key = batch, metric.measure, rows.shape[1], k + skips_own, roots
         if (plan := self._plans.get(key)) is None:
             asking = batch.query_edges[:-1], batch.query_counts
             runs = np.stack([*asking, batch.row_edges[:-1], batch.row_counts], 1)
@@ -91,9 +93,9 @@ class SmallRanges:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
             self._plans[key] = plan
-        job = _Job(rows if queries is None else queries, rows, None, None, k, skips_own, roots)
+        job = _Job(rows if queries is None else queries, rows, None, None, k, skips_own)
         found = self._run(plan, job)
-        if roots:
+        if roots or found is None:
             return found
         return found._replace(
             nearest=Nearest(metric.distances(found.nearest.keys), found.nearest.ids)
@@ -111,14 +113,14 @@ class SmallRanges:
     ) -> Settled | None:
         listed = ranges.rows
         room = workspace - listed.nbytes - 16 * k * len(queries)
-        if (plan := self._plan(runs_of(ranges), measure, rows.shape[1], k, room)) is None:
+        if (plan := self._plan(runs_of(ranges), measure, rows.shape[1], k, False, room)) is None:
             return None
         if self._listed is None or self._listed[0] is not listed:
             self._listed = listed, transfer.upload(listed, self._card.device)
         return self._run(plan, _Job(queries, rows, self._listed[1], ids, k))
 
     def _plan(
-        self, runs: HostArray, measure: Measure, dims: int, k: int, workspace: int
+        self, runs: HostArray, measure: Measure, dims: int, k: int, roots: bool, workspace: int
     ) -> _Plan | None:
         if k > _MOST_K or dims > MOST_NARROWED_DIMS:
             return None
@@ -141,6 +143,7 @@ class SmallRanges:
             "CAPACITY": capacity,
             # The interpreter takes as long for any size.
             "PAIRS": 32 * (shape.warps if card.memory else shape.queries),
+            "ROOTS": roots,
             "num_warps": shape.warps,
             "num_stages": 1,
             **({"maxnreg": shape.registers} if card.has_tf32 else {}),
@@ -149,7 +152,7 @@ class SmallRanges:
         table = transfer.upload(blocks, card.device)
         return _Plan(table, len(blocks), programs, words * programs, options)
 
-    def _run(self, plan: _Plan, job: _Job) -> Settled:
+    def _run(self, plan: _Plan, job: _Job) -> Settled | None:
         empty, queries, rows = self._card.empty, job.queries, job.rows
         count, dims = queries.shape
         keys, ids = empty(count, job.k, dtype=torch.float64), empty(count, job.k, dtype=torch.int64)
@@ -157,14 +160,21 @@ class SmallRanges:
         flag, self._clear_flag = self._clear_flag, None
         if flag is None:
             flag = torch.zeros(1, dtype=torch.int32, device=self._card.device)
-        self._launch(
-            nearest_in_blocks,
-            (plan.programs,),
-            *(*job[:4], plan.blocks, empty(plan.scratch, dtype=torch.int64), keys, ids, flag),
-            *(plan.block_count, dims, queries.stride(0), rows.stride(0), *job[4:]),
-            **plan.options,
-        )
         variant = self._card, queries.dtype, rows.dtype, job.ids is None, *plan.options.values()
+        if _uncompiled and variant in _uncompiled:
+            return None
+        try:
+            self._launch(
+                nearest_in_blocks,
+                (plan.programs,),
+                *(*job[:4], plan.blocks, empty(plan.scratch, dtype=torch.int64), keys, ids, flag),
+                *(plan.block_count, dims, queries.stride(0), rows.stride(0), *job[4:]),
+                **plan.options,
+            )
+        except CompileError as error:
+            _uncompiled.add(variant)
+            warn(f"{error}; small problems and groups take a slower way")
+            return None
         nearest = Nearest(keys, ids)
         if variant not in _proven and self._proves(plan, job, nearest):
             _proven.add(variant)
@@ -190,7 +200,7 @@ class SmallRanges:
             order = np.lexsort((names, exact))
             order = (order[order != at - start] if job.skips_own else order)[: job.k]
             keys, ids = (to_host(each[at, : len(order)]) for each in nearest)
-            expected = np.sqrt(exact[order]) if job.roots else exact[order]
+            expected = np.sqrt(exact[order]) if plan.options["ROOTS"] else exact[order]
             if (ids != names[order]).any() or (keys != expected).any():
                 raise DeviceFaultError(f"{self._card.device} got a query's neighbours wrong")
         return True
