@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from surefoot._backends.opencl import assigner, sources
 from surefoot._backends.opencl import micro_kernels as kernels
-from surefoot._backends.opencl import sources
 from surefoot._backends.opencl.programs import BUILD_OPTIONS
 from surefoot._protocols.metrics import Measure
 
@@ -61,6 +61,13 @@ def check_scan(target, micro_kernel, shape, instruction, filtered=False):
     return f"{target}: {found} {instruction} in {tuple(shape)}{', filtered' * filtered}"
 
 
+def check_kmeans(target, micro_kernel, instruction):
+    for listing in (False, True):
+        code = assembly(target, assigner.scanning(micro_kernel, "int8", False, listing))
+        assert re.search(rf"\b{instruction}", code), f"{target}: no {instruction} for k-means"
+    return f"{target}: {instruction} in both scans of k-means"
+
+
 def check_other(target, name, program):
     assert assembly(target, program), f"{target}: no code for {name}"
     return f"{target}: {name} compiles"
@@ -86,6 +93,7 @@ def other_programs(float64):
     yield "the product", sources.multiplying(float64, True, False)
     if float64:
         yield "packing", sources.packing(sources.Variant(True, True))
+        yield "the rest of k-means", assigner.exact_program(sources.Variant(True, True))
         yield "ranking", sources.ranking(sources.Variant(True, True))
         yield "narrowing", sources.narrowing(sources.Variant(True, True), sources.Measure.CHORD)
 
@@ -96,6 +104,7 @@ def main():
         shapes = filter(None, (*kernel.shapes, kernel.few))
         checks += [partial(check_scan, target, kernel, shape, instruction) for shape in shapes]
         checks.append(partial(check_scan, target, kernel, kernel.shapes[-1], instruction, True))
+        checks.append(partial(check_kmeans, target, kernel, instruction))
     for target in ("gfx1100", *INTEL):
         programs = other_programs(float64=target != "acm-g10")
         checks += [partial(check_other, target, *program) for program in programs]

@@ -35,6 +35,10 @@ def products():
             assert np.array_equal(product, a @ b) and not report.repairs
 
 
+def clusters(rows, metric):
+    same(*(sf.kmeans(rows, 131, iterations=2, metric=metric, device=it) for it in ("gpu", "cpu")))
+
+
 def main():
     def normal(dims):
         return RANDOM.standard_normal((20_011, dims), np.float32)
@@ -44,6 +48,8 @@ def main():
     searches(normal(7), "inner_product", queries=(33,))
     searches(normal(21), "manhattan", queries=(33,))
     searches(RANDOM.integers(256, size=(20_011, 131), dtype=np.uint8), queries=(131,))
+    clusters(normal(43), "cosine")
+    clusters(normal(3), "euclidean")
     products()
     print("every answer is right")
 

@@ -55,7 +55,7 @@ def _packing(variant: Variant) -> Program:
 
 
 @functools.cache
-def _exact(variant: Variant) -> Program:
+def exact_program(variant: Variant) -> Program:
     constants = {
         **variant.constants(),
         **_PLACES,
@@ -83,7 +83,7 @@ class OpenCLAssignment:
         programs = (
             scanning(self._micro_kernel, self.precision, dp4a, False),
             scanning(self._micro_kernel, self.precision, dp4a, True),
-            _exact(Variant.of(rows.dtype, measure)),
+            exact_program(Variant.of(rows.dtype, measure)),
             _packing(Variant.of(rows.dtype, measure)),
             _packing(Variant.of(np.float64, measure)),
         )
