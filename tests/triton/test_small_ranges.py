@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from support import hard_cases
 from support.answers import assert_identical, nearest
 from support.devices import RIGS
-from support.hard_cases import CASES
 
 import surefoot as sf
 from surefoot._protocols.backend import CompileError
@@ -13,7 +13,16 @@ from surefoot._protocols.metrics import metric_named
 
 pytest.importorskip("triton")
 
-INTERPRETED = ["lat_lon", "offset_ip"]
+INTERPRETED = ["finer_queries", "offset_ip"]
+
+
+def _finer_queries(seed, rows, count):
+    """float32 cannot hold the query on which the rows are centred."""
+    data = (2**24 + 2 * np.arange(rows)).astype(np.float32)[:, None]
+    return data, 2**24 + 40.9 - 7.35 * np.arange(count)[:, None] % 40, 1, "euclidean"
+
+
+CASES = {**hard_cases.CASES, "finer_queries": _finer_queries}
 
 
 def device_of(label):

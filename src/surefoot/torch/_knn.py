@@ -200,8 +200,9 @@ def _search(
         distances, ids = _search(*stacks, k, metric, None, None, device)
         return distances.unflatten(0, data.shape[:-2]), ids.unflatten(0, data.shape[:-2])
     if data.ndim == 3:
-        options = k, metric_named(metric), device, None, index_for
-        distances, ids = map(torch.as_tensor, knn_of_stack(*_arrays(data, queries), *options))
+        rows, asking = _arrays(data, queries)
+        found = knn_of_stack(rows, asking, k, metric_named(metric), device, None, index_for)
+        distances, ids = map(torch.as_tensor, found)
     else:
         problems = problems_of(data, queries, batch, query_batch)
         distances, ids = search_rows(data, queries, problems, k, metric, device)

@@ -58,7 +58,9 @@ def _centred(
         centred = values.to(tl.float32)
     elif MEASURE == CHORD:
         centred = values.to(tl.float32) * scales - centre.to(tl.float32) * centre_scale
-    elif values.dtype.is_fp32() or values.dtype.primitive_bitwidth < 32:
+    elif (values.dtype.is_fp32() or values.dtype.primitive_bitwidth < 32) and (
+        centre.dtype.is_fp32() or centre.dtype.primitive_bitwidth < 32
+    ):  # float32 holds both exactly
         centred = values.to(tl.float32) - centre.to(tl.float32)
     else:
         centred = (values.to(tl.float64) - centre.to(tl.float64)).to(tl.float32)

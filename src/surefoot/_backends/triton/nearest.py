@@ -111,9 +111,8 @@ def _apply_formula(
     listed: tl.tensor,
     ids: tl.tensor,
     MEASURE: tl.constexpr,
-    UNROLLED: tl.constexpr,
+    FEW: tl.constexpr,
     CAPACITY: tl.constexpr,
-    PAIRS: tl.constexpr,
 ) -> tl.tensor:
     """Turns the places that follow each list's `ranked` entries into ids and keys.
 
@@ -122,6 +121,7 @@ def _apply_formula(
     """
     own, queries = pairs
     ranked, lengths, k = slots
+    PAIRS: tl.constexpr = own.shape[0]
     EACH: tl.constexpr = PAIRS // lengths.shape[0]
     matrix, stride, _, _ = span
     first, end = _repeated(ranked, EACH), _repeated(lengths, EACH)
@@ -133,9 +133,8 @@ def _apply_formula(
         live = slot < end
         name = tl.load(own + slot, mask=live, other=0)
         row = _row_at(span, listed, name)
-        key = paired_keys(
-            queries, live, matrix + row * stride, live, dims, MEASURE, PAIRS, UNROLLED
-        )
+        starts = matrix + row * stride
+        key = paired_keys(queries, live, starts, live, dims, MEASURE, PAIRS, 1 if FEW else 4)
         ordered = _ordered(key.to(tl.int64, bitcast=True))
         tl.store(own + CAPACITY + slot, ordered, mask=live)
         if ids is not None:
@@ -280,16 +279,7 @@ def nearest_in_blocks(
                     asking = queries + (first + tl.minimum(whose, size - 1)) * query_stride
                     pairs, slots = (scratch + whose * (2 * CAPACITY), asking), (ranked, lengths, k)
                     better = _apply_formula(
-                        pairs,
-                        slots,
-                        dims,
-                        span,
-                        listed,
-                        ids,
-                        MEASURE,
-                        1 if FEW else 4,
-                        CAPACITY,
-                        PAIRS,
+                        pairs, slots, dims, span, listed, ids, MEASURE, FEW, CAPACITY
                     )
                     tl.debug_barrier()
                     if better | (full == 0):
@@ -298,6 +288,7 @@ def nearest_in_blocks(
                         tl.debug_barrier()
                         if full:
                             _read_back(lists, out, CAPACITY)
+                            tl.debug_barrier()
                     lengths = tl.minimum(lengths, k)
                     ranked = lengths
         # Unless the device is faulty, the exact keys confirm the bound.
