@@ -115,6 +115,24 @@ def tiny(device):
     show("1,000 x 16, one query", *np.median(turns, axis=0), "FAISS")
 
 
+def small(device):
+    """A host's speed drifts, so surefoot and torch take turns."""
+    for rows, dims, count, k in [
+        (100_000, 384, 1, 10),
+        (10_000, 384, 100, 10),
+        (1_000_000, 128, 32, 10),
+        (1_000_000, 128, 1, 1000),
+        (1_000_000, 128, 1, 10_000),
+        (1_000_000, 128, 32, 1000),
+    ]:
+        data, queries = uniform(device, rows, dims), uniform(device, count, dims, 1)
+        index = sf.Index(data, device=device, copy=False)
+        calls = partial(index.search, queries, k), GPU_PEERS["torch"](data, queries, k)
+        turns = [[timed(call, 0.02, 1000)[0] for call in calls] for _ in range(9)]
+        assert Oracle(data, queries[:2], k).wrong_share(calls[0]().ids[:2]) == 0
+        show(f"{rows:,} x {dims}, {count} queries, k={k:,}", *np.median(turns, axis=0), "torch")
+
+
 def self_search(device):
     """Peers get a tenth of the rows as queries, and their time is multiplied by ten."""
     data = uniform(device, 1_000_000, 128)
@@ -150,7 +168,7 @@ def first_answer(device):
 
 
 CPU_PARTS = [radius_and_filter, groups, growth, manhattan, one_off, tiny]
-GPU_PARTS = [radius_and_filter, groups, growth, self_search, first_answer]
+GPU_PARTS = [radius_and_filter, groups, growth, small, self_search, first_answer]
 
 
 def main():

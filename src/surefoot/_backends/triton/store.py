@@ -23,8 +23,8 @@ from surefoot._util.arrays import HostArray
 
 _TILE: int = constants.TILE.value
 _NORM_ROWS = 64
-# A search that needs more scratch runs for long enough to hide the host's work.
-_MOST_RECORDED_BYTES = 64 << 20
+# A recording keeps its scratch: up to this share of the card's memory, or this much on any card.
+_RECORDED_SHARE, _RECORDED_BYTES = 1 / 320, 32 << 20
 
 
 @dataclass(frozen=True)
@@ -145,8 +145,8 @@ class TritonStore(Ranking):
 
         def record() -> Recording[_Queued] | None:
             size = count * self._bytes_per_query(precision, k, request.capacity)
-            kept = size <= _MOST_RECORDED_BYTES and not self.confined
-            return Recording(self.card, self.launch) if kept else None
+            most = max(_RECORDED_SHARE * self.card.memory, _RECORDED_BYTES)
+            return None if size > most or self.confined else Recording(self.card, self.launch)
 
         def queue(scratch: Scratch) -> _Queued:
             slices = tuning.rerank_slices(count, k, self.card.processors)
