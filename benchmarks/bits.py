@@ -70,7 +70,7 @@ def tanimoto(args, bits):
         started = time.perf_counter()
         index = sf.Index(data, "tanimoto", device)
         built = time.perf_counter() - started
-        index.search(data[:8192], K + 1)  # compiles
+        index.search(data[:65_536], K + 1)  # compiles
         result = index.search(None, K)
         report = result.report
         if first is None:

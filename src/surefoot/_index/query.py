@@ -32,10 +32,12 @@ from surefoot._util.arrays import (
     HostArray,
     beside,
     is_file_map,
+    is_tensor,
     join,
     take,
     to_host,
 )
+from surefoot._util.copying import copy_into
 from surefoot._util.failures import warn
 from surefoot._util.finite import surely_searchable
 from surefoot._util.system import free_memory, free_memory_in_words
@@ -112,9 +114,14 @@ class Query:
             ids = beside(answer.ids, self._home)
             if chunk.queries.shape[0] == count:
                 return distances, ids
-            result = result or blank((count, k), self._home)
             where = slice(chunk.start, chunk.stop)
-            result.keys[where], result.ids[where] = distances, ids
+            if is_tensor(self._home):
+                result = result or blank((count, k), self._home)
+                result.keys[where], result.ids[where] = distances, ids
+            else:  # several threads take the new pages' faults
+                result = result or Nearest(np.empty((count, k)), np.empty((count, k), np.int64))
+                copy_into(result.keys[where], distances)
+                copy_into(result.ids[where], ids)
         return result or blank((0, k), self._home)
 
     def _is_small_and_plain(self, k: int, snapshot: Snapshot) -> bool:
@@ -274,7 +281,9 @@ class Query:
         limits = self._limits
         pairs = min(pairs or limits.pairs, limits.pairs)
         size = max(_FEWEST_QUERIES, int(limits.work / (self._snapshot.count * self._dims)))
-        size = max(1, min(size, _MOST_QUERIES, pairs // k, _VALUES_PER_CHUNK // self._dims))
+        # Packed bits are small, and a GPU is idle while a chunk's last ones are certified.
+        most = _MOST_QUERIES * (2 if self._metric.measure.on_bits else 1)
+        size = max(1, min(size, most, pairs // k, _VALUES_PER_CHUNK // self._dims))
         if (given := self._queries) is None:
             start = 0
             for rows, ids in self._snapshot.blocks(size):

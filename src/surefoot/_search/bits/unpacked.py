@@ -37,7 +37,7 @@ _SHARE_OF_MEDIAN = 1 / 8
 # The first try lists so many more rows than k, and each further one so many times as many.
 _SPARE_ROWS, _SPARE_SHARE, _GROWTH = 16, 1 / 2, 4
 # Queries to a batch. All these are from benchmarks/bits.py, on an H200.
-_BATCH, _BATCHES_AT_ONCE = 8192, 3
+_BATCH, _BATCHES_AT_ONCE = 1 << 14, 3
 
 
 class _UnpackedSegment:
