@@ -9,6 +9,7 @@ import statistics
 import torch
 
 import surefoot as sf
+import surefoot.torch
 from surefoot._bench.timing import timed
 
 ROUNDS = 5
@@ -31,17 +32,23 @@ def wrong_share(clouds: torch.Tensor, ids: torch.Tensor, k: int) -> float:
 def compare(device: str, shape: tuple[int, int, int], k: int, budget: float) -> None:
     clouds = torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(device)
     name = device if device == "cpu" else "auto"
-    calls = (lambda: sf.knn(clouds, clouds, k, device=name)), (lambda: peer(clouds, k))
+    calls = [
+        lambda: sf.knn(clouds, clouds, k, device=name),
+        lambda: surefoot.torch.knn(clouds, clouds, k, device=name),
+        lambda: peer(clouds, k),
+    ]
     # In turns, as the host's speed drifts, and it decides the small cases.
     rounds = [[timed(call, budget / ROUNDS, 50) for call in calls] for _ in range(ROUNDS)]
-    ours, theirs = (statistics.median(each[side][0] for each in rounds) for side in (0, 1))
-    (_, found), (_, (_, their_ids)) = rounds[-1]
-    if wrong_share(clouds, torch.as_tensor(found.ids), k):
+    plain, layer, theirs = (
+        1e3 * statistics.median(each[i][0] for each in rounds) for i in range(3)
+    )
+    wrong = [wrong_share(clouds, torch.as_tensor(found[1]), k) for _, found in rounds[-1]]
+    if any(wrong[:2]):
         raise SystemExit(f"wrong neighbours for {shape}")
     print(
-        f"{found.report.device:7} {' x '.join(map(str, shape)):16} k={k}: {ours * 1e3:8.3f} ms "
-        f"({found.report.precision}); cdist + topk {theirs * 1e3:8.3f} ms, "
-        f"{wrong_share(clouds, their_ids, k):.1%} of its lists wrong; {theirs / ours:.2f}x",
+        f"{device:5} {' x '.join(map(str, shape)):15} k={k}: cdist + topk {theirs:7.3f} ms "
+        f"({wrong[2]:.1%} of lists wrong); sf.knn {plain:7.3f} ms, {theirs / plain:.2f}x; "
+        f"surefoot.torch.knn {layer:7.3f} ms, {theirs / layer:.2f}x",
         flush=True,
     )
 

@@ -28,6 +28,7 @@ from surefoot._util.arrays import (
     Array,
     HostArray,
     beside,
+    in_host_memory,
     is_tensor,
     namespace,
     synchronize,
@@ -155,7 +156,8 @@ class BatchSearch:
         self._limit, batch = as_memory_limit(memory_limit), self._batch
         self._done, self._bar = 0, progress.CallBar(" queries")
         self._notes: set[str] = set()
-        check_room(batch.queries, self._k)
+        if in_host_memory(self._home):
+            check_room(batch.queries, self._k)
         work = batch.pairs * max(self._dims, _LEAST_WORK_PER_PAIR)
         devices = known or select_and_remember(device, self._rows, work)
         devices.begin(work)

@@ -31,7 +31,7 @@ _uncompiled: set[Hashable] = set()
 
 
 class Shape(NamedTuple):
-    """Measured with benchmarks/batches.py on an H100."""
+    """Measured with benchmarks/batches.py on an H200."""
 
     queries: int
     columns: int
@@ -46,7 +46,7 @@ def shape_for(dot: bool, few_dims: bool, k: int, sharing: float) -> Shape:
     if dot and sharing > 16:
         return Shape(4096 // columns, columns, 4)
     if few_dims and not dot:
-        return Shape(4, columns, columns // 64, 96)
+        return Shape(8, columns, columns // 64, 128)
     return Shape(16, columns, columns // 64)
 
 
