@@ -1,19 +1,23 @@
-"""What `checked` adds to a framework's own matrix products.
+"""What checking adds to matrix products: a framework's own, and small ones through `sf.matmul`.
 
-python benchmarks/checked_products.py torch --device cuda
+python benchmarks/checked_products.py torch training matmul --device cuda --profile
 python benchmarks/checked_products.py jax
 
 Each figure is the median of some rounds that alternate between plain and checked products. A round
-queues many products and then waits, so it counts what the check's wait costs the queue.
+queues many products and then waits, so it counts what any wait of the check costs the queue.
 """
 
 import argparse
+import collections
 import contextlib
+import functools
+import operator
 import statistics
-import sys
 import time
 
 import numpy as np
+
+import surefoot as sf
 
 ROUNDS = 5
 PRECISIONS = ("float32", "tf32", "bfloat16", "float16")
@@ -27,85 +31,159 @@ def timed(run, calls, times):
     return result
 
 
-def compare(label, plain, checked, calls, context=contextlib.nullcontext):
+def compare(label, plain, checked, calls, context=contextlib.nullcontext, atol=0):
     """Each takes a number of calls, waits for them, and returns part of the last result."""
     seconds = [], []
     for _ in range(ROUNDS):
         expected = timed(plain, calls, seconds[0])
         with context():
-            np.testing.assert_array_equal(timed(checked, calls, seconds[1]), expected)
+            found = timed(checked, calls, seconds[1])
+        np.testing.assert_allclose(found, expected, rtol=0, atol=atol, equal_nan=False)
     before, after = (1e6 * statistics.median(times) for times in seconds)
-    print(f"{label:32}{before:10,.1f} us{after:10,.1f} us checked{after / before - 1:+9.1%}")
-    sys.stdout.flush()
+    added = f"{after / before - 1:+9.1%}"
+    print(f"{label:36}{before:10,.1f} us{after:10,.1f} us checked{added}", flush=True)
 
 
-def with_torch(device, sizes, calls):
-    import torch
+def repeated(work, fetch):
+    def run(count):
+        for _ in range(count):
+            result = work()
+        return fetch(result)
 
+    return run
+
+
+def last_values(tensor):
+    return tensor.detach().flatten()[-64:].float().cpu().numpy()
+
+
+def compare_in_torch(label, work, calls, args):
     import surefoot.torch
 
-    def both(label, work, calls):
-        def run(count):
-            for _ in range(count):
-                result = work()
-            return result.detach().flatten()[-64:].float().cpu().numpy()
+    run = repeated(work, last_values)
+    compare(label, run, run, calls, surefoot.torch.checked)
+    if args.profile:
+        with surefoot.torch.checked() as counts:
+            print_profile(run)
+        assert counts.repaired == counts.uncheckable == 0
 
-        compare(label, run, run, calls, surefoot.torch.checked)
+
+def print_profile(run, calls=5):
+    """The microseconds of each of the check's kernels in one call."""
+    from torch.profiler import ProfilerActivity, profile
+
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        run(calls)
+    kernels = collections.Counter()
+    for event in profiler.events():
+        if event.name.startswith(("draw_vectors", "project_", "compare_rows", "repair_rows")):
+            kernels[event.name] += event.device_time / calls
+    if kernels:
+        print("   ", ", ".join(f"{name} {us:,.1f}" for name, us in kernels.items()), flush=True)
+
+
+def with_torch(args):
+    import torch
+
+    for size in args.sizes:
+        for name in args.precisions:
+            torch.set_float32_matmul_precision("high" if name == "tf32" else "highest")
+            dtype = getattr(torch, name, torch.float32)
+            a, b = torch.randn(2, size, size, device=args.device).to(dtype)
+            compare_in_torch(f"{size:,} square, {name}", lambda a=a, b=b: a @ b.T, args.calls, args)
+    x = torch.randn(64, 128, device=args.device)
+    compare_in_torch("too small: one product", lambda y=x.T: x @ y, 25 * args.calls, args)
+
+
+def with_training(args):
+    import torch
+    from torch import nn
+
+    def step_of(model, x, dtype=None):
+        model, x = model.to(args.device), x.to(args.device)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0)
+
+        def step():
+            optimizer.zero_grad()
+            with torch.autocast(x.device.type, dtype, enabled=dtype is not None):
+                loss = (model(x) - x).square().mean()
+            loss.backward()
+            optimizer.step()
+            return loss
+
+        return step
+
+    torch.set_float32_matmul_precision("highest")
+    layers = [each for _ in range(4) for each in (nn.Linear(128, 128), nn.GELU())]
+    step = step_of(nn.Sequential(*layers), torch.randn(64, 128))
+    compare_in_torch("too small: an MLP's step", step, args.calls, args)
+
+    (size, *_), options = args.sizes, {"batch_first": True, "norm_first": True}
+    with torch.device(args.device):
+        shape = size // 2, 16, 2 * size  # the width, the heads, and the hidden width
+        layers = [nn.TransformerEncoderLayer(*shape, 0, "gelu", **options) for _ in range(4)]
+        tokens = torch.randn(16, size // 4, size // 2)
+    step = step_of(nn.Sequential(*layers), tokens, torch.bfloat16)
+    compare_in_torch("a transformer's step, bfloat16", step, 3, args)
+
+
+def with_matmul(args):
+    """Beside NumPy on the CPU, and beside torch on a GPU."""
+    if args.device == "cpu":
+        sizes, calls, place, fetch = [64], 25 * args.calls, np.asarray, np.asarray
+    else:
+        import torch
+
+        torch.set_float32_matmul_precision("highest")
+        sizes, calls, fetch = [1024, *args.sizes], args.calls, last_values
+
+        def place(x):
+            return torch.from_numpy(x).to(args.device)
 
     for size in sizes:
-        for name in PRECISIONS:
-            torch.set_float32_matmul_precision("high" if name == "tf32" else "highest")
-            a, b = torch.randn(2, size, size, device=device).to(getattr(torch, name, torch.float32))
-            both(f"{size:,} square, {name}", lambda a=a, b=b: a @ b.T, calls)
-
-    x = torch.randn(64, 128, device=device)
-    layers = [each for _ in range(4) for each in (torch.nn.Linear(128, 128), torch.nn.GELU())]
-    model = torch.nn.Sequential(*layers).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0)
-
-    def step():
-        optimizer.zero_grad()
-        loss = model(x).square().mean()
-        loss.backward()
-        optimizer.step()
-        return loss
-
-    both("too small: one product", lambda y=x.T: x @ y, 50 * calls)
-    both("too small: an MLP's step", step, calls)
+        a, b = place(np.random.default_rng(0).standard_normal((2, size, size), np.float32))
+        plain, checked = (
+            repeated(lambda f=f, a=a, b=b.T: f(a, b), fetch) for f in (operator.matmul, sf.matmul)
+        )
+        compare(f"sf.matmul, {size:,} square", plain, checked, calls, atol=size * 1e-6)
 
 
-def with_jax(sizes, calls):
+def with_jax(args):
     import jax
 
     import surefoot.jax
 
-    def runner(function, a, b):
-        def run(count):
-            for _ in range(count):
-                result = function(a, b)
-            return np.asarray(result[-1, -64:], np.float32)
+    def last_row(result):
+        return np.asarray(jax.block_until_ready(result[1]), np.float32)
 
-        return run
-
-    for size, name in [*((s, n) for s in sizes for n in PRECISIONS), (128, "float32")]:
+    for size, name in [*((s, n) for s in args.sizes for n in args.precisions), (128, "float32")]:
 
         def product(a, b, precision="highest" if name == "float32" else None):
-            return jax.numpy.matmul(a, b.T, precision=precision)
+            c = jax.numpy.matmul(a, b.T, precision=precision)
+            return c, c[-1, -64:]
 
-        dtype = name.replace("tf32", "float32")
-        a, b = (jax.random.normal(jax.random.key(n), (size, size), dtype) for n in range(2))
-        runs = (runner(jax.jit(f), a, b) for f in (product, surefoot.jax.checked(product)))
-        compare(f"{size:,} square, {name}", *runs, calls)
+        values = np.random.default_rng(0).standard_normal((2, size, size), np.float32)
+        a, b = (jax.device_put(x.astype(name.replace("tf32", "float32"))) for x in values)
+        runs, seconds = [], []
+        for function in (product, surefoot.jax.checked(product)):
+            started = time.perf_counter()
+            compiled = jax.jit(function).lower(a, b).compile()
+            seconds.append(time.perf_counter() - started)
+            runs.append(repeated(functools.partial(compiled, a, b), last_row))
+        compare(f"{size:,} square, {name}", *runs, args.calls)
+        print("    compiled in {:.1f} s, and in {:.1f} s checked".format(*seconds), flush=True)
 
+
+PARTS = {"torch": with_torch, "training": with_training, "matmul": with_matmul, "jax": with_jax}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("framework", choices=["torch", "jax"])
+    parser.add_argument("parts", nargs="+", choices=PARTS)
     parser.add_argument("--device", default="cpu", help="torch's name for it")
     parser.add_argument("--sizes", type=int, nargs="+", default=[4096])
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     parser.add_argument("--calls", type=int, default=20, help="in each round")
-    args = parser.parse_args()
-    if args.framework == "torch":
-        with_torch(args.device, args.sizes, args.calls)
-    else:
-        with_jax(args.sizes, args.calls)
+    parser.add_argument("--profile", action="store_true", help="time the check's kernels, on CUDA")
+    arguments = parser.parse_args()
+    for part in arguments.parts:
+        PARTS[part](arguments)

@@ -1,7 +1,8 @@
 """Compiles the product kernels for a GPU that is not here, and reads their instructions.
 
-    python tests/product/compile_product_kernels.py sm_90
+    python tests/product/compile_product_kernels.py sm_90 [bfloat16] [float16] [tf32]
 
+The kernels of the check are compiled for the types that are named.
 It needs a process of its own, without TRITON_INTERPRET. A failed assertion is the exit code.
 """
 
@@ -14,6 +15,10 @@ import torch
 
 from surefoot._backends.triton.card import Card
 from surefoot._backends.triton.product import TritonMultiplier
+from surefoot._matmul.framework import rounding_of
+from surefoot._matmul.recompute import entry_bound
+from surefoot._protocols.matmul import CheckBounds
+from surefoot._util.arrays import dtype_name
 
 harness = runpy.run_path(str(Path(__file__).parents[1] / "triton" / "compile_kernels.py"))
 
@@ -29,9 +34,9 @@ def sums_outside(binary):
     return re.search(r"tt\.dot %\w+, %\w+, %cst", binary.asm["ttir"])
 
 
-def main(target):
+def main(target, *check_types):
     card = Card("cpu")
-    card.hopper = target == "sm_90"
+    card.hopper, card.processors = target == "sm_90", 4
     multiplier = TritonMultiplier(card)
     if target.startswith("sm_"):
         multiplier._projection = "tf32x3"
@@ -54,8 +59,17 @@ def main(target):
     assert sums_outside(half)
 
     assert kernels_of(target, multiplier.project, a, torch.zeros(1, 512, 32))
+
+    for name in check_types:
+        dtype, narrowed = getattr(torch, name, torch.float32), "tf32" if name == "tf32" else None
+        c, reports = torch.zeros(1, 512, 512, dtype=dtype), torch.zeros(2, 3, dtype=torch.int64)
+        bounds = CheckBounds(0.01, 0.0, entry_bound(rounding_of(dtype_name(c), narrowed), 512))
+        check = multiplier.check_for(c, c.mT, c, None, bounds)
+        kernels = kernels_of(target, check.repair, c, c, c, None, 0, reports, 1)
+        assert len(kernels) == 4
+        assert name != "bfloat16" or on_matrix_units(kernels["project_rows"])
     print(f"{target}: the product kernels compile")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from support.products import assert_right, honest_operands, normal
 
+import surefoot as sf
+
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
@@ -14,12 +16,20 @@ def test_honest_products_need_no_repair(bench):
         sides, inners = [1, 48, 144, 272], [16, 528, 1024, 4112]  # few, as each may compile
     elif bench.interpreted:
         count, inners = 25, inners[:-2]
+    elif bench.rig.backend == "reference":  # whose products are the CPU backend's
+        count = 50
     elif bench.rig.backend in ("wgpu", "opencl"):
         count, inners = 200, inners[:-1]
     for seed in range(count):
         dtype = np.float64 if seed % 10 == 0 and bench.float64 else np.float32
         a, b = honest_operands(seed, sides, inners, dtype)
         assert_right(bench.honest(a, b), a, b)
+
+
+def test_small_products_on_the_cpu_have_numpys_bits():
+    for seed in range(200):
+        a, b = honest_operands(seed, [1, 7, 64], [1, 17, 256], [np.float32, np.float64][seed % 2])
+        np.testing.assert_array_equal(sf.matmul(a, b), a @ b, strict=True)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])

@@ -1,3 +1,6 @@
+import itertools
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +11,7 @@ from support.product_faults import faulty, nan_block
 import surefoot as sf
 import surefoot.jax
 from surefoot._devices import registry
-from surefoot.jax import _checked, checked
+from surefoot.jax import _checked, _products, checked
 
 RANDOM = np.random.default_rng(0)
 X, W = (RANDOM.standard_normal(shape, "f") / 4 for shape in ((70, 50), (50, 50)))
@@ -25,7 +28,9 @@ def finite_error(c):
 @pytest.fixture
 def plant(monkeypatch):
     """Spoils every product that is checked, as it leaves the device."""
-    return lambda fault: monkeypatch.setattr(_checked.lax, "optimization_barrier", fault)
+    jax.config.update("jax_disable_most_optimizations", is_cpu())  # which compiles much sooner
+    yield lambda fault: monkeypatch.setattr(_checked, "_made", lambda dot, a, b: fault(dot(a, b)))
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def layer(x, w):
@@ -47,7 +52,7 @@ def square(y):
 
 
 def batched(w):
-    return jnp.einsum("igk,kgj->gji", X.reshape(70, 2, 25), w.reshape(25, 2, 50))
+    return jnp.einsum("igk,kgj->gji", X.reshape(70, 2, 25), w.reshape(50, 2, 25).T)
 
 
 def nested(w):
@@ -108,6 +113,40 @@ def test_honest_products_keep_their_bits(dtype, precision):
         a, b = jnp.asarray(a, dtype), jnp.asarray(b, dtype)
         np.testing.assert_array_equal(*(f(a, b).astype("f") for f in (compiled, product)))
     assert (safe.counts.checked, safe.counts.repaired) == (1, 0)
+
+
+def test_a_method_updates_its_flax_modules():
+    nnx = pytest.importorskip("flax.nnx")
+
+    class Counting(nnx.Module):
+        def __init__(self):
+            self.total = nnx.Variable(jnp.zeros(()))
+
+        def step(self, x, *, function):
+            self.total[...] += 1
+            function["other"].total[...] += (x @ W)[0, 0]
+
+    Counting.step = checked(Counting.step)
+    one, other = Counting(), Counting()
+    one.step(X, function={"other": other})
+    nnx.jit(lambda one, other: one.step(X, function={"other": other}))(one, other)
+    totals = [module.total[...] for module in (one, other)]
+    np.testing.assert_allclose(totals, [2, 2 * (X @ W)[0, 0]], atol=1e-2)
+
+
+def test_transposed_operands_keep_their_meaning():
+    def product(x):
+        numbers = ((3,), (2,)), ((0,), (1,))
+        orders = list(itertools.permutations(range(4)))[::5]
+        return [lax.dot_general(x.transpose(order), x[0].T, numbers) for order in orders]
+
+    def values(function):
+        """With each product's own parameters, which spares compiling its check."""
+        with mock.patch.object(_products._product_p, "impl", lambda a, b, dot, by: dot(a, b)):
+            return np.array(function(x))
+
+    x = np.arange(16, dtype="f").reshape(2, 2, 2, 2)
+    np.testing.assert_array_equal(values(checked(product, min_work=0)), values(product))
 
 
 def test_small_products_and_other_arguments_are_left_alone():

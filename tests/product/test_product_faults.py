@@ -15,7 +15,7 @@ import surefoot as sf
 from surefoot._devices import registry, selection
 from surefoot._devices.device import Device
 from surefoot._errors import DeviceFaultError, OutOfMemoryError
-from surefoot._matmul import freivalds
+from surefoot._matmul import freivalds, whole
 from surefoot._matmul.runner import REPAIRS
 
 A, B = normal(1, 70, 90), normal(2, 90, 60)
@@ -40,6 +40,7 @@ def automatic(monkeypatch):
             **options,
         )
         monkeypatch.setattr(selection, "worth_a_gpu", lambda *_: True)
+        monkeypatch.setattr(whole, "SMALL_SIDE", 0)
         monkeypatch.setattr(registry, "open_best", lambda unless=(), **_: None if unless else card)
         monkeypatch.setattr(registry, "aliases", lambda info: [])
         return card
@@ -47,6 +48,28 @@ def automatic(monkeypatch):
     return choose
 
 
+@pytest.fixture
+def quick_examination(bench, monkeypatch):
+    """The kernels still flag a product, but the interpreter is spared the second look at it."""
+    if bench.interpreted and bench.tensors:
+        multiplier = bench.device.backend.multiplier()
+        monkeypatch.setattr(multiplier, "project", lambda x, vectors: x @ vectors)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_small_product_on_the_cpu_is_repaired(dtype, fault, monkeypatch):
+    def once_wrong(a, b, out):
+        monkeypatch.setattr(np, "matmul", matmul)
+        fault(matmul(a, b, out), len(b))
+
+    matmul, a, b = np.matmul, A.astype(dtype), B.astype(dtype)
+    assert freivalds.small_product_passes(a, b, a @ b)
+    monkeypatch.setattr(np, "matmul", once_wrong)
+    assert_right(repaired(sf.matmul, a, b), a, b)
+
+
+@pytest.mark.usefixtures("quick_examination")
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_caught_and_repaired(bench, fault):
     c, report = repaired(bench.matmul, A, B, faulty(bench.device, fault))
@@ -54,6 +77,7 @@ def test_a_fault_is_caught_and_repaired(bench, fault):
     assert_right(c, A, B)
 
 
+@pytest.mark.usefixtures("quick_examination")
 @pytest.mark.parametrize("fault", [faults.one_nan, faults.zeroed_tile, faults.flipped_bit])
 def test_a_named_device_that_always_fails_raises_and_writes_nothing(bench, fault):
     a, b, out = A.copy(), B.copy(), np.full((70, 60), 7, np.float32)

@@ -16,6 +16,12 @@ def on(backend):
     return pytest.mark.parametrize("card", cases)
 
 
+@pytest.fixture(autouse=True)
+def small_products_are_split(request, monkeypatch):
+    if "card" in request.fixturenames and request.getfixturevalue("card").tensors:
+        monkeypatch.setattr("surefoot._backends.triton.product_tuning.SPLIT_FROM_WORK", 0)
+
+
 def relative_error(c, a, b):
     exact = a.astype(float) @ b.astype(float)
     return np.linalg.norm((c - exact) / abs(exact).max(axis=-1, keepdims=True)) / np.sqrt(c.size)
@@ -77,7 +83,8 @@ def test_the_triton_kernels_compile_to_matrix_instructions_and_no_tf32(target):
     script = Path(__file__).with_name("compile_product_kernels.py")
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     pytest.importorskip("triton", reason="triton is not installed")
-    done = subprocess.run([sys.executable, script, target], env=environment, capture_output=True)
+    command = [sys.executable, script, target, *["bfloat16"] * (target == "gfx1100")]
+    done = subprocess.run(command, env=environment, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
 
 

@@ -1,4 +1,3 @@
-import contextlib
 import os
 import subprocess
 import sys
@@ -8,35 +7,25 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support.torch_faults import faulty_kernel, finite_error, nan_tile
+from support.torch_faults import faulty_kernel, finite_error, nan_tile, normal, precision
 from torch import nn
 
 import surefoot as sf
 import surefoot.torch
 from surefoot._matmul import framework
-from surefoot.torch import _checked, _products, checked
+from surefoot.torch import _cards, _checked, _products, checked
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 FAULTS = [nan_tile, finite_error]
 
 
-def normal(*shape, **options):
-    values = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
-    return values.to(**options) if options else values
+@pytest.fixture(autouse=True)
+def cards_that_have_not_been_wrong(monkeypatch):
+    monkeypatch.setattr(_cards, "_cards", {})
 
 
 def repairing():
     return pytest.warns(RuntimeWarning, match="was wrong in .*and was repaired")
-
-
-@contextlib.contextmanager
-def precision(name):
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision({"tf32": "high", "medium": "medium"}.get(name, "highest"))
-    try:
-        yield getattr(torch, name, torch.float32)
-    finally:
-        torch.set_float32_matmul_precision(before)
 
 
 # The kernel that ends up making the product, and a call of a, b and a matrix of the result's shape.
@@ -180,6 +169,16 @@ def test_the_backward_pass_is_repaired(way, device, monkeypatch):
 
 
 @pytest.mark.gpu
+def test_a_scaled_product_of_float16_is_repaired_and_does_not_overflow():
+    a, b = (100 * normal(2, *shape, device="cuda").half() for shape in ((70, 50), (50, 45)))
+    mask = normal(70, 45, device="cuda").half()
+    expected = torch.baddbmm(mask, a, b, alpha=1e-4)
+    with faulty_kernel("bmm.dtype", nan_tile, [0], "cuda"), repairing(), checked(min_work=0):
+        found = torch.baddbmm(mask, a, b, alpha=1e-4)
+    torch.testing.assert_close(found, expected, atol=0.01, rtol=0.002)
+
+
+@pytest.mark.gpu
 def test_a_cuda_graph_is_left_unchecked():
     a, graph = normal(70, 70, device="cuda"), torch.cuda.CUDAGraph()
     with checked(min_work=0) as counts:
@@ -218,9 +217,17 @@ def test_counts_of_nested_blocks_and_other_threads():
             a.to("meta") @ a.to("meta")
         a @ a
     a @ a
-    assert inner == framework.ProductCounts(checked=1, small=1, uncheckable=3)
+    assert repr(inner) == "ProductCounts(checked=1, repaired=0, small=1, uncheckable=3)"
     assert outer.checked == 0 and outer.small >= 6
     assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", "BackendSelect")
+
+
+def test_operands_that_torch_ignores_or_overwrites_are_not_checked():
+    a, m = normal(40, 40), normal(1, 40, 40)[0]
+    with checked(min_work=0) as counts:
+        assert torch.equal(torch.addmm(m, a * torch.nan, a, alpha=0), m)
+        torch.mm(a, m, out=a)
+    assert (counts.checked, counts.uncheckable) == (0, 2)
 
 
 def test_torchs_errors_and_bad_arguments():
@@ -231,7 +238,7 @@ def test_torchs_errors_and_bad_arguments():
 
 
 TRAINING = """
-import sys, torch
+import sys, threading, torch
 torch.manual_seed(0)
 layers = torch.nn.Linear(512, 512), torch.nn.Tanh(), torch.nn.Linear(512, 512)
 model = torch.nn.Sequential(*layers).to(sys.argv[1])
@@ -243,6 +250,8 @@ for _ in range(3):
     for parameter in model.parameters():
         parameter.data -= 5 * parameter.grad
     print(loss.item())
+late = threading.Timer(0.05, lambda: x @ y)
+late.start()
 """
 FAULTY_MACHINE = """
 import runpy, sys
@@ -266,11 +275,11 @@ def test_an_unedited_script_is_repaired(device, tmp_path, capsys, monkeypatch):
         check=True,
     )
     monkeypatch.setattr(sys, "argv", ["", device])
-    exec(TRAINING, {})
+    exec(TRAINING + "late.join()", {})
     losses = [np.array(text.split(), float) for text in (done.stdout, capsys.readouterr().out)]
     np.testing.assert_allclose(*losses, rtol=2e-6)
     assert done.stderr.count("was repaired") == 2
-    assert "surefoot: 15 matrix products checked, 2 repaired" in done.stderr
+    assert "surefoot: 16 matrix products checked, 2 repaired" in done.stderr
 
 
 def test_a_compiled_function_is_checked():
@@ -303,6 +312,15 @@ def test_matmul_has_torchs_values_and_derivatives(shapes):
     options = {"fast_mode": True, "check_forward_ad": True}
     assert torch.autograd.gradcheck(surefoot.torch.matmul, operands, **options)
     assert torch.autograd.gradgradcheck(surefoot.torch.matmul, operands, fast_mode=True)
+
+
+def test_matmul_keeps_no_operand_that_the_gradient_does_not_need():
+    x, weight = normal(3, 5).requires_grad_(), normal(5, 4)
+    hidden = x * 1
+    product = surefoot.torch.matmul(hidden, weight)
+    hidden.zero_()
+    product.sum().backward()
+    torch.testing.assert_close(x.grad, weight.sum(1).expand(3, 5))
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -103,7 +103,7 @@ class SabotagedThroughout(Sabotaged):
 class _Triggered:
     def __init__(self, real, trigger):
         self._real, self._trigger = real, Path(trigger)
-        self.limits, self.project = real.limits, real.project
+        self.limits = real.limits
 
     def multiply(self, *arguments):
         if self._trigger.exists():

@@ -14,9 +14,11 @@ class _Backend:
     def __init__(self, inner, fault, times, limits):
         self._inner = inner.multiplier()
         self._fault, self._times, self._limits = fault, times, limits
-        self.project = self._inner.project
         self.calls = []
         """The (count, rows, inner, columns) of each product that was asked for."""
+
+    def __getattr__(self, name):
+        return getattr(self._inner, name)
 
     def multiplier(self):
         return self

@@ -40,3 +40,18 @@ def nan_tile(c):
 def finite_error(c):
     """One entry, by three times the typical one."""
     c[(-1,) * c.ndim] += 3 * c.double().square().mean().sqrt().to(c.dtype)
+
+
+def normal(*shape, **options):
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+    return values.to(**options) if options else values
+
+
+@contextlib.contextmanager
+def precision(name):
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision({"tf32": "high", "medium": "medium"}.get(name, "highest"))
+    try:
+        yield getattr(torch, name, torch.float32)
+    finally:
+        torch.set_float32_matmul_precision(before)

@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from surefoot._errors import BadTypeError
 from surefoot._protocols.matmul import Product, ProductLimits, ProductPrecision
 from surefoot._util.arrays import Array, HostArray, to_host
 from surefoot._util.blas_threads import blas_threads
@@ -26,9 +25,6 @@ class BlasMultiplier:
             _poison(c.reshape(-1))
             np.matmul(a.astype(dtype, copy=False), b.astype(dtype, copy=False), out=c)
         return Product(c, dtype.name)
-
-    def project(self, x: Array, vectors: Array) -> Array:
-        raise BadTypeError("the CPU takes no tensors")
 
 
 class DriverlessBackend:

@@ -1,11 +1,11 @@
 """What checking a framework's own products needs, whether that is torch or JAX.
 
-The framework runs Freivalds' check on its device, and reads back one boolean. Only a product that
-fails it comes here, to be recomputed and, if it is wrong, repaired.
+The framework runs Freivalds' check on its device. Only a product that fails it comes here, to be
+recomputed and, if it is wrong, repaired, unless the device's own kernels do that too.
 """
 
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from surefoot._errors import BadValueError, DeviceFaultError
@@ -26,17 +26,41 @@ _OPERAND_UNITS = {"tf32": 2.0**-10, "bfloat16": 2.0**-8, "float16": 2.0**-11}
 Multiply = Callable[[Array, Array], Array]
 
 
-@dataclass
 class ProductCounts:
-    """The matrix products that a program has made under `checked`."""
+    """The matrix products that a program has made under `checked`.
 
-    checked: int = 0
-    repaired: int = 0
-    """Those of the checked ones that were wrong."""
-    small: int = 0
-    """Those below `min_work`."""
-    uncheckable: int = 0
-    """Large ones of a kind that cannot be checked, or with a NaN or infinity in an operand."""
+    Reading a count waits for the products that a GPU has yet to check.
+    """
+
+    def __init__(self, settle: Callable[[], None] = lambda: None) -> None:
+        self.tally = dict.fromkeys(("checked", "repaired", "small", "uncheckable"), 0)
+        self._settle = settle
+
+    @property
+    def checked(self) -> int:
+        return self._settled("checked")
+
+    @property
+    def repaired(self) -> int:
+        """Those of the checked ones that were wrong."""
+        return self._settled("repaired")
+
+    @property
+    def small(self) -> int:
+        """Those below `min_work`."""
+        return self.tally["small"]
+
+    @property
+    def uncheckable(self) -> int:
+        """Large ones of a kind that cannot be checked, or with a NaN or infinity in an operand."""
+        return self._settled("uncheckable")
+
+    def _settled(self, outcome: str) -> int:
+        self._settle()
+        return self.tally[outcome]
+
+    def __repr__(self) -> str:
+        return f"ProductCounts({', '.join(f'{n}={self._settled(n)}' for n in self.tally)})"
 
     def __str__(self) -> str:
         return (
@@ -52,6 +76,7 @@ def as_min_work(value: Any) -> int:
     return max(work, 1)  # an empty product has nothing to check
 
 
+@functools.cache
 def rounding_of(stored: str, operands: str | None = None, summed: str | None = None) -> Rounding:
     """For a product whose `operands` may first be rounded to a narrower format."""
     accumulator = FORMATS[summed or summed_in(stored)]
@@ -64,17 +89,16 @@ def rounding_of(stored: str, operands: str | None = None, summed: str | None = N
 def quick_check(
     a: Array,
     b: Array,
+    c: Array,
     rounding: Rounding,
     project: Project,
     bias: Array | None = None,
     library: Library | None = None,
-) -> Callable[[Array], Array]:
-    """Does the work that needs only the operands, and returns `Freivalds.passes` for a product."""
-    if bias is not None or a.shape[1] >= b.shape[2]:
-        return Freivalds(a, b, rounding, project, bias, library).passes
-    # Transposed, as in `Check`.
-    freivalds = Freivalds(b.swapaxes(1, 2), a.swapaxes(1, 2), rounding, project, None, library)
-    return lambda c: freivalds.passes(c.swapaxes(1, 2))
+) -> Array:
+    """Whether no row of `c = a @ b + bias` is flagged, as one boolean on the device."""
+    if bias is None and a.shape[1] < b.shape[2]:  # as in `Check`
+        a, b, c = (x.swapaxes(1, 2) for x in (b, a, c))
+    return Freivalds(a, b, rounding, project, bias, library).passes(c)
 
 
 def has_finite_values(*arrays: Array) -> bool:
@@ -104,9 +128,15 @@ def repair(
     return tiles
 
 
-def warn_of_repair(device: str, a: Array, b: Array, tile: Tile, on_cpu: bool) -> None:
-    shapes = " by ".join(" x ".join(map(str, x.shape[len(x) == 1 :])) for x in (a, b))
-    warn(
-        f"a matrix product of {shapes} on {device} was wrong in {tile}, and was repaired"
-        + " on the CPU" * on_cpu
-    )
+def describe_fault(device: str, a_shape: Sequence[int], b_shape: Sequence[int], tile: Tile) -> str:
+    """The shapes are those of stacks."""
+    shapes = " by ".join(" x ".join(map(str, s[s[0] == 1 :])) for s in (a_shape, b_shape))
+    return f"a matrix product of {shapes} on {device} was wrong in {tile}"
+
+
+def warn_of_repair(fault: str, on_cpu: bool = False) -> None:
+    warn(f"{fault}, and was repaired" + " on the CPU" * on_cpu)
+
+
+def warn_of_slow_checks(problem: str) -> None:
+    warn(f"{problem}; products are checked with torch's operators, which takes longer")

@@ -7,8 +7,9 @@ exceeds what rounding usually gives. That threshold is statistical, as the worst
 loose to detect anything; `recompute` decides whether a flagged row is wrong.
 """
 
+import functools
 import math
-import secrets
+import random
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
@@ -18,16 +19,22 @@ import numpy as np
 
 from surefoot._matmul.floats import FORMATS, Rounding, cast, summed_in
 from surefoot._matmul.tiles import pieces
+from surefoot._protocols.matmul import VECTORS
 from surefoot._util.arrays import Array, HostArray, dtype_name, namespace, on_host, to_host
 from surefoot._util.blas_threads import blas_threads
 from surefoot._util.settings import threads
 
 Project = Callable[[Array, Array], Array]
 
-VECTORS = 16
+SMALL_SIDE = 256
+"""No product of such matrices is worth starting a GPU for."""
 # Bounds the random vectors' memory when a finished product has a very long inner dimension.
 _INNER_AT_ONCE = 1 << 16
 _VALUES_PER_THREAD = 1 << 20
+_POOL_STARTS = 1 << 14
+# The total magnitude of the projections of the number 1.
+_LENGTH_OF_ONE = VECTORS / 2
+_seeds = random.Random()
 
 
 def tolerance(rounding: Rounding, inner: int, columns: int) -> float:
@@ -61,7 +68,42 @@ def project_in_threads(x: HostArray, vectors: HostArray) -> HostArray:
 
 
 def fresh_seed() -> int:
-    return secrets.randbits(63)
+    return _seeds.getrandbits(63)
+
+
+def small_product_passes(a: HostArray, b: HostArray, c: HostArray) -> bool:
+    """`Freivalds.passes` in a dozen calls, for matrices of one type, of at most SMALL_SIDE.
+
+    It makes no allowance for cancellation or for columns of zeros, and so flags more.
+    """
+    if len(a) < b.shape[1]:
+        a, b, c = b.T, a.T, c.T
+    probes, drawn, ones, tolerances = _small_constants(a.dtype, b.shape)
+    lengths = ones.dot(abs(probes.dot(b)))
+    vectors = drawn[fresh_seed() % _POOL_STARTS] / lengths
+    expected = vectors.dot(b.T).dot(a.T)
+    margins = tolerances.dot(abs(expected))
+    expected -= vectors.dot(c.T)
+    margins -= ones.dot(abs(expected))
+    # `argmin` finds a NaN first, and is quicker than `min`.
+    return margins.item(margins.argmin()) >= 0 and math.isfinite(lengths.dot(lengths))
+
+
+@functools.lru_cache(256)
+def _small_constants(dtype: np.dtype[np.floating], shape: tuple[int, int]) -> list[HostArray]:
+    """Vectors for the columns' norms, many sets of vectors to choose from, and weights of sums."""
+    (inner, columns), pool, stored = shape, _pool(dtype), FORMATS[dtype.name]
+    strides = [dtype.itemsize * step for step in (1, columns, 1)]
+    drawn = np.ndarray((_POOL_STARTS, VECTORS, columns), dtype, pool, strides=strides)
+    ones = np.ones(VECTORS, dtype)
+    tolerances = ones * tolerance(Rounding(stored, stored), inner, columns)
+    return [pool[-VECTORS * inner :].reshape(VECTORS, inner), drawn, ones, tolerances]
+
+
+@functools.cache
+def _pool(dtype: np.dtype[np.floating]) -> HostArray:
+    count = _POOL_STARTS + 2 * VECTORS * SMALL_SIDE
+    return np.random.default_rng(fresh_seed()).uniform(-1, 1, count).astype(dtype)
 
 
 class Library(NamedTuple):
@@ -70,6 +112,7 @@ class Library(NamedTuple):
     xp: ModuleType
     draw: Callable[[int], Array]
     """As what `_sampler` returns."""
+    column_norms: Callable[[Array], Array]
 
 
 class Freivalds:
@@ -88,7 +131,7 @@ class Freivalds:
         library: Library | None = None,
     ) -> None:
         dtype = summed_in(dtype_name(a))
-        xp, draw = library or (namespace(a), _sampler(a, dtype))
+        xp, draw = library[:2] if library else (namespace(a), _sampler(a, dtype))
         if on_host(a):
             a, b = cast(a, dtype), cast(b, dtype)
         inner, columns = b.shape[1:]
@@ -97,10 +140,13 @@ class Freivalds:
         self._tolerance = tolerance(rounding, inner, columns)
 
         # Columns are scaled by their norms, so that a large one cannot mask a small one's error.
-        self._lengths = _total(
-            [project(b[:, k].swapaxes(1, 2), draw(k.stop - k.start)) for k in steps]
-        )
-        self._lengths = abs(self._lengths).sum(2)
+        if library:
+            self._lengths = library.column_norms(b)
+        else:
+            parts = [project(b[:, k].swapaxes(1, 2), draw(k.stop - k.start)) for k in steps]
+            self._lengths = abs(_total(parts)).sum(2)
+        if bias is not None:  # which is one more row of b
+            self._lengths = self._lengths + _LENGTH_OF_ONE * abs(cast(bias[0], dtype))
         lengths = xp.where(self._lengths > 0, self._lengths, xp.amax(self._lengths, 1)[:, None])
         limit = FORMATS[dtype].huge ** 0.8
         self._vectors = draw(columns) / xp.clip(lengths, 1 / limit, limit)[:, :, None]
@@ -149,8 +195,8 @@ def _total(parts: list[Array]) -> Array:
 def _sampler(other: Array, dtype: str) -> Callable[[int], Array]:
     """Draws (1, length, VECTORS) values in [-1, 1), leaving the user's generators alone."""
     if on_host(other):
-        random = np.random.default_rng(fresh_seed())
-        return lambda length: 2 * random.random((1, length, VECTORS), np.dtype(dtype)) - 1
+        source = np.random.default_rng(fresh_seed())
+        return lambda length: 2 * source.random((1, length, VECTORS), np.dtype(dtype)) - 1
     torch = namespace(other)
     generator = torch.Generator(other.device).manual_seed(fresh_seed())
     kind = getattr(torch, dtype)

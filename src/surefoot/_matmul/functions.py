@@ -8,10 +8,11 @@ import numpy as np
 
 from surefoot._devices.selection import Wanted, select
 from surefoot._errors import BadTypeError, BadValueError
+from surefoot._matmul import whole
 from surefoot._matmul.audit import BadTile, bad_tiles
 from surefoot._matmul.floats import FORMATS, Rounding, cast, summed_in
 from surefoot._matmul.freivalds import project_on_host
-from surefoot._matmul.job import Job
+from surefoot._matmul.job import Job, ProductReport
 from surefoot._matmul.operands import Operands, common_dtype
 from surefoot._matmul.output import Output, as_output, is_contiguous, overlaps
 from surefoot._matmul.runner import Options, multiplier_of
@@ -25,6 +26,7 @@ from surefoot._util.validation import as_array
 
 # One core's multiply-adds in the time that one value takes to cross PCIe.
 _CROSSING = 20
+_FLAGS = bool | np.bool_
 _NARROW = ("float16", "bfloat16")
 
 
@@ -68,25 +70,40 @@ def matmul(
     started = time.perf_counter()
     check_precision(precision)
     for name, flag in (("check", check), ("return_report", return_report)):
-        if not isinstance(flag, bool | np.bool_):
+        if not isinstance(flag, _FLAGS):
             raise BadTypeError(f"{name} must be True or False, not {flag!r}")
+    devices = first = None
+    if out is None and not return_report and whole.suits_numpy(a, b, device):
+        small = whole.by_numpy(a, b, check)
+        if not isinstance(small, whole.FirstTry):
+            return small
+        first = small
     if any(is_tensor(x) and x.requires_grad and namespace(x).is_grad_enabled() for x in (a, b)):
         warn(
             "an operand requires a gradient, which surefoot.matmul does not pass on; use "
             "surefoot.torch.matmul, or detach the operand"
         )
     a, b = _as_operand(a, "a"), _as_operand(b, "b")
+    if out is None and whole.suits_a_card(a, b):
+        devices, first = whole.on_their_card(a, b, device, precision, check)
+        if first and first.passed:
+            product, method = first.product.values[0].contiguous(), first.product.method
+            if not return_report:
+                return product
+            name, reason, _ = devices.describe({first.device.name: 1})
+            seconds = time.perf_counter() - started
+            return product, ProductReport(name, reason, method, seconds, bool(check), repairs=0)
     operands = Operands.of(a, b)
     target = None if out is None else as_output(out, operands)
     shape = operands.shape
     if target is None or is_contiguous(target):
         operands = operands.folded()
         target = None if target is None else target.reshape(operands.shape)
-    devices = select(device, operands.home, work=_worth(operands))
+    devices = devices or select(device, operands.home, work=_worth(operands))
     devices.begin(_worth(operands))
     in_place = target is not None and not (overlaps(target, a) or overlaps(target, b))
     output = Output(operands, target if in_place else None)
-    job = Job(devices, operands, Options(precision, bool(check)), output)
+    job = Job(devices, operands, Options(precision, bool(check)), output, first)
     with blas_threads(), host_errors():
         job.run()
         product = output.result()
@@ -122,7 +139,7 @@ def check_product(a: Any, b: Any, c: Any) -> list[BadTile]:
     home = operands.home if on_host(c) else c
     if not on_host(home):
         device = select("auto", home).available()[0]
-        multiplier = None if device.isolated else device.host(multiplier_of)
+        multiplier: Any = None if device.isolated else device.host(multiplier_of)
         if multiplier and multiplier.limits(0).tensors == str(home.device):
             tensor, project = home, multiplier.project
     with blas_threads(), device_errors("the GPU") if tensor is not None else host_errors():

@@ -17,6 +17,7 @@ from surefoot._matmul.operands import Operands
 from surefoot._matmul.output import Output
 from surefoot._matmul.runner import Options, Runner, Stats
 from surefoot._matmul.tiles import Tile
+from surefoot._matmul.whole import FirstTry
 from surefoot._util import progress
 from surefoot._util.arrays import synchronize
 from surefoot._util.failures import warn
@@ -49,8 +50,15 @@ class Job:
     """A band is a slice of the result along one axis. On one device it is the whole result."""
 
     def __init__(
-        self, devices: DeviceSet, operands: Operands, options: Options, output: Output
+        self,
+        devices: DeviceSet,
+        operands: Operands,
+        options: Options,
+        output: Output,
+        flagged: FirstTry | None = None,
     ) -> None:
+        """flagged: a first try at the product, which failed a quick check."""
+        self._flagged = [flagged] if flagged else []
         self._devices, self._operands = devices, operands
         self._options, self._output = options, output
         shape, self._size = operands.whole.shape, operands.whole.size
@@ -114,6 +122,8 @@ class Job:
         operands = self._operands
         try:
             runner = Runner(task.device, operands, self._options, self._stats, self._host_busy)
+            if self._flagged and self._flagged[0].device == task.device:
+                runner.made = self._flagged.pop().product
             for tile, values in runner.drain(pending):
                 with self._writing:
                     if task.cancelled:

@@ -14,6 +14,7 @@ import numpy as np
 
 from surefoot._matmul.floats import Rounding, cast
 from surefoot._matmul.tiles import pieces
+from surefoot._protocols.matmul import EntryBound
 from surefoot._util.arrays import Array, HostArray, beside, namespace, on_host, to_host
 
 _ROWS_AT_ONCE = 512
@@ -40,6 +41,21 @@ def wrong_entries(
             down, across = np.nonzero(_wrong(x, cast(b[:, span], "float64"), given, rounding))
             if len(down):
                 yield to_host(chosen)[down], across + span.start
+
+
+def entry_bound(rounding: Rounding, inner: int) -> EntryBound:
+    """What `_wrong` allows, for a kernel. The rounding has an error in each term."""
+    (summed, stored, terms), root = rounding, math.sqrt(inner)
+    slack = terms + 4 * rounding.narrowing / root
+    return EntryBound(
+        of_sizes=(4 + 2 * root) * summed.unit + slack,
+        of_value=rounding.narrowing,
+        of_partial_sums=4 * summed.unit,
+        most_of_sizes=(4 + 2 * inner) * summed.unit + slack,
+        constant=inner * summed.tiny + (terms * root + rounding.narrowing) * stored.tiny,
+        least_factor=summed.tiny / terms,
+        overflow=stored.huge,
+    )
 
 
 def _wrong(x: Array, y: Array, given: HostArray, rounding: Rounding) -> HostArray:

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -14,10 +14,17 @@ from surefoot._errors import DeviceFaultError, NoFloat64Error
 from surefoot._matmul.check import Check
 from surefoot._matmul.floats import FORMATS, Rounding, summed_in
 from surefoot._matmul.freivalds import project_in_threads, project_on_host
+from surefoot._matmul.fused import fused_checks_of
 from surefoot._matmul.operands import Operands, fetch
 from surefoot._matmul.tiles import Tile, cut, values_needed
 from surefoot._protocols.backend import Backend
-from surefoot._protocols.matmul import Multiplier, Product, ProductPrecision, along_rows
+from surefoot._protocols.matmul import (
+    Multiplier,
+    Product,
+    ProductPrecision,
+    TensorMultiplier,
+    along_rows,
+)
 from surefoot._util.arrays import Array, on_host
 from surefoot._util.failures import OutOfMemoryRetry, device_errors
 
@@ -80,7 +87,10 @@ class Runner:
         self._tensor = home if resident else None
         self._concurrent = self.limits.concurrent and not host_busy
         on_the_host = project_in_threads if self._concurrent else project_on_host
-        self._project = multiplier.project if resident else on_the_host
+        self._project = cast(TensorMultiplier, multiplier).project if resident else on_the_host
+        self._fused = fused_checks_of(device.backend) if resident else None
+        self.made: Product | None = None
+        """The whole product, if the device has made it already."""
         self._bytes = min(self.limits.tile_bytes, sys.maxsize if resident else _MOST_HOST_BYTES)
 
     def drain(self, pending: deque[Tile]) -> Iterator[tuple[Tile, Array]]:
@@ -116,17 +126,19 @@ class Runner:
         operands = self._operands
         a, b = (fetch(x, operands.dtype, self._tensor) for x in operands.read(tile, inner))
         work = tile.size * a.shape[2]
-        check: Check | None
-        if self._check and on_host(a) and self._concurrent and work >= _WORTH_A_THREAD:
+        made, self.made = self.made, None
+        check = None
+        if made and tile == operands.whole and a.shape[2] == operands.inner:
+            c, method = made
+        elif self._check and on_host(a) and self._concurrent and work >= _WORTH_A_THREAD:
             with ThreadPoolExecutor(1) as pool:
                 checking = pool.submit(Check, a, b, self._rounding, self._project)
                 c, method = self._multiply(a, b)
                 check = checking.result()
         else:
             c, method = self._multiply(a, b)
-            check = Check(a, b, self._rounding, self._project) if self._check else None
-        if check is not None:
-            self._repair(a, b, c, check, tile)
+        if self._check and not (self._fused and self._fused.passes(a, b, c, self._rounding)):
+            self._repair(a, b, c, check or Check(a, b, self._rounding, self._project), tile)
         self._stats.methods[method] += work
         return c
 

@@ -15,6 +15,10 @@ LONGEST_SIDE = 32_640
 MOST_VALUES = 1 << 30
 """In one array, so that 32-bit offsets are safe even after padding."""
 
+VECTORS = 16
+"""The random vectors of Freivalds' check."""
+REPORT_FIELDS = 3
+
 ProductPrecision = Literal["auto", "ieee"]
 
 
@@ -36,6 +40,54 @@ class Product(NamedTuple):
     """"float32" or "float64" for that type's own arithmetic; or "float16x3" for the split."""
 
 
+class EntryBound(NamedTuple):
+    """The error that rounding can give an entry whose terms' magnitudes add up to S.
+
+    It is min(of_sizes S + of_partial_sums P, most_of_sizes S) + of_value |entry| + constant, where
+    P is the total magnitude of the partial sums.
+    """
+
+    of_sizes: float
+    of_value: float
+    of_partial_sums: float
+    most_of_sizes: float
+    constant: float
+    least_factor: float
+    """Added to the magnitude of each factor in S, as a subnormal one may count as zero."""
+    overflow: float
+    """Where S and the error reach this, the entry may be NaN or infinite."""
+
+
+class CheckBounds(NamedTuple):
+    tolerance: float
+    """The error of a row, as a share of its size, above which it is flagged."""
+    least: float
+    """The size that each entry has at least, as a subnormal one has few digits."""
+    entries: EntryBound | None
+    """Only for a product so coarse that TF32 can project it, and float32 recompute it."""
+
+
+class FusedCheck(Protocol):
+    """Freivalds' check of `c = a @ b + bias` in a few kernels, on the current stream.
+
+    Only the tensors' addresses are read. A seed is in [0, 2^31).
+    """
+
+    def passes(self, a: Array, b: Array, c: Array, bias: Array | None, seed: int) -> bool:
+        """Whether no row is flagged. It waits for the device."""
+
+    def repair(
+        self, a: Array, b: Array, c: Array, bias: Array | None, seed: int, reports: Array, slot: int
+    ) -> None:
+        """Queues the check, the recomputation of flagged rows, and the repair of c.
+
+        reports: int64 (slots, REPORT_FIELDS), in pinned memory. Only if there is something to
+            tell, it sets `reports[0, 0]`, and in `reports[slot]`: 1 plus the position in C order
+            of the corner of a block that was wrong; whether an operand was not finite; whether
+            the repaired rows failed the check too.
+        """
+
+
 class Multiplier(Protocol):
     """A backend's `multiplier()` returns one."""
 
@@ -49,10 +101,22 @@ class Multiplier(Protocol):
         such a sum, in some order. The result starts as NaN, so that work left undone shows.
         """
 
+
+class TensorMultiplier(Multiplier, Protocol):
+    """One whose limits name a torch device."""
+
     def project(self, x: Array, vectors: Array) -> Array:
         """`x @ vectors` for tensors, with few columns and about the accuracy of their type.
 
         The check reads tensors through this. It shares no intermediate value with `multiply`.
+        """
+
+    def check_for(
+        self, a: Array, b: Array, c: Array, bias: Array | None, bounds: CheckBounds
+    ) -> FusedCheck | None:
+        """For all tensors that differ from these only in address, by multiples of 16 bytes.
+
+        No tensor is float64. The result is None if the check would take too much memory.
         """
 
 

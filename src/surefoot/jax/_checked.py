@@ -5,6 +5,7 @@ Freivalds' check is compiled into the program. Only a product that fails it goes
 
 import functools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
@@ -17,16 +18,18 @@ from surefoot._loop.program import check_callable
 from surefoot._matmul import framework, functions
 from surefoot._matmul.floats import FORMATS, Rounding, summed_in
 from surefoot._matmul.framework import MIN_WORK, ProductCounts, as_min_work
-from surefoot._matmul.freivalds import VECTORS, Library, project_on_host
+from surefoot._matmul.freivalds import Library, Project, project_on_host
 from surefoot._matmul.operands import Operands
-from surefoot._protocols.matmul import ProductPrecision
+from surefoot._protocols.matmul import VECTORS, ProductPrecision
 from surefoot._util.arrays import HostArray
+from surefoot.jax._nnx import call_with_modules
 from surefoot.jax._products import Dot, ProductRewriter
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 _ALGORITHM_TYPES = {"F16": "float16", "BF16": "bfloat16", "TF32": "tf32", "F32": "float32"}
+_HASH_FACTORS = 0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35
 
 
 class _Checker(ProductRewriter):
@@ -37,16 +40,14 @@ class _Checker(ProductRewriter):
     def replaces(self, dot: Dot, a: Any, b: Any, c: Any) -> bool:
         work = dot.work(a, b)
         if isinstance(work, int) and work < self._min_work:
-            self.counts.small += 1
+            self.counts.tally["small"] += 1
             return False
         can = isinstance(work, int) and _rounding(dot, "cpu", a, b, c) is not None
-        self.counts.checked += can
-        self.counts.uncheckable += not can
+        self.counts.tally["checked" if can else "uncheckable"] += 1
         return can
 
     def multiply(self, dot: Dot, platform: str, a: Any, b: Any) -> Any:
-        # Without the barrier, the compiler may reassociate the check so that it never reads c.
-        c = lax.optimization_barrier(dot(a, b))
+        c = _made(dot, a, b)
         rounding = _rounding(dot, platform, a, b, c)
         assert rounding is not None
         verified = functools.partial(self._verified, dot, platform, rounding)
@@ -57,29 +58,40 @@ class _Checker(ProductRewriter):
         return verified(a, b, c)
 
     def _verified(self, dot: Dot, platform: str, rounding: Rounding, a: Any, b: Any, c: Any) -> Any:
-        def repaired(c: Any) -> Any:
-            # Its stacks are made here, so that a right product does not pay for copies.
-            x, y = dot.stacks(a, b)
-            repair = functools.partial(self._repair, platform, rounding)
-            return _like(c, jax.pure_callback(repair, _shape_of(z), x, y, c.reshape(z.shape)))
+        def repaired(state: tuple[Any, Any]) -> tuple[Any, Any]:
+            flagged, c = state
+            repair = functools.partial(self._repair, dot, platform, rounding)
+            values = jax.pure_callback(repair, _shape_of(c), a, b, c)
+            # `where` keeps what else JAX has in the types, such as how they vary over a mesh.
+            return jnp.zeros_like(flagged), jnp.where(True, values, c)
 
         x, y = dot.stacks(a, b)
         z = c.reshape(*x.shape[:2], y.shape[2])
-        library = Library(jnp, _sampler(summed_in(a.dtype.name)))
-        passes = framework.quick_check(x, y, rounding, _project, library=library)
-        return lax.cond(passes(z), lambda c: c, repaired, c)
+        dtype = summed_in(jnp.promote_types(a.dtype, b.dtype).name)
+        library = Library(jnp, _sampler(dtype), functools.partial(_column_norms, dtype))
+        project = _one_after_another(functools.partial(_project, platform, rounding))
+        passes = framework.quick_check(x, y, z, rounding, project, library=library)
+        # It runs once at most. `cond` would copy a right product.
+        return lax.while_loop(lambda state: state[0], repaired, (~passes, c))[1]
 
-    def _repair(self, platform: str, rounding: Rounding, *arrays: Any) -> HostArray:
+    def _repair(self, dot: Dot, platform: str, rounding: Rounding, *arrays: Any) -> HostArray:
         """On the host, as a callback must not use JAX."""
-        a, b, c = (np.array(x, summed_in(x.dtype.name)) for x in arrays)
-        ways = [framework.on_the_cpu] * 2
+        *operands, c = (np.array(x, summed_in(x.dtype.name), order="C") for x in arrays)
+        a, b = dot.stacks(*operands)
+        stack, ways = c.reshape(*a.shape[:2], b.shape[2]), [framework.on_the_cpu] * 2
         if framework.has_finite_values(a, b) and (
-            tiles := framework.repair(a, b, c, rounding, project_on_host, ways)
+            tiles := framework.repair(a, b, stack, rounding, project_on_host, ways)
         ):
-            self.counts.repaired += 1
-            framework.warn_of_repair(platform, a, b, tiles[0], on_cpu=platform != "cpu")
+            self.counts.tally["repaired"] += 1
+            fault = framework.describe_fault(platform, a.shape, b.shape, tiles[0])
+            framework.warn_of_repair(fault, on_cpu=platform != "cpu")
         with np.errstate(all="ignore"):
             return c.astype(arrays[2].dtype, copy=False)
+
+
+def _made(dot: Dot, a: Any, b: Any) -> Any:
+    # Without the barrier, the compiler may reassociate the check so that it never reads the result.
+    return lax.optimization_barrier(dot(a, b))
 
 
 def _rounding(dot: Dot, platform: str, a: Any, b: Any, c: Any) -> Rounding | None:
@@ -104,25 +116,59 @@ def _rounding(dot: Dot, platform: str, a: Any, b: Any, c: Any) -> Rounding | Non
     return framework.rounding_of(stored, narrowed, summed_in(coarsest))
 
 
-def _project(x: Any, vectors: Any) -> Any:
-    if x.dtype == jnp.bfloat16:  # as widening x would take longer than this
+def _project(platform: str, rounding: Rounding, x: Any, vectors: Any) -> Any:
+    """On the matrix units, in no less precision than the product was allowed."""
+    if x.dtype == jnp.bfloat16 and rounding.terms >= FORMATS["bfloat16"].unit:
         return jnp.matmul(x, vectors.astype(x.dtype), preferred_element_type=jnp.float32)
-    return jnp.matmul(x.astype(vectors.dtype), vectors, precision=lax.Precision.HIGHEST)
+    precision: Any = lax.Precision.HIGHEST
+    if platform == "cuda" and rounding.terms:
+        # To TF32 here, as some kernels would truncate them and others not.
+        vectors, precision = lax.reduce_precision(vectors, 8, 10), lax.Precision.DEFAULT
+    return jnp.matmul(x.astype(vectors.dtype), vectors, precision=precision)
+
+
+def _one_after_another(project: Project) -> Project:
+    """XLA would otherwise join two projections on the same vectors, and copy a matrix to do so."""
+    last = None
+
+    def in_turn(x: Any, vectors: Any) -> Any:
+        nonlocal last
+        last = project(x, lax.optimization_barrier((vectors, last))[0])
+        return last
+
+    return in_turn
+
+
+def _column_norms(dtype: str, b: Any) -> Any:
+    """In one pass. Where squares would leave the type's range, magnitudes give an estimate."""
+    sizes, root = abs(b.astype(dtype)), FORMATS[dtype].huge ** 0.3
+    squares, total = (sizes * sizes).sum(1), sizes.sum(1)
+    in_range = (total > 1 / root) & (total < root)
+    return jnp.where(in_range, jnp.sqrt(squares), total / b.shape[1] ** 0.5)
 
 
 def _sampler(dtype: str) -> Callable[[int], Any]:
-    """The seed is fixed, as every process of a distributed job must compile the same program."""
-    random = np.random.default_rng(0)
-    return lambda length: jnp.asarray(random.uniform(-1, 1, (1, length, VECTORS)), dtype)
+    """A hash of the positions, which compiles much sooner than constants or `jax.random` do.
+
+    It has no seed, as every process of a distributed job must compile the same program.
+    """
+    drawn = 0
+
+    def draw(length: int) -> Any:
+        nonlocal drawn
+        bits = lax.iota(np.uint32, length * VECTORS) + np.uint32(drawn % 2**32)
+        drawn += length * VECTORS
+        for factor in _HASH_FACTORS:
+            bits = bits * np.uint32(factor)
+            bits ^= bits >> np.uint32(15)
+        signed = lax.bitcast_convert_type(bits, np.int32).astype(dtype)
+        return signed.reshape(1, length, VECTORS) * 2.0**-31
+
+    return draw
 
 
 def _shape_of(x: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype)  # type: ignore[no-untyped-call, unused-ignore]
-
-
-def _like(old: Any, new: Any) -> Any:
-    """The new values, with the old one's shape, and all else that JAX keeps in its type."""
-    return jnp.where(True, new.reshape(old.shape), old)
 
 
 class CheckedFunction(Generic[_P, _T]):
@@ -134,8 +180,12 @@ class CheckedFunction(Generic[_P, _T]):
         self.counts = self._checker.counts
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        result: _T = self._checker.call(self._function, *args, **kwargs)
+        result: _T = call_with_modules(self._checker.call, self._function, args, kwargs)
         return result
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        """So that it can be a method."""
+        return self if instance is None else MethodType(self, instance)
 
 
 def checked(function: Callable[_P, _T], *, min_work: int = MIN_WORK) -> CheckedFunction[_P, _T]:

@@ -8,7 +8,7 @@ import functools
 import math
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -34,6 +34,19 @@ class Dot(NamedTuple):
         (_, inner), (_, batch) = self.parameter("dimension_numbers")
         free = (n for axis, n in enumerate(b.shape) if axis not in (*inner, *batch))
         return math.prod(a.shape) * math.prod(free)
+
+    def without_transpose(self, side: int, permutation: Sequence[int]) -> "Dot | None":
+        """The same product, for an operand before its transposition. None if there is none."""
+        inner, batch = map(list, self.parameter("dimension_numbers"))
+        free = [
+            old for new, old in enumerate(permutation) if new not in (*inner[side], *batch[side])
+        ]
+        if free != sorted(free):  # the result's axes would change places
+            return None
+        for axes in (inner, batch):
+            axes[side] = tuple(permutation[axis] for axis in axes[side])
+        changed = {"dimension_numbers": (tuple(inner), tuple(batch))}
+        return Dot(tuple((dict(self.parameters) | changed).items()))
 
     def stacks(self, a: Any, b: Any) -> tuple[Any, Any]:
         """(count, rows, inner) and (count, inner, columns). They keep the result's order."""
@@ -63,7 +76,7 @@ class ProductRewriter(ABC):
     def multiply(self, dot: Dot, platform: str, a: Any, b: Any) -> Any:
         """`dot(a, b)`, in operations that JAX can trace."""
 
-    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Arguments are closed over, so they may be anything that the function takes."""
         traced, shapes = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
         results = core.jaxpr_as_fun(self._rewrite(traced))()
@@ -86,16 +99,24 @@ class ProductRewriter(ABC):
         if not isinstance(jaxpr, core.Jaxpr):
             inner = self._rewrite(jaxpr.jaxpr)
             return jaxpr if inner is jaxpr.jaxpr else core.ClosedJaxpr(inner, jaxpr.consts)
-        equations = list(map(self._rewrite_equation, jaxpr.eqns))
+        transposes = {e.outvars[0]: e for e in jaxpr.eqns if e.primitive is lax.transpose_p}
+        equations = [self._rewrite_equation(each, transposes) for each in jaxpr.eqns]
         same = all(new is old for new, old in zip(equations, jaxpr.eqns, strict=True))
         return jaxpr if same else jaxpr.replace(eqns=equations)
 
-    def _rewrite_equation(self, equation: Any) -> Any:
+    def _rewrite_equation(self, equation: Any, transposes: dict[Any, Any]) -> Any:
         if equation.primitive is lax.dot_general_p:
             dot = Dot(tuple(equation.params.items()))
             if not self.replaces(dot, *(v.aval for v in (*equation.invars, *equation.outvars))):
                 return equation
-            return equation.replace(primitive=_product_p, params={"dot": dot, "by": self})
+            # As XLA does for a plain product. For the check it would copy a transposed operand.
+            operands = list(equation.invars)
+            for side, operand in enumerate(equation.invars):
+                source = isinstance(operand, core.Var) and transposes.get(operand)
+                if source and (folded := dot.without_transpose(side, source.params["permutation"])):
+                    dot, operands[side] = folded, source.invars[0]
+            params = {"dot": dot, "by": self}
+            return equation.replace(primitive=_product_p, invars=operands, params=params)
         if equation.primitive.name == "pallas_call":  # whose products are parts of a kernel
             return equation
         changed = {
@@ -161,7 +182,8 @@ def _batch(operands: Any, axes: Any, dot: Dot, by: ProductRewriter) -> tuple[Any
     return by.call(jax.vmap(dot.__call__, tuple(axes)), *operands), 0
 
 
-_product_p = core.Primitive("surefoot_dot_general")
+# A `Loop` on a GPU names it, as an operation that it cannot run.
+_product_p = core.Primitive("surefoot.jax.checked")
 _product_p.def_impl(lambda a, b, dot, by: by.compiled(a, b, dot))
 _product_p.def_abstract_eval(_abstract)
 mlir.register_lowering(_product_p, _lower)

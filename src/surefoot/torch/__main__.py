@@ -1,11 +1,13 @@
 """`python -m surefoot.torch script.py`: run a program with its matrix products checked."""
 
 import argparse
+import atexit
+import contextlib
 import sys
 
 from surefoot._matmul.framework import MIN_WORK
 from surefoot._util.programs import parse_program
-from surefoot.torch import checked
+from surefoot.torch import _cards, checked
 
 
 def main() -> None:
@@ -25,12 +27,16 @@ def main() -> None:
     if args.min_work < 0:
         parser.error("--min-work must be at least 0")
 
-    with checked(min_work=args.min_work) as counts:
-        try:
-            program.run()
-        finally:
-            if not args.quiet:
-                print(f"surefoot: {counts}", file=sys.stderr)
+    # The block stays open until Python exits, as the program's threads may outlast its last line.
+    block = contextlib.ExitStack()
+    atexit.register(block.close)
+    counts = block.enter_context(checked(min_work=args.min_work))
+    if not args.quiet:
+        block.callback(lambda: print(f"surefoot: {counts}", file=sys.stderr))
+    try:
+        program.run()
+    finally:
+        _cards.settle()  # an error at exit would not change the exit status
 
 
 if __name__ == "__main__":

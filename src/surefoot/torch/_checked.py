@@ -8,7 +8,7 @@ import contextlib
 import inspect
 import threading
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from surefoot._matmul.framework import MIN_WORK, ProductCounts, as_min_work
 from surefoot._util.eager import eager
 from surefoot._util.locks import Lock
+from surefoot.torch import _cards
 from surefoot.torch._products import MPS_OPERATORS, OPERATORS, Call, Operator
 
 _REDISPATCHES = (
@@ -43,11 +44,12 @@ def checked(*, min_work: int = MIN_WORK) -> Iterator[ProductCounts]:
     """Check torch's large matrix products, forward and backward, and repair any that is wrong.
 
     It applies to every thread while the block is open, and yields counts that it keeps up to date:
-    `checked`, `repaired`, `small` and `uncheckable`. Each repair gives a RuntimeWarning.
+    `checked`, `repaired`, `small` and `uncheckable`. Each repair gives a RuntimeWarning. That of
+    a GPU's own repair comes with a later product, when a count is read, or as the block ends.
 
     min_work: the multiply-adds from which a product is checked. The default is 512 cubed.
     """
-    block = as_min_work(min_work), ProductCounts()
+    block = as_min_work(min_work), ProductCounts(_cards.settle)
     with _lock:
         if _REDISPATCHES and not _kernels:
             _kernels.append(_register_kernels())
@@ -60,8 +62,10 @@ def checked(*, min_work: int = MIN_WORK) -> Iterator[ProductCounts]:
             _blocks[:] = [each for each in _blocks if each is not block]
             if _kernels and not _blocks:
                 _kernels.pop()._destroy()
+        _cards.settle()
 
 
+@cache
 def _overloads() -> dict[Any, Operator]:
     aten: Any = torch.ops.aten
     found = {
@@ -117,13 +121,13 @@ def _wanting(
     if _thread.checking or a.is_meta or (axis == 0 and not a.is_mps):
         return []
     try:
-        work = a.numel() * (1 if axis is None else args[right].size(axis))
+        work = a.numel() * (1 if axis is None else args[right].shape[axis])
     except (IndexError, RuntimeError):  # a scalar, which torch refuses, or a ragged tensor
         work = a.numel()
     found = []
     for min_work, counts in blocks:
         if work < min_work:
-            counts.small += 1
+            counts.tally["small"] += 1
         else:
             found.append(counts)
     return found

@@ -45,20 +45,24 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        *operands, ctx.options = inputs
-        ctx.save_for_backward(*operands)
-        ctx.save_for_forward(*operands)
+        a, b, ctx.options = inputs
+        ctx.layouts = [(x.shape, x.device, x.dtype) for x in (a, b)]
+        # As in torch, an operand that no gradient needs is not kept, and may change.
+        of_a, of_b, _ = ctx.needs_input_grad
+        ctx.save_for_backward(a if of_b else None, b if of_a else None)
+        ctx.save_for_forward(a, b)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         (grad,), (a, b) = grads, ctx.saved_tensors
+        (a_shape, *like_a), (b_shape, *like_b) = ctx.layouts
         of_a = of_b = None
         if ctx.needs_input_grad[0]:
-            of_a = matmul(grad, b.mT, *ctx.options).sum_to_size(a.shape).to(a)
+            of_a = matmul(grad, b.mT, *ctx.options).sum_to_size(a_shape).to(*like_a)
         if ctx.needs_input_grad[1]:
-            if b.ndim == 2:  # one product, rather than a gradient for each matrix of a batch
+            if len(b_shape) == 2:  # one product, rather than a gradient for each matrix of a batch
                 a, grad = a.flatten(0, -2), grad.flatten(0, -2)
-            of_b = matmul(a.mT, grad, *ctx.options).sum_to_size(b.shape).to(b)
+            of_b = matmul(a.mT, grad, *ctx.options).sum_to_size(b_shape).to(*like_b)
         return of_a, of_b, None
 
     @staticmethod

@@ -1,9 +1,6 @@
 """Each of torch's product operators as stacks of matrices, checked on their device."""
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,17 +10,21 @@ from surefoot._matmul import framework
 from surefoot._matmul.floats import FORMATS, Rounding, cast, summed_in
 from surefoot._matmul.framework import ProductCounts
 from surefoot._matmul.freivalds import project_on_host
+from surefoot._matmul.fused import as_stack
 from surefoot._matmul.tiles import Tile
-from surefoot._util import settings
 from surefoot._util.arrays import dtype_name, to_host
 from surefoot._util.failures import warn
+from surefoot.torch._cards import card_of
 
 _DEVICES = ("cpu", "cuda", "mps", "xpu")
+_TYPES = {getattr(torch, name) for name in FORMATS}
+_CUDA_FLAGS = torch.backends.cuda.matmul
 _TRIES_ON_THE_DEVICE = 2
+# Whether cuBLAS can make a float32 result of 16-bit operands, on the matrix units.
+_WIDENS = "dtype" in torch.ops.aten.mm.overloads() and not torch.version.hip
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """One call of an operator. `run` makes it as torch would."""
 
     run: Callable[[], Any]
@@ -31,93 +32,70 @@ class Call:
     kwargs: Mapping[str, Any]
     counts: Sequence[ProductCounts]
 
-    def count(self, outcome: str) -> None:
+    def record(self, outcome: str) -> None:
         for counts in self.counts:
-            setattr(counts, outcome, getattr(counts, outcome) + 1)
+            counts.tally[outcome] += 1
 
     def unchecked(self) -> Any:
-        self.count("uncheckable")
+        self.record("uncheckable")
         return self.run()
 
     def can_be_checked(self) -> bool:
-        tensors = [each for each in self.args if isinstance(each, torch.Tensor)]
-        last = tensors[-1]
-        if last.is_cuda and torch.cuda.is_current_stream_capturing():
-            warn("matrix products in a CUDA graph are not checked, as a graph cannot wait")
-            return False
-        return last.device.type in _DEVICES and all(
-            each.layout == torch.strided and not each.is_nested and dtype_name(each) in FORMATS
-            for each in tensors
-        )
+        for each in self.args:
+            if isinstance(each, torch.Tensor):
+                if each.dtype not in _TYPES or each.layout is not torch.strided or each.is_nested:
+                    return False
+                last = each
+        if not last.is_cuda:
+            return last.device.type in _DEVICES
+        if capturing := torch.cuda.is_current_stream_capturing():
+            warn("matrix products in a CUDA graph are not checked")
+        return not capturing
 
-    def verify(self, a: Any, b: Any, multiply: Callable[[], Any], bias: Any = None) -> Any:
-        """Returns what `multiply` does, which should be `a @ b + bias`, repaired if it is not.
-
-        The device has been idle since the last check, so the product is started first.
-        """
-        side = _side_stream(a) if a.is_cuda else None
-        c = multiply()
-        if not self.can_be_checked():
-            self.count("uncheckable")
+    def verify(self, a: Any, b: Any, c: Any, bias: Any = None) -> Any:
+        """Returns c, which should be `a @ b + bias`, and is repaired if it is not."""
+        if not self.can_be_checked() or _is_one_of(c, a, b):
+            self.record("uncheckable")
             return c
-        x, y, z = (_stack(each) for each in (a, b, c))
-        row = None if bias is None else bias.reshape(1, 1, -1)
-        rounding = _rounding(a, c)
-        # A product on the matrix units ends before the check's launches do.
-        with side.after_operands() if side and not rounding.terms else contextlib.nullcontext():
-            passes = framework.quick_check(x, y, rounding, _project, row)
-        if not passes(z):
-            if row is not None:  # as one more term of each sum
-                x = torch.cat([x, x.new_ones((*x.shape[:2], 1))], 2)
-                y = torch.cat([y, row.expand(len(y), 1, -1)], 1)
-            if not framework.has_finite_values(x, y):
-                self.count("uncheckable")
+        rounding, card = _rounding(a, c), card_of(c)
+        if card:
+            card.poll()
+        if card and (fused := card.checks.plan(a, b, c, bias, rounding)):
+            if fused.repairs and card.queue(fused, a, b, c, bias, self.counts):
                 return c
-            tiles = _repair(x, y, z, rounding)
-            if tiles:
-                self.count("repaired")
-                on_cpu = len(tiles) > _TRIES_ON_THE_DEVICE
-                framework.warn_of_repair(str(c.device), _stack(a), _stack(b), tiles[0], on_cpu)
-        self.count("checked")
+            passed = fused.passes(a, b, c, bias)
+        else:
+            row = None if bias is None else bias.reshape(1, 1, -1)
+            x, y, z = map(as_stack, (a, b, c))
+            passed = framework.quick_check(x, y, z, rounding, _project, row)
+        if passed:
+            self.record("checked")
+        else:
+            self._examine(as_stack(a), as_stack(b), as_stack(c), bias, rounding)
         return c
 
-
-class _SideStream:
-    """Runs the half of a check that needs only the operands while their product is being made."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream: Any = None
-        self._operands_ready = torch.cuda.Event()
-
-    def mark_operands(self) -> None:
-        self._operands_ready.record(torch.cuda.current_stream(self._device))
-
-    @contextlib.contextmanager
-    def after_operands(self) -> Iterator[None]:
-        """The caller waits for the device before it drops any tensor that was used here."""
-        if settings.queues(on_rocm=bool(torch.version.hip)) < 2:
-            yield
+    def _examine(self, a: Any, b: Any, c: Any, bias: Any, rounding: Rounding) -> None:
+        """For stacks of which some rows were flagged."""
+        x, y = a, b
+        if bias is not None:  # as one more term of each sum
+            x = torch.cat([a, a.new_ones((*a.shape[:2], 1))], 2)
+            y = torch.cat([b, bias.reshape(1, 1, -1).expand(len(b), 1, -1)], 1)
+        if not framework.has_finite_values(x, y):
+            self.record("uncheckable")
             return
-        # With priority, its small kernels do not wait for all of the product's blocks to start.
-        self._stream = self._stream or torch.cuda.Stream(self._device, priority=-1)
-        self._stream.wait_event(self._operands_ready)
-        try:
-            with torch.cuda.stream(self._stream):
-                yield
-        finally:
-            torch.cuda.current_stream(self._device).wait_stream(self._stream)
+        tiles = _repair(x, y, c, rounding)
+        self.record("checked")
+        if tiles:
+            self.record("repaired")
+            if card := card_of(c):
+                card.may_repair = False
+            fault = framework.describe_fault(str(c.device), a.shape, b.shape, tiles[0])
+            framework.warn_of_repair(fault, on_cpu=len(tiles) > _TRIES_ON_THE_DEVICE)
 
 
-_side_streams = threading.local()
-
-
-def _side_stream(operand: Any) -> _SideStream:
-    """This thread's for the operand's card, marked with the work that is queued so far."""
-    streams, name = vars(_side_streams), str(operand.get_device())
-    side: _SideStream = streams.get(name) or streams.setdefault(name, _SideStream(operand.device))
-    side.mark_operands()
-    return side
+def _is_one_of(result: Any, a: Any, b: Any) -> bool:
+    """Whether `out` has overwritten an operand."""
+    return result.data_ptr() in (a.data_ptr(), b.data_ptr())
 
 
 def _repair(x: Any, y: Any, z: Any, rounding: Rounding) -> list[Tile]:
@@ -136,11 +114,6 @@ def _repair(x: Any, y: Any, z: Any, rounding: Rounding) -> list[Tile]:
     return tiles
 
 
-def _stack(x: Any) -> Any:
-    """A vector is a column."""
-    return x if x.ndim == 3 else x[None] if x.ndim == 2 else x[None, :, None]
-
-
 def _project(x: Any, vectors: Any) -> Any:
     """In no less precision than the product was made in. float16 lacks the range."""
     multiply = torch.bmm if x.shape[0] == vectors.shape[0] else torch.matmul  # which costs more
@@ -151,24 +124,22 @@ def _project(x: Any, vectors: Any) -> Any:
 
 def _rounding(a: Any, c: Any) -> Rounding:
     """What torch's settings allow for a product of these types on this device."""
-    backends: Any = torch.backends
-    flags = backends.cuda.matmul if a.is_cuda else getattr(backends.mkldnn, "matmul", None)
-    operands, summed = dtype_name(a), None
+    operands, stored, summed = dtype_name(a), dtype_name(c), None
+    flags: Any = _CUDA_FLAGS if a.is_cuda else getattr(torch.backends.mkldnn, "matmul", None)
     if operands == "float16" and getattr(flags, "allow_fp16_accumulation", False):
         summed = operands
-    if operands == "float32" and a.device.type != "mps":
+    if operands == "float32" and not a.is_mps:
         # Before 2.9 there is one setting for every backend.
         setting = getattr(flags, "fp32_precision", None) or torch.get_float32_matmul_precision()
         lowest = "tf32" if a.is_cuda else "bfloat16"
         operands = {"tf32": "tf32", "high": "tf32", "bf16": lowest, "medium": lowest}.get(
             setting, operands
         )
-    narrowed = operands if operands != dtype_name(c) else None
-    return framework.rounding_of(dtype_name(c), narrowed, summed)
+    return framework.rounding_of(stored, operands if operands != stored else None, summed)
 
 
 def _product(call: Call) -> Any:
-    return call.verify(call.args[0], call.args[1], call.run)
+    return call.verify(call.args[0], call.args[1], call.run())
 
 
 def _sum_and_product(multiply: str, call: Call, in_place: bool, activated: bool = False) -> Any:
@@ -178,18 +149,23 @@ def _sum_and_product(multiply: str, call: Call, in_place: bool, activated: bool 
     out = addend if in_place else call.kwargs.get("out")
     if alpha == 1 and multiply != "addbmm" and not activated:
         if beta == 0:
-            return call.verify(a, b, call.run)
+            return call.verify(a, b, call.run())
         if beta == 1 and out is not addend and _is_row(addend, b):
-            return call.verify(a, b, call.run, addend)
-    alike = a.dtype == b.dtype and (out_dtype or addend.dtype == a.dtype)
-    if not (alike and call.can_be_checked()):
-        return call.unchecked()
+            return call.verify(a, b, call.run(), addend)
     dtype = out_dtype[0] if out_dtype else a.dtype
+    alike = a.dtype == b.dtype and (out_dtype or addend.dtype == dtype)
+    alike = alike and (out is None or out.dtype == dtype)
+    if alpha == 0 or not (alike and call.can_be_checked()):  # at 0, torch may not read a and b
+        return call.unchecked()
     if multiply == "addbmm":
         a, b, multiply = a.permute(1, 0, 2).flatten(1), b.flatten(0, 1), "mm"
     # A product of float16 may overflow until alpha has scaled it.
-    a, b = (x.to(torch.float32 if dtype == torch.float16 else dtype) for x in (a, b))
-    result = call.verify(a, b, partial(getattr(torch, multiply), a, b))
+    made_in = torch.float32 if dtype == torch.float16 else dtype
+    if made_in != a.dtype and a.is_cuda and _WIDENS and multiply != "mv":
+        result = call.verify(a, b, getattr(torch, multiply)(a, b, out_dtype=made_in))
+    else:
+        a, b = a.to(made_in), b.to(made_in)
+        result = call.verify(a, b, getattr(torch, multiply)(a, b))
     if alpha != 1:
         result *= alpha
     if beta != 0:
@@ -220,7 +196,7 @@ def _linear(call: Call) -> Any:
     if not (is_layer and call.can_be_checked()):
         return call.unchecked()
     result = call.run().contiguous()
-    call.verify(_rows(x), weight.T, partial(_rows, result), bias)
+    call.verify(_rows(x), weight.T, _rows(result), bias)
     return result
 
 
@@ -230,9 +206,9 @@ def _linear_backward(call: Call) -> Any:
         return call.unchecked()
     grads = [each if each is None else each.contiguous() for each in call.run()]
     if grads[0] is not None:
-        call.verify(_rows(grad), weight, partial(_rows, grads[0]))
+        call.verify(_rows(grad), weight, _rows(grads[0]))
     if grads[1] is not None:
-        call.verify(_rows(grad).T, _rows(x), lambda: grads[1])
+        call.verify(_rows(grad).T, _rows(x), grads[1])
     return tuple(grads)
 
 

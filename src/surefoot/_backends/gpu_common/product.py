@@ -9,7 +9,6 @@ import numpy as np
 import numpy.typing as npt
 
 from surefoot._backends.gpu_common.protocol import Buffer, GpuLimits
-from surefoot._errors import BadTypeError
 from surefoot._protocols.matmul import Product, ProductLimits, ProductPrecision, along_rows
 from surefoot._util.arrays import Array, HostArray
 
@@ -84,9 +83,6 @@ class GpuMultiplier(ABC):
         self.multiply_into(c, self.place(a), self.place(b), shape)
         values = self._runtime.download(c, self._dtype, count * rows * columns)
         return Product(values.reshape(count, rows, columns), self._dtype.name)
-
-    def project(self, x: Array, vectors: Array) -> Array:
-        raise BadTypeError("this device takes no tensors")
 
     def place(self, x: HostArray) -> Matrices:
         """Uploads in the order of the host's memory: the kernel reads any strides."""

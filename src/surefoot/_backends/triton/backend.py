@@ -35,6 +35,7 @@ class TritonBackend:
         """`device` is torch's name for the GPU, or "cpu" under TRITON_INTERPRET=1."""
         self.card = Card(device)
         self._small_ranges = SmallRanges(self.card)
+        self._multiplier = TritonMultiplier(self.card)
         self._hashing = None if device == "cpu" else begin_early(_hash_compiler)
 
     def limits(self, measure: Measure, dims: int) -> Limits:
@@ -104,7 +105,7 @@ class TritonBackend:
             return self._small_ranges.in_batch(rows, queries, batch, metric, k)
 
     def multiplier(self) -> TritonMultiplier:
-        return TritonMultiplier(self.card)
+        return self._multiplier
 
     def graphs(self) -> TorchLibrary:
         return TorchLibrary(self.card)

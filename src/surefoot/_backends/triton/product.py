@@ -14,11 +14,21 @@ from surefoot._backends.triton import product_kernels as kernels
 from surefoot._backends.triton import product_tuning as tuning
 from surefoot._backends.triton import transfer
 from surefoot._backends.triton.card import Card
-from surefoot._protocols.matmul import Product, ProductLimits, ProductPrecision, along_rows
+from surefoot._backends.triton.check import Arrivals, TritonCheck, strides_of
+from surefoot._backends.triton.launcher import Launcher
+from surefoot._protocols.matmul import (
+    CheckBounds,
+    Product,
+    ProductLimits,
+    ProductPrecision,
+    along_rows,
+)
 from surefoot._util.arrays import Array, HostArray, dtype_name, on_host
 
 # Two operands, their split copies and the result.
 _ARRAYS = 5
+# Asking for memory would add a tenth to the time of a product of such arrays.
+_SMALL_BYTES = 8 << 20
 # A row whose greatest magnitude is below 2^-113 cannot be scaled up by one float32 factor.
 _LEAST_PEAK_BITS, _INFINITY_BITS = 14 << 23, 255 << 23
 
@@ -34,7 +44,8 @@ class _Split(NamedTuple):
 
 class TritonMultiplier:
     def __init__(self, card: Card) -> None:
-        self._card = card
+        self._card, self._arrivals = card, Arrivals(card)
+        self._launch = Launcher()
         nvidia = card.device.type == "cuda" and not torch.version.hip
         self._projection = "tf32x3" if nvidia else "ieee"
         # MI100 and MI200 flush float16 subnormals, on which the split's bound relies.
@@ -45,8 +56,10 @@ class TritonMultiplier:
         )
 
     def limits(self, wanted_bytes: int) -> ProductLimits:
-        with self._card.in_use():
-            tile_bytes = self._card.workspace(_ARRAYS * wanted_bytes) // _ARRAYS
+        tile_bytes = wanted_bytes
+        if wanted_bytes > _SMALL_BYTES:
+            with self._card.in_use():
+                tile_bytes = self._card.workspace(_ARRAYS * wanted_bytes) // _ARRAYS
         return ProductLimits(True, tile_bytes, str(self._card.device), concurrent=True)
 
     def multiply(self, a: Array, b: Array, precision: ProductPrecision) -> Product:
@@ -64,6 +77,12 @@ class TritonMultiplier:
         with self._card.in_use():
             return self._plain(x, vectors, self._projection)
 
+    def check_for(
+        self, a: Array, b: Array, c: Array, bias: Array | None, bounds: CheckBounds
+    ) -> TritonCheck | None:
+        check = TritonCheck(self._card, self._arrivals, self._projection, (a, b, c, bias), bounds)
+        return check if check.fits else None
+
     def _place(self, x: Array) -> Any:
         """Uploads in the order of the host's memory: the kernels read any strides."""
         if not on_host(x):
@@ -78,7 +97,7 @@ class TritonMultiplier:
         return torch.full(shape, torch.nan, dtype=dtype, device=self._card.device)
 
     def _plain(self, a: torch.Tensor, b: torch.Tensor, precision: str) -> torch.Tensor:
-        count, rows, inner, columns = max(len(a), len(b)), *a.shape[1:], b.shape[2]
+        count, rows, inner, columns = _sides(a, b)
         if a.dtype == torch.float64:  # which no setting of torch narrows
             return torch.bmm(
                 *(x.expand(count, -1, -1) for x in (a, b)),
@@ -95,8 +114,10 @@ class TritonMultiplier:
         piece = tuning.piece_length(inner, tiles, self._card.processors)
         pieces = -(-inner // piece)
         c = self._poisoned(count, pieces, rows, columns)
-        kernels.plain_product[tiles, pieces](
-            *(a, b, c, rows, columns, inner, piece, *_strides(a), *_strides(b)),
+        self._launch(
+            kernels.plain_product,
+            (tiles, pieces),
+            *(a, b, c, rows, columns, inner, piece, *strides_of(a), *strides_of(b)),
             PRECISION=precision,
             **block.options(),
         )
@@ -104,8 +125,10 @@ class TritonMultiplier:
 
     def _split_product(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor | None:
         """None if the split would be slower, or less accurate, than float32 itself."""
-        count, rows, inner, columns = max(len(a), len(b)), *a.shape[1:], b.shape[2]
+        count, rows, inner, columns = _sides(a, b)
         if inner < tuning.SPLIT_FROM_INNER or min(rows, columns) < tuning.SPLIT_FROM_SIDE:
+            return None
+        if count * rows * inner * columns < tuning.SPLIT_FROM_WORK * self._card.processors:
             return None
         x, y = self._split(a), self._split(b.mT)
         # Nearly all data suits the split, so the product starts before that is checked.
@@ -116,7 +139,10 @@ class TritonMultiplier:
         c = self._poisoned(count, rows, columns)
         block = tuning.split_block(self._card.hopper)
         parts = zip((*x[:2], *y[:2]), 2 * [block.rows] + 2 * [block.columns], strict=True)
-        kernels.split_product[(count * -(-rows // block.rows) * -(-columns // block.columns),)](
+        tiles = count * -(-rows // block.rows) * -(-columns // block.columns)
+        self._launch(
+            kernels.split_product,
+            (tiles,),
             *(TensorDescriptor.from_tensor(part, [lines, block.step]) for part, lines in parts),
             *(x.peaks, y.peaks, c, rows, columns, x.high.shape[1]),
             *(rows * (len(a) > 1), columns * (len(b) > 1)),
@@ -137,11 +163,13 @@ class TritonMultiplier:
         height, width = tuning.split_pass(along_rows(x))
         options = {"ROWS": height, "STEP": width, "num_warps": 4, **tuning.FUSED}
         bands = count * -(-rows // height)
-        kernels.find_peaks[(bands * -(-inner // width),)](
-            x, peaks, rows, inner, *_strides(x), **options
-        )
-        kernels.split_rows[(bands * -(-padded // width),)](
-            x, peaks, high, low, size_counts, rows, inner, padded, *_strides(x), **options
+        grid, strides = (bands * -(-inner // width),), strides_of(x)
+        self._launch(kernels.find_peaks, grid, x, peaks, rows, inner, *strides, **options)
+        self._launch(
+            kernels.split_rows,
+            (bands * -(-padded // width),),
+            *(x, peaks, high, low, size_counts, rows, inner, padded, *strides),
+            **options,
         )
         return _Split(high, low, peaks, size_counts)
 
@@ -171,5 +199,6 @@ def _split_is_accurate(summary: HostArray, lines_of_a: int, inner: int) -> bool:
     return bool(4 * small <= inner**0.5 * max(shared, 0))
 
 
-def _strides(x: torch.Tensor) -> tuple[int, ...]:
-    return (x.stride(0) * (len(x) > 1), *x.stride()[1:])
+def _sides(a: torch.Tensor, b: torch.Tensor) -> tuple[int, int, int, int]:
+    (a_count, rows, inner), (b_count, _, columns) = a.shape, b.shape
+    return max(a_count, b_count), rows, inner, columns
