@@ -13,7 +13,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -230,8 +230,9 @@ def _submit_and_wait(backend: Any, driver: Any, graph: Graph, state: list[Any]) 
 
 def _peers(name: str, steps: int, device: Device) -> Iterator[Line]:
     if name == "logistic":
-        plain = loop_workloads.logistic(np)
-        yield "NumPy, CPU", _sampled(lambda: plain.step(plain.state))
+        step, start = loop_workloads.logistic(np)
+        plain = partial(reduce, lambda state, _: step(state), range(steps), start)
+        yield "NumPy, CPU", steps / timed(plain, 0.5)[0]
     if importlib.util.find_spec("jax"):
         import jax
 

@@ -22,7 +22,7 @@ from surefoot._protocols.ir import (
     Shape,
     Spec,
 )
-from surefoot._util.arrays import HostArray
+from surefoot._util.arrays import HostArray, aligned_empty
 
 # A constant may grow to this many values by folding. Beyond it, computing beats loading.
 _FOLDED_SIZE = 1 << 12
@@ -206,8 +206,10 @@ class Builder:
     def constant(self, array: Any, dtype: str | None = None) -> Value:
         """The array is copied, so later edits do not reach the graph."""
         with np.errstate(all="ignore"):
-            array = np.asarray(array)
-            array = np.array(array, dtype or array.dtype.name, order="C")
+            given = np.asarray(array)
+            allocate = aligned_empty if given.size > _FOLDED_SIZE else np.empty  # for vector loads
+            array = allocate(given.shape, dtype or given.dtype.name)
+            array[...] = given
         if array.size > 1 and array.tobytes() == array.flat[0].tobytes() * array.size:
             return self.constant(array.flat[0]).broadcast(array.shape)
         digest = hashlib.blake2b(array.tobytes(), digest_size=16).digest()
