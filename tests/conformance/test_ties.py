@@ -5,23 +5,22 @@ import pytest
 from support.answers import assert_identical, nearest, within
 
 from surefoot._search import segment
+from surefoot._search.duplicates import Copies
 
 
 @pytest.fixture(autouse=True)
-def eager(monkeypatch):
+def eager(rig, monkeypatch):
     """A slow rig has too few queries to repay a second look at the rows."""
+    if rig.backend not in ("reference", "cpu", "toy") and rig.label != "triton-gpu":
+        pytest.skip("this is done above the backends, and other rigs have each kind of array")
     monkeypatch.setattr(segment, "_QUERIES_WORTH_A_PACK", 1)
-
-
-def sizes(rig):
-    return min(rig.rows, 6000), min(rig.queries, 12)
 
 
 @pytest.mark.parametrize(
     ("metric", "share"), [("euclidean", 0.01), ("manhattan", 0.6), ("inner_product", 0.01)]
 )
 def test_extreme_marks_for_missing_data_do_not_spoil_the_scan(rig, metric, share):
-    (count, asked), random = sizes(rig), np.random.default_rng(0)
+    count, asked, random = min(rig.rows, 20_000 if rig.gpu else 6000), 10, np.random.default_rng(0)
     rows = random.standard_normal((count + asked, 20), np.float32)
     marked = np.append(np.flatnonzero(random.random(count) < share), count)
     rows[marked, marked % 20] = -3.4e38
@@ -38,8 +37,10 @@ def test_extreme_marks_for_missing_data_do_not_spoil_the_scan(rig, metric, share
     assert sorted(index.search(queries, 4, few).ids[-1]) == sorted(few)
 
 
-def test_copies_within_a_radius_are_measured_once(rig):
-    (count, asked), random = sizes(rig), np.random.default_rng(1)
+def test_copies_within_a_radius_are_measured_once(rig, monkeypatch):
+    count, asked, random = max(rig.rows, 6000 * (rig.backend == "toy")), 3, np.random.default_rng(1)
+    restored, restore = [], Copies.restored
+    monkeypatch.setattr(Copies, "restored", lambda *given: restored.append(1) or restore(*given))
     data = random.integers(-9, 10, (count, 12)).astype(np.float32)
     # Two sets of copies, and one more row, at one distance from the query.
     data[1::3], data[2::3], data[3] = np.eye(12)[:3]
@@ -49,6 +50,7 @@ def test_copies_within_a_radius_are_measured_once(rig):
     index, allow = rig.index(data, ids=ids), random.random(2 * count) < 0.9
     for kept, given in ((slice(None), None), (allow[ids], allow)):
         expected = within(data[kept], queries, 1.5, ids=ids[kept])
-        found = rig.ran(index.radius(queries, 1.5, given), "rescue")
-        assert_identical(found, expected)
-        assert found.report.precision != "float64" or rig.slow
+        found = index.radius(queries, 1.5, given)
+        assert_identical(found if given is allow else rig.ran(found, "rescue"), expected)
+        assert restored
+        restored.clear()

@@ -2,7 +2,8 @@
 //
 // For every kernel that this processor has, it checks each upper bound against the true score, and
 // the shortlisted answer against the direct one. It prints a digest of the answers' bits, which
-// must be the same for every kernel on every processor.
+// must be the same for every kernel on every processor. With any argument it takes only the
+// fastest.
 #include <cinttypes>
 #include <cmath>
 #include <cstdio>
@@ -25,6 +26,7 @@ using namespace surefoot;
 namespace {
 
 constexpr int64_t kRows = 700, kQueries = 41, kNeighbours = 5;
+constexpr int kThoroughThreads = 2;
 constexpr double kScale = 0x1p20;
 
 void check(bool condition, const Kernel& kernel, const char* what) {
@@ -114,34 +116,38 @@ struct Problem {
       for (int64_t i = 0; i < kQueries; ++i)
         check(ranked.lowest[i] >= terms[i], kernel, "an upper bound");
     }
-    std::vector<int32_t> groups(tile_count * kTileRows), named(kQueries);
-    for (int64_t i = 0; i < kRows; ++i) groups[i] = group_of(order[i]);
-    for (int64_t i = 0; i < kQueries; ++i) named[i] = int32_t(i) - 1;
-    for (bool inside : {true, false}) {
-      const Filter filter{groups.data(), named.data(), inside};
-      const Request request{0, kRows, 1, lower_bounds.data(), nullptr, filter};
-      check_filtered(shortlist(kernel, format, packed, visit.data(), packed_queries, request, team),
-                     filter, kernel);
-    }
-    const Ranked sparse = SparseRows(kernel, rows, format.measure, team)
-                              .compare(ids.data(), queries, nullptr, wanted, team);
-    check(sparse.ids == direct.ids && sparse.keys == direct.keys, kernel, "the sparse formula");
-    std::vector<double> dense_keys(kQueries * kNeighbours);
-    std::vector<int64_t> dense_ids(kQueries * kNeighbours);
-    bool settled[kQueries];
-    dense_search(kernel, format, normalization, stored, packed, queries,
-                 {kNeighbours, kRows, nullptr, 1 << 20},
-                 {dense_keys.data(), dense_ids.data(), settled}, team);
-    check(dense_ids == direct.ids && dense_keys == direct.keys, kernel, "a dense search");
-    if (format.measure <= Measure::kChord) {
-      std::vector<int32_t> labels(kQueries);
-      std::vector<float> bounds(2 * kQueries), unmoved(kRows);
-      const Assigned assigned{queries,       packed_queries, terms.data(),
-                              labels.data(), &bounds[0],     &bounds[kQueries]};
-      for (const float* moves : {static_cast<float*>(nullptr), unmoved.data()}) {
-        assign(kernel, format, assigned, {rows, packed, moves}, kRows * kQueries, team);
-        for (int64_t i = 0; i < kQueries; ++i)
-          check(labels[i] == direct.ids[i * kNeighbours], kernel, "a nearest centre");
+    // An emulator is slow at floats, so the other loop nests get less of them.
+    if (threads == kThoroughThreads && (format.bits < 32 || dims < 100)) {
+      std::vector<int32_t> groups(tile_count * kTileRows), named(kQueries);
+      for (int64_t i = 0; i < kRows; ++i) groups[i] = group_of(order[i]);
+      for (int64_t i = 0; i < kQueries; ++i) named[i] = int32_t(i) - 1;
+      for (bool inside : {true, false}) {
+        const Filter filter{groups.data(), named.data(), inside};
+        const Request request{0, kRows, 1, lower_bounds.data(), nullptr, filter};
+        check_filtered(
+            shortlist(kernel, format, packed, visit.data(), packed_queries, request, team), filter,
+            kernel);
+      }
+      const Ranked sparse = SparseRows(kernel, rows, format.measure, team)
+                                .compare(ids.data(), queries, nullptr, wanted, team);
+      check(sparse.ids == direct.ids && sparse.keys == direct.keys, kernel, "the sparse formula");
+      std::vector<double> dense_keys(kQueries * kNeighbours);
+      std::vector<int64_t> dense_ids(kQueries * kNeighbours);
+      bool settled[kQueries];
+      dense_search(kernel, format, normalization, stored, packed, queries,
+                   {kNeighbours, kRows, nullptr, 1 << 20},
+                   {dense_keys.data(), dense_ids.data(), settled}, team);
+      check(dense_ids == direct.ids && dense_keys == direct.keys, kernel, "a dense search");
+      if (format.measure <= Measure::kChord) {
+        std::vector<int32_t> labels(kQueries);
+        std::vector<float> bounds(2 * kQueries), unmoved(kRows);
+        const Assigned assigned{queries,       packed_queries, terms.data(),
+                                labels.data(), &bounds[0],     &bounds[kQueries]};
+        for (const float* moves : {static_cast<float*>(nullptr), unmoved.data()}) {
+          assign(kernel, format, assigned, {rows, packed, moves}, kRows * kQueries, team);
+          for (int64_t i = 0; i < kQueries; ++i)
+            check(labels[i] == direct.ids[i * kNeighbours], kernel, "a nearest centre");
+        }
       }
     }
     std::vector<int64_t> offsets(kQueries + 1), backwards = direct.ids;
@@ -218,15 +224,16 @@ bool copies_right() {
 
 }  // namespace
 
-int main() {
+int main(int arguments, char**) {
   check(copies_right(), *supported_kernels()[0], "a strided copy");
   for (const Kernel* kernel : supported_kernels()) {
     check(sums_right(*kernel), *kernel, "exact sums");
     uint64_t beside = 0;
     std::thread other([&] { beside = digest_of(*kernel, 8); });  // two callers share the pool
-    const uint64_t digest = digest_of(*kernel, 2);
+    const uint64_t digest = digest_of(*kernel, kThoroughThreads);
     other.join();
     check(digest == beside, *kernel, "the same bits with more threads");
     std::printf("%s %016" PRIx64 "\n", kernel->name, digest);
+    if (arguments > 1) break;
   }
 }

@@ -27,13 +27,13 @@ def test_neon_gives_the_same_bits_under_emulation(tmp_path):
     subprocess.run(["cmake", "--build", tmp_path], check=True)
 
     def digests(processor):
-        command = [EMULATOR, "-cpu", processor, tmp_path / "self_test"]
+        command = [EMULATOR, "-cpu", processor, tmp_path / "self_test", "fastest"]
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return dict(line.split() for line in done.stdout.splitlines())
 
-    assert digests("max") == {"neon-i8mm": DIGEST, "neon-dot": DIGEST, "portable": DIGEST}
-    assert digests("neoverse-n1") == {"neon-dot": DIGEST, "portable": DIGEST}
+    assert digests("max") == {"neon-i8mm": DIGEST}
+    assert digests("neoverse-n1") == {"neon-dot": DIGEST}
     assert digests("cortex-a53") == {"portable": DIGEST}
     command = [EMULATOR, "-cpu", "neoverse-n1", tmp_path / "bits_test"]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -181,7 +181,8 @@ class Segment:
         assert self._apart
         parts, segment = self._apart
         ordinary, marked = parts.masks(allowed)
-        answers, stats, rest = [], Stats(), reduction
+        answers: list[Answer] = []
+        stats, rest = Stats(), reduction
         if live := len(parts.ordinary) if ordinary is None else int(np.count_nonzero(ordinary)):
             answer, stats = segment.search(queries, reduction.over(live), ordinary)
             answers, rest = reduction.after(answer).fold([answer])

@@ -1,4 +1,4 @@
-"""The CPU backend: int8 and float32 scans in the native core."""
+"""The CPU backend: integer and float32 scans in the native core."""
 
 from surefoot._backends.blas import DriverlessBackend
 from surefoot._backends.cpu.assigner import CpuAssigner

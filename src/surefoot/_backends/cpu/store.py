@@ -1,4 +1,4 @@
-"""Rows in host memory, with the native core's int8 and float32 scans."""
+"""Rows in host memory, with the native core's integer and float32 scans."""
 
 import functools
 from typing import Any
@@ -36,7 +36,7 @@ _FEW_ROWS, _FEW_VALUES = 64, 1024
 # Up to this, what int8 leaves in doubt costs a dense scan more than int16's longer rows do.
 _DENSE_INT16_DIMS = 24
 # Rows are held a second time, without their zeros, if no more than this share of them is left.
-_SPARSE_SHARE, _BYTES_PER_NONZERO = 1 / 8, 12
+_SPARSE_SHARE = 1 / 8
 # The sparse formula reads each column that is not zero in a row or in any of a block of queries.
 # It beats the plain formula up to one share of the columns, and a float32 scan up to the other.
 _SPARSE_QUERIES, _SHARE_TO_BEAT_FORMULA, _SHARE_TO_BEAT_SCAN = 16, 1 / 2, 1 / 12
@@ -67,6 +67,11 @@ class CpuStore(HostStore):
         super().__init__(kernel, rows, ids, measure, copy, plain_codes=False)
         self._packed: dict[Precision, tuple[PackedRows, HostArray]] = {}
         self._groups: tuple[HostArray, HostArray] | None = None
+        self._confined = False
+
+    def confine(self, workspace: int) -> None:
+        super().confine(workspace)
+        self._confined = True
 
     def pack(self, normalization: Normalization, precision: Precision) -> None:
         packed = self.pack_rows(normalization, precision)
@@ -146,12 +151,11 @@ class CpuStore(HostStore):
 
     @functools.cached_property
     def _nonzero_share(self) -> float:
-        """Of the rows' values; 1 where a sparse copy would not pay, or not fit."""
+        """Of the rows' values; 1 where a sparse copy would not pay, or is under a memory limit."""
         rows, sample = self.rows, _sample(self.rows, _SPARSE_QUERIES)
-        if np.count_nonzero(sample) > _SPARSE_SHARE * sample.size:
+        if self._confined or np.count_nonzero(sample) > _SPARSE_SHARE * sample.size:
             return 1.0
-        nonzero = np.count_nonzero(rows) + 2 * len(rows)  # a row's start and end take room too
-        return nonzero / rows.size if _BYTES_PER_NONZERO * nonzero <= self.workspace else 1.0
+        return (np.count_nonzero(rows) + 2 * len(rows)) / rows.size  # a row's ends count too
 
     @functools.cached_property
     def _sparse(self) -> Any:
