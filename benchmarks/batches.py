@@ -13,7 +13,7 @@ import surefoot.torch
 from surefoot._bench.timing import timed
 
 ROUNDS = 5
-# (clouds, points, dimensions, k)
+# (clouds, points, dimensions, k). The last is left out on the CPU, where the peer needs 9 GB.
 CASES = [(32, 2048, 3, 20), (512, 30, 3, 20), (32, 2048, 64, 20), (8, 16384, 3, 20)]
 
 
@@ -59,7 +59,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.5, help="for each timing")
     arguments = parser.parse_args()
     for device in arguments.devices:
-        for clouds, points, dims, k in CASES:
+        for clouds, points, dims, k in CASES[: 3 if device == "cpu" else None]:
             compare(device, (clouds, points, dims), k, arguments.seconds)
 
 
