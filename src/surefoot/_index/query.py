@@ -31,6 +31,7 @@ from surefoot._util.arrays import (
     Array,
     HostArray,
     beside,
+    in_host_memory,
     is_file_map,
     is_tensor,
     join,
@@ -44,6 +45,7 @@ from surefoot._util.system import free_memory, free_memory_in_words
 from surefoot._util.validation import check_values, holds_float64
 
 _FEWEST_QUERIES, _MOST_QUERIES = 2048, 1 << 16
+_MOST_QUERIES_OF_FEW_ROWS = 1 << 20
 _FEW_VALUES, _VALUES_PER_CHUNK = 1 << 17, 1 << 24
 # A pair takes 16 bytes in the result, and about three times that while results are merged.
 _BYTES_PER_PAIR = 64
@@ -99,7 +101,7 @@ class Query:
         count, wanted = len(only.queries) if only else self.count, k + (self._queries is None)
         check_room(count, k)
         result = None
-        for chunk in [only] if only else self.chunks(wanted):
+        for chunk in [only] if only else self.chunks(wanted, top_1=wanted == 1):
             groups, exclude = self._filters_of(chunk)
             with self._portion(chunk):
                 if exclude is None:
@@ -276,7 +278,7 @@ class Query:
         if k > rows:
             raise BadValueError(f"k is {k}, but the index has only {rows} rows")
 
-    def chunks(self, k: int, pairs: int | None = None) -> Iterator[Chunk]:
+    def chunks(self, k: int, pairs: int | None = None, top_1: bool = False) -> Iterator[Chunk]:
         """Each is a second or so of work, and has at most so many `pairs` at k to a query."""
         limits = self._limits
         pairs = min(pairs or limits.pairs, limits.pairs)
@@ -284,7 +286,10 @@ class Query:
         # Packed bits are small, and a GPU is idle while a chunk's last ones are certified.
         most = _MOST_QUERIES * (2 if self._metric.measure.on_bits else 1)
         size = max(1, min(size, most, pairs // k, _VALUES_PER_CHUNK // self._dims))
-        if (given := self._queries) is None:
+        given, few_rows = self._queries, top_1 and self._snapshot.count <= limits.few_rows
+        if few_rows and is_tensor(given) and not in_host_memory(given):  # no chunk is then copied
+            size = min(pairs, _MOST_QUERIES_OF_FEW_ROWS)
+        if given is None:
             start = 0
             for rows, ids in self._snapshot.blocks(size):
                 yield Chunk(start, rows, ids)

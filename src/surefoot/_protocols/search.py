@@ -56,6 +56,8 @@ class Limits:
     far. A check beforehand, which would wait for the device, can then be left out."""
     uncompiled: tuple[tuple[Precision, str], ...] = ()
     """Scans that are left out of `scans` because they do not compile, each with the error."""
+    few_rows: int = 0
+    """A store of up to so many rows is a `FewRowsStore`."""
     formula_work: float = 0
     """Terms of the formula in about a second of `nearest_in_ranges`; 0 if the host does that."""
 
@@ -269,3 +271,10 @@ class SparseStore(Store, Protocol):
 
     def formula_beats_scans(self, queries: Array) -> bool:
         """Whether comparing these own queries with all rows is quicker than a float scan."""
+
+
+class FewRowsStore(Store, Protocol):
+    """A store that can find each query's one nearest row inside its scan. It needs no `pack`."""
+
+    def nearest_of_few(self, queries: Array) -> tuple[Nearest, Precision] | None:
+        """Final answers for own, unchecked queries, and their precision. None declines them."""

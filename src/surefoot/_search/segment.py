@@ -24,6 +24,7 @@ from surefoot._search.canary import Canaries
 from surefoot._search.certify import QueryBatch
 from surefoot._search.duplicates import Duplicates, has_duplicates
 from surefoot._search.fallback import Fallbacks
+from surefoot._search.few_rows import FewRowsPath
 from surefoot._search.groups import Groups, plan_groups
 from surefoot._search.marks import Marks, Parts, find_marks
 from surefoot._search.policy import ScanPolicy
@@ -89,6 +90,8 @@ class Segment:
         self._marks: Marks | None = None
         self._unmarked_queries = 0
         self._apart: tuple[Parts, Segment] | None = None
+        few_rows = count <= limits.few_rows and budget is None
+        self._few_rows = FewRowsPath(store) if few_rows else None
         if not scans:
             check_values(self._checkable(source), source.label, source.first_row)
             return
@@ -110,7 +113,9 @@ class Segment:
         count, k, fault = queries.shape[0], reduction.k, None
         plain = type(reduction) is TopK and reduction.known is None and reduction.groups is None
         try:
-            found: Any = plain and self._repeats.search(queries, k, allowed, for_host)
+            few_rows = plain and k == 1 and allowed is None and self._few_rows
+            found: Any = few_rows and few_rows.nearest(queries)
+            found = found or (plain and self._repeats.search(queries, k, allowed, for_host))
         except DeviceFaultError as error:
             found, fault = None, DeviceFaultError(*error.args)  # without the frames that it holds
         if found:

@@ -19,6 +19,7 @@ The size is the centre's step. Each of four kernels leaves fewer rows in doubt f
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
@@ -117,24 +118,29 @@ class AssignmentKernels(Protocol):
 
 
 class CardAssigner:
-    """An `Assigner`. Labels and sums are brought up to date when a result needs them."""
+    """An `Assigner`. Sums are brought up to date when a result needs them.
+
+    A `normalization` of the centres' own may be given, under which a row may then be too far.
+    """
 
     def __init__(
-        self, kernels: AssignmentKernels, weights: HostArray | None, measure: Measure
+        self,
+        kernels: AssignmentKernels,
+        weights: HostArray | None,
+        measure: Measure,
+        normalization: Normalization | None = None,
     ) -> None:
         self._kernels, self._measure, self.precision = kernels, measure, kernels.precision
         count, dims = self._count, self._dims = kernels.rows.shape
-        sample = np.unique(
-            (np.arange(_SAMPLE_ROWS) * (math.sqrt(5) - 1) / 2 % 1 * count).astype(int)
-        )
         with kernels.in_use(), np.errstate(all="ignore"):
-            centre, integers = choose_centre(widen(to_host(take(kernels.rows, sample)), measure))
-            normalization = choose_normalization(centre, integers, kernels.longest(centre))
+            if normalization is None:
+                centre, integers = sample_centre(kernels.rows, measure)
+                normalization = choose_normalization(centre, integers, kernels.longest(centre))
+            # Means of integers are not integers, so they are not packed on the rows' grid.
+            self._pack = kernels.packer(replace(normalization, grid=0.0))
+            self._numbers = kernels.upload(_numbers(kernels.precision, dims, normalization.scale))
             padded = _padded(count, BLOCK)
             self._rows = kernels.packer(normalization)(None, count, padded)
-            # Means of integers are not integers, so they are not packed on the rows' grid.
-            self._pack = kernels.packer(Normalization(centre, normalization.scale, 0.0))
-            self._numbers = kernels.upload(_numbers(kernels.precision, dims, normalization.scale))
             self._weights = None if weights is None else kernels.upload(weights)
             self._divisors = None
             if measure is Measure.CHORD:
@@ -151,7 +157,12 @@ class CardAssigner:
         """As it was after the sums of the current labels."""
 
     def assign(self, centres: HostArray) -> None:
-        kernels, k = self._kernels, len(centres)
+        with self._kernels.in_use():
+            own = self._kernels.upload(centres.reshape(-1))
+        self.assign_own(own, len(centres))
+
+    def assign_own(self, centres: Buffer, k: int) -> None:
+        kernels = self._kernels
         with kernels.in_use():
             if k != self._k:
                 self._k, self._digits = k, None
@@ -161,7 +172,7 @@ class CardAssigner:
                 fitting = max(1, kernels.workspace // row_bytes // BLOCK) * BLOCK
                 self._batch = min(fitting, _padded(self._count, BLOCK), _LARGEST_BATCH)
                 self._candidates = kernels.empty(self._batch * row_bytes // 4, "int32")
-            self._centres = kernels.upload(centres.reshape(-1))
+            self._centres = centres
             kernels.clear(self._flags)
             self._label()
 
@@ -171,14 +182,23 @@ class CardAssigner:
         return values.reshape(self._k, self._dims)
 
     def nearest(self) -> Nearest:
-        kernels, count = self._kernels, self._count
-        with kernels.in_use():
-            self._launch(
-                "find_keys", count, self._divisors, self._widened, self._labels, self._keys
-            )
+        (keys, labels, _), download = self.nearest_own(), self._kernels.download
+        self.check()
+        with self._kernels.in_use():
+            ids = download(labels, self._count, "int32").astype(np.int64)
+            return Nearest(download(keys, self._count, "float64"), ids)
+
+    def nearest_own(self) -> tuple[Buffer, Buffer, Buffer]:
+        """Keys, labels and the rows' offsets, which hold until the centres change."""
+        with self._kernels.in_use():
+            arguments = self._divisors, self._widened, self._labels, self._keys
+            self._launch("find_keys", self._count, *arguments)
+        return self._keys, self._labels, self._rows.terms
+
+    def check(self) -> None:
+        """Raises DeviceFaultError if a kernel has seen that the labels cannot be trusted."""
+        with self._kernels.in_use():
             self._read_status()
-            labels = kernels.download(self._labels, count, "int32").astype(np.int64)
-            return Nearest(kernels.download(self._keys, count, "float64"), labels)
 
     def empty(self) -> HostArray:
         with self._kernels.in_use():
@@ -270,6 +290,13 @@ class CardAssigner:
         if status[Status.FAULT]:
             raise DeviceFaultError("a row is nearer to its centre than the scan's bound allows")
         return status
+
+
+def sample_centre(rows: Array, measure: Measure) -> tuple[HostArray, bool]:
+    """`choose_centre`, of rows that are not evenly spaced, as they often repeat with a period."""
+    shares = np.arange(_SAMPLE_ROWS) * (math.sqrt(5) - 1) / 2 % 1
+    sample = take(rows, np.unique((shares * len(rows)).astype(int)))
+    return choose_centre(widen(to_host(sample), measure))
 
 
 def _padded(count: int, multiple: int) -> int:

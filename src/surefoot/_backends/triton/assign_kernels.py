@@ -37,9 +37,10 @@ def find_divisors(
     out: tl.tensor,
     ROWS: tl.constexpr,
 ) -> None:
+    """A zero row's is 0, which makes its keys NaN."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    divisor, _ = divisors(matrix + rows * stride, rows < count, dims, CHORD, ROWS)
-    tl.store(out + rows, divisor, mask=rows < count)
+    divisor, zero = divisors(matrix + rows * stride, rows < count, dims, CHORD, ROWS)
+    tl.store(out + rows, tl.where(zero, 0.0, divisor), mask=rows < count)
 
 
 @triton.jit(do_not_specialize=[*MATRIX, "k"])
@@ -390,4 +391,4 @@ def compare_candidates(
                 best, label = tl.where(nearer, key, best), tl.where(nearer, centre, label)
                 words ^= tl.where(own == tile[None, :], bit[None, :], 0)
                 tile = tl.min(tl.where(words != 0, own, tiles), 0)
-        tl.store(labels + row, tl.min(tl.where(best == tl.min(best, 0), label, k), 0))
+        tl.store(labels + row, tl.min(tl.where(best == tl.min(best, 0), label, k - 1), 0))

@@ -42,10 +42,12 @@ def scan_options(name: str, precision: Precision, dims: int, hopper: bool) -> di
 class TritonAssignment:
     """`AssignmentKernels`."""
 
-    def __init__(self, card: Card, rows: torch.Tensor, measure: Measure) -> None:
+    def __init__(
+        self, card: Card, rows: torch.Tensor, measure: Measure, launcher: Launcher
+    ) -> None:
         self._card, self.rows, self._measure = card, rows, int(measure)
         self._matrix = (rows, *rows.shape, rows.stride(0))
-        dims, self._launch = rows.shape[1], Launcher()
+        dims, self._launch = rows.shape[1], launcher
         self.precision: Precision = "int8" if dims >= _INT8_FROM_DIMS else "float16"
         self.workspace = card.workspace(_WORKSPACE)
         self._interpreted = card.device.type == "cpu"

@@ -7,6 +7,7 @@ from surefoot._backends.triton import tuning
 from surefoot._backends.triton.assigner import TritonAssignment
 from surefoot._backends.triton.card import Card, stored_dtype
 from surefoot._backends.triton.graph import TorchLibrary
+from surefoot._backends.triton.launcher import Launcher
 from surefoot._backends.triton.product import TritonMultiplier
 from surefoot._backends.triton.small_ranges import SmallRanges
 from surefoot._backends.triton.store import TritonStore
@@ -27,6 +28,8 @@ _INT8_FROM_DIMS = 17
 # An id, a place in the order, and the scratch of sorting the rows, whose room is later taken by a
 # mask and the rows' groups.
 _BYTES_PER_ROW = 48
+# The scan for few rows keeps them in float64 too.
+_FEW_ROWS, _FEW_VALUES, _FEW_DIMS = 1 << 16, 1 << 24, 1 << 12
 _LEAST_WORKSPACE, _AMPLE_WORKSPACE = 4 << 20, 512 << 20
 
 
@@ -47,6 +50,7 @@ class TritonBackend:
             scans,
             rows=1 << 30,
             work=1e14,
+            few_rows=min(_FEW_ROWS, _FEW_VALUES // dims) * (measure.biased and dims <= _FEW_DIMS),
             pairs=pairs,
             canaries=16,
             takes_any_queries=True,
@@ -93,7 +97,7 @@ class TritonBackend:
         if rows.shape[1] > MOST_DIMS["int8"]:
             return None
         with self.card.in_use():
-            kernels = TritonAssignment(self.card, self.card.place(rows), measure)
+            kernels = TritonAssignment(self.card, self.card.place(rows), measure, Launcher())
         if self._hashing:
             self._hashing.join()
         return CardAssigner(kernels, weights, measure)

@@ -76,13 +76,21 @@ class Ranking(RangeSearch):
         return self._rerank(prepared.queries, prepared.terms, shortlist, k, slices)
 
     def _rerank(
-        self, queries: torch.Tensor, terms: torch.Tensor, shortlist: Shortlist, k: int, slices: int
+        self,
+        queries: torch.Tensor,
+        terms: torch.Tensor,
+        shortlist: Shortlist,
+        k: int,
+        slices: int,
+        short: bool = False,
     ) -> tuple[Nearest, Certificate]:
         with self.card.in_use():
             count = queries.shape[0]
             nearest = _pairs(self.scratch, count, k)
             certificate = self.card.empty(6 + slices, count, dtype=torch.float64)
-            lists = self.queue_rerank(self.scratch, queries, terms, shortlist, nearest, certificate)
+            lists = self.queue_rerank(
+                self.scratch, queries, terms, shortlist, nearest, certificate, short
+            )
             host = self._download(certificate)
             if host[5].any():
                 host = self.sort_long_lists(lists, nearest, certificate, host)
@@ -96,8 +104,9 @@ class Ranking(RangeSearch):
         shortlist: Shortlist,
         nearest: Nearest,
         certificate: torch.Tensor,
+        short: bool = False,
     ) -> Lists:
-        """Fill the last two, as `rerank` describes them, without waiting."""
+        """Fill `nearest` and `certificate`, as `rerank` describes them, without waiting."""
         (count, dims), k, slices = queries.shape, nearest.keys.shape[1], certificate.shape[0] - 6
         capacity, longest = max(k, shortlist.capacity), _LONGEST_COUNTED if slices == 1 else -1
         listed = _pairs(scratch, count, capacity)
@@ -107,7 +116,7 @@ class Ranking(RangeSearch):
             *(queries, self.rows, self._ids, *shortlist[:5], terms, *listed, *nearest),
             *(certificate, dims, queries.stride(0), self.rows.stride(0), capacity, k, longest),
             MEASURE=self.measure,
-            **tuning.RERANK_OPTIONS,
+            **(tuning.SHORT_RERANK_OPTIONS if short else tuning.RERANK_OPTIONS),
             **EXACT,
         )
         if k > longest:
@@ -131,8 +140,12 @@ class Ranking(RangeSearch):
         self, prepared: Prepared, shortlist: Shortlist, limit: float
     ) -> tuple[Within, Certificate]:
         with self.card.in_use():
-            nearest, certificate = self.rerank_nearest(
-                prepared, shortlist, int(shortlist.counts.max()) or 1
+            counts = shortlist.counts
+            longest, listed = torch.stack([counts.max(), counts.sum()]).tolist()
+            slices = tuning.rerank_slices(len(counts), longest, self.card.processors)
+            arguments = prepared.queries, prepared.terms, shortlist, longest or 1, slices
+            nearest, certificate = self._rerank(
+                *arguments, tuning.has_short_lists(len(counts), listed)
             )
             certificate.bounds[:] = limit
             return _up_to(*nearest, limit), certificate

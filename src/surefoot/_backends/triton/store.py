@@ -1,5 +1,6 @@
 """Rows on a GPU: allocates for the packing and scanning kernels, and launches them."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from surefoot._backends.leases import Pool
 from surefoot._backends.triton import constants, pack, transfer, tuning
 from surefoot._backends.triton.answer import AnswerBuffer
 from surefoot._backends.triton.card import Card, cdiv
+from surefoot._backends.triton.few_rows import FewRows
 from surefoot._backends.triton.launcher import EXACT, launch
 from surefoot._backends.triton.ranking import Lists, Ranking, certificate_of
 from surefoot._backends.triton.recording import Recording, Scratch
@@ -18,7 +20,7 @@ from surefoot._backends.triton.select import select
 from surefoot._backends.triton.select_in_slices import Values, select_in_slices
 from surefoot._protocols.bounds import Normalization, Precision, rounding
 from surefoot._protocols.metrics import Measure
-from surefoot._protocols.search import AtOnce, Prepared, Request, Shortlist
+from surefoot._protocols.search import AtOnce, Nearest, Prepared, Request, Shortlist
 from surefoot._util.arrays import HostArray
 
 _TILE: int = constants.TILE.value
@@ -114,6 +116,13 @@ class TritonStore(Ranking):
             )
             transfer.wait(self.card.device)  # the next search may be on another stream
             self._packed[precision] = packed
+
+    @functools.cached_property
+    def _few_rows(self) -> FewRows:
+        return FewRows(self.card, self.rows, self._ids, Measure(self.measure))
+
+    def nearest_of_few(self, queries: torch.Tensor) -> tuple[Nearest, Precision] | None:
+        return self._few_rows.nearest(queries)
 
     def batch(self, precision: Precision, k: int, capacity: int, queries: int) -> int:
         each = self._bytes_per_query(precision, k, capacity)

@@ -13,6 +13,7 @@ from surefoot._protocols.metrics import Measure
 CODE_BYTES: dict[Precision, int] = {"int8": 1, "float16": 2, "float32": 4}
 _LARGE_K = 256
 RERANK_OPTIONS = {"ROWS": 64, "num_warps": 4, "num_stages": 1}
+SHORT_RERANK_OPTIONS = {"ROWS": 8, "num_warps": 2, "num_stages": 1}
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,11 @@ def select_options(every_value_kept: bool, queries: int, k: int, processors: int
 def selects_in_slices(queries: int, rows: int, k: int, processors: int) -> bool:
     """Where every value is kept: whether reading them all on every processor is the quicker way."""
     return k >= _LARGE_K and queries <= processors // 2 and queries * rows <= 25_000 * (k + 800)
+
+
+def has_short_lists(queries: int, listed: int) -> bool:
+    """As in a search for duplicates. A small search is not worth compiling another kernel."""
+    return queries >= 4096 and listed <= 8 * queries
 
 
 def rerank_slices(queries: int, k: int, processors: int) -> int:
