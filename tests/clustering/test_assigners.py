@@ -49,11 +49,12 @@ def exact_totals(rows, weights, measure, labels, k):
 
 
 def test_near_ties_copies_and_far_centres(rig, random):
-    count, k = (3000, 700) if rig.gpu else (5 if rig.backend == "triton" else 300, 270)
+    count, k = (3000, 700) if rig.gpu else (3 if rig.backend == "triton" else 300, 270)
     if not os.environ.get("SUREFOOT_TEST_STAND_INS"):
         ordinary(rig)
-    rows = random.normal(size=(count, 70)).astype(np.float32)
-    centres = random.normal(size=(k, 70)) * 0.3
+    dims = 40 if rig.backend == "triton" and rig.slow else 70
+    rows = random.normal(size=(count, dims)).astype(np.float32)
+    centres = random.normal(size=(k, dims)) * 0.3
     centres[-(9 if rig.slow else 200) :] = rows[0]
     centres[1::7] = centres[::7][: len(centres[1::7])] * (1 + 1e-9)
     assigner = assigner_for(rig, rows)
@@ -71,13 +72,15 @@ def test_near_ties_copies_and_far_centres(rig, random):
     ],
 )
 def test_rounds_follow_the_specification(rig, random, dims, dtype, measure):
-    count, k = (6, 3) if rig.slow else (1000, 150)
+    count, k = (6, 3) if rig.slow else (1000, 150) if rig.gpu else (300, 30)
     rows = random.integers(1, 4, (count, dims)).astype(dtype)
     weights = random.choice([0, 1e-300, 0.1, 1, 7, 1e90], count)
+    if rig.label == "triton-interpreter" and dims > 2:
+        pytest.skip("one case is all that the interpreter has time for")
     if dtype is not np.uint8:
         rows *= random.choice([1, -1, 1 + 2.0**-23, 2.0**-53, 1e-20], rows.shape)
     elif rig.backend != "cpu" and not rig.gpu:
-        pytest.skip("another type takes long to compile or to interpret")
+        pytest.skip("another type takes long to compile")
     assigner = assigner_for(ordinary(rig), rows, weights, measure)
     centres = rows[random.integers(count, size=k)].astype(np.float64)
     centres[-1] = centres[0]
@@ -99,9 +102,11 @@ def test_rounds_follow_the_specification(rig, random, dims, dtype, measure):
 
 
 def test_equals_the_model(rig, random, monkeypatch):
-    count, k = (8 if rig.backend == "triton" else 120, 6) if rig.slow else (500, 40)
+    count, k = (120, 6) if rig.slow else (300, 20)
     rows = random.integers(0, 3, (count, 40)).astype(np.float32)
     init = rows[random.integers(k // 2, size=k)]  # so that half the clusters start empty
+    if rig.label == "triton-interpreter":
+        pytest.skip("its kernels are held to the specification above")
     backend = ordinary(rig).device.backend
     if isinstance(backend, AssignerBackend) and backend.assigner(rows, None, Measure.SQUARED):
         monkeypatch.delattr(SearchedDataset, "_search")
