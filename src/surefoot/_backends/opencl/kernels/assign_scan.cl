@@ -111,7 +111,7 @@ kernel TEAM_ATTRIBUTE WORKGROUP_OF(THREADS) void scan_centres(
           EACH(j, PASS) {
             const float raw = sums[j / LANE_ROWS][m][i * LANE_ROWS + j % LANE_ROWS];
             const float upper = (raw * factor.x + factor.y) * own[j].x + own[j].y;
-            const float marked = as_float(as_int(upper) & -TILE | (place + j));
+            const float marked = as_float((as_int(upper) & -TILE) | (place + j));
             bits |= upper >= before ? 1u << j : 0;
             second = fmax(second, fmin(best, marked));
             best = fmax(best, marked);
