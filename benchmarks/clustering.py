@@ -1,4 +1,4 @@
-"""k-means and duplicates beside FAISS on the CPU, and k-means beside FlashLib on a GPU.
+"""k-means and duplicates beside FAISS on the CPU, and on a GPU beside FlashLib if it is there.
 
     python benchmarks/clustering.py [FILE] [--device D ...] [--rows N] [--centres K ...]
 
@@ -10,12 +10,14 @@ round is the mean of the first few, without the upload and the packing, which a 
 import argparse
 import time
 from functools import partial
+from importlib.util import find_spec
 
 import numpy as np
 
 import surefoot as sf
 import surefoot.formats
 from surefoot._cli.demo import photo_patches
+from surefoot._util.arrays import to_host
 
 
 def timed(function, runs=2):
@@ -73,6 +75,8 @@ def flashlib_rounds(rows, k, iterations):
     import torch
     from flashlib import flash_kmeans
 
+    rows = placed(rows, "cuda")
+
     def run():
         start = {"init_centroids": rows[None, :k].clone(), "backend": "triton"}
         centres = flash_kmeans(rows, k, max_iters=iterations, **start)[1]
@@ -83,34 +87,44 @@ def flashlib_rounds(rows, k, iterations):
     return seconds / iterations, sf.kmeans(rows, k, init=centres, iterations=0).inertia
 
 
-def against_flashlib(rows, devices, k, iterations):
+def placed(rows, device):
+    """Triton gets its rows on the card, as FlashLib does."""
+    if not device.startswith("cuda"):
+        return rows
     import torch
 
-    on_card, answers = torch.from_numpy(rows).cuda(), []
-    theirs, inertia = flashlib_rounds(on_card, k, iterations)
-    for device in devices:
-        data = on_card if device.startswith("cuda") else rows
-        run = partial(sf.kmeans, data, k, device=device)
-        whole, result = timed(partial(run, init=rows[:k], iterations=iterations))
-        fixed, _ = timed(partial(run, init=rows[:k], iterations=0))
-        seeded, _ = timed(partial(run, iterations=0), 1)
-        answers.append([torch.as_tensor(each).cpu() for each in result])
-        assert all(map(torch.equal, answers[0], answers[-1])) and result.inertia < 1.001 * inertia
-        check = f"inertia {result.inertia / inertia:.5f} of its; {1e3 * fixed:.0f} ms for each call"
-        check += f", and {1e3 * (seeded - fixed):.0f} for k-means++"
-        each = (whole - fixed) / result.iterations
-        show(f"{device}, a round with {k:,} centres", each, "FlashLib", theirs, check)
+    return torch.from_numpy(rows).cuda()
+
+
+def rounds(rows, device, k, iterations, peer=None):
+    """`peer` is FlashLib's seconds and inertia."""
+    run = partial(sf.kmeans, placed(rows, device), k, device=device)
+    whole, result = timed(partial(run, init=rows[:k], iterations=iterations))
+    fixed, _ = timed(partial(run, init=rows[:k], iterations=0))
+    seeded, _ = timed(partial(run, iterations=0), 1)
+    centres, labels = map(to_host, result)
+    assert (sf.knn(centres, rows[:500], 1, device="cpu").ids[:, 0] == labels[:500]).all()
+    assert peer is None or result.inertia < 1.001 * peer[1]
+    check = f"inertia {result.inertia:.9g}; {1e3 * fixed:.0f} ms for each call"
+    check += f", and {1e3 * (seeded - fixed):.0f} for k-means++"
+    what, each = f"{device}, a round with {k:,} centres", (whole - fixed) / result.iterations
+    show(what, each, peer and "FlashLib", peer and peer[0], check)
+
+
+def nearest_centres(rows, device, k):
+    data = placed(rows, device)
+    centres = to_host(sf.kmeans(data, k, init=rows[:k], iterations=3, device=device).centres)
+    index = sf.Index(centres := centres.astype(np.float32), device=device)
+    seconds, found = timed(lambda: index.search(data, 1), 4)
+    assert (sf.knn(centres, rows[:500], 1, device="cpu").ids == to_host(found.ids[:500])).all()
+    show(f"{device}, a search for each row's nearest of {k:,}", seconds, check="checked")
 
 
 def duplicates_on(device, rows, r):
     """Some rows' groups are checked by a radius search on the CPU."""
-    data = rows
-    if device.startswith("cuda"):
-        import torch
-
-        data = torch.from_numpy(rows).cuda()
+    data = placed(rows, device)
     seconds, result = timed(lambda: sf.duplicates(data, r, "cosine", device))
-    labels, keep = (np.asarray(each.cpu() if data is not rows else each) for each in result)
+    labels, keep = map(to_host, result)
     found = sf.Index(rows, "cosine", "cpu", copy=False).radius(rows[-200:], r)
     for row, near in enumerate(np.split(found.ids, found.offsets[1:-1]), len(rows) - 200):
         assert (labels[near] == labels[row]).all() and keep[row] != keep[near[near < row]].any()
@@ -143,8 +157,11 @@ def main():
     for k in args.centres or ([100, 1000, 4000] if on_cpu else [1024, 16384]):
         if on_cpu:
             against_faiss(rows, k, args.iterations)
-        else:
-            against_flashlib(rows, args.device, k, args.iterations)
+            continue
+        peer = flashlib_rounds(rows, k, args.iterations) if find_spec("flashlib") else None
+        for device in args.device:
+            rounds(rows, device, k, args.iterations, peer)
+            nearest_centres(rows, device, k)
     for device in args.device:
         duplicates_against_faiss(rows) if on_cpu else duplicates_on(device, rows, args.radius)
         copies(device, rows[0])
