@@ -128,8 +128,8 @@ class BlockAssigner {
       progress.threshold = std::max(progress.threshold, scale.threshold_at_key(best.key));
       for (count = 0; count < Formula::kRowsAtOnce && next != progress.candidates.end(); ++next) {
         some[count] = *next;
-        count +=
-            (next->upper_bound >= progress.threshold) & (next->position != progress.top.position);
+        count += int(next->upper_bound >= progress.threshold) &
+                 (next->position != progress.top.position);
       }
     }
     return int32_t(best.id);

@@ -175,7 +175,7 @@ void ClusterSums::move(const Matrix& rows, bool unit, const double* weights, con
       int64_t listed = 0;
       for (int64_t row = at, stop = std::min(end, at + kRowsAtOnce); row < stop; ++row) {
         moved[listed] = row;
-        listed += (from[row] != to[row]) & (mine(from[row]) | mine(to[row]));
+        listed += (from[row] != to[row]) & (int(mine(from[row])) | mine(to[row]));
       }
       for (int64_t i = 0; i < listed; ++i) {
         if (i + kAhead < listed) prefetch_row(rows, moved[i + kAhead]);

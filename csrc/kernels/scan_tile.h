@@ -322,7 +322,7 @@ int list_queries(const TileJob& job) {
   if (job.groups && (job.inside || is_one_group(job.groups))) {
     for (int query = 0; query < queries; ++query) {
       listed[count] = query;
-      count += in_reach(job, query) & (passing<Isa, kTileRows>(job, query, 0) != 0);
+      count += int(in_reach(job, query)) & (passing<Isa, kTileRows>(job, query, 0) != 0);
     }
     return count;
   }
