@@ -5,9 +5,10 @@
 
 // Matches assigner.RECORD.
 struct Record {
-    bounds: vec4<f32>,   // descending
-    centres: vec3<u32>,  // the packed positions of the first three
-    tag: u32,            // the nonce, the row and how many tiles it has met, added up
+    bounds: vec4<f32>,  // descending
+    // The packed positions of the first three. Then a tag: the nonce, the row and how many tiles it
+    // has met, added up.
+    centres: vec4<u32>,
 }
 
 struct Top {
@@ -51,7 +52,8 @@ fn with_sixteen(top: Top, sums: Sums, row: vec4<f32>, tile: vec4<f32>, first: u3
 
 // The fourth bound is never among the first three of the whole, so it needs no centre.
 fn merged(top: Top, other: Top) -> Top {
-    let two = with_one(with_one(top, other.bounds.x, other.centres.x), other.bounds.y, other.centres.y);
+    let one = with_one(top, other.bounds.x, other.centres.x);
+    let two = with_one(one, other.bounds.y, other.centres.y);
     return with_one(with_one(two, other.bounds.z, other.centres.z), other.bounds.w, 0u);
 }
 
@@ -98,11 +100,11 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
     var top = none;
     var tag = params.nonce + row;
     if first_tile > 0u {
-        top = Top(records[row].bounds, records[row].centres);
-        tag = records[row].tag;
+        top = Top(records[row].bounds, records[row].centres.xyz);
+        tag = records[row].centres.w;
     }
     for (var i = 0u; i < 4u; i++) {
         top = merged(top, tops[thread * 4u + i]);
     }
-    records[row] = Record(top.bounds, top.centres, tag + last_tile - first_tile);
+    records[row] = Record(top.bounds, vec4(top.centres, tag + last_tile - first_tile));
 }
