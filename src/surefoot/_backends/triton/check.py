@@ -14,7 +14,6 @@ from surefoot._backends.triton import product_tuning as tuning
 from surefoot._backends.triton.card import Card, cdiv
 from surefoot._backends.triton.launcher import launch
 from surefoot._protocols.matmul import VECTORS, CheckBounds, along_rows
-from surefoot._util.arrays import HostArray, synchronize
 
 # The padding of many tiny matrices could otherwise take more memory than they do.
 _AMPLE_WORK_VALUES, _MOST_WORK_VALUES = 1 << 22, 1 << 29
@@ -163,7 +162,7 @@ class TritonCheck:
             stream, work = self._project(a, b, c, bias, seed)
             stamps = self._card.empty(self._programs, dtype=torch.int32)
             self._compare(stream, (work, stamps), seed)
-            return bool((_download(stamps) == seed).all())
+            return bool((stamps.cpu().numpy() == seed).all())
 
     def repair(self, a: Any, b: Any, c: Any, bias: Any, seed: int, reports: Any, slot: int) -> None:
         with self._current():
@@ -183,13 +182,6 @@ class TritonCheck:
         self._project_operand(stream, (b, work, arrivals), seed)
         self._project_rows(stream, (a, c, work))
         return stream, work
-
-
-def _download(stamps: torch.Tensor) -> HostArray:
-    """Through pinned memory, which ends the wait sooner."""
-    copy = stamps.to("cpu", non_blocking=True)
-    synchronize(stamps)
-    return copy.numpy()
 
 
 def strides_of(x: torch.Tensor) -> tuple[int, ...]:
