@@ -20,7 +20,11 @@ def eager(rig, monkeypatch):
     ("metric", "share"), [("euclidean", 0.01), ("manhattan", 0.6), ("inner_product", 0.01)]
 )
 def test_extreme_marks_for_missing_data_do_not_spoil_the_scan(rig, metric, share):
-    count, asked, random = min(rig.rows, 20_000 if rig.gpu else 6000), 10, np.random.default_rng(0)
+    count, asked, random = (
+        rig.rows if rig.gpu else min(rig.rows, 6000),
+        10,
+        np.random.default_rng(0),
+    )
     rows = random.standard_normal((count + asked, 20), np.float32)
     marked = np.append(np.flatnonzero(random.random(count) < share), count)
     rows[marked, marked % 20] = -3.4e38
