@@ -1,6 +1,6 @@
 """What checking adds to matrix products: a framework's own, and small ones through `sf.matmul`.
 
-python benchmarks/checked_products.py torch training matmul --device cuda --profile
+python benchmarks/checked_products.py torch floors training matmul --device cuda --profile
 python benchmarks/checked_products.py jax
 
 Each figure is the median of some rounds that alternate between plain and checked products. A round
@@ -95,6 +95,31 @@ def with_torch(args):
     compare_in_torch("too small: one product", lambda y=x.T: x @ y, 25 * args.calls, args)
 
 
+def with_floors(args):
+    """What any check must pay that looks at a product in Python, or that waits for a verdict."""
+    import torch
+
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    redispatch = torch.ops.aten.mm.default._handle.redispatch_boxed
+
+    @contextlib.contextmanager
+    def passing_on():
+        with torch.library._scoped_library("aten", "IMPL") as library:
+            kernel = lambda keys, a, b: redispatch(keys & below, a, b)  # noqa: E731
+            library.impl("mm", kernel, "BackendSelect", with_keyset=True)
+            yield
+
+    torch.set_float32_matmul_precision("highest")
+    x = torch.randn(64, 128, device=args.device)
+    run = repeated(lambda y=x.T: x @ y, last_values)
+    compare("too small: only passed on by Python", run, run, 25 * args.calls, passing_on)
+    for size in args.sizes:
+        a, b = torch.randn(2, size, size, device=args.device)
+        plain = repeated(lambda a=a, b=b: a @ b.T, lambda c: c[0, 0].item())
+        waiting = repeated(lambda a=a, b=b: (a @ b.T)[0, 0].item(), float)
+        compare(f"{size:,} square, float32: only a wait", plain, waiting, args.calls)
+
+
 def with_training(args):
     import torch
     from torch import nn
@@ -162,19 +187,33 @@ def with_jax(args):
             c = jax.numpy.matmul(a, b.T, precision=precision)
             return c, c[-1, -64:]
 
+        def waiting(a, b, product=product):
+            """The least that lets the host repair a product: a loop that is never entered."""
+            c, last = jax.lax.optimization_barrier(product(a, b))
+            state = jax.numpy.isnan(c[0, 0]), last
+            state = jax.lax.while_loop(operator.itemgetter(0), lambda it: (~it[0], -it[1]), state)
+            return c, state[1]
+
         values = np.random.default_rng(0).standard_normal((2, size, size), np.float32)
         a, b = (jax.device_put(x.astype(name.replace("tf32", "float32"))) for x in values)
         runs, seconds = [], []
-        for function in (product, surefoot.jax.checked(product)):
+        for function in (product, surefoot.jax.checked(product), waiting):
             started = time.perf_counter()
             compiled = jax.jit(function).lower(a, b).compile()
             seconds.append(time.perf_counter() - started)
             runs.append(repeated(functools.partial(compiled, a, b), last_row))
-        compare(f"{size:,} square, {name}", *runs, args.calls)
+        compare(f"{size:,} square, {name}", *runs[:2], args.calls)
+        compare("    only a wait", *runs[::2], args.calls)
         print("    compiled in {:.1f} s, and in {:.1f} s checked".format(*seconds), flush=True)
 
 
-PARTS = {"torch": with_torch, "training": with_training, "matmul": with_matmul, "jax": with_jax}
+PARTS = {
+    "torch": with_torch,
+    "floors": with_floors,
+    "training": with_training,
+    "matmul": with_matmul,
+    "jax": with_jax,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
