@@ -191,7 +191,7 @@ def with_jax(args):
             """The least that lets the host repair a product: a loop that is never entered."""
             c, last = jax.lax.optimization_barrier(product(a, b))
             state = jax.numpy.isnan(c[0, 0]), last
-            state = jax.lax.while_loop(operator.itemgetter(0), lambda it: (~it[0], -it[1]), state)
+            state = jax.lax.while_loop(lambda it: it[0], lambda it: (~it[0], -it[1]), state)
             return c, state[1]
 
         values = np.random.default_rng(0).standard_normal((2, size, size), np.float32)

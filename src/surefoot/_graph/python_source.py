@@ -17,7 +17,8 @@ class PythonSource:
 
     def function(self, parameters: Iterable[str], lines: Iterable[str]) -> Callable[..., Any]:
         text = "\n    ".join([f"def step({', '.join(parameters)}):", *lines])
-        namespace = dict(self._objects)
+        # A worker tells its own long work from a hung driver by the module that is running.
+        namespace = {**self._objects, "__name__": __name__}
         exec(compile(text, "<surefoot's step>", "exec"), namespace)
         function: Callable[..., Any] = namespace.pop("step")
         return function

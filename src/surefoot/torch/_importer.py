@@ -20,6 +20,7 @@ _ALSO_DECOMPOSED = (
     *("addmv", "leaky_relu", "hardtanh", "elu", "native_group_norm", "linalg_vector_norm"),
     *("_native_batch_norm_legit_functional", "_native_batch_norm_legit_no_training"),
     *("_native_batch_norm_legit", "native_batch_norm", "native_batch_norm_backward", "var_mean"),
+    *("nll_loss2d_forward", "nll_loss2d_backward"),
 )
 
 

@@ -167,6 +167,11 @@ def _attention_backward(_: Result, grad: Value, *arguments: Any, **named: Any) -
     ]
 
 
+def _older_attention_backward(result: Result, *arguments: Any, **named: Any) -> list[Value]:
+    """torch 2.2 passes the CPU's kernel the arguments of CUDA's, which has ragged batches too."""
+    return _attention_backward(result, *arguments[:6], *arguments[10:12], **named)
+
+
 RULES: dict[str, Callable[..., Any]] = {
     "_softmax": _softmax,
     "_log_softmax": _log_softmax,
@@ -185,4 +190,5 @@ RULES: dict[str, Callable[..., Any]] = {
     "native_layer_norm_backward": _layer_norm_backward,
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "_scaled_dot_product_flash_attention_for_cpu_backward": _attention_backward,
+    "_scaled_dot_product_flash_attention_backward": _older_attention_backward,
 }

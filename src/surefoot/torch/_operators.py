@@ -324,6 +324,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "view": _view,
     "unfold": lambda r, x, dim, size, step: x.windows(axis_of(dim, x.ndim), size, step, 1),
     "sort": _sort,
+    "argsort": lambda *arguments, **named: _sort(*arguments, **named)[1],
     "topk": _topk,
     "scalar_tensor": lambda r, value, **_: r.of(value),
     "arange": _arange,

@@ -143,7 +143,13 @@ def _make_state(
     """Outside the trace, where it would start afresh at every step."""
     if not isinstance(optimizer, torch.optim.SGD):
         names = list(inspect.signature(list_group).parameters)[1:]
-        list_group(group, *(group.get(name, []) for name in names))
+        new = {p for p in parameters if not optimizer.state.get(p)}
+        listed = {**group, "params": [p for p in parameters if p in new]}
+        list_group(listed, *(group.get(name, []) for name in names))
+        for p in parameters:
+            # In torch 2.2, RMSprop and Adadelta count in Python, and as they list a parameter.
+            if isinstance(count := optimizer.state[p].get("step"), int):
+                optimizer.state[p]["step"] = torch.tensor(0.0 if p in new else float(count))
     elif group["momentum"]:
         # SGD's first step copies the gradient. From a buffer of zeros, every step is the same.
         for p in parameters:

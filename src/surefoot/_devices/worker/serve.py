@@ -23,7 +23,13 @@ from surefoot._util import heartbeat, progress, settings
 
 _SECONDS_BETWEEN_BEATS = 0.05
 # These never wait for a driver, and one call of the native core can legitimately take minutes.
-_HOST_CODE = ("surefoot._backends.host", "surefoot._util.copying")
+_HOST_CODE = (
+    "surefoot._backends.host",
+    "surefoot._backends.cpu.assigner",
+    "surefoot._backends.cpu.bits",
+    "surefoot._cluster.sums",
+    "surefoot._util.copying",
+)
 _PR_SET_PDEATHSIG = 1
 
 
