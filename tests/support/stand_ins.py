@@ -65,17 +65,17 @@ class Sabotaged(CpuBackend):
 
     def store(self, *arguments):
         store = super().store(*arguments)
-        shortlist = store.shortlist
 
-        def sabotaged(*arguments):
+        def sabotaged(scan, *arguments):
             if self._trigger.exists():
                 how = self._trigger.read_text()
                 if how != "exhaust":
                     self._trigger.unlink()
                 misbehave(how)
-            return shortlist(*arguments)
+            return scan(*arguments)
 
-        store.shortlist = sabotaged
+        store.shortlist = functools.partial(sabotaged, store.shortlist)
+        store.scan_dense = functools.partial(sabotaged, store.scan_dense)
         return store
 
 
