@@ -15,7 +15,7 @@ from surefoot._errors import DeviceFaultError, DeviceUnavailableError
 from surefoot._protocols.bounds import TILE_FACTORS, Normalization, Precision, rounding
 from surefoot._protocols.metrics import PARTIALS, Measure, reproduces_formula
 from surefoot._protocols.search import Certificate, Nearest, Prepared, Ranges, Shortlist, Within
-from surefoot._util.arrays import Array, HostArray, to_host
+from surefoot._util.arrays import Array, HostArray, aligned_empty, to_host
 from surefoot._util.copying import copied
 from surefoot._util.settings import threads
 
@@ -111,7 +111,7 @@ class RowPacker:
         """The rows at these int32 positions, in that order."""
         tiles = -(-len(positions) // TILE_ROWS)
         out = out or PackedRows(
-            aligned_words(tiles * self.words * TILE_ROWS).reshape(tiles, -1, TILE_ROWS),
+            aligned_empty((tiles, self.words, TILE_ROWS), np.uint32),
             np.empty((tiles, TILE_ROWS), np.float32),
             np.empty((tiles, len(TILE_FACTORS)), np.float32),
         )
@@ -183,7 +183,7 @@ class HostStore:
         form = self.format(precision)
         words = form.words(dims)
         packed = PackedQueries(
-            aligned_words(count * words).reshape(count, -1),
+            aligned_empty((count, words), np.uint32),
             np.empty(count * form.starts(words), np.int32),
             np.empty((3, count), np.float32),
         )
@@ -244,13 +244,6 @@ class HostStore:
 
 def _padded(centre: HostArray) -> HostArray:
     return np.append(centre, np.zeros(-len(centre) % PARTIALS))
-
-
-def aligned_words(count: int) -> HostArray:
-    """A vector load that straddles two cache lines costs two."""
-    words = np.empty(count + 16, np.uint32)
-    skip = -words.ctypes.data % 64 // 4
-    return words[skip : skip + count]
 
 
 def padded_to(ranked: Within, k: int) -> Nearest:

@@ -9,7 +9,6 @@ that is already dropped, and can therefore only join groups, is spared most of t
 """
 
 import itertools
-import math
 import time
 from typing import Any
 
@@ -21,16 +20,17 @@ from surefoot._cluster.dataset import read_rows
 from surefoot._cluster.results import DuplicatesResult
 from surefoot._cluster.searches import KeyIndex, SearchLog
 from surefoot._devices.selection import Wanted, check_names
-from surefoot._errors import BadValueError, ResultTooLargeError
+from surefoot._errors import ResultTooLargeError
 from surefoot._index.bits import BitWidth, warn_if_unpacked
-from surefoot._protocols.metrics import Measure, Metric, metric_named
+from surefoot._index.index import as_radius
+from surefoot._protocols.metrics import Metric, metric_named
 from surefoot._search.duplicates import Duplicates
 from surefoot._search.reductions import Radius
 from surefoot._util import progress
 from surefoot._util.arrays import Array, HostArray, beside, release_pages, take, to_host
 from surefoot._util.eager import eager
 from surefoot._util.failures import host_errors, warn
-from surefoot._util.validation import as_float, as_matrix, check_angles, check_values
+from surefoot._util.validation import as_matrix, check_angles, check_values
 
 # The most pairs of one batch, unless a single row can have more.
 _MOST_PAIRS = 1 << 21
@@ -64,9 +64,7 @@ def duplicates(
 def find_duplicates(data: Any, r: float, metric: str, device: Wanted) -> DuplicatesResult:
     """`duplicates`, for a caller that has its own progress bar."""
     started, chosen = time.perf_counter(), metric_named(metric)
-    data, r = as_matrix(data, "data"), as_float(r, "r")
-    if math.isnan(r) or (r < 0 and chosen.measure is not Measure.PRODUCT):
-        raise BadValueError(f"r must be a distance, not {r}")
+    data, r = as_matrix(data, "data"), as_radius(r, chosen)
     if chosen.name == "cosine" and _LIKELY_A_SIMILARITY <= r < 1:
         warn(f"r is a cosine distance, and {r:g} is very far; a similarity of {r:g} is r={1 - r:g}")
     check_names(device)

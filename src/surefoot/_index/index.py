@@ -178,7 +178,7 @@ class Index:
         are as in `search`. A result too large for the free memory is refused with a MemoryError.
         """
         started, segments = time.perf_counter(), self._open()
-        r = _as_radius(r, segments.metric)
+        r = as_radius(r, segments.metric)
         query = self._query(segments, queries, allow, (in_group, not_in_group, exclude))
         with CallBar(" queries"):
             arrays = segments.run(partial(query.within, r), query.work, searching=True)
@@ -214,7 +214,7 @@ class Index:
     ) -> Iterator[RadiusResult]:
         """As `radius`, in blocks like those of `iter_search`. Each block's offsets start at 0."""
         segments = self._open().frozen()
-        r = _as_radius(r, segments.metric)
+        r = as_radius(r, segments.metric)
         query = self._query(segments, queries, allow, (in_group, not_in_group, exclude))
         return Iteration(segments, query).within(r)
 
@@ -408,7 +408,7 @@ def _as_k(k: Any) -> int:
     return count
 
 
-def _as_radius(r: Any, metric: Metric) -> float:
+def as_radius(r: Any, metric: Metric) -> float:
     radius = as_float(r, "r")
     if math.isnan(radius) or (radius < 0 and metric.measure is not Measure.PRODUCT):
         raise BadValueError(f"r must be a distance, not {radius}")

@@ -101,7 +101,7 @@ def synchronize(array: Array) -> None:
 
 
 def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> HostArray:
-    """It begins a cache line, as XLA needs of memory that it is to use without a copy."""
+    """It begins a cache line, as a vector load across two costs two, and XLA would copy it."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + 64, np.uint8)
     return np.ndarray(tuple(shape), dtype, memory.data, -memory.ctypes.data % 64)

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from surefoot._backends.host import aligned_words, choose_kernel
+from surefoot._backends.host import choose_kernel
 from surefoot._native import bits as native
 from surefoot._protocols.bits import BitRequest
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import Footprint, Limits, Ranges, Within
-from surefoot._util.arrays import HostArray
+from surefoot._util.arrays import HostArray, aligned_empty
 from surefoot._util.locks import Lock
 from surefoot._util.settings import threads
 
@@ -94,7 +94,7 @@ class _Planes:
         self._counts, self._ids = counts[order], ids[order]
         self._lowest_ids = np.minimum.reduceat(self._ids, np.arange(0, len(rows), _TILE))
         planes = len(self._lowest_ids) * (-(-rows.shape[1] // 8) * 64 + 1)
-        self._planes = aligned_words(planes * _TILE // 32).view(np.uint64)
+        self._planes = aligned_empty((planes * _TILE // 64,), np.uint64)
         native.slice(kernel, rows, self._order, self._planes, threads())
         self._everything = self._as_planes(np.ones(len(rows), bool))
         self._latest: tuple[HostArray, HostArray] | None = None
