@@ -1,77 +1,19 @@
 #include "shortlist.h"
 
 #include <algorithm>
-#include <functional>
-#include <limits>
 #include <memory>
 
+#include "candidates.h"
 #include "prefetch.h"
 #include "split.h"
 
 namespace surefoot {
 namespace {
 
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
-constexpr float kLowest = std::numeric_limits<float>::lowest();
-
 // A block's codes stay in the second-level cache while the tiles stream past.
 constexpr int64_t kBlockBytes = 256 << 10, kMostQueries = 256, kFewestQueries = 16;
 // Less than this is scanned before another thread would wake.
 constexpr int64_t kSliceBytes = 512 << 10;
-
-// One query's candidates from one slice of the rows.
-class CandidateList {
- public:
-  std::vector<Candidate> candidates;
-  std::vector<float> lower_bounds;  // the k best; a heap with the lowest on top once it is full
-  float threshold = kLowest;        // infinite once the list has overflowed
-
-  void add(Candidate candidate, float lower_bound, const Request& request) {
-    if (candidates.size() == candidates.capacity()) {
-      prune(request);
-      if (threshold == kInfinity) return;
-      candidates.reserve(std::max<size_t>(2 * candidates.size(), 4 * request.k + kTileRows));
-    }
-    candidates.push_back(candidate);
-    add_lower_bound(lower_bound, size_t(request.k));
-  }
-
-  void merge(CandidateList& other, const Request& request) {
-    threshold = std::max(threshold, other.threshold);
-    for (float lower_bound : other.lower_bounds) add_lower_bound(lower_bound, size_t(request.k));
-    candidates.insert(candidates.end(), other.candidates.begin(), other.candidates.end());
-    other = {};
-  }
-
-  void prune(const Request& request) {
-    const auto below = [this](Candidate c) { return c.upper_bound < threshold; };
-    candidates.erase(std::remove_if(candidates.begin(), candidates.end(), below), candidates.end());
-    if (int64_t(candidates.size()) > request.capacity) {
-      threshold = kInfinity;
-      candidates = std::vector<Candidate>();
-    }
-  }
-
- private:
-  void add_lower_bound(float lower_bound, size_t k) {
-    if (lower_bound <= threshold || k == 0) return;
-    if (lower_bounds.size() < k) {
-      lower_bounds.push_back(lower_bound);
-      if (lower_bounds.size() < k) return;
-      std::make_heap(lower_bounds.begin(), lower_bounds.end(), std::greater<float>());
-    } else {
-      size_t hole = 0;
-      for (size_t child = 1; child < k; child = 2 * hole + 1) {
-        child += lower_bounds[std::min(child + 1, k - 1)] < lower_bounds[child];
-        if (lower_bound <= lower_bounds[child]) break;
-        lower_bounds[hole] = lower_bounds[child];
-        hole = child;
-      }
-      lower_bounds[hole] = lower_bound;
-    }
-    threshold = std::max(threshold, lower_bounds[0]);
-  }
-};
 
 struct Scanner {
   ScanTile scan;
@@ -165,28 +107,7 @@ Shortlist shortlist(const Kernel& kernel, const Format& format, const PackedRows
     if (count) scanner.run(first, count, slice, split.slices, &lists[slice * m + first]);
   });
 
-  Shortlist out;
-  int64_t total = 0;
-  for (int64_t i = 0; i < m; ++i) {
-    for (int64_t slice = 1; slice < split.slices; ++slice) {
-      lists[i].merge(lists[slice * m + i], request);
-    }
-    if (split.slices > 1) lists[i].prune(request);
-    out.starts.push_back(total);
-    out.counts.push_back(int64_t(lists[i].candidates.size()));
-    out.thresholds.push_back(lists[i].threshold == kLowest ? -kInfinity : lists[i].threshold);
-    total += out.counts.back();
-  }
-  out.rows.reserve(total);
-  out.upper_bounds.reserve(total);
-  for (int64_t i = 0; i < m; ++i) {
-    for (const Candidate candidate : lists[i].candidates) {
-      out.rows.push_back(rows.order[candidate.position]);
-      out.upper_bounds.push_back(candidate.upper_bound);
-    }
-    lists[i] = {};
-  }
-  return out;
+  return gather(lists, m, rows.order, request);
 }
 
 }  // namespace surefoot
