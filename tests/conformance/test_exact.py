@@ -181,7 +181,7 @@ def test_siftsmall_matches_its_published_truth_up_to_ties(rig):
 
 
 def test_surplus_copies_are_set_aside_without_changing_an_answer(rig, monkeypatch):
-    monkeypatch.setattr("surefoot._search.segment._QUERIES_WORTH_A_PACK", 1)
+    monkeypatch.setattr("surefoot._search.scanner.QUERIES_WORTH_A_PACK", 1)
     random = np.random.default_rng(7)
     data = random.normal(size=(3, 20))[random.integers(3, size=max(rig.rows, 2400))]
     data[::4] = random.normal(size=data[::4].shape)

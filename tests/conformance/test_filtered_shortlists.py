@@ -36,7 +36,7 @@ class Case:
         self.segment = Segment(self.backend, Source(data, range(rows), measure))
         self.precisions = [scan.precision for scan in self.backend.limits(measure, 20).scans[:2]]
         for precision in self.precisions:
-            self.segment._store.pack(self.segment._normalization, precision)
+            self.segment._store.pack(self.segment._scanner.normalization, precision)
 
     def check(self, precision, inside, allowed, k=K, groups=None):
         store, (count, rows) = self.segment._store, self.keys.shape

@@ -5,7 +5,7 @@ import pytest
 from support.answers import assert_identical
 from support.filtered import Model
 
-from surefoot._search import segment
+from surefoot._search import scanner, segment
 
 ABSENT, TINY = 999, -7
 
@@ -55,7 +55,8 @@ def test_small_groups_take_the_formula_over_their_own_rows(rig):
 
 def test_a_group_that_many_queries_name_is_packed_apart(rig, monkeypatch):
     monkeypatch.setattr(segment, "_SEGMENT_SECONDS", 0)
-    monkeypatch.setattr(segment, "_QUERIES_WORTH_A_PACK", 0)
+    monkeypatch.setattr(segment, "QUERIES_WORTH_A_PACK", 0)
+    monkeypatch.setattr(scanner, "QUERIES_WORTH_A_PACK", 0)
     built, of_rows = [], segment.Segment._of_rows
     monkeypatch.setattr(
         segment.Segment, "_of_rows", lambda self, at: built.append(len(at)) or of_rows(self, at)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.answers import assert_identical, nearest, within
 
-from surefoot._search import segment
+from surefoot._search import scanner, segment
 from surefoot._search.duplicates import Copies
 
 
@@ -13,7 +13,8 @@ def eager(rig, monkeypatch):
     """A slow rig has too few queries to repay a second look at the rows."""
     if rig.backend not in ("reference", "cpu", "toy") and rig.label != "triton-gpu":
         pytest.skip("this is done above the backends, and other rigs have each kind of array")
-    monkeypatch.setattr(segment, "_QUERIES_WORTH_A_PACK", 1)
+    monkeypatch.setattr(segment, "QUERIES_WORTH_A_PACK", 1)
+    monkeypatch.setattr(scanner, "QUERIES_WORTH_A_PACK", 1)
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def scans_of(rig, name):
     segment = Segment(backend, Source(data, range(rows), measure))
     store = segment._store
     for scan in backend.limits(measure, data.shape[1]).scans:
-        store.pack(segment._normalization, scan.precision)
+        store.pack(segment._scanner.normalization, scan.precision)
         prepared = store.prepare(backend.place(queries), scan.precision)
 
         def listed(lower_bounds, store=store, prepared=prepared):

@@ -26,7 +26,7 @@ def test_a_list_holds_the_nearest_rows_that_pass_and_no_others(kernel, share_of_
     segment = Segment(CpuBackend(kernel), Source(rows, range(ROWS), Measure.SQUARED))
     store, unknown = segment._store, np.full(QUERIES, -np.inf, np.float32)
     for precision in ("int8", "float32"):
-        store.pack(segment._normalization, precision)
+        store.pack(segment._scanner.normalization, precision)
         request = Request(K, ROWS, 1.0, unknown, allowed, Filter(groups, named, inside))
         found = store.shortlist(store.prepare(queries, precision), request)
         for i, query in enumerate(queries):

@@ -42,4 +42,4 @@ def test_rows_that_tie_at_a_product_of_zero_need_no_finer_copy(asked, monkeypatc
     expected = nearest(data, queries, 20, "cosine")
     monkeypatch.setattr(HostStore, "_compare", None)
     assert_identical(index.search(queries, 20), expected)
-    assert "float32" not in index._segments.snapshot.entries[0].segment._packed
+    assert "float32" not in index._segments.snapshot.entries[0].segment._scanner.packed

@@ -113,6 +113,11 @@ def distinct(values: HostArray) -> HostArray:
     return np.delete(ordered, np.flatnonzero(ordered[1:] == ordered[:-1]))
 
 
+def spread_sample(count: int, size: int) -> HostArray:
+    """Up to `size` ascending positions. Not evenly spaced, as rows often repeat with a period."""
+    return distinct((np.arange(size) * (5**0.5 - 1) / 2 % 1 * count).astype(int))
+
+
 def span(positions: HostArray) -> slice | HostArray:
     """Ascending, distinct positions as an index: a slice, which is far quicker, if they allow."""
     if len(positions) and positions[-1] - positions[0] + 1 == len(positions):

@@ -37,7 +37,7 @@ from surefoot._protocols.bounds import (
 )
 from surefoot._protocols.metrics import Measure, widen
 from surefoot._protocols.search import Nearest
-from surefoot._util.arrays import Array, HostArray, take, to_host
+from surefoot._util.arrays import Array, HostArray, spread_sample, take, to_host
 from surefoot._util.validation import peak_range
 
 Buffer = Any
@@ -293,9 +293,7 @@ class CardAssigner:
 
 
 def sample_centre(rows: Array, measure: Measure) -> tuple[HostArray, bool]:
-    """`choose_centre`, of rows that are not evenly spaced, as they often repeat with a period."""
-    shares = np.arange(_SAMPLE_ROWS) * (math.sqrt(5) - 1) / 2 % 1
-    sample = take(rows, np.unique((shares * len(rows)).astype(int)))
+    sample = take(rows, spread_sample(len(rows), _SAMPLE_ROWS))
     return choose_centre(widen(to_host(sample), measure))
 
 
