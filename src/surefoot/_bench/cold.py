@@ -21,7 +21,7 @@ import numpy as np
 
 from surefoot._bench import cold_script
 from surefoot._bench.cold_script import UNPATCHED
-from surefoot._bench.knn import SHAPES, Shape
+from surefoot._bench.knn_problems import SHAPES, Shape
 from surefoot._bench.oracle import Oracle
 from surefoot._bench.table import format_table, publish
 from surefoot._devices import registry

@@ -1,178 +1,196 @@
-"""Time exact Euclidean search beside whichever peers are installed, and check everyone's answers.
+"""Times one search for surefoot and for its peers, and checks everyone's answers in float64."""
 
-The data is uniform float32. Indexes are built before the clock starts. Where torch can reach a GPU,
-the data and queries of the GPU shapes are on it beforehand, except for a device that takes only
-host arrays. "wrong" is the share of the first queries whose neighbours are not float64's.
-"""
-
-import argparse
 import functools
+import itertools
+import math
+import statistics
 import time
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from typing import Any
 
-import numpy as np
+from threadpoolctl import threadpool_limits
 
-from surefoot._bench import knn_peers
-from surefoot._bench.oracle import Oracle
-from surefoot._bench.table import format_table, publish
-from surefoot._bench.timing import timed
+from surefoot._bench.knn_peers import Peer
+from surefoot._bench.knn_problems import Problem
+from surefoot._bench.oracle import Oracle, unit_vectors
+from surefoot._bench.timing import timed, timed_once
 from surefoot._devices import registry
-from surefoot._errors import BadValueError
 from surefoot._index.index import Index
+from surefoot._index.results import SearchResult
 from surefoot._protocols.backend import DeviceInfo
-from surefoot._util.arrays import Array, to_host
+from surefoot._util.arrays import Array, namespace, on_host, to_host
 from surefoot._util.settings import threads
 
-
-@dataclass(frozen=True)
-class Shape:
-    rows: int
-    dims: int
-    queries: int
-    k: int
-
-
-SHAPES = {
-    "headline": Shape(10_000_000, 100, 10_000, 100),
-    "sift": Shape(1_000_000, 128, 10_000, 10),
-    "embed": Shape(1_000_000, 768, 10_000, 10),
-    "single": Shape(10_000_000, 100, 1, 10),
-    "cpu-headline": Shape(1_000_000, 100, 2000, 100),
-    "cpu-sift": Shape(1_000_000, 128, 2000, 10),
-    "cpu-embed": Shape(200_000, 768, 2000, 10),
-    "cpu-single": Shape(1_000_000, 128, 1, 10),
-}
-_SEED = 123
-_CHECKED_ON_GPU, _CHECKED_ON_CPU = 500, 50
 # Long enough for the last contender's threads to stop spinning.
 REST_SECONDS = 0.25
+_CHECKED_ON_GPU, _CHECKED_ON_CPU = 500, 50
+# At k=10 and a recall of 0.95, this many queries give it to about 0.003.
+_CHECKED_FOR_RECALL = 1000
+# An approximate peer that has this recall is not tried at dearer settings.
+_FULL_RECALL = 0.999
+_SINGLE_SECONDS, _SINGLE_CALLS = 0.2, 200
+# An index may prepare more once its searches have cost enough to repay that, so searches that are
+# alike do not yet show it to be steady. They go on for this many times its build's time.
+_WARM_UP_BUILDS, _LONGEST_WARM_UP_SECONDS = 20, 10.0
+# Then rounds are timed as a peer is, until the medians of two in a row agree.
+_ROUND_SECONDS, _ROUND_CALLS, _STEADY_RATIO, _MOST_ROUNDS = 1.0, 25, 0.9, 5
+_REHEARSED_ROWS = 4096
+
+Entry = dict[str, Any]
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "shapes",
-        nargs="*",
-        metavar="SHAPE",
-        help=f"{', '.join(SHAPES)}, or ROWS,DIMS,QUERIES,K; by default those that suit the device",
-    )
-    parser.add_argument(
-        "--device",
-        action="append",
-        help="may be repeated; by default the CPU for cpu-* shapes, else the best device",
-    )
-    parser.add_argument("--scale", type=float, default=1.0, help="multiply the rows by this")
+def measure(problem: Problem, devices: list[DeviceInfo], peers: dict[str, Peer]) -> dict[str, Any]:
+    """The result that goes into the JSON. Exact peers are "peers", and the others "approximate"."""
+    plain = problem.in_space()
+    checked = _CHECKED_ON_CPU if on_host(problem.data) else _CHECKED_ON_GPU
+    if problem.queries_from or not all(peer.exact for peer in peers.values()):
+        checked = _CHECKED_FOR_RECALL
+    oracle = Oracle(plain.data, plain.queries[:checked], plain.k, plain.metric)
+    ours = list(_time_ours(problem, devices, oracle))
+    theirs = _time_peers(plain, peers, oracle)
+    fastest = min((peer["seconds"] for peer in theirs["peers"]), default=None)
+    for entry in ours:
+        entry["speedup"] = fastest and fastest / entry["seconds"]
+    return {
+        "shape": problem.name,
+        **asdict(problem.shape),
+        "metric": problem.metric,
+        "queries_from": problem.queries_from,
+        "checked": min(checked, len(problem.queries)),
+        "surefoot": ours,
+        **theirs,
+    }
 
 
-def run(args: argparse.Namespace) -> int:
-    shapes = {name: _shape(name, args.scale) for name in args.shapes}
-    if not shapes:
-        on_cpu = _devices(args.device, "")[0].kind == "cpu"
-        shapes = {n: _shape(n, args.scale) for n in SHAPES if n.startswith("cpu-") == on_cpu}
-    runs = (_measure(n, s, _devices(args.device, n), not args.no_peers) for n, s in shapes.items())
-    results = publish(runs, _describe, args.json, knn_peers.PACKAGES, threads=threads())
-    return int(any(ours["wrong"] for result in results for ours in result["surefoot"]))
+def _scores(oracle: Oracle, ids: Array) -> Entry:
+    right = oracle.right(ids)
+    return {"wrong": float((~right.all(1)).mean()), "recall": float(right.mean())}
 
 
-def _devices(named: list[str] | None, shape: str) -> list[DeviceInfo]:
-    if named:
-        return [registry.open_device(name).info for name in named]
-    best = None if shape.startswith("cpu-") else registry.open_best()
-    return [(best or registry.open_device("cpu")).info]
+def _single_seconds(search: Callable[[Array], object], queries: Array) -> float:
+    """Each call has another query, as a repeated one would find its rows in the cache."""
+    singles = itertools.cycle(queries[at : at + 1] for at in range(len(queries)))
+    return timed(lambda: search(next(singles)), _SINGLE_SECONDS, _SINGLE_CALLS)[0]
 
 
-def _shape(name: str, scale: float) -> Shape:
-    shape = SHAPES.get(name)
-    if shape is None:
-        sizes = name.split(",")
-        if len(sizes) != 4 or not all(size.isdecimal() and int(size) for size in sizes):
-            raise BadValueError(
-                f"unknown shape {name!r}; give one of {', '.join(SHAPES)}, or ROWS,DIMS,QUERIES,K"
-            )
-        shape = Shape(*map(int, sizes))
-    if not 0 < scale < np.inf:
-        raise BadValueError(f"--scale must be above 0, not {scale}")
-    return replace(shape, rows=max(1, round(shape.rows * scale)))
-
-
-def uniform(shape: Shape, where: str | None) -> tuple[Array, Array]:
-    sizes = (shape.rows, shape.dims), (shape.queries, shape.dims)
-    if where is None:
-        random = np.random.default_rng(_SEED)
-        return random.random(sizes[0], np.float32), random.random(sizes[1], np.float32)
-    import torch
-
-    seeded = torch.Generator(where).manual_seed(_SEED)
-    data, queries = (torch.rand(size, device=where, generator=seeded) for size in sizes)
-    return data, queries
-
-
-def _measure(
-    name: str, shape: Shape, devices: list[DeviceInfo], with_peers: bool
-) -> dict[str, Any]:
-    where = registry.torch_device(devices[0])
-    data, queries = uniform(shape, where)
-    oracle = Oracle(data, queries[: _CHECKED_ON_GPU if where else _CHECKED_ON_CPU], shape.k)
-    on_host = functools.cache(lambda: (to_host(data), to_host(queries)))
-    ours = []
+def _time_ours(problem: Problem, devices: list[DeviceInfo], oracle: Oracle) -> Iterator[Entry]:
+    downloaded = functools.cache(lambda: (to_host(problem.data), to_host(problem.queries)))
     for device in devices:
         takes_tensors = registry.driver_of(device).torch_device(device)
-        rows, asked = (data, queries) if takes_tensors else on_host()
-        time.sleep(REST_SECONDS)
-        ours.append(_time_ours(rows, asked, shape.k, device, oracle))
-        if name == "headline" and takes_tensors:
-            ours[-1]["seconds_from_host"] = _from_host(*on_host(), shape.k, device)
-    peers: list[dict[str, Any]] = []
-    notes = []
-    chosen = (knn_peers.GPU_PEERS if where else knn_peers.CPU_PEERS) if with_peers else {}
-    for peer, build in chosen.items():
+        data, queries = (problem.data, problem.queries) if takes_tensors else downloaded()
+        entry = _time_index(data, queries, problem, device, oracle)
+        if problem.name == "headline" and takes_tensors:
+            entry["seconds_from_host"] = _from_host(*downloaded(), problem, device)
+        yield entry
+
+
+def _time_index(
+    data: Array, queries: Array, problem: Problem, device: DeviceInfo, oracle: Oracle
+) -> Entry:
+    build = functools.partial(Index, metric=problem.metric, device=device.name, copy=False)
+    # Another index takes what is paid once in a process: imports, and a GPU's compiling.
+    rehearsed = max(_REHEARSED_ROWS, problem.k) if device.kind == "cpu" else None
+    with build(data[:rehearsed]) as index:
+        index.search(queries[:rehearsed], problem.k)
+    time.sleep(REST_SECONDS)
+    build_seconds, index = timed_once(lambda: build(data))
+    with index:
+        search = functools.partial(index.search, k=problem.k)
+        first_seconds, first = timed_once(lambda: search(queries))
+        times, last = _until_steady(lambda: search(queries), first_seconds, build_seconds)
+        single_seconds = _single_seconds(search, queries)
+    # The two may have taken different paths, and the worse one counts.
+    scores = min((_scores(oracle, each.ids) for each in (last, first)), key=lambda s: s["recall"])
+    return {
+        "contender": f"surefoot, {device.name}",
+        **times,
+        **scores,
+        "build_seconds": build_seconds,
+        "first_seconds": first_seconds,
+        "single_seconds": single_seconds,
+        "device": asdict(device),
+        "precision": last.report.precision,
+        "retried": last.report.retried,
+    }
+
+
+def _until_steady(
+    search: Callable[[], SearchResult], first_seconds: float, build_seconds: float
+) -> tuple[Entry, SearchResult]:
+    """The steady time, what the searches before it took, the first included, and an answer."""
+    times = [first_seconds]
+
+    def repeat(budget: float, most: float) -> tuple[float, SearchResult]:
+        start = len(times)
+        while True:
+            seconds, answer = timed_once(search)
+            times.append(seconds)
+            budget -= seconds
+            if budget <= 0 or len(times) - start >= most:
+                return statistics.median(times[start:]), answer
+
+    repeat(min(_WARM_UP_BUILDS * build_seconds, _LONGEST_WARM_UP_SECONDS), math.inf)
+    seconds = math.inf
+    for _ in range(_MOST_ROUNDS):
+        before = seconds
+        warm_up = {"searches": len(times), "seconds": sum(times), "slowest": max(times)}
+        seconds, answer = repeat(_ROUND_SECONDS, _ROUND_CALLS)
+        if steady := _STEADY_RATIO < seconds / before < 1 / _STEADY_RATIO:
+            break
+    return {"seconds": seconds, "steady": steady, "warm_up": warm_up}, answer
+
+
+def _from_host(data: Array, queries: Array, problem: Problem, device: DeviceInfo) -> float:
+    return timed(lambda: Index(data, problem.metric, device.name).search(queries, problem.k))[0]
+
+
+def _time_peers(problem: Problem, peers: dict[str, Peer], oracle: Oracle) -> dict[str, list[Any]]:
+    found: dict[str, list[Any]] = {"peers": [], "approximate": [], "notes": []}
+    if not peers:
+        return found
+    data, queries = (_for_peers(rows, problem) for rows in (problem.data, problem.queries))
+    if problem.metric == "cosine":
+        found["notes"].append("the peers were given unit vectors, before the clock started")
+    for name, peer in peers.items():
+        if (metric := peer.metric_for(problem.metric)) is None:
+            found["notes"].append(f"{name} does not support {problem.metric}")
+            continue
         time.sleep(REST_SECONDS)
         try:
-            seconds, ids = timed(build(data, queries, shape.k))
+            for entry in _time_peer(peer, data, queries, problem.k, metric, oracle):
+                found["peers" if peer.exact else "approximate"].append({"contender": name, **entry})
         except ImportError as error:
-            notes.append(f"{peer} is not installed ({error})")
+            found["notes"].append(f"{name} is not installed ({error})")
         except Exception as error:  # one peer's failure must not cost the others' figures
-            notes.append(f"{peer} failed: {type(error).__name__}: {str(error)[:200]}")
-        else:
-            peers.append({"contender": peer, "seconds": seconds, "wrong": oracle.wrong_share(ids)})
-    for entry in ours:
-        entry["speedup"] = min(p["seconds"] for p in peers) / entry["seconds"] if peers else None
-    return {"shape": name, **asdict(shape), "surefoot": ours, "peers": peers, "notes": notes}
+            found["notes"].append(f"{name} failed: {type(error).__name__}: {str(error)[:200]}")
+    return found
 
 
-def _time_ours(
-    data: Array, queries: Array, k: int, device: DeviceInfo, oracle: Oracle
-) -> dict[str, Any]:
-    with Index(data, device=device.name, copy=False) as index:
-        seconds, answer = timed(lambda: index.search(queries, k))
-    wrong = oracle.wrong_share(answer.ids)
-    timing = {"contender": f"surefoot, {device.name}", "seconds": seconds, "wrong": wrong}
-    how = {"precision": answer.report.precision, "retried": answer.report.retried}
-    return {**timing, "device": asdict(device), **how}
+def _for_peers(rows: Array, problem: Problem) -> Array:
+    """In float32 unless the data is wider, and for cosine of unit length."""
+    library, kind = namespace(rows), problem.data.dtype
+    wide = kind.itemsize >= 4 and kind != library.float32
+    if problem.metric == "cosine":
+        rows = unit_vectors(library.asarray(rows, dtype=library.float64))
+    return library.asarray(rows, dtype=library.float64 if wide else library.float32)
 
 
-def _from_host(data: Array, queries: Array, k: int, device: DeviceInfo) -> float:
-    return timed(lambda: Index(data, device=device.name).search(queries, k))[0]
-
-
-def _describe(result: dict[str, Any]) -> str:
-    rows = [
-        (
-            entry["contender"],
-            f"{entry['seconds'] * 1e3:,.2f}",
-            f"{entry['wrong']:.1%}",
-            f"{entry['speedup']:.1f}x" if entry.get("speedup") else "",
-        )
-        for entry in (*result["surefoot"], *result["peers"])
-    ]
-    lines = [
-        "{shape}: {rows:,} x {dims}, {queries:,} queries, k={k}".format(**result),
-        format_table(("", "ms", "wrong", "against the fastest peer"), rows),
-    ]
-    for ours in result["surefoot"]:
-        lines.append(
-            "{device[name]} is {device[model]}: {precision}, {retried} retried".format(**ours)
-        )
-        if "seconds_from_host" in ours:
-            lines.append(f"from NumPy, building the index too: {ours['seconds_from_host']:.3f} s")
-    return "\n".join([*lines, *result["notes"], ""])
+def _time_peer(
+    peer: Peer, data: Array, queries: Array, k: int, metric: str, oracle: Oracle
+) -> Iterator[Entry]:
+    """One entry for each setting."""
+    build = functools.partial(peer.build, peer.load(), peer.cast(data), k, metric)
+    queries = peer.cast(queries)
+    # This limits only the libraries that are loaded by now.
+    with threadpool_limits(threads()):
+        if not on_host(data):
+            build()  # compiles its kernels
+        build_seconds, searches = timed_once(build)
+        for setting, search in searches.items():
+            seconds, ids = timed(functools.partial(search, queries))
+            entry = {"seconds": seconds, **_scores(oracle, ids), "build_seconds": build_seconds}
+            entry["single_seconds"] = _single_seconds(search, queries)
+            yield entry if peer.exact else {"setting": setting, **entry}
+            if entry["recall"] >= _FULL_RECALL:
+                break

@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from surefoot._bench import knn_peers
-from surefoot._bench.knn import REST_SECONDS, Shape, uniform
+from surefoot._bench.knn import REST_SECONDS
+from surefoot._bench.knn_problems import Shape, uniform
 from surefoot._bench.oracle import Oracle
 from surefoot._bench.sweep_chart import chart
 from surefoot._bench.table import format_table, publish

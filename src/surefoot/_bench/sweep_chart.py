@@ -1,8 +1,9 @@
 """Draws a sweep as SVG: a panel for each width and k, with rows down and queries across."""
 
 import math
-from html import escape
 from typing import Any
+
+from surefoot._bench.svg import document, short, text
 
 _CELL_WIDTH, _CELL_HEIGHT, _LEFT, _TOP, _GAP, _HEADING = 38, 18, 48, 56, 14, 42
 # Hues that stay apart for readers who confuse red and green. The colour is deepest at this ratio.
@@ -24,44 +25,30 @@ def chart(
 
     key = f"Rows down, queries across. Grey: the peer takes under {judged_seconds * 1e3:g} ms."
     marks = [
-        _text(12, 22, f"Times as fast as the fastest peer, on {model}", "start", 14),
-        _text(12, 42, key, "start"),
+        text(12, 22, f"Times as fast as the fastest peer, on {model}", "start", 14),
+        text(12, 42, key, "start"),
     ]
     for dims in axes["dims"]:
         for rows in axes["rows"]:
             x, y = corner({"dims": dims, "rows": rows})
-            marks.append(_text(x - 6, y + 13, _short(rows), "end"))
+            marks.append(text(x - 6, y + 13, short(rows), "end"))
         for k in axes["k"]:
             x, y = corner({"dims": dims, "k": k})
-            marks.append(_text(x, y - 20, f"{dims:,} dimensions, k={k:,}", "start"))
+            marks.append(text(x, y - 20, f"{dims:,} dimensions, k={k:,}", "start"))
             for at, queries in enumerate(axes["queries"]):
-                marks.append(_text(x + _CELL_WIDTH * (at + 0.5), y - 5, _short(queries)))
+                marks.append(text(x + _CELL_WIDTH * (at + 0.5), y - 5, short(queries)))
     for cell in (cell for cell in cells if cell["peer"]):
         (x, y), ratio = corner(cell), cell["peer_seconds"] / cell["seconds"]
         fill = _colour(ratio) if cell["peer_seconds"] > judged_seconds else _UNJUDGED
         size = f'width="{_CELL_WIDTH - 1}" height="{_CELL_HEIGHT - 1}"'
         marks.append(f'<rect x="{x}" y="{y}" {size} fill="{fill}"/>')
         figure = f"{ratio:.{2 if ratio < 1 else 1 if ratio < 10 else 0}f}"
-        marks.append(_text(x + _CELL_WIDTH / 2, y + 13, "wrong" if cell["wrong"] else figure))
+        marks.append(text(x + _CELL_WIDTH / 2, y + 13, "wrong" if cell["wrong"] else figure))
     width, height = (
         max(560, _LEFT + across * len(axes["k"])),
         _TOP + down * len(axes["dims"]) + _GAP,
     )
-    head = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}"'
-        ' font-family="sans-serif" fill="#1f2328"><rect width="100%" height="100%" fill="white"/>'
-    )
-    return "\n".join([head, *marks, "</svg>", ""])
-
-
-def _text(x: float, y: float, words: str, anchor: str = "middle", size: int = 11) -> str:
-    place = f'x="{x:g}" y="{y:g}" text-anchor="{anchor}" font-size="{size}"'
-    return f"<text {place}>{escape(words)}</text>"
-
-
-def _short(number: int) -> str:
-    unit, suffix = (10**6, "M") if number >= 10**6 else (1000, "k") if number >= 1000 else (1, "")
-    return f"{number / unit:g}{suffix}"
+    return document(width, height, marks)
 
 
 def _colour(ratio: float) -> str:

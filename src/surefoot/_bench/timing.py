@@ -31,3 +31,12 @@ def timed(call: Callable[[], _T], budget: float = 1.0, most: int = 25) -> tuple[
         _finish_gpu_work()
         seconds.append(time.perf_counter() - started)
     return statistics.median(seconds), result
+
+
+def timed_once(call: Callable[[], _T]) -> tuple[float, _T]:
+    """The seconds and the result of a call that must not be warmed up, such as a first one."""
+    _finish_gpu_work()
+    started = time.perf_counter()
+    result = call()
+    _finish_gpu_work()
+    return time.perf_counter() - started, result

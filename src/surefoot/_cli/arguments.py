@@ -1,4 +1,4 @@
-"""The arguments that `knn` and `verify` share."""
+"""The arguments of the commands that read vectors."""
 
 import argparse
 
@@ -8,6 +8,15 @@ _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 
 
 def add_input_arguments(parser: argparse.ArgumentParser) -> None:
+    add_reading_arguments(parser)
+    parser.add_argument(
+        "--device",
+        default="auto",
+        help="auto, cpu, gpu, all, or names from `surefoot devices` with commas",
+    )
+
+
+def add_reading_arguments(parser: argparse.ArgumentParser, with_labels: bool = True) -> None:
     parser.add_argument(
         "--metric",
         choices=METRICS,
@@ -18,11 +27,6 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         "--degrees",
         action="store_true",
         help="rows are latitude and longitude in degrees, and distances are great-circle km",
-    )
-    parser.add_argument(
-        "--device",
-        default="auto",
-        help="auto, cpu, gpu, all, or names from `surefoot devices` with commas",
     )
     group = parser.add_argument_group("columns, by name or by position from 0")
     group.add_argument(
@@ -40,11 +44,14 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         help="the same for QUERIES, where its columns are not named like those of DATA",
     )
     group.add_argument("--query-id-column", metavar="C", help="the same for QUERIES")
-    group.add_argument(
-        "--labels",
-        metavar="FILE",
-        help="name DATA's rows from another file: its lines, or with --id-column that column",
-    )
+    if with_labels:
+        group.add_argument(
+            "--labels",
+            metavar="FILE",
+            help="name DATA's rows from another file: its lines, or with --id-column that column",
+        )
+    else:
+        parser.set_defaults(labels=None)
     group.add_argument(
         "--skip-incomplete",
         action="store_true",

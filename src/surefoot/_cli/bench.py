@@ -1,21 +1,23 @@
-"""`surefoot bench`: one subcommand for each module of surefoot._bench."""
+"""`surefoot bench`: one subcommand for each benchmark."""
 
 import argparse
 import importlib
 
 BENCHMARKS = {
-    "knn": "exact search, beside torch, FlashLib, FAISS and scikit-learn",
+    "knn": "exact search of shapes or of a file, beside exact and approximate peers",
     "sweep": "a grid of shapes, each beside its fastest peer",
     "cold": "a scikit-learn script in a new process, through each route to the GPU",
     "matmul": "checked matrix products, beside NumPy, torch and FlashLib",
     "loop": "loops of small steps, beside JAX and torch",
 }
+# It reads files as the other commands do, so its arguments are in this layer.
+_MODULES = {"knn": "surefoot._cli.bench_knn"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     benchmarks = parser.add_subparsers(title="benchmarks", metavar="NAME", required=True)
     for name, summary in BENCHMARKS.items():
-        module = importlib.import_module(f"surefoot._bench.{name}")
+        module = importlib.import_module(_MODULES.get(name, f"surefoot._bench.{name}"))
         benchmark = benchmarks.add_parser(name, help=summary, description=module.__doc__)
         module.add_arguments(benchmark)
         add = benchmark.add_argument
