@@ -95,9 +95,10 @@ def _labels(ends: list[tuple[Entry, str]], axes: _Axes) -> Iterator[str]:
         point = axes.point(entry)
         lowest = _BOTTOM - _LINE_HEIGHT * (len(ends) - 1 - at)
         y = min(max(point[1], y + _LINE_HEIGHT), lowest)
-        if point[0] > _RIGHT - _LINE_HEIGHT:
-            yield _line([point, (_LABELS_LEFT - 8, y)], colour, 0.5)
-        yield _dot((_LABELS_LEFT - 8, y), colour, 3.5)
+        swatch = [(_LABELS_LEFT - 18, y), (_LABELS_LEFT - 6, y)]
+        yield _line(swatch, colour, 2)
+        if point[0] > _RIGHT - _LINE_HEIGHT:  # From farther, it would pass for part of a curve.
+            yield _line([point, swatch[0]], colour, 0.5)
         seconds = entry["build_seconds"]
         built = f"{seconds:,.1f} s" if seconds >= 1 else f"{math.ceil(seconds * 1e3)} ms"
         yield text(_LABELS_LEFT, y + 4, f"{entry['contender']}, built in {built}", "start", 12)
