@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Where a package's newest release has no wheel, an older one is better than compiling it.
 PIP := $(BIN)/python -m pip install --quiet --prefer-binary
 OPENCL := $(shell find src tests -name '*.cl')
-NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/bits/* csrc/kernels/*)
+NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*)
 
 .PHONY: demo check test lint test-gpu test-install test-windows check-shaders cross-compile
 .PHONY: compile-opencl test-faiss-programs test-programs
@@ -41,7 +41,7 @@ lint: .venv/tools
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(wildcard csrc/*.h csrc/*.cpp csrc/bits/* csrc/kernels/* tests/*/*.cpp) $(OPENCL)
+	$(BIN)/clang-format --dry-run --Werror $(wildcard csrc/*.h csrc/*.cpp csrc/*/* tests/*/*.cpp) $(OPENCL)
 	.ci/lint-workflows
 
 test-gpu: .venv/tools

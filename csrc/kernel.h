@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "pruning/kernel.h"
+
 // A fused multiply-add would change the exact formula's last bit from one processor to the next.
 // This holds to the end of each file that includes it. GCC has only the flag in CMakeLists.txt.
 #if defined(__clang__)
@@ -168,6 +170,8 @@ struct Kernel {
   // Rounds each term to a multiple of the last place of `shift`, which is 1.5 times a power of two,
   // adds that multiple to its digit, and leaves the rest. Returns whether any rest is not zero.
   bool (*add_digits)(double* terms, int64_t count, double shift, int64_t* digits);
+
+  PruningKernel pruning;
 };
 
 }  // namespace surefoot

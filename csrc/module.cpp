@@ -7,8 +7,10 @@
 #include "copy.h"
 #include "dispatch.h"
 #include "finite.h"
+#include "pruning/module.h"
 #include "rerank.h"
 #include "shortlist.h"
+#include "small_calls.h"
 #include "sparse.h"
 #include "split.h"
 
@@ -202,64 +204,33 @@ bool bind_pair_keys(const Kernel& kernel, nb::handle rows, int measure, nb::hand
   });
 }
 
-// A whole search in one call, for sizes at which Python's own steps would be most of the time.
 class Shortcut {
  public:
-  // A query's largest magnitude must be 0, or between `smallest` and `largest`.
   Shortcut(const Kernel& kernel, nb::handle rows, Array<const int64_t> ids, int measure,
            int64_t most_queries, double smallest, double largest)
-      : kernel_(kernel),
-        rows_(rows),
+      : rows_(rows),
         ids_(ids),
         stored_{rows_.matrix(), sized(ids, rows_.matrix().rows), Measure(measure)},
-        most_queries_(most_queries),
-        smallest_(smallest),
-        largest_(largest) {}
+        calls_{kernel, stored_.rows.rows, stored_.rows.dims, most_queries, smallest, largest} {}
 
-  // (keys, ids), or None for anything unusual, which the general path then serves or refuses.
+  // (keys, ids), or None.
   nb::object search(nb::handle queries, nb::int_ wanted) const {
-    int64_t k;
-    if (!nb::try_cast(wanted, k) || k < 1 || k > stored_.rows.rows) return nb::none();
-    try {
-      const Borrowed borrowed(queries);
-      const Matrix q = borrowed.matrix();
-      if (q.dims != stored_.rows.dims || !q.rows || q.rows > most_queries_ || !in_range(q)) {
-        return nb::none();
-      }
-      Team team(1, nullptr);
-      Ranked ranked =
-          compare_all(kernel_, stored_, q, nullptr, stored_.rows.rows, {k, INFINITY}, team);
-      const size_t m = size_t(q.rows);
-      if (ranked.ids.size() != m * size_t(k)) return nb::none();
-      return nb::make_tuple(to_numpy(ranked.keys, {m, size_t(k)}),
-                            to_numpy(ranked.ids, {m, size_t(k)}));
-    } catch (const nb::python_error&) {
-    } catch (const std::invalid_argument&) {
-    }
-    return nb::none();
+    return calls_.serve(
+        queries, wanted, [this](const Matrix& q, int64_t k, Team& team) -> nb::object {
+          Ranked ranked =
+              compare_all(calls_.kernel, stored_, q, nullptr, calls_.rows, {k, INFINITY}, team);
+          const size_t m = size_t(q.rows);
+          if (ranked.ids.size() != m * size_t(k)) return nb::none();
+          return nb::make_tuple(to_numpy(ranked.keys, {m, size_t(k)}),
+                                to_numpy(ranked.ids, {m, size_t(k)}));
+        });
   }
 
  private:
-  bool in_range(const Matrix& queries) const {
-    std::vector<double> values(queries.padded());
-    for (int64_t i = 0; i < queries.rows; ++i) {
-      kernel_.load(queries, i, false, values.data());
-      double peak = 0;
-      for (double value : values) {
-        if (!(std::fabs(value) <= largest_)) return false;
-        peak = std::max(peak, std::fabs(value));
-      }
-      if (peak > 0 && peak < smallest_) return false;
-    }
-    return true;
-  }
-
-  const Kernel& kernel_;
   const Borrowed rows_;
   const Array<const int64_t> ids_;
   const Stored stored_;
-  const int64_t most_queries_;
-  const double smallest_, largest_;
+  const SmallCalls calls_;
 };
 
 }  // namespace
@@ -303,6 +274,7 @@ NB_MODULE(_native, module) {
       .def("search", &Shortcut::search);
   bind_bits(module.def_submodule("bits"));
   add_dense_bindings(module);
+  bind_tree(module);
   module.def("all_finite", bind_all_finite);
   module.def("copy", bind_copy);
   module.def("kernels", supported_kernels, nb::rv_policy::reference);

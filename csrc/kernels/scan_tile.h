@@ -11,6 +11,7 @@
 #include "inline.h"
 #include "row_math.h"
 #include "select.h"
+#include "tree_keys.h"
 
 namespace surefoot {
 namespace {
@@ -427,7 +428,8 @@ constexpr Kernel make_kernel(const char* name, ScanTile int8 = scan_tile<Isa, In
           round_int8,
           round_int16,
           round_float,
-          add_digits};
+          add_digits,
+          {tree_keys, ranks}};
 }
 
 }  // namespace

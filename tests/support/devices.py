@@ -57,13 +57,13 @@ class Rig:
 
 
 def _cpu(kernel):
-    """Without the dense scan, which would take the small cases that are meant for the formula.
+    """Without the dense scan and the tree, which would take cases that are meant for other paths.
 
-    tests/native/test_dense.py gives it the same hard data.
+    tests/native/test_dense.py and tests/pruning give them the same hard data.
     """
     backend = CpuBackend(kernel)
     limits = backend.limits
-    backend.limits = lambda measure, dims: replace(limits(measure, dims), dense=False)
+    backend.limits = lambda measure, dims: replace(limits(measure, dims), dense=False, tree_rows=0)
     return Device(registry.cpu_info(), backend)
 
 

@@ -82,6 +82,6 @@ class KeyIndex:
         query = Query(self._segments, queries, allow, queries)
         answer = self._segments.run(partial(query.keys, reduction), query.work, searching=True)
         report = query.report(time.perf_counter())
-        work = Counter({name: round(share * query.work) for name, share in report.shares.items()})
+        work = Counter({name: round(share * query.pairs) for name, share in report.shares.items()})
         self._log.add(SearchLog(query.stats, work, report.reason))
         return type(answer)(*map(to_host, answer))

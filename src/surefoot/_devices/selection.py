@@ -21,6 +21,8 @@ from surefoot._errors import (
     OutOfMemoryError,
 )
 from surefoot._protocols.backend import DeviceInfo, Driver
+from surefoot._protocols.metrics import Measure
+from surefoot._protocols.pruning import MOST_TREE_DIMS
 from surefoot._util import settings
 from surefoot._util.arrays import Array, on_host
 
@@ -33,6 +35,9 @@ CORE_RATE = 5e10
 # The same for pairs of bits, which a core scans packed (benchmarks/bits.py, Xeon with AVX-512:
 # 7e11 for random codes, 4e12 for fingerprints). A GPU spends a multiply-add on each.
 _CORE_BIT_RATE = 1.5e12
+# A query in the CPU's k-d tree takes one core this long, times so much for each dimension (Zen 5,
+# 1M uniform rows), and an H100 scans a row in few dimensions in about this time.
+_TREE_SECONDS, _TREE_GROWTH, _GPU_PAIR_SECONDS = 3e-7, 1.7, 5e-13
 # No GPU starts sooner, so a job this short asks no driver.
 _LEAST_START_SECONDS = 0.005
 # Rows that are on a GPU go to a faster backend only to save this long, as moving them takes time.
@@ -250,6 +255,15 @@ class Automatic(DeviceSet):
         if driver.start_seconds() is not None:
             return too_late
         return None if driver.finds_in_worker() else registry.why_not(driver)
+
+
+def search_work(rows: int, dims: int, queries: int, measure: Measure) -> float:
+    """The `work` of a search: none where the CPU's tree would finish before any GPU's scan."""
+    if dims <= MOST_TREE_DIMS and not measure.on_bits:
+        tree_seconds = _TREE_SECONDS * _TREE_GROWTH**dims / settings.threads()
+        if tree_seconds < rows * _GPU_PAIR_SECONDS:
+            return 0.0
+    return float(rows) * dims * queries
 
 
 def worth_a_gpu(work: float, driver: Driver) -> bool:

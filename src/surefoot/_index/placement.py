@@ -9,7 +9,7 @@ import numpy as np
 
 from surefoot._devices.device import Device
 from surefoot._devices.device_set import Attempt, DeviceSet
-from surefoot._devices.selection import Wanted, select
+from surefoot._devices.selection import Wanted, search_work, select
 from surefoot._errors import OutOfMemoryError
 from surefoot._index.entry import Entry
 from surefoot._index.segments import SegmentList, Snapshot, contents
@@ -31,7 +31,7 @@ def segments_on(
 ) -> SegmentList:
     """An empty list, on the devices that suit `data`."""
     count, dims = data.shape
-    work = float(count) * dims * workload.queries
+    work = search_work(count, dims, workload.queries, metric.measure)
     devices = select(wanted, data, work=work, bits=metric.measure.on_bits)
     devices.begin(work)
     if devices.shared:  # each sharded segment fails over by itself

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from surefoot._devices.selection import search_work
 from surefoot._errors import BadValueError, ResultTooLargeError
 from surefoot._index.entry import Entry
 from surefoot._index.filters import NO_FILTERS, Filters, is_excluded, nearest_not_excluded
@@ -47,6 +48,8 @@ from surefoot._util.validation import check_values, holds_float64
 _FEWEST_QUERIES, _MOST_QUERIES = 2048, 1 << 16
 _MOST_QUERIES_OF_FEW_ROWS = 1 << 20
 _FEW_VALUES, _VALUES_PER_CHUNK = 1 << 17, 1 << 24
+# A tree's leaves are read from memory once for each chunk, so chunks grow with the rows.
+_ROWS_PER_QUERY, _TREE_PAIRS = 8, 1 << 25
 # A pair takes 16 bytes in the result, and about three times that while results are merged.
 _BYTES_PER_PAIR = 64
 
@@ -91,7 +94,9 @@ class Query:
         self._checked = queries is None
         self._entries: tuple[Entry, ...] = ()
         rows = segments.snapshot.count
-        self.work = float(rows) * self._dims * (rows if queries is None else queries.shape[0])
+        count = rows if queries is None else queries.shape[0]
+        self.pairs = float(rows) * count
+        self.work = search_work(rows, self._dims, count, self._metric.measure)
 
     def nearest(self, k: int, snapshot: Snapshot, only: Chunk | None = None) -> tuple[Array, Array]:
         if only is None and self._is_small_and_plain(k, snapshot):
@@ -110,11 +115,12 @@ class Query:
                     search = partial(self._search_some, self._points(chunk), groups)
                     answer = nearest_not_excluded(search, exclude, wanted, self._limits.pairs)
             progress.advance(chunk.stop, self.count)
+            whole = chunk.queries.shape[0] == count
             if chunk.own_ids is not None:
-                answer = without_self(answer, chunk.own_ids)
+                answer = without_self(answer, chunk.own_ids, may_be_view=not whole)
             distances = beside(distances_of(self._metric, answer.keys), self._home)
             ids = beside(answer.ids, self._home)
-            if chunk.queries.shape[0] == count:
+            if whole:
                 return distances, ids
             where = slice(chunk.start, chunk.stop)
             if is_tensor(self._home):
@@ -181,7 +187,14 @@ class Query:
             warn(f"{device} got {stats.faults} scans wrong; they were done again")
         counts = stats.retried, stats.faults
         return SearchReport(
-            device, reason, stats.precision, seconds, *counts, shares, stats.fallbacks
+            device,
+            reason,
+            stats.precision,
+            seconds,
+            *counts,
+            shares,
+            stats.fallbacks,
+            stats.scanned,
         )
 
     def start(self, snapshot: Snapshot) -> None:
@@ -280,12 +293,14 @@ class Query:
 
     def chunks(self, k: int, pairs: int | None = None, top_1: bool = False) -> Iterator[Chunk]:
         """Each is a second or so of work, and has at most so many `pairs` at k to a query."""
-        limits = self._limits
+        limits, asked = self._limits, pairs
         pairs = min(pairs or limits.pairs, limits.pairs)
         size = max(_FEWEST_QUERIES, int(limits.work / (self._snapshot.count * self._dims)))
         # Packed bits are small, and a GPU is idle while a chunk's last ones are certified.
         most = _MOST_QUERIES * (2 if self._metric.measure.on_bits else 1)
         size = max(1, min(size, most, pairs // k, _VALUES_PER_CHUNK // self._dims))
+        if asked is None and 0 < limits.tree_rows <= self._snapshot.count:
+            size = max(size, min(self._snapshot.count // _ROWS_PER_QUERY, _TREE_PAIRS // k))
         given, few_rows = self._queries, top_1 and self._snapshot.count <= limits.few_rows
         if few_rows and is_tensor(given) and not in_host_memory(given):  # no chunk is then copied
             size = min(pairs, _MOST_QUERIES_OF_FEW_ROWS)

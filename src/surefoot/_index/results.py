@@ -26,6 +26,8 @@ class SearchReport:
     # The default lives on the class, where a pickle that lacks the field finds it.
     fallbacks: tuple[str, ...] = ()
     """Each scan that the device could not compile, and why. Another took its place."""
+    scanned: float = 1.0
+    """The share of the rows that a query read, on average. Exact bounds ruled out the others."""
 
     @property
     def shares(self) -> dict[str, float]:

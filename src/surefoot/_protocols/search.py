@@ -60,6 +60,8 @@ class Limits:
     """A store of up to so many rows is a `FewRowsStore`."""
     formula_work: float = 0
     """Terms of the formula in about a second of `nearest_in_ranges`; 0 if the host does that."""
+    tree_rows: int = 0
+    """A store of so many rows or more is a `TreeStore` (see `_protocols.pruning`); 0 if none is."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,8 @@ class Footprint:
     """More than this makes a search little faster."""
     staged: int = 0
     """Bytes for each row that `Stager.stage` uploads; 0 if the backend is no `Stager`."""
+    tree: int = 0
+    """Bytes for each row of a `TreeStore`'s tree, which takes the place of the first copy."""
 
 
 @dataclass(frozen=True)
@@ -188,8 +192,11 @@ NearestAtOnce = Callable[[Array, Precision, Request], AtOnce | None]
 """A store's optional `nearest_at_once`: `prepare`, `shortlist` and `rerank_nearest` in one call,
 for a request with no filter and no lower bounds that is likely to come again. None declines it."""
 
-Shortcut = Callable[[HostArray, int], tuple[HostArray, HostArray] | None]
-"""From unchecked queries and k to (keys, ids) over all rows, or None if it declines them."""
+Shortcut = Callable[[HostArray, int], tuple[Any, ...] | None]
+"""From unchecked queries and k to (keys, ids) over all rows, or None if it declines them.
+
+If it skips rows, the share that it read comes third.
+"""
 
 
 class Store(Protocol):

@@ -142,6 +142,7 @@ def budget_for(device: Device, rows: Array, measure: Measure, limit: int) -> Mem
             footprint = device.backend.footprint(*shape)
         scans = (scan.precision for scan in limits.scans if dims <= MOST_DIMS[scan.precision])
         first_copy = next((footprint.packed[precision] for precision in scans), 1)
+        first_copy = max(first_copy, footprint.tree)
         _budgets[key] = MemoryBudget(footprint, first_copy, dims, limits.rows)
     return replace(_budgets[key], limit=limit)
 

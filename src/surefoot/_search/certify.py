@@ -14,6 +14,7 @@ import numpy as np
 from surefoot._errors import DeviceFaultError
 from surefoot._protocols import bounds
 from surefoot._protocols.bounds import Precision
+from surefoot._protocols.pruning import TreeRequest, TreeStore
 from surefoot._protocols.search import (
     Certificate,
     DenseStore,
@@ -128,6 +129,22 @@ class QueryBatch(Generic[Answer]):
             return batch[~settled]
 
         return len(self._in_batches(positions, len(positions), scan))
+
+    def search_tree(self, most_rows: int) -> None:
+        """Only for a `TreeStore`. It settles the open queries that read few enough rows in vain."""
+        if not len(batch := self.remaining()):
+            return
+        store, queries, where = (
+            cast(TreeStore, self._store),
+            take(self._queries, batch),
+            span(batch),
+        )
+        self._check(queries)
+        passing = self.filter and self.filter._replace(named=self.filter.named[where])
+        request = TreeRequest(self._key_bounds[where], most_rows, self.allowed, passing)
+        answer, settled, read = self._reduction.search_tree(store, queries, request)
+        self._record(batch, answer, settled, "float64")
+        self.stats.skipped += int(np.count_nonzero(settled)) * store.rows.shape[0] - read
 
     def formula_beats_scans(self) -> bool:
         """For the open queries. Only for a `SparseStore`."""

@@ -13,6 +13,7 @@ import numpy as np
 
 from surefoot._errors import ResultTooLargeError
 from surefoot._protocols.metrics import Metric
+from surefoot._protocols.pruning import TreeAnswer, TreeRequest, TreeStore
 from surefoot._protocols.search import (
     Certificate,
     Nearest,
@@ -79,6 +80,11 @@ class Reduction(ABC, Generic[Answer]):
     def compare_ranges(self, store: Store, queries: Array, ranges: Ranges) -> Answer:
         """An answer from each query's own rows, by the formula alone."""
 
+    @abstractmethod
+    def search_tree(
+        self, store: TreeStore, queries: Array, request: TreeRequest
+    ) -> TreeAnswer[Answer]: ...
+
     def compare_batch(self, queries: int, rows: int) -> int:
         """How many of so many queries `compare` may be given at once."""
         return queries
@@ -142,6 +148,11 @@ class TopK(Reduction[Nearest]):
         found, back = map(computable, store.nearest_in_ranges(*together, self.k)), order.argsort()
         return Nearest(*(each[beside(back, each)] for each in found))
 
+    def search_tree(
+        self, store: TreeStore, queries: Array, request: TreeRequest
+    ) -> TreeAnswer[Nearest]:
+        return store.nearest_in_tree(queries, request, self.k)
+
     def collector(self, queries: int) -> "_NearestCollector":
         return _NearestCollector((queries, self.k))
 
@@ -190,9 +201,11 @@ def distances_of(metric: Metric, keys: Array) -> Array:
     return metric.distances(keys)
 
 
-def without_self(answer: Nearest, own_ids: HostArray) -> Nearest:
+def without_self(answer: Nearest, own_ids: HostArray, may_be_view: bool = False) -> Nearest:
     """Drop each query's own row, or its last one if its own is not among them."""
     keys, ids = answer
+    if may_be_view and on_host(ids) and (ids[:, 0] == own_ids).all():
+        return Nearest(keys[:, 1:], ids[:, 1:])
     where = namespace(ids).where
     past = (ids[:, :-1] == beside(own_ids, ids)[:, None]).cumsum(1) > 0
     return Nearest(where(past, keys[:, 1:], keys[:, :-1]), where(past, ids[:, 1:], ids[:, :-1]))
@@ -243,6 +256,13 @@ class Radius(Reduction[Within]):
 
     def compare_ranges(self, store: Store, queries: Array, ranges: Ranges) -> Within:
         return store.within_ranges(queries, ranges, self.limit)
+
+    def search_tree(
+        self, store: TreeStore, queries: Array, request: TreeRequest
+    ) -> TreeAnswer[Within]:
+        if found := store.within_tree(queries, request, self.room):
+            return found
+        raise no_room()
 
     def compare_batch(self, queries: int, rows: int) -> int:
         return max(1, min(_PAIRS_PER_BATCH, max(self.room, _FEWEST_PAIRS)) // max(1, rows))

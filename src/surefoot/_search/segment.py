@@ -2,12 +2,13 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from surefoot._errors import DeviceFaultError
 from surefoot._protocols.backend import SearchBackend
+from surefoot._protocols.pruning import TreeStore
 from surefoot._protocols.search import Filter, Shortcut
 from surefoot._search.budget import MemoryBudget, fits_on_host
 from surefoot._search.certify import QueryBatch
@@ -26,6 +27,8 @@ from surefoot._util.validation import check_values, holds_float64
 _SEGMENT_SECONDS = 0.002
 # For more neighbours the formula's time goes to sorting, which queries cannot share.
 _MOST_SHARED_K = 128
+# A query that reads more of a tree's rows than this, and finds nothing in them, is better scanned.
+_SHARE_IN_VAIN, _FEWEST_ROWS_IN_VAIN = 1 / 8, 1 << 14
 
 
 class Segment:
@@ -61,9 +64,12 @@ class Segment:
 
         # Where the values can be checked without a download, if they can be.
         rows = source.rows if on_host(source.rows) and not is_tensor(store.rows) else store.rows
-        if not scanner.scans or holds_float64(rows):
+        self._has_tree = 0 < limits.tree_rows <= count
+        if self._has_tree or not scanner.scans or holds_float64(rows):
             check_values(rows, source.label, source.first_row)
-        if scanner.scans:
+        if self._has_tree:
+            self.shortcut = cast(TreeStore, store).build_tree()
+        elif scanner.scans:
             if not scanner.normalize():
                 check_values(rows, source.label, source.first_row)
             scanner.pack_first()
@@ -73,7 +79,7 @@ class Segment:
     ) -> tuple[Answer, Stats]:
         for_host, scanner = on_host(queries), self._scanner
         queries, unchecked = self._backend.place(queries), self._limits.takes_any_queries
-        count, k, fault = queries.shape[0], reduction.k, None
+        count, rows, k, fault = queries.shape[0], len(self._ids), reduction.k, None
         plain = type(reduction) is TopK and reduction.known is None and reduction.groups is None
         try:
             few_rows = plain and k == 1 and allowed is None and self._few_rows
@@ -83,7 +89,8 @@ class Segment:
             found, fault = None, DeviceFaultError(*error.args)  # without the frames that it holds
         if found:
             scanner.policy.note_success(k, count)
-            return found[0], Stats({found[1]: count}, fallbacks=scanner.fallbacks.notes())
+            notes = scanner.fallbacks.notes()
+            return found[0], Stats({found[1]: count}, fallbacks=notes, considered=count * rows)
 
         groups = None if reduction.groups is None else self._groups
         batch = QueryBatch(
@@ -93,9 +100,12 @@ class Segment:
             batch.note_fault(fault)
         if batch.filter:
             self._settle_small_groups(batch, batch.filter)
-        elif scanner.marks:
+        if self._has_tree:
+            batch.search_tree(max(_FEWEST_ROWS_IN_VAIN, int(rows * _SHARE_IN_VAIN)))
+        elif scanner.marks and not batch.filter:
             self._settle_unmarked(batch, queries, scanner.marks)
         scanner.policy.settle(batch, scanner)
+        batch.stats.considered = count * rows
         # A finer scan is not repeated, as the first is only being skipped for a while.
         if plain and batch.only_scan and batch.only_scan[0] == scanner.packed[0]:
             scanner.repeats.remember(count, allowed, *batch.only_scan)

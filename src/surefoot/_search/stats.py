@@ -18,6 +18,10 @@ class Stats:
     """Those of the pairs whose rows did not stay on their device."""
     fallbacks: tuple[str, ...] = ()
     """The scans that did not compile, in words."""
+    considered: int = 0
+    """Rows times queries, counted by the segments that may skip some."""
+    skipped: int = 0
+    """Those that a bound spared the scan. A row of which only a prefix was read counts in part."""
 
     @classmethod
     def total(cls, parts: Iterable["Stats"]) -> "Stats":
@@ -30,6 +34,8 @@ class Stats:
         self.retried += other.retried
         self.faults += other.faults
         self.streamed += other.streamed
+        self.considered += other.considered
+        self.skipped += other.skipped
         for mine, theirs in ((self.settled, other.settled), (self.pairs, other.pairs)):
             for name, count in theirs.items():
                 mine[name] = mine.get(name, 0) + count
@@ -39,6 +45,10 @@ class Stats:
     @property
     def precision(self) -> str:
         return max(self.settled, key=self.settled.__getitem__, default="float64")
+
+    @property
+    def scanned(self) -> float:
+        return 1 - self.skipped / self.considered if self.considered else 1.0
 
     def notes(self) -> list[str]:
         """For a report's reason."""

@@ -14,6 +14,7 @@ from scipy.spatial.distance import cdist
 from sklearn.utils import _safe_indexing
 
 from surefoot._protocols.metrics import METRICS, sphere_points
+from surefoot._protocols.pruning import MOST_TREE_DIMS
 from surefoot._util.arrays import HostArray
 from surefoot._util.settings import threads
 from surefoot.sklearn import _trees
@@ -32,7 +33,7 @@ _SCALING = 0.8
 _FEWEST_QUERIES, _FEWEST_PAIRS = 4, 1 << 17
 # A tree in few dimensions is so quick that its cost is sampled only for a large call.
 _FEWEST_TREE_QUERIES, _FEWEST_SHALLOW_TREE_QUERIES, _SHALLOW_DIMS = 256, 4096, 5
-_TREE_SAMPLE = 8
+_TREE_SAMPLE, _FEWEST_TREE_ROWS = 8, 256
 # Only so few bits let a ball tree skip enough of so many rows.
 _SHALLOW_BITS, _MANY_ROWS = 15, 1 << 17
 # Its Hamming, which is quicker than its Jaccard, keeps up with the engine to so many pairs of bits.
@@ -77,14 +78,17 @@ class _Job:
         """surefoot's time, when each query has `near` candidates to re-rank in float64."""
         cores = min(threads(), self.their_threads) ** _SCALING
         scan = self.rows * (0.7 + (0.015 if self.metric in _BY_PRODUCT else 0.07) * self.dims)
+        serial = self.queries * found * (400 if self.by_radius else 50)
+        if self.dtype == np.float64:  # Its range is checked on one core.
+            serial += (self.rows + self.queries) * (30 + 2 * self.dims)
+        if self.dims <= MOST_TREE_DIMS and self.rows >= _FEWEST_TREE_ROWS and not self.on_gpu:
+            search = self.queries * (min(300 * 1.7**self.dims, 1000 + scan) + 100 * found)
+            build = self.rows * (120 + 20 * self.dims)
+            return float(1e6 + serial + self.queries * 100 + (search + build) / cores)
         exact = min(max(found, near) * (400 + 3 * self.dims), self.rows * (12 + 0.5 * self.dims))
         search = self.queries * (4000 + 60 * self.dims + scan + exact)
         pack = self.rows * (150 + 7 * self.dims)
-        serial = (
-            4e6 + self.rows * 50 + self.queries * (500 + found * (400 if self.by_radius else 50))
-        )
-        if self.dtype == np.float64:  # Its range is checked on one core.
-            serial += (self.rows + self.queries) * (30 + 2 * self.dims)
+        serial += 4e6 + self.rows * 50 + self.queries * 500
         if self.on_gpu:
             return _GPU_START + serial + self.rows * self.dims + (search + pack) / _GPU_CORES
         return float(serial + (search + pack) / cores)

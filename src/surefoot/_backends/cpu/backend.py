@@ -4,8 +4,10 @@ from surefoot._backends.blas import DriverlessBackend
 from surefoot._backends.cpu.assigner import CpuAssigner
 from surefoot._backends.cpu.bits import BitSearch
 from surefoot._backends.cpu.store import CpuStore, precisions
+from surefoot._backends.cpu.tree import tree_bytes
 from surefoot._backends.host import TILE_ROWS, choose_kernel, packed_bytes
 from surefoot._protocols.metrics import Measure
+from surefoot._protocols.pruning import MOST_TREE_DIMS
 from surefoot._protocols.search import Footprint, Limits, Scan
 from surefoot._util.arrays import Array, HostArray, to_host
 from surefoot._util.settings import threads
@@ -21,6 +23,9 @@ _SCANS = {
     "int16": Scan("int16", capacity_share=1 / 64, least=256, most=1 << 14, max_failure_rate=0.5),
     "float32": Scan("float32", capacity_share=1 / 8, least=256, most=1 << 17, max_failure_rate=0.9),
 }
+# From so many rows, doubled for each dimension, a k-d tree beats the scans on uniform data, for k
+# from 1 to 1,000 (Zen 5 with AVX-512).
+_TREE_ROWS = 64
 
 
 class CpuBackend(BitSearch, DriverlessBackend):
@@ -39,11 +44,13 @@ class CpuBackend(BitSearch, DriverlessBackend):
             exact_bytes=not self.kernel.narrow_sums,
             dense=True,
             sparse=True,
+            tree_rows=_TREE_ROWS << dims if dims <= MOST_TREE_DIMS else 0,
         )
 
     def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:
         packed = packed_bytes(dims, self.kernel)
-        return Footprint(_BYTES_PER_ROW, packed, _LEAST_WORKSPACE, _AMPLE_WORKSPACE)
+        tree = tree_bytes(dims) if dims <= MOST_TREE_DIMS else 0
+        return Footprint(_BYTES_PER_ROW, packed, _LEAST_WORKSPACE, _AMPLE_WORKSPACE, tree=tree)
 
     def store(self, rows: Array, ids: HostArray | range, measure: Measure, copy: bool) -> CpuStore:
         return CpuStore(self.kernel, rows, ids, measure, copy)

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 import surefoot._native as _native
-from surefoot._backends.host import TILE_ROWS, HostStore, PackedRows
+from surefoot._backends.cpu.tree import HostTreeStore
+from surefoot._backends.host import TILE_ROWS, PackedRows
 from surefoot._errors import DeviceFaultError
 from surefoot._protocols.bounds import MOST_DIMS, Normalization, Precision
 from surefoot._protocols.metrics import Measure
@@ -60,7 +61,7 @@ def spare_keys(rows: int, dims: int) -> float:
     return (rows / 25 + 1) * dims / (dims + 80)
 
 
-class CpuStore(HostStore):
+class CpuStore(HostTreeStore):
     def __init__(
         self, kernel: Any, rows: Array, ids: HostArray | range, measure: Measure, copy: bool
     ) -> None:

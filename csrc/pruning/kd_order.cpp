@@ -1,0 +1,169 @@
+#include "kd_order.h"
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "../split.h"
+
+namespace surefoot {
+namespace {
+
+constexpr int64_t kPointsPerTask = 1 << 13;
+// A longer span takes its pivot from a sample, which nearly halves the passes over it.
+constexpr int64_t kWorthASample = 1024;
+constexpr int kMostSampled = 255, kSampledForExtents = 16;
+
+struct Span {
+  int64_t first, count;
+};
+
+template <int kDims>
+class Sorter {
+ public:
+  struct Point {
+    double at[kDims + 1];
+  };
+
+  Sorter(double* points, Span span)
+      : points_(reinterpret_cast<Point*>(points)), state_(uint64_t(span.first + span.count)) {}
+
+  // Returns how many points go to the lower side: the most that fill a complete subtree.
+  int64_t split(Span span) {
+    int64_t lower = kLeafRows;
+    while (2 * lower < span.count) lower *= 2;
+    Point* const first = points_ + span.first;
+    select(first, span.count, lower, widest(first, span.count));
+    return lower;
+  }
+
+  void sort(Span span, int64_t finest, Team& team) {
+    if (span.count <= finest || (span.count > kPointsPerTask && team.stopped())) return;
+    const int64_t lower = split(span);
+    sort({span.first, lower}, finest, team);
+    sort({span.first + lower, span.count - lower}, finest, team);
+  }
+
+ private:
+  int64_t random(int64_t below) {
+    state_ = state_ * 6364136223846793005u + 1442695040888963407u;
+    return int64_t((state_ >> 32) * uint64_t(below) >> 32);
+  }
+
+  // Of a sample, which an outlier rarely joins. Copies of one point are split by their positions.
+  int widest(const Point* points, int64_t count) {
+    const int sampled = count < kWorthASample ? kSampledForExtents : kMostSampled;
+    const int dim = widest_of(sampled, [&](int64_t) { return points + random(count); });
+    return dim < kDims ? dim : widest_of(count, [&](int64_t i) { return points + i; });
+  }
+
+  template <class PointAt>
+  static int widest_of(int64_t count, PointAt point_at) {
+    Point low = *point_at(0), high = low;
+    for (int64_t i = 1; i < count; ++i) {
+      const Point& point = *point_at(i);
+      for (int dim = 0; dim < kDims; ++dim) {
+        low.at[dim] = std::min(low.at[dim], point.at[dim]);
+        high.at[dim] = std::max(high.at[dim], point.at[dim]);
+      }
+    }
+    int best = kDims;
+    double extent = 0;
+    for (int dim = 0; dim < kDims; ++dim) {
+      best = high.at[dim] - low.at[dim] > extent ? dim : best;
+      extent = std::max(extent, high.at[dim] - low.at[dim]);
+    }
+    return best;
+  }
+
+  // A value near the nth. It errs toward the middle, so that the side with the nth is the shorter.
+  double pivot(const Point* points, int64_t count, int64_t nth, int dim) {
+    if (count < kWorthASample) {
+      const double a = points[random(count)].at[dim], b = points[random(count)].at[dim];
+      const double c = points[random(count)].at[dim];
+      if (4 * nth < count) return std::min({a, b, c});
+      if (4 * nth > 3 * count) return std::max({a, b, c});
+      return std::max(std::min(a, b), std::min(std::max(a, b), c));
+    }
+    double sample[kMostSampled];
+    const int size = int(std::min<int64_t>(kMostSampled, count / 64));
+    for (int i = 0; i < size; ++i) sample[i] = points[random(count)].at[dim];
+    const double share = double(nth) / double(count);
+    const int place = int((share + (1 - 2 * share) / size) * size);
+    std::nth_element(sample, sample + place, sample + size);
+    return sample[place];
+  }
+
+  // Without a branch, which would be mispredicted half the time.
+  template <class IsLower>
+  static int64_t partition(Point* points, int64_t count, int dim, IsLower is_lower) {
+    int64_t lower = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      const bool moves = is_lower(points[i].at[dim]);
+      std::swap(points[i], points[lower]);
+      lower += moves;
+    }
+    return lower;
+  }
+
+  // Afterwards none of the first `nth` points is above any of the others.
+  void select(Point* points, int64_t count, int64_t nth, int dim) {
+    while (0 < nth && nth < count) {
+      const double value = pivot(points, count, nth, dim);
+      int64_t lower = partition(points, count, dim, [=](double x) { return x < value; });
+      if (!lower) {
+        lower = partition(points, count, dim, [=](double x) { return !(x > value); });
+        if (nth <= lower) return;
+      }
+      if (nth < lower) {
+        count = lower;
+      } else {
+        points += lower, count -= lower, nth -= lower;
+      }
+    }
+  }
+
+  Point* const points_;
+  uint64_t state_;
+};
+
+template <int kDims = kMostTreeDims>
+void order(const Kernel& kernel, const Matrix& rows, bool unit, int64_t finest, double* points,
+           Team& team) {
+  if constexpr (kDims > 1) {
+    if (rows.dims < kDims) return order<kDims - 1>(kernel, rows, unit, finest, points, team);
+  }
+  team.run(ceil_div(rows.rows, kPointsPerTask), [&](int64_t task) {
+    double values[kPartials];
+    const int64_t end = std::min(rows.rows, (task + 1) * kPointsPerTask);
+    for (int64_t row = task * kPointsPerTask; row < end; ++row) {
+      double* const point = points + row * (kDims + 1);
+      point[kDims] = double(kernel.load(rows, row, unit, values) ? row : -1 - row);
+      std::copy_n(values, kDims, point);
+    }
+  });
+  // The top levels go one at a time, until there are spans enough to keep all threads busy.
+  const int64_t longest = std::max({finest, kPointsPerTask, rows.rows / (8 * team.threads())});
+  std::vector<Span> spans{{0, rows.rows}};
+  while (spans[0].count > longest) {
+    const size_t before = spans.size();
+    spans.resize(2 * before);
+    team.run(int64_t(before), [&](int64_t i) {
+      const Span span = spans[i];
+      if (span.count <= longest) return;
+      spans[i].count = Sorter<kDims>(points, span).split(span);
+      spans[before + i] = {span.first + spans[i].count, span.count - spans[i].count};
+    });
+  }
+  team.run(int64_t(spans.size()),
+           [&](int64_t i) { Sorter<kDims>(points, spans[i]).sort(spans[i], finest, team); });
+}
+
+}  // namespace
+
+void kd_order(const Kernel& kernel, const Matrix& rows, Measure measure, int64_t finest,
+              double* points, Team& team) {
+  order(kernel, rows, measure == Measure::kChord, finest, points, team);
+}
+
+}  // namespace surefoot

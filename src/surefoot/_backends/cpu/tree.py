@@ -1,0 +1,45 @@
+"""The native core's k-d tree, as the methods of a `TreeStore`."""
+
+import math
+
+import numpy as np
+
+import surefoot._native as _native
+from surefoot._backends.host import HostStore
+from surefoot._protocols.pruning import TreeAnswer, TreeRequest
+from surefoot._protocols.search import Nearest, Shortcut, Within
+from surefoot._util.arrays import HostArray, aligned_empty
+from surefoot._util.settings import threads
+from surefoot._util.validation import peak_range
+
+
+def tree_bytes(dims: int) -> int:
+    """For each row, in a leaf and its share of the nodes."""
+    rows = 1 << 20
+    return 4 + math.ceil(8 * sum(map(math.prod, _native.tree_shapes(rows, dims))) / rows)
+
+
+class HostTreeStore(HostStore):
+    def build_tree(self) -> Shortcut:
+        shapes = _native.tree_shapes(*self.rows.shape)
+        leaves, nodes = (aligned_empty(shape, np.float64) for shape in shapes)
+        self._tree = self._kernel, self.measure, (leaves, np.empty(len(self.rows), np.int32), nodes)
+        _native.build_tree(*self._tree, self.rows, self._ids, threads())
+        dims = self.rows.shape[1]
+        search: Shortcut = _native.TreeShortcut(*self._tree, dims, *peak_range(dims)).search
+        return search
+
+    def nearest_in_tree(
+        self, queries: HostArray, request: TreeRequest, k: int
+    ) -> TreeAnswer[Nearest]:
+        count, settled = len(queries), np.empty(len(queries), bool)
+        nearest = Nearest(np.empty((count, k)), np.empty((count, k), np.int64))
+        read = _native.tree_nearest(*self._tree, queries, request, settled, k, *nearest, threads())
+        return TreeAnswer(nearest, settled, read)
+
+    def within_tree(
+        self, queries: HostArray, request: TreeRequest, room: int
+    ) -> TreeAnswer[Within] | None:
+        counts, settled = np.empty(len(queries), np.int64), np.empty(len(queries), bool)
+        found = _native.tree_within(*self._tree, queries, request, settled, room, counts, threads())
+        return found and TreeAnswer(Within(counts, *found[:2]), settled, found[2])
