@@ -81,7 +81,7 @@ def test_bad_arguments_are_refused_before_the_first_block():
 @pytest.mark.parametrize("memory_limit", [None, 300_000])
 def test_progress_moves_within_one_chunk(monkeypatch, memory_limit):
     monkeypatch.setattr(CpuStore, "batch", lambda *_: 100)
-    rows, seen = RNG.random((20_000, 6), np.float32), []
+    rows, seen = RNG.random((20_000, 9), np.float32), []
     index = sf.Index(rows, "manhattan", "cpu", memory_limit=memory_limit)
     with progress.listening(lambda done, total: seen.append(done / total)):
         index.search(rows[:300], 2)

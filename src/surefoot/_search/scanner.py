@@ -131,7 +131,7 @@ class Scanner:
     def _find_duplicates(self, by_group: bool) -> Duplicates | None:
         if not has_duplicates(self._sample(_ROWS_FOR_DUPLICATES)):
             return None
-        workspace = self._budget and self._budget.scan_workspace()
+        workspace = self._budget.scan_workspace() if self._budget else None
         return Duplicates(self.store.rows, self._ids, workspace, self._groups if by_group else None)
 
     def _sample(self, most: int) -> HostArray:
