@@ -87,6 +87,12 @@ def test_a_shape_has_trees_in_few_dimensions_and_no_peer_that_trains(dims, trees
     assert "Panorama" not in json.dumps(result) and not result["approximate"]
 
 
+def test_the_share_of_the_rows_that_was_scanned_is_shown(capsys):
+    (ours,) = bench("20000,3,2000,2", "--no-peers")["surefoot"]
+    assert 0 < ours["scanned"] < 0.1 and 0 < ours["first_scanned"] <= 1
+    assert f"scanned {100 * ours['scanned']:.3g}% of the rows" in capsys.readouterr().out
+
+
 def test_a_wrong_answer_fails_even_if_only_the_first_search_gave_it(monkeypatch):
     search, seen = sf.Index.search, []
 

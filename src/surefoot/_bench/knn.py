@@ -112,6 +112,8 @@ def _time_index(
         "device": asdict(device),
         "precision": last.report.precision,
         "retried": last.report.retried,
+        "scanned": last.report.scanned,
+        "first_scanned": first.report.scanned,
     }
 
 

@@ -46,6 +46,8 @@ def _row(entry: dict[str, Any], ratio: float | None) -> tuple[str, ...]:
 
 def _details(ours: dict[str, Any]) -> Iterator[str]:
     yield "{device[name]} is {device[model]}: {precision}, {retried} retried".format(**ours)
+    steady, first = (f"{100 * ours[key]:.3g}%" for key in ("scanned", "first_scanned"))
+    yield f"  scanned {steady} of the rows, and {first} in the first search"
     warm_up = ours["warm_up"]
     yield (
         f"  {'steady' if ours['steady'] else 'NOT steady'} after {warm_up['searches']:,} searches "

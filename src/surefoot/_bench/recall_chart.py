@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,10 +70,7 @@ def chart(result: dict[str, Any], threads: int) -> str:
         *(([entry], _EXACT) for entry in result["peers"]),
         *(([entry], _OURS) for entry in ours),
     ]
-    device = ours[0]["device"]
-    hardware = (
-        f"{device['model']}, {threads} threads" if device["kind"] == "cpu" else device["model"]
-    )
+    hardware = "; ".join(dict.fromkeys(_hardware(entry["device"], threads) for entry in ours))
     marks = [text(12, 24, title(result), "start", 14), text(12, 43, hardware, "start", 12)]
     marks += axes.marks()
     for entries, colour in series:
@@ -85,6 +82,10 @@ def chart(result: dict[str, Any], threads: int) -> str:
         marks.append(f'<path d="M{_LEFT} {y}H{x}" stroke="{_OURS}" stroke-dasharray="4 4"/>')
     marks += _labels([(entries[-1], colour) for entries, colour in series], axes)
     return document(_WIDTH, _HEIGHT, marks)
+
+
+def _hardware(device: dict[str, Any], threads: int) -> str:
+    return str(device["model"]) + (f", {threads} threads" if device["kind"] == "cpu" else "")
 
 
 def _labels(ends: list[tuple[Entry, str]], axes: _Axes) -> Iterator[str]:
@@ -104,7 +105,7 @@ def _labels(ends: list[tuple[Entry, str]], axes: _Axes) -> Iterator[str]:
         yield text(_LABELS_LEFT, y + 4, f"{entry['contender']}, built in {built}", "start", 12)
 
 
-def _line(points: list[tuple[float, float]], colour: str, width: float = 1) -> str:
+def _line(points: Sequence[tuple[float, float]], colour: str, width: float = 1) -> str:
     path = " ".join(f"{x:g},{y:g}" for x, y in points)
     return f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="{width}"/>'
 
