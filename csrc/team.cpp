@@ -16,10 +16,20 @@ namespace {
 
 constexpr std::chrono::milliseconds kPollInterval{50};
 
+// Waking a thread takes as long as a small search does (50 to 100 us on a virtual Zen 5), so one
+// that expects work or a result stays awake for so long first.
+constexpr std::chrono::microseconds kAwake{200};
+
+template <class Ready>
+void await_briefly(Ready ready) {
+  const auto deadline = std::chrono::steady_clock::now() + kAwake;
+  while (!ready() && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+}
+
 struct Job {
   std::function<void()> work;
-  int wanted;      // helpers that may still join
-  int active = 0;  // helpers at work
+  int wanted;                  // helpers that may still join
+  std::atomic<int> active{0};  // helpers at work
   std::condition_variable finished;
 };
 
@@ -49,6 +59,7 @@ class Pool {
         // At the system's limit on threads, those that exist do the work.
       }
       jobs_.push_back(&job);
+      any_job_ = true;
     }
     for (int i = 0; i < wanted; ++i) offered_.notify_one();
   }
@@ -57,6 +68,10 @@ class Pool {
   void withdraw(Job& job, const std::function<void()>& while_waiting) {
     std::unique_lock<std::mutex> lock(mutex_);
     jobs_.erase(std::remove(jobs_.begin(), jobs_.end(), &job), jobs_.end());
+    any_job_ = !jobs_.empty();
+    lock.unlock();
+    await_briefly([&] { return job.active == 0; });
+    lock.lock();  // the last helper holds it until it is done with the job
     while (!job.finished.wait_for(lock, kPollInterval, [&] { return job.active == 0; })) {
       lock.unlock();
       while_waiting();
@@ -68,10 +83,14 @@ class Pool {
   void serve() {
     std::unique_lock<std::mutex> lock(mutex_);
     for (;;) {
+      lock.unlock();
+      await_briefly([this] { return any_job_.load(); });
+      lock.lock();
       offered_.wait(lock, [this] { return !jobs_.empty(); });
       Job& job = *jobs_.front();
       ++job.active;
       if (--job.wanted == 0) jobs_.pop_front();
+      any_job_ = !jobs_.empty();
       lock.unlock();
       job.work();
       lock.lock();
@@ -82,6 +101,7 @@ class Pool {
   std::mutex mutex_;
   std::condition_variable offered_;
   std::deque<Job*> jobs_;
+  std::atomic<bool> any_job_{false};
   int size_ = 0;
 };
 
@@ -116,7 +136,7 @@ void Team::run(int64_t count, const std::function<void(int64_t)>& task) {
   };
   const int helpers = int(std::min<int64_t>(threads_, count)) - 1;
   if (helpers > 0) {
-    Job job{work, helpers, 0, {}};
+    Job job{work, helpers, {0}, {}};
     Pool::shared().offer(job);
     work();
     Pool::shared().withdraw(job, [this] { stopped(); });
