@@ -16,7 +16,7 @@ constexpr float kLowest = std::numeric_limits<float>::lowest();
 class CandidateList {
  public:
   std::vector<Candidate> candidates;
-  std::vector<float> lower_bounds;  // the k best; a heap with the lowest on top once it is full
+  std::vector<float> lower_bounds;  // the best; up to kMostInHeap, a heap once there are k
   float threshold = kLowest;        // infinite once the list has overflowed
 
   void add(Candidate candidate, float lower_bound, const Request& request) {
@@ -37,8 +37,13 @@ class CandidateList {
   }
 
   void prune(const Request& request) {
-    const auto below = [this](Candidate c) { return c.upper_bound < threshold; };
-    candidates.erase(std::remove_if(candidates.begin(), candidates.end(), below), candidates.end());
+    if (size_t(request.k) > kMostInHeap) raise_threshold(size_t(request.k));
+    size_t kept = 0;
+    for (const Candidate each : candidates) {
+      candidates[kept] = each;
+      kept += !(each.upper_bound < threshold);
+    }
+    candidates.resize(kept);
     if (int64_t(candidates.size()) > request.capacity) {
       threshold = kInfinity;
       candidates = std::vector<Candidate>();
@@ -46,8 +51,36 @@ class CandidateList {
   }
 
  private:
+  // For more neighbours, sifting each lower bound through a heap costs more than the rows that a
+  // late threshold lets in (cpu-headline, and `surefoot bench sweep`, on a Zen 5).
+  static constexpr size_t kMostInHeap = 48;
+
+  // To a value that k lower bounds reach, and hardly more. Those that are not above it are dropped.
+  void raise_threshold(size_t k) {
+    if (lower_bounds.size() < k) return;
+    float low = lower_bounds[0], high = low;
+    for (float each : lower_bounds) low = std::min(low, each), high = std::max(high, each);
+    for (size_t reached = lower_bounds.size(); reached > k + k / 64;) {
+      const float middle = low / 2 + high / 2;
+      if (!(low < middle && middle < high)) break;
+      uint32_t reaching = 0;
+      for (float each : lower_bounds) reaching += each >= middle;
+      reached = reaching < k ? reached : reaching;
+      (reaching < k ? high : low) = middle;
+    }
+    threshold = std::max(threshold, low);
+    size_t kept = 0;
+    for (const float each : lower_bounds) lower_bounds[kept] = each, kept += each > threshold;
+    lower_bounds.resize(kept);
+  }
+
   void add_lower_bound(float lower_bound, size_t k) {
     if (lower_bound <= threshold || k == 0) return;
+    if (k > kMostInHeap) {
+      lower_bounds.push_back(lower_bound);
+      if (lower_bounds.size() >= k + k / 2) raise_threshold(k);
+      return;
+    }
     if (lower_bounds.size() < k) {
       lower_bounds.push_back(lower_bound);
       if (lower_bounds.size() < k) return;
