@@ -1,6 +1,6 @@
 # The search core, without Python. Each kernel file is compiled for its own instruction set.
 add_library(surefoot_core STATIC
-  assign.cpp dense.cpp dense_search.cpp finite.cpp sparse.cpp sums.cpp
+  assign.cpp dense.cpp dense_search.cpp finite.cpp nearest_row.cpp sort.cpp sparse.cpp sums.cpp
   copy.cpp dispatch.cpp pack.cpp rerank.cpp shortlist.cpp team.cpp kernels/portable.cpp
   bits/nearest.cpp bits/rows.cpp bits/scan.cpp kernels/bits_portable.cpp
   pruning/kd_order.cpp pruning/tree_build.cpp pruning/tree_search.cpp)

@@ -37,7 +37,7 @@ struct Progress {
 class BlockAssigner {
  public:
   BlockAssigner(const Kernel& kernel, const Format& format, const Assigned& rows,
-                const Centres& centres, const CandidateRows& measured)
+                const Centres& centres, const FormulaRows& measured)
       : kernel_(kernel),
         rows_(rows),
         centres_(centres.packed),
@@ -114,19 +114,19 @@ class BlockAssigner {
 
   // By the formula, the likeliest centre first, since its key rules out most of the others.
   int32_t resolve(Progress& progress, const ScoreScale& scale) {
-    formula_.set_query(progress.row);
+    formula_.set_queries(progress.row);
     Neighbour best{double(kInfinity), centres_.count};
-    Candidate some[Formula::kRowsAtOnce] = {{progress.top.position, progress.top.first}};
+    Candidate some[kFormulaRows] = {{progress.top.position, progress.top.first}};
     auto next = progress.candidates.begin();
     for (int count = 1; count;) {
-      double found[Formula::kRowsAtOnce];
-      formula_.keys(some, count, found);
+      double found[kFormulaRows];
+      formula_.keys([&](int64_t i) { return centres_.order[some[i].position]; }, count, found);
       keys += count;
       for (int i = 0; i < count; ++i) {
         best = std::min(best, Neighbour{found[i], centres_.order[some[i].position]});
       }
       progress.threshold = std::max(progress.threshold, scale.threshold_at_key(best.key));
-      for (count = 0; count < Formula::kRowsAtOnce && next != progress.candidates.end(); ++next) {
+      for (count = 0; count < kFormulaRows && next != progress.candidates.end(); ++next) {
         some[count] = *next;
         count += int(next->upper_bound >= progress.threshold) &
                  (next->position != progress.top.position);
@@ -168,7 +168,7 @@ bool assign(const Kernel& kernel, const Format& format, const Assigned& rows,
   const int64_t products = (k + 256) * (rows.rows.padded() + 8);
   const int64_t piece = ceil_div(kProductsPerPiece, products * kDenseQueries) * kDenseQueries;
   const float farthest = centres.moves ? *std::max_element(centres.moves, centres.moves + k) : 0;
-  const CandidateRows measured(kernel, centres.matrix, format.measure, centres.packed.order, n);
+  const FormulaRows measured(kernel, centres.matrix, format.measure, n);
   std::atomic<int64_t> next{0}, keys{0};
   team.run(std::min<int64_t>(team.threads(), ceil_div(n, piece)), [&](int64_t) {
     BlockAssigner assigner(kernel, format, rows, centres, measured);

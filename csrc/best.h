@@ -13,14 +13,14 @@ namespace surefoot {
 class Best {
  public:
   explicit Best(Wanted wanted)
-      : k_(size_t(wanted.k)), worst_{wanted.limit, std::numeric_limits<int64_t>::max()} {}
+      : k_(size_t(wanted.k)), limit_(wanted.limit), worst_{limit_, kNoId} {}
 
   int64_t k() const { return int64_t(k_); }
   double worst_key() const { return worst_.key; }
 
   void add(Neighbour neighbour) {
     if (worst_ < neighbour) return;
-    if (held_.empty()) held_.reserve(std::min<size_t>(2 * k_ + 16, 64));
+    if (!held_.capacity()) held_.reserve(std::min<size_t>(2 * k_ + 16, 128));
     held_.push_back(neighbour);
     if (held_.size() >= 2 * k_ + 16) trim();
   }
@@ -32,34 +32,36 @@ class Best {
 
   void finish() {
     trim();
-    std::sort(held_.begin(), held_.end());
     held_.shrink_to_fit();
   }
 
-  // In place of `finish`.
+  // In place of `finish`. The list is then empty, and ready for another query.
   void move_to(const Table& table, int64_t query) {
-    if (held_.size() > k_ + 16) trim();
-    std::sort(held_.begin(), held_.end());
+    trim();
     held_.resize(k_, {std::numeric_limits<double>::infinity(), -1});
     for (size_t j = 0; j < k_; ++j) {
       table.keys[query * k_ + j] = held_[j].key;
       table.ids[query * k_ + j] = held_[j].id;
     }
-    release();
+    held_.clear();
+    worst_ = {limit_, kNoId};
   }
 
   const std::vector<Neighbour>& held() const { return held_; }
   void release() { held_ = std::vector<Neighbour>(); }
 
  private:
+  static constexpr int64_t kNoId = std::numeric_limits<int64_t>::max();
+
   void trim() {
+    sort_neighbours(held_.data(), held_.size());
     if (held_.size() <= k_) return;
-    std::nth_element(held_.begin(), held_.begin() + (k_ - 1), held_.end());
     held_.resize(k_);
     worst_ = held_.back();
   }
 
   size_t k_;
+  double limit_;
   Neighbour worst_;
   std::vector<Neighbour> held_;
 };

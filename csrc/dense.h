@@ -8,8 +8,8 @@
 #include <limits>
 #include <vector>
 
+#include "formula.h"
 #include "pack.h"
-#include "widened.h"
 
 namespace surefoot {
 
@@ -33,7 +33,12 @@ class ScoreScale {
     return rounded_down(offset_ - gain_ * key - tolerance(gain_ * key));
   }
 
-  // The same, for the key of any row whose true score is at least `score`.
+  // Whether a row with this key scores above `upper_bound`, beyond any rounding.
+  bool is_above(double key, float upper_bound) const {
+    return !(upper_bound >= offset_ - gain_ * key) && !(upper_bound >= threshold_at_key(key));
+  }
+
+  // As threshold_at_key, for the key of any row whose true score is at least `score`.
   float threshold_at_score(double score) const {
     return rounded_down(score - 3 * tolerance(offset_ - score));
   }
@@ -113,43 +118,6 @@ class DenseScan {
   std::unique_ptr<float[]> memory_;
   float *values_, *maxima_;
   int rows_here_ = 0;
-};
-
-// Rows that the formula reads in no order, about `uses` times in all.
-class CandidateRows {
- public:
-  // `order` gives the row at each candidate's position.
-  CandidateRows(const Kernel&, const Matrix& rows, Measure, const int32_t* order, int64_t uses);
-
- private:
-  friend class Formula;
-
-  const Kernel& kernel_;
-  const Matrix& matrix_;
-  const Measure measure_;
-  const int32_t* const order_;
-  const bool as_floats_;
-  const WidenedRows widened_;
-};
-
-// One thread's use of the formula: a query against candidates.
-class Formula {
- public:
-  static constexpr int kRowsAtOnce = 4;
-
-  Formula(const CandidateRows&, const Matrix& queries);
-
-  void set_query(int64_t query);
-  // For at most kRowsAtOnce candidates.
-  void keys(const Candidate*, int count, double* out);
-
- private:
-  const CandidateRows& rows_;
-  const Matrix& queries_;
-  const int64_t padded_;
-  std::vector<double> memory_;
-  double* const values_;  // the query, then room for the rows
-  bool nonzero_ = true;
 };
 
 }  // namespace surefoot

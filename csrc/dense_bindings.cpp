@@ -2,6 +2,7 @@
 #include "assign.h"
 #include "bindings.h"
 #include "dense_search.h"
+#include "nearest_row.h"
 #include "sums.h"
 
 namespace surefoot {
@@ -107,6 +108,9 @@ nb::object bind_round_digits(int lowest, Array<const int64_t> planes, int thread
 
 void add_dense_bindings(nb::module_& module) {
   module.def("dense_search", bind_dense_search);
+  module.def("suits_nearest_row", [](int measure, int64_t rows, int64_t dims, int64_t queries) {
+    return NearestRow::suits(Measure(measure), rows, dims, queries);
+  });
   module.def("assign", bind_assign);
   module.def("means", bind_means);
   module.def("round_digits", bind_round_digits);

@@ -1,8 +1,11 @@
 #include "dense_search.h"
 
+#include <optional>
 #include <stdexcept>
 
 #include "dense.h"
+#include "nearest_row.h"
+#include "prefetch.h"
 
 namespace surefoot {
 namespace {
@@ -14,12 +17,15 @@ constexpr int64_t kProductsPerTask = 1 << 21;
 // For each row: a query's upper bound and its share of a maximum; a thread's candidate and key.
 constexpr int64_t kQueryBytes = 5, kThreadBytes = 24;
 
+// After a tile of queries that NearestRow left much in doubt, so many go straight to the scan.
+constexpr int kTilesSkipped = 16;
+
 // Applies the formula to the rows with the highest upper bounds, and then to those that could
 // still beat the k-th key. That leaves nothing to certify.
 class Selector {
  public:
   Selector(const Kernel& kernel, const Stored& stored, const PackedRows& rows,
-           const CandidateRows& measured, const Matrix& queries, const DenseRequest& request)
+           const FormulaRows& measured, const Matrix& queries, const DenseRequest& request)
       : kernel_(kernel),
         ids_(stored.ids),
         order_(rows.order),
@@ -32,7 +38,7 @@ class Selector {
   bool select(int64_t query, const UpperBounds& bounds, const TopTwo& top,
               const ScoreScale& scale) {
     nearest_.clear();
-    formula_.set_query(query);
+    formula_.set_queries(query);
     Candidate* const listed = candidates_.get();
     Candidate *measured = listed + 1, *end = measured;
     float cut, highest_unlisted;
@@ -65,27 +71,23 @@ class Selector {
  private:
   // Leaves the best k so far, in order.
   void measure(const Candidate* from, const Candidate* to, const ScoreScale& scale) {
-    const auto held = std::ptrdiff_t(nearest_.size());
-    for (double keys[Formula::kRowsAtOnce]; from < to;) {
-      const int count = int(std::min<int64_t>(Formula::kRowsAtOnce, to - from));
-      formula_.keys(from, count, keys);
-      for (int i = 0; i < count; ++i, ++from) {
-        if (!(from->upper_bound >= scale.threshold_at_key(keys[i]))) {
-          throw std::out_of_range("a row scored above its own upper bound");
-        }
-        const Neighbour found{keys[i], ids_[order_[from->position]]};
-        if (held < k_ || found < nearest_[k_ - 1]) nearest_.push_back(found);
+    const size_t held = nearest_.size(), count = size_t(to - from);
+    const auto row_at = [&](int64_t i) { return order_[from[i].position]; };
+    if (keys_.size() < count) keys_.resize(count);
+    formula_.keys(row_at, int64_t(count), keys_.data());
+    const double worst = held < size_t(k_) ? double(kInfinity) : nearest_.back().key;
+    nearest_.resize(held + count);
+    Neighbour* end = nearest_.data() + held;
+    for (size_t i = 0; i < count; ++i) {
+      if (scale.is_above(keys_[i], from[i].upper_bound)) {
+        throw std::out_of_range("a row scored above its own upper bound");
       }
+      *end = {keys_[i], ids_[row_at(int64_t(i))]};
+      end += keys_[i] <= worst;
     }
-    if (nearest_.size() < 2) return;
-    std::sort(nearest_.begin() + held, nearest_.end());
-    if (held && nearest_.begin() + held < nearest_.end()) {
-      merged_.resize(nearest_.size());
-      std::merge(nearest_.begin(), nearest_.begin() + held, nearest_.begin() + held, nearest_.end(),
-                 merged_.begin());
-      nearest_.swap(merged_);
-    }
-    nearest_.resize(std::min(nearest_.size(), size_t(k_)));
+    const size_t total = size_t(end - nearest_.data());
+    if (total > held) sort_neighbours(nearest_.data(), total);
+    nearest_.resize(std::min(total, size_t(k_)));
   }
 
   const Kernel& kernel_;
@@ -95,7 +97,8 @@ class Selector {
   const int64_t capacity_;
   Formula formula_;
   const std::unique_ptr<Candidate[]> candidates_;
-  std::vector<Neighbour> nearest_, merged_;
+  std::vector<double> keys_;
+  std::vector<Neighbour> nearest_;
 };
 
 void write(const std::vector<Neighbour>& nearest, int64_t k, double* keys, int64_t* ids) {
@@ -115,7 +118,7 @@ void dense_search(const Kernel& kernel, const Format& format, const Normalizatio
   PackedRows rows = all_rows;
   std::vector<float> masked;
   if (request.allowed) rows.bias = (masked = masked_bias(rows, request.allowed)).data();
-  const CandidateRows measured(kernel, stored.rows, stored.measure, rows.order, m * k);
+  const FormulaRows measured(kernel, stored.rows, stored.measure, m * k);
 
   const int64_t products = (n + 64 * k + 256) * queries.padded();
   const int64_t tasks =
@@ -125,26 +128,55 @@ void dense_search(const Kernel& kernel, const Format& format, const Normalizatio
   const int64_t fitting = (request.workspace / (tasks * n) - kThreadBytes) / kQueryBytes;
   const int block =
       int(std::clamp<int64_t>(std::min(fitting, ceil_div(m, tasks)), 1, kDenseQueries));
+  std::optional<NearestRow> few;
+  if (k == 1 && format.bits == 32 && NearestRow::suits(stored.measure, n, queries.dims, m)) {
+    few.emplace(kernel, normalization, stored, request.allowed, queries);
+  }
+  const int step = few ? kTileRows : block;
+  const int64_t piece = step * std::clamp<int64_t>(m / (16 * tasks * step), 1, 8);
   std::atomic<int64_t> next{0};
   team.run(tasks, [&](int64_t) {
     QueryBlock packed(block, format, rows.words);
     DenseScan scan(kernel, format, rows, block, n);
     Selector selector(kernel, stored, rows, measured, queries, request);
     Team alone(1, nullptr);
-    TopTwo tops[kDenseQueries];
-    double terms[3 * kDenseQueries];
-    for (int64_t first; !team.stopped() && (first = next.fetch_add(block)) < m;) {
+    const auto scan_block = [&](int64_t first, int count) {
+      TopTwo tops[kDenseQueries];
+      double terms[3 * kDenseQueries];
       Matrix some = queries;
       some.data += first * queries.row_stride;
-      some.rows = packed.packed.count = std::min<int64_t>(block, m - first);
+      some.rows = packed.packed.count = count;
       pack_queries(kernel, some, normalization, format, packed.packed, terms, alone);
       scan.run(packed.packed, 0, int(n));
-      if (std::min(k, n) == 1) scan.top_two(int(some.rows), tops);
-      for (int i = 0; i < some.rows; ++i) {
-        const ScoreScale scale(terms, some.rows, i, queries.dims);
+      if (std::min(k, n) == 1) scan.top_two(count, tops);
+      for (int i = 0; i < count; ++i) {
+        const ScoreScale scale(terms, count, i, queries.dims);
         const int64_t query = first + i;
+        if (query + block < m) prefetch_row(queries, query + block);
         out.settled[query] = !scale.too_far() && selector.select(query, scan[i], tops[i], scale);
         write(selector.nearest(), k, out.keys + query * k, out.ids + query * k);
+      }
+    };
+    const auto scan_range = [&](int64_t first, int64_t end) {
+      for (; first < end; first += block)
+        scan_block(first, int(std::min<int64_t>(block, end - first)));
+    };
+    std::optional<NearestRow::Search> search;
+    if (few) search.emplace(*few);
+    int skipped = 0;
+    const auto answer = [&](int64_t first, int64_t end) {
+      if (!search || skipped-- > 0) return scan_range(first, end);
+      const auto doubtful = search->run(first, {out.keys, out.ids});
+      skipped = doubtful.count() > kTileRows / 4 ? kTilesSkipped : 0;
+      if (skipped) return scan_range(first, end);
+      std::fill(out.settled + first, out.settled + end, true);
+      for (int i = 0; doubtful.any() && i < kTileRows; ++i) {
+        if (doubtful[i]) scan_block(first + i, 1);
+      }
+    };
+    for (int64_t first; !team.stopped() && (first = next.fetch_add(piece)) < m;) {
+      for (const int64_t end = std::min(first + piece, m); first < end; first += step) {
+        answer(first, std::min(first + step, end));
       }
     }
   });

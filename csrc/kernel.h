@@ -26,6 +26,9 @@ constexpr int kPartials = 8;
 // For many queries, rows of doubles are laid out in strips: [strip][dimension][row].
 constexpr int kStripRows = 8;
 
+// The formula runs on so many rows at once, as each one's additions wait for one another.
+constexpr int kFormulaRows = 4;
+
 // The values match surefoot._protocols.metrics.Measure.
 enum class Measure { kSquared, kChord, kProduct, kManhattan, kChebyshev };
 
@@ -47,6 +50,13 @@ struct Tile {
 
 struct Extent {
   double squares, highest, lowest;
+};
+
+// Consecutive padded queries. Each one's keys are written `out_stride` after the last one's.
+struct WidenedQueries {
+  const double* values;
+  int count;
+  int64_t out_stride;
 };
 
 struct Hit {
@@ -106,6 +116,30 @@ struct TopTwo {
   int32_t position;  // of the first
 };
 
+// kTileRows float32 queries against a multiple of so many rows, for each one's two highest scores.
+constexpr int kNearestRows = 4;
+struct NearestJob {
+  const float* rows;  // [count][dims + 1]; the last value is the bias
+  int count;
+  int64_t dims;
+  const char* queries;
+  int64_t stride;       // in bytes
+  const float* centre;  // a query is scanned as (query - centre) * scale
+  float scale;
+  float* tile;  // scratch, [dims + 1][kTileRows]
+};
+
+struct NearestScores {
+  float first[kTileRows], second[kTileRows];
+  float row[kTileRows];      // of the first
+  float squares[kTileRows];  // of the query, as scanned
+};
+
+// The squared distances of kTileRows queries, `stride` bytes apart, each from its own padded row.
+// The memory that lies `ahead` bytes further on is prefetched.
+using PairedKeys = void (*)(const char* queries, int64_t stride, const double* const* rows,
+                            int64_t dims, int64_t ahead, double* out);
+
 // One column's terms of the formula, between a row and so many queries.
 constexpr int kSparseQueries = 16;
 struct SparseTerm {
@@ -138,23 +172,25 @@ struct Kernel {
   int (*collect)(const UpperBounds&, float low, float high, Candidate* out);
   // A finite upper bound that, as a rule, k rows or a few more reach.
   float (*cut)(const UpperBounds&, int k);
+  void (*nearest_scores)(const NearestJob&, NearestScores&);
+  PairedKeys paired_keys, paired_float_keys;  // for queries of padded doubles, and of floats
 
   // Widens a row to padded doubles. With `unit` it gets length 1; false means it is all zeros.
   bool (*load)(const Matrix&, int64_t row, bool unit, double* out);
   // The exact formula, for one query and `count` consecutive padded rows.
   void (*keys)(Measure, const double* query, const double* rows, int count, int64_t padded,
                double* out);
-  // The same, for padded rows that lie anywhere.
-  void (*scattered_keys)(Measure, const double* query, const double* const* rows, int count,
+  // The same, for several queries, and padded rows that lie anywhere.
+  void (*scattered_keys)(Measure, const WidenedQueries&, const double* const* rows, int count,
                          int64_t padded, double* out);
-  // The same, for rows in strips. `out` has room for whole strips.
+  // The same, for one query and rows in strips. `out` has room for whole strips.
   void (*column_keys)(Measure, const double* query, const double* strips, int64_t dims, int count,
                       double* out);
   // Lists the places of keys up to `limit`, with all that are up to the k-th least. Returns how
   // many.
   int (*lowest_keys)(const double* keys, int count, int64_t k, double limit, int32_t* out);
-  // The same, for rows of `dims` floats at any alignment.
-  void (*float_keys)(Measure, const double* query, const float* const* rows, int count,
+  // As scattered_keys, for rows of `dims` floats at any alignment.
+  void (*float_keys)(Measure, const WidenedQueries&, const float* const* rows, int count,
                      int64_t dims, double* out);
   // The same, for kSparseQueries queries and one row. The terms come partial sum by partial sum,
   // and end with one whose `partial` is kPartials.
@@ -163,10 +199,11 @@ struct Kernel {
   Extent (*centre)(double* row, const double* centre, double scale, int64_t padded);
   // The greatest length of the values that share a narrow sum.
   double (*narrow_length)(const double* row, int64_t padded);
-  // These three write the codes and leave the rounding residual in `row`.
-  void (*round_int8)(double* row, int64_t padded, double step, int offset, uint8_t* out);
-  void (*round_int16)(double* row, int64_t padded, double step, int16_t* out);
-  void (*round_float)(double* row, int64_t padded, float* out);
+  // These three write the codes, leave the rounding residual in `row`, and return the sum of its
+  // squares.
+  double (*round_int8)(double* row, int64_t padded, double step, int offset, uint8_t* out);
+  double (*round_int16)(double* row, int64_t padded, double step, int16_t* out);
+  double (*round_float)(double* row, int64_t padded, float* out);
   // Rounds each term to a multiple of the last place of `shift`, which is 1.5 times a power of two,
   // adds that multiple to its digit, and leaves the rest. Returns whether any rest is not zero.
   bool (*add_digits)(double* terms, int64_t count, double shift, int64_t* digits);

@@ -143,6 +143,21 @@ nb::tuple bind_compare_all(const Kernel& kernel, nb::handle rows, Array<const in
   }));
 }
 
+void bind_nearest_of_all(const Kernel& kernel, nb::handle rows, Array<const int64_t> ids,
+                         int measure, nb::handle queries,
+                         std::optional<Array<const int64_t>> chosen, int64_t k, Array<double> keys,
+                         Array<int64_t> nearest, int threads) {
+  const Borrowed borrowed_rows(rows), borrowed_queries(queries);
+  const Matrix x = borrowed_rows.matrix(), q = borrowed_queries.matrix();
+  require(x.dims == q.dims && k > 0, "wrong shape");
+  const Stored stored{x, sized(ids, x.rows), Measure(measure)};
+  const Table table{sized(keys, q.rows * k), sized(nearest, q.rows * k)};
+  released(threads, [&](Team& team) {
+    compare_all(kernel, stored, q, chosen ? chosen->data() : nullptr,
+                chosen ? int64_t(chosen->size()) : x.rows, {k, INFINITY}, team, &table);
+  });
+}
+
 nb::tuple bind_compare_ranges(const Kernel& kernel, nb::handle rows, Array<const int64_t> ids,
                               int measure, nb::handle queries, Array<const int64_t> starts,
                               Array<const int64_t> counts, Array<const int32_t> listed_rows,
@@ -263,6 +278,7 @@ NB_MODULE(_native, module) {
       .def("shortlist", bind_shortlist)
       .def("rerank", bind_rerank)
       .def("compare_all", bind_compare_all)
+      .def("nearest_of_all", bind_nearest_of_all)
       .def("compare_ranges", bind_compare_ranges)
       .def("pair_keys", bind_pair_keys);
   nb::class_<SparseRows>(module, "SparseRows")

@@ -9,6 +9,7 @@
 
 #include "prefetch.h"
 #include "split.h"
+#include "widened.h"
 
 namespace surefoot {
 namespace {
@@ -25,6 +26,15 @@ constexpr double kInt16Length = 32767;
 constexpr int64_t kValuesPerTask = 1 << 17;
 
 float rounded_up(double value) { return float(value * (1 + kMargin)); }
+
+// Of a positive, normal number.
+double leading_power_of_two(double value) {
+  uint64_t bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  bits &= ~uint64_t{0} << 52;
+  std::memcpy(&value, &bits, sizeof bits);
+  return value;
+}
 
 // One thread's buffers and the steps that rows and queries share.
 class Encoder {
@@ -59,7 +69,7 @@ class Encoder {
     if (format_.bits == 32) return 1;
     if (format_.bits == 16) {  // a power of two, so that integers that fit stay exact
       const double least = std::max(std::sqrt(extent.squares) / kInt16Length, kTiny);
-      return float(std::ldexp(2.0, std::ilogb(least)));
+      return float(2 * leading_power_of_two(least));
     }
     if (grid > 0 && extent.highest <= 127 * grid && extent.lowest >= -128 * grid)
       return float(grid);
@@ -70,15 +80,17 @@ class Encoder {
   // that is in their own norm and includes this vector's share of the scan's rounding.
   double encode(double* values, float step, int offset) {
     const double share = format_.product() ? 0 : format_.rounding * norm(format_.measure, values);
+    double squares;
     if (format_.bits == 8) {
-      kernel_.round_int8(values, padded_, step, offset, reinterpret_cast<uint8_t*>(codes_.data()));
+      auto* const codes = reinterpret_cast<uint8_t*>(codes_.data());
+      squares = kernel_.round_int8(values, padded_, step, offset, codes);
     } else if (format_.bits == 16) {
-      kernel_.round_int16(values, padded_, step, reinterpret_cast<int16_t*>(codes_.data()));
+      auto* const codes = reinterpret_cast<int16_t*>(codes_.data());
+      squares = kernel_.round_int16(values, padded_, step, codes);
     } else {
-      kernel_.round_float(values, padded_, codes_.data());
+      squares = kernel_.round_float(values, padded_, codes_.data());
     }
-    return format_.product() ? std::sqrt(norm(Measure::kSquared, values))
-                             : norm(format_.measure, values) + share;
+    return format_.product() ? std::sqrt(squares) : norm(format_.measure, values) + share;
   }
 
   double norm(Measure measure, const double* values) const {
@@ -278,10 +290,10 @@ void pack_queries(const Kernel& kernel, const Matrix& queries, const Normalizati
   const int64_t words = format.words(queries.dims);
   in_pieces(out.count, queries.dims, team, [&](int64_t first, int64_t last) {
     Encoder encoder(kernel, queries, normalization, format);
-    std::vector<double> values(queries.padded());
+    const std::unique_ptr<double[]> values(new double[queries.padded() + kLineWords]);
     for (int64_t i = first; i < last; ++i) {
       pack_query(encoder, kernel, queries, normalization, format, out, words, terms, i,
-                 values.data());
+                 aligned(values.get()));
     }
   });
 }

@@ -8,6 +8,7 @@
 #include <stdexcept>
 
 #include "best.h"
+#include "formula.h"
 #include "prefetch.h"
 #include "split.h"
 #include "widened.h"
@@ -18,13 +19,15 @@ namespace {
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 // Fewer values than this are compared before another thread would wake.
 constexpr int64_t kValuesPerTask = 1 << 16;
-// compare_all keeps a block of rows in the first-level cache, and of queries in the second.
-constexpr int64_t kRowBlockValues = 2048, kQueryBlockValues = 1 << 15;
+// Sorting and writing a neighbour takes as long as comparing so many values.
+constexpr int64_t kValuesPerNeighbour = 128;
+// A block of queries stays in the second-level cache, and so do its keys for so many rows.
+constexpr int64_t kQueryBlockValues = 1 << 15, kBlockRows = 256;
+// pair_keys' rows stay in the first.
+constexpr int64_t kRowBlockValues = 2048;
 // From so many queries on, short rows are worth turning into strips, which the second level holds.
 constexpr int64_t kQueriesWorthStrips = 4, kMostStripDims = 128;
 constexpr int64_t kStripValues = 1 << 15, kMostStripRows = 2048;
-// Among so few rows, finding the nearest takes less than keeping a list for each query would.
-constexpr int64_t kFewRows = 64;
 // pair_keys' tasks are longer, as it follows another library's search, whose threads still spin.
 constexpr int64_t kValuesPerPairTask = 1 << 20;
 
@@ -52,135 +55,90 @@ class Comparer {
   Comparer(const Kernel& kernel, const Stored& stored, const Matrix& queries, Team& team)
       : kernel_(kernel),
         stored_(stored),
-        queries_(queries),
+        dims_(queries.dims),
         team_(team),
-        padded_(queries.padded()),
-        step_(std::clamp<int64_t>(kRowBlockValues / padded_, 1, 128)),
-        unit_(stored.measure == Measure::kChord),
-        row_values_(step_ * padded_),
-        keys_(step_),
-        ids_(step_),
-        row_nonzero_(step_) {}
+        rows_(kernel, stored.rows, stored.measure, 0),
+        formula_(rows_, queries) {}
 
-  // Adds to each query's list, and with `finish` completes it. Null `rows` lists the stored rows.
+  // Adds to each query's list. Null `rows` lists the stored rows.
   template <class Position>
-  void compare(const Block& block, const Position* rows, Best* best, bool finish) {
-    query_values_.resize(block.size * padded_);
-    query_nonzero_.resize(block.size);
-    for (int64_t i = 0; i < block.size; ++i) {
-      query_nonzero_[i] =
-          kernel_.load(queries_, block.first + i, unit_, &query_values_[i * padded_]);
-    }
+  void compare(const Block& block, const Position* rows, Best* best) {
+    formula_.set_queries(block.first, int(block.size));
     const int64_t end = block.start + block.count;
-    const bool in_strips = block.size >= kQueriesWorthStrips && queries_.dims <= kMostStripDims;
-    const int64_t step = in_strips ? std::min(kStripValues / queries_.dims, kMostStripRows) : step_;
-    for (int64_t at = block.start; at < end; at += step) {
-      if (team_.stopped()) return;
-      const int here = int(std::min(step, end - at));
-      in_strips ? load_strips(rows, at, here) : load_rows(rows, at, here);
-      for (int64_t i = 0; i < block.size; ++i) {
-        in_strips ? select_in_strips(i, here, best[i]) : select(i, here, best[i]);
+    const bool in_strips = block.size >= kQueriesWorthStrips && dims_ <= kMostStripDims;
+    const int64_t step = in_strips ? std::min(kStripValues / dims_, kMostStripRows) : kBlockRows;
+    for (int64_t at = block.start; at < end && !team_.stopped(); at += step) {
+      const int count = int(std::min(step, end - at));
+      const auto row_at = [rows, at](int64_t j) { return rows ? rows[at + j] : at + j; };
+      grow(keys_, in_strips ? count + kStripRows : count * block.size);
+      grow(places_, count);
+      in_strips ? load_strips(row_at, count) : formula_.keys(row_at, count, keys_.data());
+      for (int i = 0; i < block.size; ++i) {
+        if (in_strips) keys_in_strips(i, count);
+        const double* const keys = keys_.data() + (in_strips ? 0 : i * count);
+        const int kept =
+            kernel_.lowest_keys(keys, count, best[i].k(), best[i].worst_key(), places_.data());
+        for (int j = 0; j < kept; ++j) {
+          best[i].add({keys[places_[j]], stored_.ids[row_at(places_[j])]});
+        }
       }
-    }
-    for (int64_t i = 0; finish && i < block.size && !team_.stopped(); ++i) best[i].finish();
-  }
-
-  // Each query's one nearest row, into `out` at the query's own place. The rows are kFewRows at
-  // most.
-  void nearest_of_few(const Block& block, const int64_t* rows, Ranked& out) {
-    const int count = int(block.count);
-    load_strips(rows, block.start, count);
-    query_values_.resize(padded_);
-    for (int64_t i = block.first; i < block.first + block.size; ++i) {
-      keys_in_strips(query_values_.data(), kernel_.load(queries_, i, unit_, query_values_.data()),
-                     count);
-      double key = keys_[0];
-      for (int j = 1; j < count; ++j) key = std::min(key, keys_[j]);
-      uint64_t id = ~uint64_t{0};
-      for (int j = 0; j < count; ++j)
-        id = std::min(id, uint64_t(ids_[j]) | -uint64_t(keys_[j] > key));
-      out.keys[i] = key;
-      out.ids[i] = int64_t(id);
     }
   }
 
  private:
-  template <class Position>
-  void load_rows(const Position* rows, int64_t at, int count) {
-    const Matrix& matrix = stored_.rows;
-    // Such rows widen as one long row, which matters when they are short.
-    if (!rows && !unit_ && matrix.dims == padded_ &&
-        matrix.row_stride == padded_ * matrix.dim_stride) {
-      Matrix joined = matrix;
-      joined.dims *= count;
-      kernel_.load(joined, at, false, row_values_.data());
-      std::copy_n(stored_.ids + at, count, ids_.begin());
-      return;
-    }
-    for (int j = 0; j < count; ++j) {
-      const int64_t row = rows ? rows[at + j] : at + j;
-      row_nonzero_[j] = kernel_.load(matrix, row, unit_, &row_values_[j * padded_]);
-      ids_[j] = stored_.ids[row];
-    }
+  template <class T>
+  static void grow(std::vector<T>& values, int64_t size) {
+    if (int64_t(values.size()) < size) values.resize(size);
   }
 
-  template <class Position>
-  void load_strips(const Position* rows, int64_t at, int count) {
-    const int64_t dims = queries_.dims, whole = ceil_div(count, kStripRows) * kStripRows;
-    if (int64_t(places_.size()) < whole) {
-      places_.resize(whole);
-      keys_.resize(std::max(whole, step_));
-      ids_.resize(keys_.size());
-      strip_memory_.assign(whole * dims + kStripRows, 0.0);
-      // A vector load that straddles two cache lines costs two.
-      strips_ = strip_memory_.data() + -uintptr_t(strip_memory_.data()) % 64 / sizeof(double);
-    }
+  template <class RowAt>
+  void load_strips(RowAt row_at, int count) {
+    grow(strip_memory_, ceil_div(count, kStripRows) * kStripRows * dims_ + kLineWords);
+    grow(row_values_, stored_.rows.padded());
+    double* const strips = aligned(strip_memory_.data());
+    const bool unit = stored_.measure == Measure::kChord;
     zero_rows_.clear();
     for (int j = 0; j < count; ++j) {
-      const int64_t row = rows ? rows[at + j] : at + j;
-      if (!kernel_.load(stored_.rows, row, unit_, row_values_.data())) zero_rows_.push_back(j);
-      double* column = strips_ + j / kStripRows * kStripRows * dims + j % kStripRows;
-      for (int64_t dim = 0; dim < dims; ++dim) column[dim * kStripRows] = row_values_[dim];
-      ids_[j] = stored_.ids[row];
+      if (!kernel_.load(stored_.rows, row_at(j), unit, row_values_.data())) zero_rows_.push_back(j);
+      double* column = strips + j / kStripRows * kStripRows * dims_ + j % kStripRows;
+      for (int64_t dim = 0; dim < dims_; ++dim) column[dim * kStripRows] = row_values_[dim];
     }
   }
 
-  void keys_in_strips(const double* query, bool nonzero, int count) {
-    kernel_.column_keys(stored_.measure, query, strips_, queries_.dims, count, keys_.data());
-    if (!nonzero) std::fill_n(keys_.begin(), count, kZeroVectorKey);
+  void keys_in_strips(int query, int count) {
+    kernel_.column_keys(stored_.measure, formula_.query(query), aligned(strip_memory_.data()),
+                        dims_, count, keys_.data());
+    if (!formula_.nonzero(query)) std::fill_n(keys_.begin(), count, kZeroVectorKey);
     for (int j : zero_rows_) keys_[j] = kZeroVectorKey;
-  }
-
-  void select_in_strips(int64_t query, int count, Best& best) {
-    keys_in_strips(&query_values_[query * padded_], query_nonzero_[query], count);
-    const int kept =
-        kernel_.lowest_keys(keys_.data(), count, best.k(), best.worst_key(), places_.data());
-    for (int at = 0; at < kept; ++at) best.add({keys_[places_[at]], ids_[places_[at]]});
-  }
-
-  void select(int64_t query, int count, Best& best) {
-    const bool nonzero = query_nonzero_[query];
-    if (nonzero) {
-      kernel_.keys(stored_.measure, &query_values_[query * padded_], row_values_.data(), count,
-                   padded_, keys_.data());
-    }
-    for (int j = 0; j < count; ++j) {
-      const double key = !unit_ || (nonzero && row_nonzero_[j]) ? keys_[j] : kZeroVectorKey;
-      if (key <= best.worst_key()) best.add({key, ids_[j]});
-    }
   }
 
   const Kernel& kernel_;
   const Stored& stored_;
-  const Matrix& queries_;
+  const int64_t dims_;
   Team& team_;
-  const int64_t padded_, step_;
-  const bool unit_;
-  std::vector<double> query_values_, row_values_, keys_, strip_memory_;
-  double* strips_ = nullptr;
+  const FormulaRows rows_;
+  Formula formula_;
+  std::vector<double> row_values_, keys_, strip_memory_;
   std::vector<int32_t> places_, zero_rows_;
-  std::vector<int64_t> ids_;
-  std::vector<char> query_nonzero_, row_nonzero_;
+};
+
+// One thread's lists for blocks that meet all their rows at once. They are used again and again, as
+// allocating one takes longer than a search of few rows.
+class TableWriter {
+ public:
+  TableWriter(Wanted wanted, const Table& table) : wanted_(wanted), table_(table) {}
+
+  template <class Position>
+  void compare(Comparer& comparer, const Block& block, const Position* rows) {
+    if (int64_t(best_.size()) < block.size) best_.resize(block.size, Best(wanted_));
+    comparer.compare(block, rows, best_.data());
+    for (int64_t i = 0; i < block.size; ++i) best_[i].move_to(table_, block.first + i);
+  }
+
+ private:
+  const Wanted wanted_;
+  const Table table_;
+  std::vector<Best> best_;
 };
 
 void sort_by_key(double* keys, int64_t* rows, int64_t count, std::vector<Neighbour>& scratch) {
@@ -198,33 +156,35 @@ void sort_by_key(double* keys, int64_t* rows, int64_t count, std::vector<Neighbo
 
 Ranked rerank(const Kernel& kernel, const Stored& stored, const Matrix& queries,
               const Listed& listed, Wanted wanted, Team& team) {
-  constexpr int64_t kAhead = 4;
+  constexpr int64_t kAtOnce = 2 * kFormulaRows;
   const int64_t m = queries.rows, padded = queries.padded();
-  const bool unit = stored.measure == Measure::kChord;
+  const FormulaRows rows(kernel, stored.rows, stored.measure, 0);
   const int64_t values = std::accumulate(listed.counts, listed.counts + m, m) * padded;
   const int64_t tasks = std::min(m, ceil_div(values, kValuesPerTask));
   std::vector<Best> best(m, Best(wanted));
   std::vector<double> lowest(m);
   team.run(tasks, [&](int64_t task) {
-    std::vector<double> query(padded), row(padded);
+    Formula formula(rows, queries);
     for (int64_t i = part_start(m, tasks, task); i < part_start(m, tasks, task + 1); ++i) {
-      const bool nonzero = kernel.load(queries, i, unit, query.data());
-      const int64_t end = listed.starts[i] + listed.counts[i];
-      double least = kInfinity;
-      for (int64_t at = listed.starts[i]; at < end; ++at) {
-        if (at % 1024 == 1023 && team.stopped()) return;
-        if (at + kAhead < end) {
-          prefetch_row(stored.rows, listed.rows[at + kAhead]);
-          prefetch(stored.ids + listed.rows[at + kAhead]);
+      formula.set_queries(i);
+      const int32_t* const listed_rows = listed.rows + listed.starts[i];
+      const float* const upper_bounds = listed.upper_bounds + listed.starts[i];
+      const int64_t count = listed.counts[i];
+      double least = kInfinity, keys[kAtOnce];
+      for (int64_t at = 0, fetched = 0; at < count; at += kAtOnce) {
+        if (at % 1024 == 1024 - kAtOnce && team.stopped()) return;
+        for (; fetched < std::min(count, at + 2 * kAtOnce); ++fetched) {
+          prefetch_row(stored.rows, listed_rows[fetched]);
+          prefetch(stored.ids + listed_rows[fetched]);
         }
-        double key = kZeroVectorKey;
-        if (kernel.load(stored.rows, listed.rows[at], unit, row.data()) && nonzero) {
-          kernel.keys(stored.measure, query.data(), row.data(), 1, padded, &key);
+        const int64_t here = std::min(kAtOnce, count - at);
+        formula.keys([&](int64_t j) { return listed_rows[at + j]; }, here, keys);
+        for (int64_t j = 0; j < here; ++j) {
+          const double implied_offset = listed.gains[i] * keys[j] + upper_bounds[at + j];
+          // A NaN stays, to be seen as a fault.
+          if (implied_offset < least || implied_offset != implied_offset) least = implied_offset;
+          best[i].add({keys[j], stored.ids[listed_rows[at + j]]});
         }
-        const double implied_offset = listed.gains[i] * key + listed.upper_bounds[at];
-        // A NaN stays, to be seen as a fault.
-        if (implied_offset < least || implied_offset != implied_offset) least = implied_offset;
-        best[i].add({key, stored.ids[listed.rows[at]]});
       }
       best[i].finish();
       lowest[i] = least;
@@ -236,28 +196,38 @@ Ranked rerank(const Kernel& kernel, const Stored& stored, const Matrix& queries,
 }
 
 Ranked compare_all(const Kernel& kernel, const Stored& stored, const Matrix& queries,
-                   const int64_t* rows, int64_t count, Wanted wanted, Team& team) {
+                   const int64_t* rows, int64_t count, Wanted wanted, Team& team,
+                   const Table* table) {
   const int64_t m = queries.rows, padded = queries.padded();
+  const int64_t values = count * padded + std::min(count, wanted.k) * kValuesPerNeighbour;
   const int threads =
-      int(std::clamp<int64_t>(m * count / ceil_div(kValuesPerTask, padded), 1, team.threads()));
-  if (wanted.k == 1 && wanted.limit == kInfinity && 0 < count && count <= kFewRows &&
-      m >= kQueriesWorthStrips && queries.dims <= kMostStripDims) {
-    Ranked out{std::vector<int64_t>(m, 1), std::vector<int64_t>(m), std::vector<double>(m), {}};
-    const int64_t piece = ceil_div(4 * kValuesPerTask, count * padded);
-    team.run(ceil_div(m, piece), [&](int64_t task) {
-      const Block block{task * piece, std::min(piece, m - task * piece), 0, count};
-      Comparer(kernel, stored, queries, team).nearest_of_few(block, rows, out);
-    });
-    return out;
-  }
+      int(std::clamp<double>(double(m) * double(values) / kValuesPerTask, 1, team.threads()));
   const Split split = split_block(m, count, padded, wanted, threads);
+  if (table && split.slices == 1) {
+    std::atomic<int64_t> next{0};
+    team.run(std::min<int64_t>(threads, split.blocks), [&](int64_t) {
+      Comparer comparer(kernel, stored, queries, team);
+      TableWriter writer(wanted, *table);
+      for (int64_t task; !team.stopped() && (task = next++) < split.blocks;) {
+        writer.compare(comparer, block_of(split, task, m, count), rows);
+      }
+    });
+    return {};
+  }
   std::vector<Best> best(m * split.slices, Best(wanted));
   team.run(split.tasks(), [&](int64_t task) {
     const Block block = block_of(split, task, m, count);
     Best* mine = best.data() + task / split.blocks * m + block.first;
-    Comparer(kernel, stored, queries, team).compare(block, rows, mine, split.slices == 1);
+    Comparer(kernel, stored, queries, team).compare(block, rows, mine);
+    for (int64_t i = 0; split.slices == 1 && i < block.size && !team.stopped(); ++i)
+      mine[i].finish();
   });
-  return collect(best, m, team);
+  if (!table) return collect(best, m, team);
+  team.run(m, [&](int64_t i) {
+    for (int64_t slice = 1; slice < split.slices; ++slice) best[i].merge(best[slice * m + i]);
+    best[i].move_to(*table, i);
+  });
+  return {};
 }
 
 Ranked compare_ranges(const Kernel& kernel, const Stored& stored, const Matrix& queries,
@@ -296,6 +266,7 @@ Ranked compare_ranges(const Kernel& kernel, const Stored& stored, const Matrix& 
   std::vector<Best> best(lists, Best(wanted));
   team.run(int64_t(tasks.size()) - 1, [&](int64_t task) {
     Comparer comparer(kernel, stored, queries, team);
+    TableWriter writer(wanted, table ? *table : Table{});
     for (size_t at = tasks[task]; at < tasks[task + 1]; ++at) {
       const Job& job = jobs[at];
       const int32_t* rows = ranges.rows + job.block.start;
@@ -303,10 +274,12 @@ Ranked compare_ranges(const Kernel& kernel, const Stored& stored, const Matrix& 
       if (!std::all_of(rows, rows + job.block.count, exists)) {
         throw std::out_of_range("a range names a row that does not exist");
       }
-      comparer.compare(job.block, ranges.rows, &best[job.list], job.whole && !table);
-      for (int64_t i = job.list; table && job.whole && i < job.list + job.block.size; ++i) {
-        best[i].move_to(*table, i);
+      if (table && job.whole) {
+        writer.compare(comparer, job.block, ranges.rows);
+        continue;
       }
+      comparer.compare(job.block, ranges.rows, &best[job.list]);
+      for (int64_t i = 0; job.whole && i < job.block.size; ++i) best[job.list + i].finish();
     }
   });
   // From the last, so that a block's first slice comes after the others.
@@ -356,7 +329,7 @@ bool pair_keys(const Kernel& kernel, const Matrix& rows, Measure measure, const 
           addresses[j] = row ? row : query;
           zeros |= unsigned(!row) << j;
         }
-        kernel.scattered_keys(measure, query, addresses, here, padded, keys + at);
+        kernel.scattered_keys(measure, {query, 1, 0}, addresses, here, padded, keys + at);
         for (int j = 0; zeros >> j; ++j) {
           if (zeros >> j & 1) keys[at + j] = kZeroVectorKey;
         }

@@ -38,20 +38,21 @@ struct Ranked {
 
 Ranked rerank(const Kernel&, const Stored&, const Matrix& queries, const Listed&, Wanted, Team&);
 
+// [query][k], padded with (infinity, -1).
+struct Table {
+  double* keys;
+  int64_t* ids;
+};
+
 // Compares every query with `count` rows: those in `rows`, or the first ones if it is null.
+// The answer goes to `table` instead, if there is one.
 Ranked compare_all(const Kernel&, const Stored&, const Matrix& queries, const int64_t* rows,
-                   int64_t count, Wanted, Team&);
+                   int64_t count, Wanted, Team&, const Table* table = nullptr);
 
 // Query i's rows are rows[starts[i]] ... rows[starts[i] + counts[i] - 1].
 struct Ranges {
   const int64_t *starts, *counts;
   const int32_t* rows;
-};
-
-// [query][k], padded with (infinity, -1).
-struct Table {
-  double* keys;
-  int64_t* ids;
 };
 
 // Compares each query with its own rows. Consecutive queries with one range share its widening.

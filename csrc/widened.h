@@ -1,4 +1,4 @@
-// Rows in the form that the exact formula reads, and the order of its results.
+// Rows in the form that the exact formula reads.
 #pragma once
 
 #include <algorithm>
@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernel.h"
+#include "sort.h"
 
 namespace surefoot {
 
@@ -19,15 +20,6 @@ template <class T>
 T* aligned(T* memory) {
   return memory + (0 - uintptr_t(memory)) % 64 / sizeof(T);
 }
-
-struct Neighbour {
-  double key;
-  int64_t id;
-
-  bool operator<(const Neighbour& other) const {
-    return key < other.key || (key == other.key && id < other.id);
-  }
-};
 
 // A matrix's rows as the formula reads them. They are widened at each use, unless they already
 // have that form, or are used so often that widening them all once is quicker.
@@ -49,6 +41,11 @@ class WidenedRows {
       stride_ = padded;
     }
   }
+
+  // Whether `at` needs no scratch.
+  bool ready() const { return ready_; }
+  // From one such row to the next.
+  int64_t stride() const { return stride_; }
 
   // Null for a row that has no direction, if the rows are to have length 1.
   const double* at(int64_t row, double* scratch) const {

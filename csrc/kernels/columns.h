@@ -97,6 +97,15 @@ int lowest_in_groups(const double* __restrict keys, int count, int64_t k, double
 
 // The number of groups is no power of two, which on a grid would put neighbours in one group.
 int lowest_keys(const double* keys, int count, int64_t k, double limit, int32_t* out) {
+  if (k == 1) {
+    Doubles least = Doubles{} + limit;
+    int i = 0;
+    for (; i + kDoubles <= count; i += kDoubles) least = smaller(read(keys + i), least);
+    double lanes[kDoubles];
+    write(lanes, least);
+    for (double lane : lanes) limit = smaller(lane, limit);
+    for (; i < count; ++i) limit = smaller(keys[i], limit);
+  }
   if (k <= 32 && count >= 72) return lowest_in_groups<72>(keys, count, k, limit, out);
   if (k <= 100 && count >= 136) return lowest_in_groups<136>(keys, count, k, limit, out);
   int kept = 0;

@@ -87,6 +87,23 @@ inline Doubles read(const float* from) {
 #endif
 }
 
+inline void write(double* to, Doubles value) { memcpy(to, &value, sizeof value); }
+
+// The first `count` floats, if that is above 0, and then zeros. Nothing past them is read.
+inline Doubles read_first(const float* from, int count) {
+#if defined(__GNUC__) && defined(__AVX512F__)
+  return _mm512_cvtps_pd(_mm256_maskz_loadu_ps(__mmask8((1u << count) - 1), from));
+#elif defined(__GNUC__) && defined(__AVX2__)
+  const __m128i wanted = _mm_cmpgt_epi32(_mm_set1_epi32(count), _mm_setr_epi32(0, 1, 2, 3));
+  return _mm256_cvtps_pd(_mm_maskload_ps(from, wanted));
+#else
+  double values[kDoubles] = {};
+  widen<float>(reinterpret_cast<const char*>(from), count < kDoubles ? count : kDoubles,
+               sizeof(float), values);
+  return read(values);
+#endif
+}
+
 struct Partials {
   static constexpr int kVectors = kPartials / kDoubles;
   Doubles part[kVectors] = {};
@@ -114,8 +131,8 @@ inline Doubles add_term(Doubles sum, Doubles q, Doubles x) {
 }
 
 // Adds the next kPartials terms.
-template <Measure M, class T>
-inline void add_terms(Partials& s, const double* query, const T* row) {
+template <Measure M>
+inline void add_terms(Partials& s, const double* query, const double* row) {
   for (int v = 0; v < Partials::kVectors; ++v) {
     s.part[v] = add_term<M>(s.part[v], read(query + v * kDoubles), read(row + v * kDoubles));
   }
@@ -127,23 +144,11 @@ inline double key_of(const Partials& s) {
   return M == Measure::kProduct ? 0.0 - s.sum() : s.sum();
 }
 
-// Finishes a key whose terms have been added as far as whole groups of kPartials go.
-template <Measure M, class T>
-inline double finish_key(Partials s, const double* query, const T* row, int64_t dims) {
-  if (const int64_t rest = dims % kPartials; sizeof(T) < sizeof(double) && rest) {
-    T last[kPartials] = {};
-    memcpy(last, row + dims - rest, rest * sizeof(T));
-    add_terms<M>(s, query + dims - rest, last);
-  }
-  return key_of<M>(s);
-}
-
-// Rows of doubles are padded, and `dims` includes the padding.
-template <Measure M, class T>
-inline double key(const double* query, const T* row, int64_t dims) {
+template <Measure M>
+inline double key(const double* query, const double* row, int64_t padded) {
   Partials s;
-  for (int64_t j = 0; j + kPartials <= dims; j += kPartials) add_terms<M>(s, query + j, row + j);
-  return finish_key<M>(s, query, row, dims);
+  for (int64_t j = 0; j < padded; j += kPartials) add_terms<M>(s, query + j, row + j);
+  return key_of<M>(s);
 }
 
 template <Measure M>
@@ -151,23 +156,8 @@ void keys_of(const double* query, const double* rows, int count, int64_t padded,
   for (int i = 0; i < count; ++i) out[i] = key<M>(query, rows + i * padded, padded);
 }
 
-// Two rows at a time, so that one's loads and additions run while the other's are awaited.
-template <Measure M, class T>
-void keys_of(const double* query, const T* const* rows, int count, int64_t dims, double* out) {
-  for (int i = 0; i + 1 < count; i += 2) {
-    Partials first, second;
-    for (int64_t j = 0; j + kPartials <= dims; j += kPartials) {
-      add_terms<M>(first, query + j, rows[i] + j);
-      add_terms<M>(second, query + j, rows[i + 1] + j);
-    }
-    out[i] = finish_key<M>(first, query, rows[i], dims);
-    out[i + 1] = finish_key<M>(second, query, rows[i + 1], dims);
-  }
-  if (count % 2) out[count - 1] = key<M>(query, rows[count - 1], dims);
-}
-
-template <class Rows>
-void keys(Measure measure, const double* query, Rows rows, int count, int64_t padded, double* out) {
+void keys(Measure measure, const double* query, const double* rows, int count, int64_t padded,
+          double* out) {
   switch (measure) {
     case Measure::kSquared:
     case Measure::kChord:
@@ -214,6 +204,15 @@ void sparse_keys(Measure measure, const SparseTerm* terms, double* out) {
   kByMeasure[int(measure)](terms, out);
 }
 
+// In whole vectors, padding included. A vector that is read soon after narrower writes must wait.
+inline void widen_floats(const float* from, int64_t dims, double* out) {
+  const int64_t whole = dims / kPartials * kPartials;
+  for (int64_t j = 0; j < whole; j += kDoubles) write(out + j, read(from + j));
+  for (int v = 0; whole < dims && v < kPartials; v += kDoubles) {
+    write(out + whole + v, read_first(from + whole + v, int(dims - whole) - v));
+  }
+}
+
 bool load(const Matrix& matrix, int64_t row, bool unit, double* out) {
   using Widen = void (*)(const char*, int64_t, int64_t, double*);
   static constexpr Widen kByElement[] = {widen<Half>,     widen<float>,    widen<double>,
@@ -221,9 +220,13 @@ bool load(const Matrix& matrix, int64_t row, bool unit, double* out) {
                                          widen<int64_t>,  widen<uint8_t>,  widen<uint16_t>,
                                          widen<uint32_t>, widen<uint64_t>, widen<Bool>};
   const int64_t padded = (matrix.dims + kPartials - 1) / kPartials * kPartials;
-  memset(out + padded - kPartials, 0, kPartials * sizeof(double));
-  kByElement[int(matrix.element)](matrix.data + row * matrix.row_stride, matrix.dims,
-                                  matrix.dim_stride, out);
+  const char* const from = matrix.data + row * matrix.row_stride;
+  if (matrix.element == Element::kF32 && matrix.dim_stride == sizeof(float)) {
+    widen_floats(reinterpret_cast<const float*>(from), matrix.dims, out);
+  } else {
+    memset(out + padded - kPartials, 0, kPartials * sizeof(double));
+    kByElement[int(matrix.element)](from, matrix.dims, matrix.dim_stride, out);
+  }
   if (!unit) return true;
   const double squares = -key<Measure::kProduct>(out, out, padded);
   if (squares == 0) return false;
@@ -260,41 +263,63 @@ double narrow_length(const double* row, int64_t padded) {
   return sqrt(most);
 }
 
+// Writes whole numbers that fit in a Code, which may be unsigned.
+template <class Code>
+inline void write_codes(Code* out, Doubles whole) {
+#if defined(__GNUC__) && defined(__AVX2__)
+#if defined(__AVX512F__)
+  const __m128i shorts = _mm256_cvtepi32_epi16(_mm512_cvttpd_epi32(whole));
+#else
+  const __m128i ints = _mm256_cvttpd_epi32(whole), shorts = _mm_packs_epi32(ints, ints);
+#endif
+  const __m128i low_bytes = _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 0, 0, 0, 0, 0, 0, 0, 0);
+  const __m128i codes = sizeof(Code) == 1 ? _mm_shuffle_epi8(shorts, low_bytes) : shorts;
+  memcpy(out, &codes, kDoubles * sizeof(Code));
+#else
+  double values[kDoubles];
+  write(values, whole);
+  for (int l = 0; l < kDoubles; ++l) out[l] = Code(int32_t(values[l]));
+#endif
+}
+
 // Codes lie in [-high - 1, high] before the offset.
 template <class Code>
-inline void round_codes(double* __restrict row, int64_t padded, double step, double high,
-                        int offset, Code* __restrict out) {
+inline double round_codes(double* __restrict row, int64_t padded, double step, double high,
+                          int offset, Code* __restrict out) {
   constexpr double kRound = 0x1.8p52;  // adding this leaves no bits for a fraction
   const double inverse = 1 / step, low = -high - 1;
+  Partials squares;
   for (int64_t j = 0; j < padded; j += kPartials) {
-    double codes[kPartials];
-    for (int v = 0; v < kPartials; v += kDoubles) {
-      const Doubles x = read(row + j + v);
+    for (int v = 0; v < Partials::kVectors; ++v) {
+      const int64_t at = j + v * kDoubles;
+      const Doubles x = read(row + at);
       const Doubles code =
           (smaller(larger(x * inverse, Doubles{} + low), Doubles{} + high) + kRound) - kRound;
       const Doubles rest = x - code * step;
-      memcpy(codes + v, &code, sizeof code);
-      memcpy(row + j + v, &rest, sizeof rest);
+      write_codes(out + at, code + double(offset));
+      write(row + at, rest);
+      squares.part[v] += rest * rest;
     }
-    for (int l = 0; l < kPartials; ++l) out[j + l] = Code(int32_t(codes[l]) + offset);
   }
+  return squares.sum();
 }
 
-void round_int8(double* row, int64_t padded, double step, int offset, uint8_t* out) {
-  round_codes(row, padded, step, 127, offset, out);
+double round_int8(double* row, int64_t padded, double step, int offset, uint8_t* out) {
+  return round_codes(row, padded, step, 127, offset, out);
 }
 
-void round_int16(double* row, int64_t padded, double step, int16_t* out) {
-  round_codes(row, padded, step, 32767, 0, out);
+double round_int16(double* row, int64_t padded, double step, int16_t* out) {
+  return round_codes(row, padded, step, 32767, 0, out);
 }
 
-void round_float(double* __restrict row, int64_t padded, float* __restrict out) {
+double round_float(double* __restrict row, int64_t padded, float* __restrict out) {
   for (int64_t j = 0; j < padded; ++j) {
     // Dropping tiny codes keeps products normal: subnormals are slow, or flushed, by device.
     const float code = fabs(row[j]) < 0x1p-60 ? 0.0f : float(row[j]);
     out[j] = code;
     row[j] -= code;
   }
+  return 0.0 - key<Measure::kProduct>(row, row, padded);
 }
 
 bool add_digits(double* __restrict terms, int64_t count, double shift, int64_t* __restrict digits) {

@@ -9,7 +9,9 @@
 #include "../kernel.h"
 #include "columns.h"
 #include "inline.h"
+#include "nearest_row.h"
 #include "row_math.h"
+#include "scattered.h"
 #include "select.h"
 #include "tree_keys.h"
 
@@ -192,9 +194,10 @@ struct Strip {
 };
 
 // The strips of N listed queries.
-template <class Isa, class Scan, int N>
+template <class Isa, class Scan, int N, bool kAhead = false>
 struct Strips {
   Strip<Isa, Scan> s0, s1, s2, s3, s4, s5;
+  int64_t ahead;  // with kAhead, the words that lie so far on are prefetched
 
   SUREFOOT_INLINE void start(const int32_t* const* values, int64_t piece) {
     s0.start(values[0][piece]);
@@ -222,6 +225,8 @@ struct Strips {
     do {
       Strip<Isa, Scan> rows;
       rows.template load<kFront, kBack>(x);
+      constexpr int kFrom = kFront ? 0 : 2 * Isa::kLanes, kTo = (kBack ? 4 : 2) * Isa::kLanes;
+      for (int at = kFrom; kAhead && at < kTo; at += kLineWords) SUREFOOT_PREFETCH(x + ahead + at);
       s0.template add<kFront, kBack>(rows, q[0] + word);
       if constexpr (N > 1) s1.template add<kFront, kBack>(rows, q[1] + word);
       if constexpr (N > 2) s2.template add<kFront, kBack>(rows, q[2] + word);
@@ -255,7 +260,7 @@ struct Strips {
 };
 
 // N listed queries against the whole tile.
-template <class Isa, class Scan, int N, bool kDense = false>
+template <class Isa, class Scan, int N, bool kDense = false, bool kAhead = false>
 SUREFOOT_NOINLINE Hit* scan_queries(const TileJob& job, const int32_t* listed, Hit* hits) {
   const int64_t words = job.words;
   const int64_t pieces = Scan::kNarrowSums ? uint64_t(words - 1) / kNarrowWords + 1 : 1;
@@ -266,12 +271,14 @@ SUREFOOT_NOINLINE Hit* scan_queries(const TileJob& job, const int32_t* listed, H
     starts[i] = job.start + listed[i] * pieces;
   }
   for (int lane = 0; lane < (kDense ? job.lanes : kTileRows); lane += 4 * Isa::kLanes) {
-    Strips<Isa, Scan, N> sums{};
+    Strips<Isa, Scan, N, kAhead> sums{};
+    if constexpr (kAhead) sums.ahead = job.next_rows - job.rows;
     if constexpr (Scan::kNarrowSums) {
       int64_t piece = 0;
       do {
         const int64_t first = piece * kNarrowWords;
-        Strips<Isa, NarrowProduct<Isa>, N> narrow;
+        Strips<Isa, NarrowProduct<Isa>, N, kAhead> narrow;
+        narrow.ahead = sums.ahead;
         narrow.start(starts, piece);
         narrow.add(job.rows + lane, q, first, ++piece < pieces ? first + kNarrowWords : words);
         sums.add_widened(narrow);
@@ -286,12 +293,12 @@ SUREFOOT_NOINLINE Hit* scan_queries(const TileJob& job, const int32_t* listed, H
 }
 
 // As many of `count` listed queries as fit in registers.
-template <class Isa, class Scan, int N = Scan::kQueries>
+template <class Isa, class Scan, bool kAhead, int N = Scan::kQueries>
 SUREFOOT_INLINE Hit* scan_some(const TileJob& job, const int32_t* listed, int count, Hit* hits) {
   if constexpr (N > 1) {
-    if (count < N) return scan_some<Isa, Scan, N - 1>(job, listed, count, hits);
+    if (count < N) return scan_some<Isa, Scan, kAhead, N - 1>(job, listed, count, hits);
   }
-  return scan_queries<Isa, Scan, N>(job, listed, hits);
+  return scan_queries<Isa, Scan, N, false, kAhead>(job, listed, hits);
 }
 
 // Whether a row of the tile's length could reach the query's threshold, were they parallel. Where
@@ -368,6 +375,11 @@ class Prefetcher {
   int64_t lines_;
 };
 
+// For so few queries a Prefetcher's bursts are too long, and the processor drops most of them. The
+// first queries then prefetch a line of the next tile with each that they read. That is 1.4 times
+// as fast for 8 queries on 200,000 x 384, on a Zen 5.
+constexpr int kMostWithReads = 64;
+
 template <class Isa, class Scan>
 int scan_listed(const TileJob& job, int count, Hit* const hits) {
   if (!count) return 0;
@@ -375,8 +387,12 @@ int scan_listed(const TileJob& job, int count, Hit* const hits) {
   Prefetcher prefetcher(job, (count + Scan::kQueries - 1) / Scan::kQueries);
   Hit* end = hits;
   for (int first = 0; first < count; first += Scan::kQueries) {
-    prefetcher.advance();
-    end = scan_some<Isa, Scan>(job, job.listed + first, count - first, end);
+    if (count <= kMostWithReads && !first) {
+      end = scan_some<Isa, Scan, true>(job, job.listed, count, end);
+      continue;
+    }
+    if (count > kMostWithReads) prefetcher.advance();
+    end = scan_some<Isa, Scan, false>(job, job.listed + first, count - first, end);
   }
   return int(end - hits);
 }
@@ -392,7 +408,11 @@ int scan_dense(const TileJob& job, Hit*) {
   constexpr int N = Scan::kQueries;
   combine_factors(job, job.gain, job.error, job.addend);
   const int32_t *at = job.listed, *end = at + job.count;
-  for (; end - at >= N; at += N) scan_queries<Isa, Scan, N, true>(job, at, nullptr);
+  Prefetcher prefetcher(job, job.count / N + 1);
+  for (; end - at >= N; at += N) {
+    if (job.next_rows != job.rows) prefetcher.advance();
+    scan_queries<Isa, Scan, N, true>(job, at, nullptr);
+  }
   for (; end - at >= 2; at += 2) scan_queries<Isa, Scan, 2, true>(job, at, nullptr);
   if (at < end) scan_queries<Isa, Scan, 1, true>(job, at, nullptr);
   return 0;
@@ -416,12 +436,15 @@ constexpr Kernel make_kernel(const char* name, ScanTile int8 = scan_tile<Isa, In
           top_two<Isa>,
           collect<Isa>,
           cut<Isa>,
+          nearest_scores<Isa, Strips<Isa, FloatProduct<Isa>, kNearestRows>>,
+          paired_keys<double>,
+          paired_keys<float>,
           load,
-          keys<const double*>,
-          keys<const double* const*>,
+          keys,
+          scattered_keys<double>,
           column_keys,
           lowest_keys,
-          keys<const float* const*>,
+          scattered_keys<float>,
           sparse_keys,
           centre,
           narrow_length,

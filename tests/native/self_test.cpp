@@ -16,6 +16,7 @@
 #include "copy.h"
 #include "dense_search.h"
 #include "dispatch.h"
+#include "nearest_row.h"
 #include "rerank.h"
 #include "shortlist.h"
 #include "sparse.h"
@@ -47,6 +48,26 @@ std::vector<float> values(int64_t count, uint64_t state) {
 
 // Most rows are in group 0, so that some tiles hold no other.
 int32_t group_of(int32_t row) { return row % 40 ? 0 : row / 40; }
+
+void check_nearest_row(const Kernel& kernel, const Normalization& normalization,
+                       const Stored& stored, const Matrix& queries, Team& team) {
+  const Ranked direct =
+      compare_all(kernel, stored, queries, nullptr, stored.rows.rows, {1, INFINITY}, team);
+  const NearestRow rows(kernel, normalization, stored, nullptr, queries);
+  NearestRow::Search search(rows);
+  std::vector<double> keys(queries.rows);
+  std::vector<int64_t> ids(queries.rows);
+  int64_t right = 0;
+  for (int64_t first = 0; first < queries.rows; first += kTileRows) {
+    const auto doubtful = search.run(first, {keys.data(), ids.data()});
+    for (int64_t i = first; i < std::min(first + kTileRows, queries.rows); ++i) {
+      const bool same = ids[i] == direct.ids[i] && keys[i] == direct.keys[i];
+      check(same || doubtful[i - first], kernel, "the nearest of few rows");
+      right += !doubtful[i - first];
+    }
+  }
+  check(right > queries.rows / 2, kernel, "the share of certain queries");
+}
 
 // With no threshold, each query's list is just the rows that pass its filter.
 void check_filtered(const Shortlist& list, const Filter& filter, const Kernel& kernel) {
@@ -138,6 +159,9 @@ struct Problem {
                    {kNeighbours, kRows, nullptr, 1 << 20},
                    {dense_keys.data(), dense_ids.data(), settled}, team);
       check(dense_ids == direct.ids && dense_keys == direct.keys, kernel, "a dense search");
+      if (format.measure == Measure::kSquared && format.bits == 32) {
+        check_nearest_row(kernel, normalization, {queries, ids.data(), format.measure}, rows, team);
+      }
       if (format.measure <= Measure::kChord) {
         std::vector<int32_t> labels(kQueries);
         std::vector<float> bounds(2 * kQueries), unmoved(kRows);

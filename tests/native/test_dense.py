@@ -71,12 +71,44 @@ def test_the_nearest_of_a_handful_of_rows_goes_to_the_lowest_id(kernel):
 
 
 @kernels
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int16"])
+@pytest.mark.parametrize(("count", "dims"), [(1, 40), (19, 3), (70, 13), (33, 128)])
+def test_the_nearest_of_a_few_short_rows(kernel, dtype, count, dims):
+    """Midpoints of rows are too close to call in float32, alone and then in whole tiles."""
+    random = np.random.default_rng(dims)
+    for scale, offset in [(100, 0), (30, 20_000), (1e-30, 0), (1e30, 0)][: 2 + 2 * ("f" in dtype)]:
+        rows = (random.normal(size=(count, dims)) * scale + offset).astype(dtype)
+        queries = (random.normal(size=(5003, dims)) * scale + offset).astype(dtype)
+        for some in (queries[::17], queries[2000:2200]):
+            some[:] = rows[random.integers(count, size=(2, len(some)))].mean(0, np.float64)
+        queries[-1] = 3e38 if dtype != "int16" else 0
+        allowed = np.arange(count) % 5 < 4 if offset else None
+        stats = search(kernel, rows, queries, Measure.SQUARED, 1, allowed)
+        assert count == 1 or stats.precision == "float32"
+
+
+@pytest.mark.parametrize("count", [2, 16, 17, 32, 33, 256, 257, 5000])
+def test_every_row_comes_in_order_of_key_and_id(count):
+    random = np.random.default_rng(count)
+    plain, ids = random.normal(size=count), random.permutation(count)
+    outlier = np.append(plain[1:], 1e100)
+    for values in (plain, plain.round(), 1 + plain * 1e-15, plain**31, outlier, 0 * plain):
+        rows = values[:, None]
+        keys, found = by_formula(None, rows, np.ones((1, 1)), Measure.PRODUCT, count, ids=ids)
+        order = np.lexsort((ids, -values))
+        assert np.array_equal(found[0], ids[order])
+        assert np.array_equal(keys[0], -values[order])
+
+
+@kernels
 def test_hard_data(kernel):
     for name, make in CASES.items():
         if not name.startswith("k"):
             rows, queries, k, metric = make(0, 400, 33)
             for wanted in (1, k) if metric != "haversine" else ():
                 search(kernel, rows, queries, METRICS[metric].measure, wanted)
+            if metric == "euclidean":
+                search(kernel, rows[:100], np.concatenate([queries, rows]), Measure.SQUARED, 1)
 
 
 def test_a_wrong_upper_bound_is_a_fault(monkeypatch):

@@ -25,7 +25,8 @@ def test_every_metric(kernel, monkeypatch):
     random = np.random.default_rng(0)
     data, queries = counts(random, 250, 40), counts(random, 5, 12)
     allow = random.random(250) < 0.8
-    monkeypatch.setattr(HostStore, "_compare", None)
+    monkeypatch.setattr(HostStore, "compare_nearest", None)
+    monkeypatch.setattr(HostStore, "compare_within", None)
     for metric in ("euclidean", "cosine", "inner_product", "manhattan", "chebyshev"):
         index = sf.Index(data, metric, Device(registry.cpu_info(), CpuBackend(kernel)))
         expected = nearest(data[allow], queries, 150, metric, np.flatnonzero(allow))
@@ -40,6 +41,7 @@ def test_rows_that_tie_at_a_product_of_zero_need_no_finer_copy(asked, monkeypatc
     data, queries = counts(random, 1200, 6), counts(random, 35, 2)[:asked]
     index = sf.Index(data, "cosine", "cpu")
     expected = nearest(data, queries, 20, "cosine")
-    monkeypatch.setattr(HostStore, "_compare", None)
+    monkeypatch.setattr(HostStore, "compare_nearest", None)
+    monkeypatch.setattr(HostStore, "compare_within", None)
     assert_identical(index.search(queries, 20), expected)
     assert "float32" not in index._segments.snapshot.entries[0].segment._scanner.packed

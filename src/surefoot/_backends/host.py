@@ -208,10 +208,17 @@ class HostStore:
         return Within(*ranked), Certificate(shortlist.thresholds, prepared.terms, bounds, lowest)
 
     def compare_nearest(self, queries: HostArray, allowed: HostArray | None, k: int) -> Nearest:
-        return padded_to(self._compare(queries, allowed, k, np.inf), k)
+        nearest = Nearest(np.empty((len(queries), k)), np.empty((len(queries), k), np.int64))
+        stored = (self.rows, self._ids, self.measure)
+        chosen = None if allowed is None else np.flatnonzero(allowed)
+        self._kernel.nearest_of_all(*stored, queries, chosen, k, *nearest, threads())
+        return nearest
 
     def compare_within(self, queries: HostArray, allowed: HostArray | None, limit: float) -> Within:
-        return self._compare(queries, allowed, _ALL, limit)
+        stored = (self.rows, self._ids, self.measure)
+        chosen = None if allowed is None else np.flatnonzero(allowed)
+        found = self._kernel.compare_all(*stored, queries, chosen, _ALL, limit, threads())
+        return Within(*found[:3])
 
     def nearest_in_ranges(self, queries: HostArray, ranges: Ranges, k: int) -> Nearest:
         nearest = Nearest(np.empty((len(queries), k)), np.empty((len(queries), k), np.int64))
@@ -233,13 +240,6 @@ class HostStore:
         except IndexError as error:
             raise DeviceFaultError(str(error)) from None
         return tuple(ranked)
-
-    def _compare(
-        self, queries: HostArray, allowed: HostArray | None, k: int, limit: float
-    ) -> Within:
-        stored = (self.rows, self._ids, self.measure)
-        chosen = None if allowed is None else np.flatnonzero(allowed)
-        return Within(*self._kernel.compare_all(*stored, queries, chosen, k, limit, threads())[:3])
 
 
 def _padded(centre: HostArray) -> HostArray:

@@ -16,6 +16,10 @@ _LEAST_WORKSPACE, _AMPLE_WORKSPACE = 32 << 10, 64 << 20
 # An id, a place in the order, and two words while rows are sorted or filtered.
 _BYTES_PER_ROW = 28
 
+# The formula compares so many values in the time that a scan takes to set up, and each pair costs
+# it as much as so many more (`surefoot bench sweep`, Zen 5).
+_TRIVIAL_VALUES, _VALUES_PER_PAIR = 2e5, 14
+
 # Re-ranking a row costs about 128 float32 scans of it, or four direct comparisons (100
 # dimensions, Xeon with AVX-512). An overflowed query leaves its scan, so it costs little.
 _SCANS = {
@@ -39,7 +43,7 @@ class CpuBackend(BitSearch, DriverlessBackend):
             scans,
             rows=(1 << 31) - TILE_ROWS,
             work=work,
-            trivial_work=2e5,
+            trivial_work=_TRIVIAL_VALUES * dims / (dims + _VALUES_PER_PAIR),
             formula_work=work / 40,
             exact_bytes=not self.kernel.narrow_sums,
             dense=True,

@@ -7,7 +7,7 @@ import numpy as np
 
 import surefoot._native as _native
 from surefoot._backends.cpu.tree import HostTreeStore
-from surefoot._backends.host import TILE_ROWS, PackedRows
+from surefoot._backends.host import TILE_ROWS, PackedRows, padded_to
 from surefoot._errors import DeviceFaultError
 from surefoot._protocols.bounds import MOST_DIMS, Normalization, Precision
 from surefoot._protocols.metrics import Measure
@@ -32,8 +32,6 @@ _BYTES_PER_CANDIDATE = 24
 # A dense scan is the quicker up to so many rows, and so many more for each neighbour. It divides
 # only the queries among threads, and needs these bytes for each row, at the least.
 _DENSE_ROWS, _DENSE_ROWS_PER_NEIGHBOUR, _DENSE_QUERIES, _DENSE_BYTES = 4096, 64, 16, 64
-# For one neighbour among so few rows and values, the formula takes less than packing a query.
-_FEW_ROWS, _FEW_VALUES = 64, 1024
 # Up to this, what int8 leaves in doubt costs a dense scan more than int16's longer rows do.
 _DENSE_INT16_DIMS = 24
 # Rows are held a second time, without their zeros, if no more than this share of them is left.
@@ -106,9 +104,10 @@ class CpuStore(HostTreeStore):
     def dense_scans(self, k: int, queries: int) -> tuple[Precision, ...]:
         count, dims = self.rows.shape
         most = min(_DENSE_ROWS + _DENSE_ROWS_PER_NEIGHBOUR * k, self._scratch // _DENSE_BYTES)
-        tiny = k == 1 and count <= _FEW_ROWS and count * dims <= _FEW_VALUES
-        if tiny or queries < _DENSE_QUERIES or count > most:
+        if queries < _DENSE_QUERIES or count > most:
             return ()
+        if k == 1 and _native.suits_nearest_row(self.measure, count, dims, queries):
+            return ("float32",)
         # int8 leaves the formula two or three times k rows more than the other scans do.
         offered = dense_precisions(self._kernel, self.measure, dims)
         spare = spare_keys(count, dims)
@@ -136,11 +135,19 @@ class CpuStore(HostTreeStore):
     def formula_beats_scans(self, queries: HostArray) -> bool:
         return self._share_of_terms(queries) <= _SHARE_TO_BEAT_SCAN
 
-    def _compare(
+    def compare_nearest(self, queries: HostArray, allowed: HostArray | None, k: int) -> Nearest:
+        if self._share_of_terms(queries) > _SHARE_TO_BEAT_FORMULA:
+            return super().compare_nearest(queries, allowed, k)
+        return padded_to(self._compare_sparse(queries, allowed, k, np.inf), k)
+
+    def compare_within(self, queries: HostArray, allowed: HostArray | None, limit: float) -> Within:
+        if self._share_of_terms(queries) > _SHARE_TO_BEAT_FORMULA:
+            return super().compare_within(queries, allowed, limit)
+        return self._compare_sparse(queries, allowed, len(self.rows), limit)
+
+    def _compare_sparse(
         self, queries: HostArray, allowed: HostArray | None, k: int, limit: float
     ) -> Within:
-        if self._share_of_terms(queries) > _SHARE_TO_BEAT_FORMULA:
-            return super()._compare(queries, allowed, k, limit)
         return Within(*self._sparse.compare(self._ids, queries, allowed, k, limit, threads())[:3])
 
     def _share_of_terms(self, queries: HostArray) -> float:
