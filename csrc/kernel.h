@@ -200,9 +200,10 @@ struct Kernel {
   // The greatest length of the values that share a narrow sum.
   double (*narrow_length)(const double* row, int64_t padded);
   // These three write the codes, leave the rounding residual in `row`, and return the sum of its
-  // squares.
-  double (*round_int8)(double* row, int64_t padded, double step, int offset, uint8_t* out);
-  double (*round_int16)(double* row, int64_t padded, double step, int16_t* out);
+  // squares. The first two meanwhile prefetch as many floats from `next` on.
+  double (*round_int8)(double* row, int64_t padded, double step, int offset, uint8_t* out,
+                       const char* next);
+  double (*round_int16)(double* row, int64_t padded, double step, int16_t* out, const char* next);
   double (*round_float)(double* row, int64_t padded, float* out);
   // Rounds each term to a multiple of the last place of `shift`, which is 1.5 times a power of two,
   // adds that multiple to its digit, and leaves the rest. Returns whether any rest is not zero.

@@ -78,15 +78,17 @@ class Encoder {
 
   // Fills codes() and returns the length of what was lost. For the measures that are no product,
   // that is in their own norm and includes this vector's share of the scan's rounding.
-  double encode(double* values, float step, int offset) {
+  // The row `next` is prefetched.
+  double encode(double* values, float step, int offset, int64_t next) {
+    const char* const ahead = matrix_.data + next * matrix_.row_stride;
     const double share = format_.product() ? 0 : format_.rounding * norm(format_.measure, values);
     double squares;
     if (format_.bits == 8) {
       auto* const codes = reinterpret_cast<uint8_t*>(codes_.data());
-      squares = kernel_.round_int8(values, padded_, step, offset, codes);
+      squares = kernel_.round_int8(values, padded_, step, offset, codes, ahead);
     } else if (format_.bits == 16) {
       auto* const codes = reinterpret_cast<int16_t*>(codes_.data());
-      squares = kernel_.round_int16(values, padded_, step, codes);
+      squares = kernel_.round_int16(values, padded_, step, codes, ahead);
     } else {
       squares = kernel_.round_float(values, padded_, codes_.data());
     }
@@ -157,8 +159,9 @@ void pack_tile(Encoder& encoder, const Matrix& rows, const Normalization& normal
   double residual = 0;
   for (int i = 0; i < count; ++i) {
     if (!slot) encoder.normalize(order[i], buffer);
-    residual =
-        std::max(residual, encoder.encode(buffer + i * slot, step, format.layout.row_offset));
+    const int32_t next = order[tile * kTileRows + kTileRows + i < out.count ? kTileRows + i : i];
+    const double lost = encoder.encode(buffer + i * slot, step, format.layout.row_offset, next);
+    residual = std::max(residual, lost);
     if (format.bits == 8 && format.layout.paired) {
       scatter<2>(encoder.codes(), out.words, codes + 2 * i);
     } else {
@@ -199,7 +202,12 @@ double pair_peak(const double* values, int64_t padded) {
 void write_starts(const int8_t* codes, int64_t words, const Format& format, int32_t* out) {
   const int32_t factor = -format.layout.row_offset;
   if (!format.narrow()) {
-    *out = format.bits == 8 ? factor * std::accumulate(codes, codes + 4 * words, 0) : 0;
+    *out = 0;
+    for (int64_t first = 0; format.bits == 8 && first < 4 * words; first += 256) {
+      int16_t sum = 0;  // it fits, and a vector holds twice as many
+      for (int64_t j = first, end = std::min(4 * words, first + 256); j < end; ++j) sum += codes[j];
+      *out += factor * sum;
+    }
     return;
   }
   for (int64_t first = 0; first < words; first += kNarrowWords) {
@@ -241,7 +249,7 @@ void pack_query(Encoder& encoder, const Kernel& kernel, const Matrix& queries,
   encoder.fit_narrow_sums(values, extent);
   if (format.narrow()) extent.highest = std::max(extent.highest, pair_peak(values, padded));
   const float step = encoder.step(extent, grid);
-  const double residual = encoder.encode(values, step, 0);
+  const double residual = encoder.encode(values, step, 0, std::min(i + 1, out.count - 1));
   std::memcpy(out.codes + i * words, encoder.codes(), 4 * words);
   write_starts(reinterpret_cast<const int8_t*>(encoder.codes()), words, format,
                out.start + i * out.starts);

@@ -9,6 +9,7 @@
 #endif
 
 #include "../kernel.h"
+#include "inline.h"
 
 namespace surefoot {
 namespace {
@@ -285,11 +286,12 @@ inline void write_codes(Code* out, Doubles whole) {
 // Codes lie in [-high - 1, high] before the offset.
 template <class Code>
 inline double round_codes(double* __restrict row, int64_t padded, double step, double high,
-                          int offset, Code* __restrict out) {
+                          int offset, Code* __restrict out, const char* next) {
   constexpr double kRound = 0x1.8p52;  // adding this leaves no bits for a fraction
   const double inverse = 1 / step, low = -high - 1;
   Partials squares;
   for (int64_t j = 0; j < padded; j += kPartials) {
+    SUREFOOT_PREFETCH(next + j * sizeof(float));
     for (int v = 0; v < Partials::kVectors; ++v) {
       const int64_t at = j + v * kDoubles;
       const Doubles x = read(row + at);
@@ -304,12 +306,13 @@ inline double round_codes(double* __restrict row, int64_t padded, double step, d
   return squares.sum();
 }
 
-double round_int8(double* row, int64_t padded, double step, int offset, uint8_t* out) {
-  return round_codes(row, padded, step, 127, offset, out);
+double round_int8(double* row, int64_t padded, double step, int offset, uint8_t* out,
+                  const char* next) {
+  return round_codes(row, padded, step, 127, offset, out, next);
 }
 
-double round_int16(double* row, int64_t padded, double step, int16_t* out) {
-  return round_codes(row, padded, step, 32767, 0, out);
+double round_int16(double* row, int64_t padded, double step, int16_t* out, const char* next) {
+  return round_codes(row, padded, step, 32767, 0, out, next);
 }
 
 double round_float(double* __restrict row, int64_t padded, float* __restrict out) {
