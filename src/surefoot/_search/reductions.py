@@ -194,10 +194,13 @@ def blank(shape: tuple[int, int], other: Array) -> Nearest:
 
 
 def distances_of(metric: Metric, keys: Array) -> Array:
+    """May overwrite `keys`: new pages for a large answer take longer than its square roots."""
     # Arcsines always come from the host, and so do square roots unless a GPU holds the keys:
     # torch does not promise to round those correctly on the CPU.
     if metric.on_sphere or in_host_memory(keys):
         keys = to_host(keys)
+        if metric.name == "euclidean" and keys.flags.owndata and keys.flags.writeable:
+            return np.sqrt(keys, out=keys)
     return metric.distances(keys)
 
 
