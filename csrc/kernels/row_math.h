@@ -91,19 +91,24 @@ inline Doubles read(const float* from) {
 inline void write(double* to, Doubles value) { memcpy(to, &value, sizeof value); }
 
 // The first `count` floats, if that is above 0, and then zeros. Nothing past them is read.
-inline Doubles read_first(const float* from, int count) {
 #if defined(__GNUC__) && defined(__AVX512F__)
+inline Doubles read_first(const float* from, int count) {
   return _mm512_cvtps_pd(_mm256_maskz_loadu_ps(__mmask8((1u << count) - 1), from));
+}
 #elif defined(__GNUC__) && defined(__AVX2__)
+inline Doubles read_first(const float* from, int count) {
   const __m128i wanted = _mm_cmpgt_epi32(_mm_set1_epi32(count), _mm_setr_epi32(0, 1, 2, 3));
   return _mm256_cvtps_pd(_mm_maskload_ps(from, wanted));
-#else
-  double values[kDoubles] = {};
-  widen<float>(reinterpret_cast<const char*>(from), count < kDoubles ? count : kDoubles,
-               sizeof(float), values);
-  return read(values);
-#endif
 }
+#else
+inline Doubles read_first(const float* from, int count) {
+  float values[kDoubles] = {};
+  for (int l = 0; l < kDoubles; ++l) {
+    if (l < count) memcpy(values + l, from + l, sizeof(float));
+  }
+  return read(values);
+}
+#endif
 
 struct Partials {
   static constexpr int kVectors = kPartials / kDoubles;

@@ -93,15 +93,12 @@ SUREFOOT_INLINE void block_keys(const double* queries, const T* const* rows, int
       }
     }
   };
-  int64_t j = 0;
-  if constexpr (Q == 1 && R == kFormulaRows) {
-    constexpr int kLine = 64 / sizeof(T);
-    for (; next && j + kLine <= whole; j += kLine) {
+  for (int64_t j = 0; j < whole; j += kPartials) {
+    if (Q == 1 && next && j * sizeof(T) % 64 == 0) {
       for (int r = 0; r < R; ++r) SUREFOOT_PREFETCH(next[r] + j);
-      for (int at = 0; at < kLine; at += kPartials) add(j + at, ReadWhole{});
     }
+    add(j, ReadWhole{});
   }
-  for (; j < whole; j += kPartials) add(j, ReadWhole{});
   if constexpr (sizeof(T) < sizeof(double)) {
     if (whole < dims) add(whole, ReadLast{dims});
   }
@@ -138,8 +135,7 @@ void scattered_keys_of(const WidenedQueries& given, const T* const* rows, int co
     keys_of_rows<M, kFormulaRows>(queries, rows + at, dims, out + at,
                                   next > at ? rows + next : nullptr);
   }
-  for (; at + 2 <= count; at += 2) keys_of_rows<M, 2>(queries, rows + at, dims, out + at);
-  if (at < count) keys_of_rows<M, 1>(queries, rows + at, dims, out + at);
+  for (; at < count; ++at) keys_of_rows<M, 1>(queries, rows + at, dims, out + at);
 }
 
 template <class T>
