@@ -3,6 +3,7 @@ add_library(surefoot_core STATIC
   assign.cpp dense.cpp dense_search.cpp finite.cpp nearest_row.cpp sort.cpp sparse.cpp sums.cpp
   copy.cpp dispatch.cpp pack.cpp rerank.cpp shortlist.cpp team.cpp kernels/portable.cpp
   bits/nearest.cpp bits/rows.cpp bits/scan.cpp kernels/bits_portable.cpp
+  pruning/bounds.cpp pruning/scan.cpp
   pruning/kd_order.cpp pruning/tree_build.cpp pruning/tree_search.cpp)
 set_target_properties(surefoot_core PROPERTIES
   POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)

@@ -21,6 +21,8 @@ namespace surefoot {
 template <class T>
 using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 
+using FilterArrays = std::tuple<Array<const int32_t>, Array<const int32_t>, bool>;
+
 inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }

@@ -52,7 +52,7 @@ void bind_pack_rows(const Kernel& kernel, nb::handle rows, const Format& format,
   const Matrix matrix = borrowed.matrix();
   const Normalization normalization{sized(centre, matrix.padded()), scale, grid};
   const PackedRows out = packed_rows(order, codes, bias, tiles);
-  require(out.count <= matrix.rows && out.words == format.words(matrix.dims), "wrong packed shape");
+  require(out.words == format.words(matrix.dims), "wrong packed shape");
   released(threads,
            [&](Team& team) { pack_rows(kernel, matrix, normalization, format, out, team); });
 }
@@ -71,8 +71,6 @@ void bind_pack_queries(const Kernel& kernel, nb::handle queries, const Format& f
     pack_queries(kernel, matrix, normalization, format, out, sized(terms, 3 * out.count), team);
   });
 }
-
-using FilterArrays = std::tuple<Array<const int32_t>, Array<const int32_t>, bool>;
 
 nb::tuple bind_shortlist(const Kernel& kernel, const Format& format, Array<const int32_t> order,
                          Array<uint32_t> codes, Array<float> bias, Array<float> tiles,
@@ -259,7 +257,7 @@ NB_MODULE(_native, module) {
       .def(
           "__init__",
           [](Format* self, int measure, int bits, double rounding, const Kernel* kernel) {
-            require(bits == 8 || bits == 32 || (bits == 16 && kernel && kernel->listing.int16),
+            require(bits == 8 || bits == 32 || (bits == 16 && (!kernel || kernel->listing.int16)),
                     "no scan reads such codes");
             new (self)
                 Format{Measure(measure), bits, kernel ? kernel->layout : Int8Layout{}, rounding};
@@ -291,6 +289,7 @@ NB_MODULE(_native, module) {
   bind_bits(module.def_submodule("bits"));
   add_dense_bindings(module);
   bind_tree(module);
+  bind_pruned_scan(module);
   module.def("all_finite", bind_all_finite);
   module.def("copy", bind_copy);
   module.def("kernels", supported_kernels, nb::rv_policy::reference);

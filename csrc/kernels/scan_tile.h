@@ -10,6 +10,7 @@
 #include "columns.h"
 #include "inline.h"
 #include "nearest_row.h"
+#include "pruned_math.h"
 #include "row_math.h"
 #include "scattered.h"
 #include "select.h"
@@ -452,7 +453,7 @@ constexpr Kernel make_kernel(const char* name, ScanTile int8 = scan_tile<Isa, In
           round_int16,
           round_float,
           add_digits,
-          {tree_keys, ranks}};
+          {tree_keys, ranks, panel_sums, {whole_products<int8_t>, whole_products<int16_t>}}};
 }
 
 }  // namespace

@@ -5,5 +5,6 @@
 namespace surefoot {
 
 void bind_tree(nb::module_&);
+void bind_pruned_scan(nb::module_&);
 
 }  // namespace surefoot

@@ -5,7 +5,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "../widened.h"
+#include "../kernel.h"
+#include "../sort.h"
 
 namespace surefoot {
 
@@ -25,7 +26,7 @@ class NeighbourList {
   // Leaves the best k, sorted by (key, id).
   void sort(int64_t k) {
     if (count > kMostCounted) {
-      sort_in_buckets(k);
+      sort_as_pairs(k);
     } else if (count > 1) {
       sort_by_counting(keys.data(), ids.data(), int(count), other_keys_.data(), other_ids_.data());
       keys.swap(other_keys_), ids.swap(other_ids_);
@@ -35,7 +36,7 @@ class NeighbourList {
 
  private:
   // Counting takes the square of the length.
-  static constexpr int kMostCounted = 96, kPerBucket = 12;
+  static constexpr int kMostCounted = 96;
 
   void grow() {
     const size_t size = std::max<size_t>(256, 2 * keys.size());
@@ -61,41 +62,16 @@ class NeighbourList {
     }
   }
 
-  // Buckets are equal spans of keys. Those past the k-th key are left unsorted.
-  void sort_in_buckets(int64_t k) {
-    double low = keys[0], high = low;
-    for (int64_t i = 1; i < count; ++i)
-      low = std::min(low, keys[i]), high = std::max(high, keys[i]);
-    const int64_t buckets = count / kPerBucket;
-    const double scale = std::min(double(buckets - 1) / (high - low), 0x1p1000);
-    const auto bucket_of = [&](double key) { return int64_t((key - low) * scale); };
-    ends_.assign(buckets + 1, 0);
-    for (int64_t i = 0; i < count; ++i) ++ends_[bucket_of(keys[i]) + 1];
-    for (int64_t b = 1; b < buckets; ++b) ends_[b] += ends_[b - 1];
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t at = ends_[bucket_of(keys[i])]++;
-      other_keys_[at] = keys[i], other_ids_[at] = ids[i];
-    }
-    for (int64_t b = 0, first = 0; first < std::min(k, count); first = ends_[b++]) {
-      const int64_t size = ends_[b] - first;
-      if (size <= kMostCounted) {
-        sort_by_counting(&other_keys_[first], &other_ids_[first], int(size), &keys[first],
-                         &ids[first]);
-        continue;
-      }
-      pairs_.resize(size);
-      for (int64_t i = 0; i < size; ++i)
-        pairs_[i] = {other_keys_[first + i], other_ids_[first + i]};
-      std::sort(pairs_.begin(), pairs_.end());
-      for (int64_t i = 0; i < size; ++i) {
-        keys[first + i] = pairs_[i].key, ids[first + i] = pairs_[i].id;
-      }
-    }
+  void sort_as_pairs(int64_t k) {
+    pairs_.resize(count);
+    for (int64_t i = 0; i < count; ++i) pairs_[i] = {keys[i], ids[i]};
+    sort_neighbours(pairs_.data(), pairs_.size());
+    for (int64_t i = 0; i < std::min(k, count); ++i) keys[i] = pairs_[i].key, ids[i] = pairs_[i].id;
   }
 
   const PruningKernel& kernel_;
   std::vector<double> other_keys_;
-  std::vector<int64_t> other_ids_, ends_;
+  std::vector<int64_t> other_ids_;
   std::vector<Neighbour> pairs_;
 };
 

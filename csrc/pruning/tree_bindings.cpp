@@ -7,7 +7,6 @@ namespace surefoot {
 namespace {
 
 using TreeArrays = std::tuple<Array<double>, Array<int32_t>, Array<double>>;
-using FilterArrays = std::tuple<Array<const int32_t>, Array<const int32_t>, bool>;
 using RequestArrays = std::tuple<Array<const double>, int64_t, std::optional<Array<const bool>>,
                                  std::optional<FilterArrays>>;
 

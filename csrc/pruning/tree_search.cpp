@@ -6,6 +6,7 @@
 
 #include "../kernels/inline.h"
 #include "../prefetch.h"
+#include "../widened.h"
 #include "kd_order.h"
 #include "neighbour_list.h"
 #include "tree.h"

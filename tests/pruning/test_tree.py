@@ -1,13 +1,12 @@
 """The k-d tree gives the formula's own bits, reads few rows, and holds every row in its boxes."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.answers import assert_identical, nearest, within
 from support.hard_cases import CASES
+from support.pruning import scanned
 
 import surefoot as sf
 from surefoot._backends.cpu.backend import CpuBackend
@@ -24,14 +23,6 @@ def by_tree(result, most=0.999):
     report = result.report
     assert (report.precision, report.retried) == ("float64", 0) and report.scanned < most, report
     return result
-
-
-def scanned(data, metric="euclidean", **options):
-    """An index with no tree."""
-    backend = CpuBackend()
-    limits = backend.limits
-    backend.limits = lambda *shape: replace(limits(*shape), tree_rows=0)
-    return sf.Index(data, metric, Device(registry.cpu_info(), backend), **options)
 
 
 @pytest.mark.parametrize("kernel", kernel_names())

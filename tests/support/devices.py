@@ -57,13 +57,15 @@ class Rig:
 
 
 def _cpu(kernel):
-    """Without the dense scan and the tree, which would take cases that are meant for other paths.
+    """Without the dense scan and pruning, which would take cases that are meant for other paths.
 
     tests/native/test_dense.py and tests/pruning give them the same hard data.
     """
     backend = CpuBackend(kernel)
     limits = backend.limits
-    backend.limits = lambda measure, dims: replace(limits(measure, dims), dense=False, tree_rows=0)
+    backend.limits = lambda measure, dims: replace(
+        limits(measure, dims), dense=False, tree_rows=0, prunes=False
+    )
     return Device(registry.cpu_info(), backend)
 
 

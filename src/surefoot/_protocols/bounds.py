@@ -33,7 +33,8 @@ import numpy as np
 
 from surefoot._util.arrays import HostArray
 
-Precision = Literal["int8", "int16", "float16", "float32"]
+Precision = Literal["prefix", "int8", "int16", "float16", "float32"]
+"""For "prefix", see `_protocols.pruning`."""
 
 MARGIN = 2.0**-20
 """Covers evaluating an upper bound in float32, in any order, fused or not."""
@@ -46,6 +47,7 @@ HUGE = 2.0**126
 TILE_FACTORS = ("step", "max_bias", "residual", "length", "slack", "group_slack")
 
 MOST_DIMS: dict[Precision, int] = {
+    "prefix": 1 << 12,
     "int8": 1 << 16,
     "int16": 1 << 20,
     "float16": 1 << 20,

@@ -2,10 +2,15 @@
 
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+from surefoot._protocols.bounds import Precision
+from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import Filter, Nearest, Shortcut, Store, Within
 from surefoot._util.arrays import Array, HostArray
 
 MOST_TREE_DIMS = 8
+CELL_MARGIN, CELL_TINY = 2.0**-30, 2.0**-1000
+"""Cover the rounding of any key, as a share of it, and its underflow."""
+ORTHOGONALITY, TAIL_MARGIN = 2.0**-30, 2.0**-27
 
 _Answer = TypeVar("_Answer", Nearest, Within)
 
@@ -43,3 +48,74 @@ class TreeStore(Store, Protocol):
         self, queries: Array, request: TreeRequest, room: int
     ) -> TreeAnswer[Within] | None:
         """All rows up to the request's limits, or None if those are more than `room` in all."""
+
+
+class Cells(NamedTuple):
+    """Each row belongs to the centre to which its key is least, under `cell_measure`.
+
+    With D for that measure's distance and h for the centre nearest to a query q, no row of the cell
+    around c is nearer to q than any of
+
+        D(q, c) - radius                          its ball
+        (D(q, c) - D(q, h)) / 2                   in any metric
+        (D(q, c)^2 - D(q, h)^2) / (2 D(c, h))     if D is Euclidean: the plane between c and h
+
+    and none has an inner product with q above q.c + |q| radius.
+    """
+
+    centres: HostArray
+    """(cells, dims) float64, as the formula was given them. None is zero under cosine."""
+    radii: HostArray
+    """Each cell's greatest key between a row and its centre."""
+    gaps: HostArray
+    """(cells, cells): the keys between centres."""
+
+
+def cell_measure(measure: Measure) -> Measure:
+    return Measure.SQUARED if measure is Measure.PRODUCT else measure
+
+
+class Prefix(NamedTuple):
+    """Shortens a normalized vector v, such that no product of two vectors becomes lower.
+
+        y = v @ axes
+        prefix = y + tail * sqrt((1 + TAIL_MARGIN) |v|^2 - |y|^2)
+
+    With `tail` as one more row, `axes` has orthonormal columns to within ORTHOGONALITY, and
+    `axes @ tail` is no longer than that.
+    """
+
+    axes: HostArray
+    """(dims, width) float64."""
+    tail: HostArray
+    """(width,) float64. The width is a multiple of 8."""
+    whole: Precision
+    """int8 or int16: the codes of the whole rows, with which the scan's hits are bounded."""
+
+
+class Layout(NamedTuple):
+    cells: Cells
+    nearest: Nearest
+    """(rows,) each: a row's key to its centre, and the number of that centre."""
+    own_centres: bool
+    """Whether rows are quantized about their cell's centre, and so more finely. A query must then
+    be packed for each cell that it reaches. Only for the measures that a product can scan."""
+    prefix: Prefix | None
+
+
+class PruningStore(Store, Protocol):
+    """A store whose scans can skip cells, and can read prefixes."""
+
+    def least_keys(self, queries: Array, cells: Cells, gains: HostArray) -> HostArray:
+        """(m, cells) float32: each query's gain, times a key that no row of the cell is below."""
+
+    def pruned(self, layout: Layout) -> Store:
+        """Another store of the same rows, in which nothing is packed yet.
+
+        A query scans its nearest cell first, and then those that its threshold still reaches. With
+        a prefix there is also the precision "prefix": a scan of the prefixes, whose hits get their
+        upper bounds from the whole rows. A query that has too many hits overflows.
+        """
+
+    def pruned_bytes(self, prefix: Prefix | None) -> int:
+        """For each row, in the copy that such a store's first scan reads."""

@@ -62,6 +62,8 @@ class Limits:
     """Terms of the formula in about a second of `nearest_in_ranges`; 0 if the host does that."""
     tree_rows: int = 0
     """A store of so many rows or more is a `TreeStore` (see `_protocols.pruning`); 0 if none is."""
+    prunes: bool = False
+    """Whether its stores are `PruningStore`s."""
 
 
 @dataclass(frozen=True)
@@ -153,6 +155,8 @@ class Shortlist(NamedTuple):
     """(m,) float32. No allowed row that is left out has a higher upper bound."""
     capacity: int = 0
     """For a backend that must know without reading `counts`: none of them is greater."""
+    read: HostArray | None = None
+    """(m,) if rows were skipped: how many each query read, a prefix counting as part of one."""
 
 
 class Nearest(NamedTuple):
@@ -186,6 +190,7 @@ class AtOnce(NamedTuple):
     nearby: Nearest
     """The same, on the host if that cost nothing."""
     certificate: Certificate
+    read: HostArray | None = None
 
 
 NearestAtOnce = Callable[[Array, Precision, Request], AtOnce | None]

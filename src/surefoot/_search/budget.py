@@ -50,6 +50,8 @@ class MemoryBudget:
     """For each row, for the finer copies that this data has turned out to need."""
     streaming: bool = False
     """Whether room is kept for rows to pass through."""
+    reserved: int = 0
+    """Those of the spare bytes that pruning takes."""
 
     @property
     def row(self) -> int:
@@ -86,10 +88,18 @@ class MemoryBudget:
 
     def admits(self, extra_copies: Iterable[Precision], queries: int) -> bool:
         """Whether the spare bytes cover these copies, the last of which so many queries want."""
-        needed = sum(self.footprint.packed[precision] for precision in extra_copies)
+        needed = self.reserved + sum(self.footprint.packed[precision] for precision in extra_copies)
         if needed > self.spare and queries >= _QUERIES_WORTH_A_REBUILD:
             raise NeedsSpareError(needed)
         return needed <= self.spare
+
+    def reserving(self, size: int, rows: int) -> "MemoryBudget | None":
+        """With so many bytes for each of a block's rows, unless that could push rows out."""
+        if size > self.spare:
+            if self.streaming or 2 * (self.size(rows) + size * rows) > self.resident():
+                return None
+            raise NeedsSpareError(size)
+        return replace(self, reserved=size)
 
     def _workspace(self, streaming: bool) -> int:
         """Streaming gives half its room to scratch, which makes for the fewest launches."""

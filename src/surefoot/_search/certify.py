@@ -250,6 +250,8 @@ class QueryBatch(Generic[Answer]):
         certified = certify(answer, certificate, canary_keys, dims, known)[:count]
         first_of_all = count == len(self._open) and not self._tried[0]
         self._record(batch, answer, certified, precision)
+        if shortlist.read is not None:
+            self.stats.note_read(shortlist.read[:count][certified], self._store.rows.shape[0])
         if certified.all():
             self.only_scan = (precision, request) if first_of_all else None
             return batch[:0]

@@ -5,8 +5,8 @@ from typing import cast
 
 from surefoot._errors import DeviceFaultError, OutOfMemoryError
 from surefoot._protocols.backend import CompileError
-from surefoot._protocols.bounds import Precision
 from surefoot._protocols.search import FewRowsStore, Nearest, Store
+from surefoot._search.stats import Stats
 from surefoot._util.arrays import Array
 from surefoot._util.failures import warn
 
@@ -20,7 +20,7 @@ class FewRowsPath:
     def __init__(self, store: Store) -> None:
         self._store, self._compiles = cast(FewRowsStore, store), True
 
-    def nearest(self, queries: Array) -> tuple[Nearest, Precision] | None:
+    def nearest(self, queries: Array) -> tuple[Nearest, Stats] | None:
         """None leaves the queries to the ordinary search. Raises DeviceFaultError."""
         count = queries.shape[0]
         if count < FEWEST_QUERIES or not self._compiles:
@@ -39,4 +39,4 @@ class FewRowsPath:
         (keys, ids), expected = found[0], self._store.compare_nearest(queries[some], None, 1)
         if not ((keys[some] == expected.keys) & (ids[some] == expected.ids)).all():
             raise DeviceFaultError("a query was given the wrong row")
-        return found
+        return found[0], Stats({found[1]: count})

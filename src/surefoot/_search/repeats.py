@@ -14,6 +14,7 @@ from surefoot._protocols.bounds import Precision, all_plainly_certified
 from surefoot._protocols.search import AtOnce, Nearest, NearestAtOnce, Request, Store
 from surefoot._search.canary import Canaries
 from surefoot._search.certify import certify
+from surefoot._search.stats import Stats
 from surefoot._util.arrays import Array, HostArray
 
 _MOST_QUERIES, _MOST_SHAPES = 240, 16
@@ -46,7 +47,7 @@ class Repeats:
 
     def search(
         self, queries: Array, k: int, allowed: HostArray | None, for_host: bool
-    ) -> tuple[Nearest, Precision] | None:
+    ) -> tuple[Nearest, Stats] | None:
         """None unless every query is settled. Raises DeviceFaultError.
 
         for_host: whether the answer is wanted on the host in the end.
@@ -57,17 +58,20 @@ class Repeats:
             return None
         try:
             queries, canary_keys, _ = self._canaries.join(queries, scan.request.allowed, np.inf)
-            own, nearby, certificate = self._scan(queries, scan.precision, scan.request)
+            own, nearby, certificate, read = self._scan(queries, scan.precision, scan.request)
         except (CompileError, OutOfMemoryError):  # which the long path gets past
             self._scans.pop((count, k), None)
             return None
         answer, (thresholds, terms, keys, lowest) = nearby if for_host else own, certificate
+        stats = Stats({scan.precision: count})
+        if read is not None:
+            stats.note_read(read[:count], self._store.rows.shape[0])
         if count <= _FEW_QUERIES and all_plainly_certified(keys, thresholds, terms, lowest, dims):
-            return answer, scan.precision
+            return answer, stats
         if certify(nearby, certificate, canary_keys, dims)[:count].all():
             if len(canary_keys):
                 answer = Nearest(answer.keys[:count], answer.ids[:count])
-            return answer, scan.precision
+            return answer, stats
         self._scans.pop((count, k), None)
         return None
 
@@ -78,4 +82,4 @@ class Repeats:
         prepared = store.prepare(queries, precision)
         shortlist = store.shortlist(prepared, request)
         answer, certificate = store.rerank_nearest(prepared, shortlist, request.k)
-        return AtOnce(answer, answer, certificate)
+        return AtOnce(answer, answer, certificate, shortlist.read)

@@ -6,6 +6,7 @@ Only the first scan's copy is built beforehand. The rest wait until queries turn
 import math
 from collections import Counter
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -18,13 +19,15 @@ from surefoot._protocols.bounds import (
     choose_normalization,
 )
 from surefoot._protocols.metrics import Measure, widen
+from surefoot._protocols.pruning import Layout, Prefix, PruningStore
 from surefoot._protocols.search import Limits, Store
-from surefoot._search.budget import MemoryBudget
+from surefoot._search.budget import MemoryBudget, fits_on_host
 from surefoot._search.canary import Canaries
 from surefoot._search.duplicates import Duplicates, has_duplicates
 from surefoot._search.fallback import Fallbacks
 from surefoot._search.marks import Marks, find_marks
 from surefoot._search.policy import ScanPolicy
+from surefoot._search.pruning.cells import Centres
 from surefoot._search.repeats import Repeats
 from surefoot._search.source import Source
 from surefoot._util.arrays import HostArray, spread_sample, take, to_host
@@ -35,6 +38,9 @@ QUERIES_WORTH_A_PACK = 16
 only once so many have wanted it."""
 # A centre need only be rough, but duplicates show only in a large sample.
 _ROWS_FOR_A_CENTRE, _ROWS_FOR_DUPLICATES, _SAMPLE_VALUES = 511, 2047, 1 << 18
+# A query that overflows a prefix has taken about as long as the next scan will.
+_PREFIX_FAILURES = 0.3
+_BYTES_TO_REORDER = 32
 
 
 class Scanner:
@@ -48,9 +54,9 @@ class Scanner:
         limits: Limits,
         budget: MemoryBudget | None,
     ) -> None:
-        """Of `source`, only what describes the rows is kept."""
         count, dims = store.rows.shape
         self.store, self._limits, self._budget = store, limits, budget
+        self._backend, self._source = backend, replace(source, rows=store.rows)
         self._ids, self._measure, self._groups = source.ids, source.measure, source.groups
         self.scans = [s for s in limits.scans if dims <= MOST_DIMS[s.precision] and count > s.least]
         """Those that suit its size."""
@@ -93,6 +99,26 @@ class Scanner:
             except CompileError as error:
                 self.fallbacks.drop(first.precision, error)
         self._first_copies = len(self.packed)
+
+    def pruned(
+        self, centres: Centres, own_centres: bool, prefix: Prefix | None
+    ) -> "Scanner | None":
+        """For the same rows, in cells around these centres. None if there is no room for it."""
+        store, limits, budget = cast(PruningStore, self.store), self._limits, self._budget
+        # This one's copy stays while the other's is made.
+        size = _BYTES_TO_REORDER + store.pruned_bytes(prefix)
+        if budget and not (budget := budget.reserving(size, len(self._ids))):
+            return None
+        if not fits_on_host(size * len(self._ids)):
+            return None
+        if prefix:
+            scan = replace(self.scans[0], precision="prefix", max_failure_rate=_PREFIX_FAILURES)
+            limits = replace(limits, scans=(scan, *limits.scans))
+        layout = Layout(*centres.divide(store.rows), own_centres, prefix)
+        other = Scanner(self._backend, store.pruned(layout), self._source, limits, budget)
+        other.normalization, other._duplicates = self.normalization, self._duplicates
+        other.pack_first()
+        return other
 
     def ensure_packed(self, precision: Precision, queries: int) -> bool:
         if precision not in self.packed:

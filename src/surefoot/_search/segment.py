@@ -8,18 +8,21 @@ import numpy as np
 
 from surefoot._errors import DeviceFaultError
 from surefoot._protocols.backend import SearchBackend
+from surefoot._protocols.metrics import Measure
 from surefoot._protocols.pruning import TreeStore
-from surefoot._protocols.search import Filter, Shortcut
+from surefoot._protocols.search import Filter, Nearest, Shortcut, Store
 from surefoot._search.budget import MemoryBudget, fits_on_host
 from surefoot._search.certify import QueryBatch
 from surefoot._search.few_rows import FewRowsPath
 from surefoot._search.groups import Groups, plan_groups
 from surefoot._search.marks import Marks, Parts
+from surefoot._search.pruning.cells import Search
+from surefoot._search.pruning.planner import FEWEST_ROWS, TRIAL_BYTES, TRIAL_QUERIES, Planner
 from surefoot._search.reductions import Answer, Reduction, TopK
 from surefoot._search.scanner import QUERIES_WORTH_A_PACK, Scanner
 from surefoot._search.source import Source
 from surefoot._search.stats import Stats
-from surefoot._util.arrays import Array, HostArray, is_tensor, on_host, take
+from surefoot._util.arrays import Array, HostArray, is_tensor, on_host, spread_sample, take, to_host
 from surefoot._util.locks import Lock
 from surefoot._util.validation import check_values, holds_float64
 
@@ -27,6 +30,8 @@ from surefoot._util.validation import check_values, holds_float64
 _SEGMENT_SECONDS = 0.002
 # For more neighbours the formula's time goes to sorting, which queries cannot share.
 _MOST_SHARED_K = 128
+# A query's own copy would make a plain scan look cheap, though that meets it only halfway.
+_TRIAL_SPARE_K = 2
 # A query that reads more of a tree's rows than this, and finds nothing in them, is better scanned.
 _SHARE_IN_VAIN, _FEWEST_ROWS_IN_VAIN = 1 / 8, 1 << 14
 
@@ -46,7 +51,7 @@ class Segment:
     ) -> None:
         (count, dims), measure = source.rows.shape, source.measure
         self._backend = backend
-        self._store = store = backend.store(source.rows, source.ids, measure, copy)
+        store = backend.store(source.rows, source.ids, measure, copy)
         self._ids, self._measure, self._row_groups = source.ids, measure, source.groups
         self._budget = budget
         if budget:
@@ -73,13 +78,20 @@ class Segment:
             if not scanner.normalize():
                 check_values(rows, source.label, source.first_row)
             scanner.pack_first()
+        self._planner: Planner | None = None
+        prunable = limits.prunes and count >= FEWEST_ROWS and not (self._has_tree or scanner.marks)
+        if prunable and scanner.scans and (not budget or budget.scan_workspace() >= TRIAL_BYTES):
+            self._planner = Planner(scanner, measure)
 
     def search(
         self, queries: Array, reduction: Reduction[Answer], allowed: HostArray | None
     ) -> tuple[Answer, Stats]:
-        for_host, scanner = on_host(queries), self._scanner
+        for_host = on_host(queries)
         queries, unchecked = self._backend.place(queries), self._limits.takes_any_queries
         count, rows, k, fault = queries.shape[0], len(self._ids), reduction.k, None
+        if self._planner and self._planner.is_due(count):
+            self._prune(queries, reduction, allowed)
+        scanner = self._scanner
         plain = type(reduction) is TopK and reduction.known is None and reduction.groups is None
         try:
             few_rows = plain and k == 1 and allowed is None and self._few_rows
@@ -89,12 +101,13 @@ class Segment:
             found, fault = None, DeviceFaultError(*error.args)  # without the frames that it holds
         if found:
             scanner.policy.note_success(k, count)
-            notes = scanner.fallbacks.notes()
-            return found[0], Stats({found[1]: count}, fallbacks=notes, considered=count * rows)
+            answer, stats = found
+            stats.fallbacks, stats.considered = scanner.fallbacks.notes(), count * rows
+            return answer, stats
 
         groups = None if reduction.groups is None else self._groups
         batch = QueryBatch(
-            self._store, queries, reduction, allowed, scanner.canaries, unchecked, groups
+            scanner.store, queries, reduction, allowed, scanner.canaries, unchecked, groups
         )
         if fault:
             batch.note_fault(fault)
@@ -114,10 +127,47 @@ class Segment:
     def read(self, positions: HostArray) -> Array:
         return take(self._store.rows, positions)
 
+    @property
+    def _store(self) -> Store:
+        return self._scanner.store
+
     @functools.cached_property
     def _groups(self) -> Groups:
         assert self._row_groups is not None
         return Groups(self._row_groups)
+
+    def _prune(
+        self, queries: Array, reduction: Reduction[Answer], allowed: HostArray | None
+    ) -> None:
+        """Other threads go on searching meanwhile, as does the trial's own search."""
+        with self._lock:
+            planner, self._planner = self._planner, None
+        if planner is None:
+            return
+        pruned = None
+        try:
+            asked = functools.partial(self._trial_queries, queries, reduction, allowed)
+            if plan := planner.plan(self._scanner, asked, self._searcher):
+                pruned = self._scanner.pruned(plan.centres, plan.own_centres, plan.prefix)
+        finally:
+            self._scanner, self._planner = pruned or self._scanner, None if pruned else planner
+
+    def _trial_queries(
+        self, queries: Array, reduction: Reduction[Answer], allowed: HostArray | None
+    ) -> tuple[HostArray, HostArray]:
+        """With their k-th keys. Stored rows stand in for a call's own, if those are few."""
+        k, given = reduction.k, self._store.rows if len(queries) < TRIAL_QUERIES else queries
+        some = to_host(take(given, spread_sample(given.shape[0], TRIAL_QUERIES)))
+        if not k:
+            return some, np.full(len(some), reduction.limit)
+        live = len(self._ids) if allowed is None else int(np.count_nonzero(allowed))
+        return some, to_host(
+            self.search(some, TopK(k + _TRIAL_SPARE_K).over(live), allowed)[0].keys[:, -1]
+        )
+
+    def _searcher(self, rows: HostArray, measure: Measure) -> Search:
+        segment = Segment(self._backend, Source(rows, range(len(rows)), measure), False)
+        return lambda queries, k: Nearest(*map(to_host, segment.search(queries, TopK(k), None)[0]))
 
     def _settle_small_groups(self, batch: QueryBatch[Answer], passing: Filter) -> None:
         """The queries that so few rows pass that a scan of all rows would be a waste."""

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from surefoot._util.arrays import HostArray
+
 
 @dataclass
 class Stats:
@@ -45,6 +47,10 @@ class Stats:
     @property
     def precision(self) -> str:
         return max(self.settled, key=self.settled.__getitem__, default="float64")
+
+    def note_read(self, read: HostArray, rows: int) -> None:
+        """Some settled queries have each read only so many of a segment's rows."""
+        self.skipped += len(read) * rows - int(read.sum())
 
     @property
     def scanned(self) -> float:

@@ -3,6 +3,7 @@
 from surefoot._backends.blas import DriverlessBackend
 from surefoot._backends.cpu.assigner import CpuAssigner
 from surefoot._backends.cpu.bits import BitSearch
+from surefoot._backends.cpu.pruned import PrunableStore
 from surefoot._backends.cpu.store import CpuStore, precisions
 from surefoot._backends.cpu.tree import tree_bytes
 from surefoot._backends.host import TILE_ROWS, choose_kernel, packed_bytes
@@ -48,6 +49,7 @@ class CpuBackend(BitSearch, DriverlessBackend):
             exact_bytes=not self.kernel.narrow_sums,
             dense=True,
             sparse=True,
+            prunes=True,
             tree_rows=_TREE_ROWS << dims if dims <= MOST_TREE_DIMS else 0,
         )
 
@@ -57,7 +59,7 @@ class CpuBackend(BitSearch, DriverlessBackend):
         return Footprint(_BYTES_PER_ROW, packed, _LEAST_WORKSPACE, _AMPLE_WORKSPACE, tree=tree)
 
     def store(self, rows: Array, ids: HostArray | range, measure: Measure, copy: bool) -> CpuStore:
-        return CpuStore(self.kernel, rows, ids, measure, copy)
+        return PrunableStore(self.kernel, rows, ids, measure, copy)
 
     def assigner(
         self, rows: Array, weights: HostArray | None, measure: Measure

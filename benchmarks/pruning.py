@@ -1,0 +1,152 @@
+"""What skipping rows gains on the CPU: beside trees, and beside the same index with no bounds.
+
+    python benchmarks/pruning.py [--vectors FILE] [CASE ...]
+
+`trees` needs pykdtree, and `vectors` a file of embeddings. Contenders take turns, and each figure
+is a median. Answers are compared bit for bit with the scan of all rows, or to 1e-5 with a tree's.
+"""
+
+import argparse
+import statistics
+import time
+import tracemalloc
+from dataclasses import replace
+
+import numpy as np
+from scipy.spatial import cKDTree
+
+import surefoot as sf
+from surefoot._backends.cpu.backend import CpuBackend
+from surefoot._cli.demo import photo_patches
+from surefoot._devices import registry
+from surefoot._devices.device import Device
+from surefoot._util.settings import threads
+from surefoot.formats import read
+
+POINTS, QUERIES, WARM_UP = 1_000_000, 2000, 6
+random = np.random.default_rng(0)
+
+
+def in_turn(*calls, rounds=5):
+    """Each call's median seconds, and its last result."""
+    seconds, results = [[] for _ in calls], [None] * len(calls)
+    for _ in range(rounds):
+        for i, call in enumerate(calls):
+            results[i], started = None, time.perf_counter()
+            results[i] = call()
+            seconds[i].append(time.perf_counter() - started)
+    return [statistics.median(each) for each in seconds], results
+
+
+def scans_only():
+    backend = CpuBackend()
+    limits = backend.limits
+    backend.limits = lambda *shape: replace(limits(*shape), tree_rows=0, prunes=False)
+    return Device(registry.cpu_info(), backend)
+
+
+def beside_trees(dims, k=16):
+    """Self-searches, with the build. The peers find each point itself too."""
+    from pykdtree.kdtree import KDTree
+
+    points = random.random((POINTS, dims), np.float32)
+    radius = (k / POINTS / {2: np.pi, 3: 4 / 3 * np.pi}[dims]) ** (1 / dims)
+
+    def tree():
+        return cKDTree(points, balanced_tree=False, compact_nodes=False)
+
+    (ours, scipy, pykdtree), (found, theirs, _) = in_turn(
+        lambda: sf.Index(points, device="cpu").search(None, k),
+        lambda: tree().query(points, k + 1, workers=threads()),
+        lambda: KDTree(points).query(points, k + 1),
+        rounds=3,
+    )
+    np.testing.assert_allclose(found.distances, theirs[0][:, 1:], 1e-5)
+    print(
+        f"{dims}-D, k={k}: {ours:.2f} s; cKDTree {scipy:.2f}, pykdtree {pykdtree:.2f}; "
+        f"{min(scipy, pykdtree) / ours:.1f}x"
+    )
+    del found, theirs
+    # Of cKDTree's ways, this is the quickest. It gives each pair once, unsorted, with no distance.
+    (ours, pairs), (found, theirs) = in_turn(
+        lambda: sf.Index(points, device="cpu").radius(None, radius),
+        lambda: tree().query_pairs(radius, output_type="ndarray"),
+        rounds=3,
+    )
+    assert abs(len(found.ids) / (2 * len(theirs)) - 1) < 1e-5
+    (lists,), _ = in_turn(
+        lambda: tree().query_ball_point(points, radius, workers=threads()), rounds=1
+    )
+    print(
+        f"{dims}-D, radius: {ours:.2f} s; cKDTree's query_ball_point {lists:.2f}, "
+        f"{lists / ours:.1f}x; its query_pairs {pairs:.2f}, {pairs / ours:.1f}x"
+    )
+
+
+def growth():
+    figures = []
+    for count in (POINTS, 10 * POINTS):
+        points = random.random((count, 3), np.float32)
+        tracemalloc.start()
+        (seconds,), _ = in_turn(
+            lambda points=points: len(sf.Index(points, device="cpu").search(None, 16)), rounds=3
+        )
+        figures.append((seconds, tracemalloc.get_traced_memory()[1] / 1e6))
+        tracemalloc.stop()
+        print("{:,} points in 3-D, k=16: {:.2f} s, {:,.0f} MB".format(count, *figures[-1]))
+    print(
+        "Ten times the points: {:.1f} times the time, {:.1f} times the memory".format(
+            *np.divide(*figures[::-1])
+        )
+    )
+
+
+def beside_scans(name, rows, k=10):
+    held_out = random.choice(len(rows), QUERIES, replace=False)
+    data, queries = np.delete(rows, held_out, axis=0), rows[held_out]
+    builds, indexes = in_turn(
+        *(lambda d=d: sf.Index(data, device=d, copy=False) for d in ("cpu", scans_only())), rounds=3
+    )
+    searches = [lambda index=index: index.search(queries, k) for index in indexes]
+    firsts = np.sum([in_turn(*searches, rounds=1)[0] for _ in range(WARM_UP)], axis=0)
+    (ours, plain), (found, expected) = in_turn(*searches, rounds=7)
+    assert all(map(np.array_equal, found, expected))
+    singles, _ = in_turn(
+        *(lambda i=i: [i.search(q[None], k) for q in queries[:100]] for i in indexes), rounds=3
+    )
+    print(
+        f"{name}, {len(data):,} x {data.shape[1]}: {ours * 1e3:,.0f} ms, {plain / ours:.2f}x; "
+        f"one query {singles[0] * 10:.2f} ms, {singles[1] / singles[0]:.2f}x; "
+        f"the first {WARM_UP} calls {firsts[1] / firsts[0]:.2f}x; "
+        f"the build {builds[1] / builds[0]:.2f}x; "
+        f"{found.report.scanned:.1%} scanned"
+    )
+
+
+def clusters():
+    rows = random.standard_normal((POINTS, 50), np.float32)
+    rows += 2 * random.standard_normal((40, 50), np.float32)[random.integers(40, size=POINTS)]
+    return rows / np.sqrt(np.arange(1, 51, dtype=np.float32))
+
+
+def main():
+    cases = {
+        "trees-2d": lambda: beside_trees(2),
+        "trees-3d": lambda: beside_trees(3),
+        "growth": growth,
+        "patches": lambda: beside_scans("Photo patches", photo_patches()),
+        "clusters": lambda: beside_scans("40 clusters", clusters()),
+        "uniform": lambda: beside_scans("Uniform", random.random((500_000, 100), np.float32)),
+        "uniform-8d": lambda: beside_scans("Uniform", random.random((POINTS, 8), np.float32)),
+        "vectors": lambda: beside_scans("Vectors", np.array(read(args.vectors).rows)),
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
+    parser.add_argument("--vectors", metavar="FILE")
+    args = parser.parse_args()
+    for name in args.cases or [name for name in cases if args.vectors or name != "vectors"]:
+        cases[name]()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Exact bounds that let a scan skip rows, and the choice of them from a sample."""
