@@ -6,6 +6,8 @@
 // serves one query as well as thousands.
 #pragma once
 
+#include <type_traits>
+
 #include "../kernel.h"
 #include "columns.h"
 #include "inline.h"
@@ -378,7 +380,8 @@ class Prefetcher {
 
 // For so few queries a Prefetcher's bursts are too long, and the processor drops most of them. The
 // first queries then prefetch a line of the next tile with each that they read. That is 1.4 times
-// as fast for 8 queries on 200,000 x 384, on a Zen 5.
+// as fast for 8 queries on 200,000 x 384, on a Zen 5. The rarer scans do without, which saves a
+// quarter of the time to compile.
 constexpr int kMostWithReads = 64;
 
 template <class Isa, class Scan>
@@ -386,13 +389,15 @@ int scan_listed(const TileJob& job, int count, Hit* const hits) {
   if (!count) return 0;
   combine_factors(job, job.gain, job.error, job.addend);
   Prefetcher prefetcher(job, (count + Scan::kQueries - 1) / Scan::kQueries);
+  constexpr bool kInt8 = std::is_same_v<Scan, Int8Product<Isa>>;
+  const bool with_reads = kInt8 && count <= kMostWithReads;
   Hit* end = hits;
   for (int first = 0; first < count; first += Scan::kQueries) {
-    if (count <= kMostWithReads && !first) {
-      end = scan_some<Isa, Scan, true>(job, job.listed, count, end);
+    if (with_reads && !first) {
+      end = scan_some<Isa, Scan, kInt8>(job, job.listed, count, end);
       continue;
     }
-    if (count > kMostWithReads) prefetcher.advance();
+    if (!with_reads) prefetcher.advance();
     end = scan_some<Isa, Scan, false>(job, job.listed + first, count - first, end);
   }
   return int(end - hits);
