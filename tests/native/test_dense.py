@@ -111,6 +111,26 @@ def test_hard_data(kernel):
                 search(kernel, rows[:100], np.concatenate([queries, rows]), Measure.SQUARED, 1)
 
 
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner_product", "manhattan"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_small_search_of_packed_rows_takes_the_shortcut(monkeypatch, metric, dtype):
+    random = np.random.default_rng(0)
+    rows, queries = (random.normal(size=(count, 40)).astype(dtype) for count in (200, 60))
+    index = sf.Index(rows, metric, "cpu")
+    first = index.search(queries, 3)
+    with monkeypatch.context() as patch:
+        patch.setattr(Segment, "search", None)
+        again = index.search(queries, 3)
+    assert_identical(again, nearest(rows, queries, 3, metric))
+    assert again.report.precision == first.report.precision != "float64"
+    for bad in [np.nan, np.inf] + [1e-200] * (dtype == "float64"):
+        index, spoiled = sf.Index(rows, metric, "cpu"), queries.copy()
+        index.search(queries, 3)
+        spoiled[7] = bad
+        with pytest.raises(ValueError, match="row 7 of queries"):
+            index.search(spoiled, 3)
+
+
 def test_a_wrong_upper_bound_is_a_fault(monkeypatch):
     monkeypatch.setattr("surefoot._backends.host.rounding", lambda precision, dims: -1.0)
     rows = np.random.default_rng(0).normal(size=(200, 8))

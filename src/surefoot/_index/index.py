@@ -153,7 +153,8 @@ class Index:
                 device, reason, _ = snapshot.factory.describe(_NO_SCAN)
                 arrays = metric.distances(found[0]), found[1]
                 seconds, precision = time.perf_counter() - started, "bits" if width else "float64"
-                report = SearchReport(device, reason, precision, seconds, 0, 0, (), (), *found[2:])
+                precision = found[3] if len(found) > 3 else precision
+                report = SearchReport(device, reason, precision, seconds, 0, 0, (), (), *found[2:3])
                 return SearchResult(arrays, report)
             if _may_share_a_pass(queries, segments):
                 return segments.passes.search(queries, _as_k(k), partial(self._pass, segments))

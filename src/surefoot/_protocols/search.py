@@ -200,7 +200,7 @@ for a request with no filter and no lower bounds that is likely to come again. N
 Shortcut = Callable[[HostArray, int], tuple[Any, ...] | None]
 """From unchecked queries and k to (keys, ids) over all rows, or None if it declines them.
 
-If it skips rows, the share that it read comes third.
+If it skips rows, the share that it read comes third. If it scans them, the precision follows.
 """
 
 
@@ -272,9 +272,10 @@ class DenseStore(Store, Protocol):
     def scan_dense(
         self, queries: Array, precision: Precision, allowed: HostArray | None, k: int
     ) -> tuple[Nearest, HostArray]:
-        """For own, finite queries and a packed precision: answers, and which of them are settled.
+        """For own queries and a packed precision: answers, and which of them are settled.
 
-        A query is left unsettled if the next precision, or the formula alone, would be quicker.
+        A query is left unsettled if it is not finite, or if the next precision, or the formula
+        alone, would be quicker.
         """
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 import surefoot._native as _native
+from surefoot._backends.cpu.shortcut import DenseShortcut
 from surefoot._backends.cpu.tree import HostTreeStore
 from surefoot._backends.host import TILE_ROWS, PackedRows, padded_to
 from surefoot._errors import DeviceFaultError
@@ -84,7 +85,7 @@ class CpuStore(HostTreeStore):
         stored = (self._kernel, self.rows, self._ids, self.measure)
         peaks = peak_range(self.rows.shape[1])
         search: Shortcut = _native.Shortcut(*stored, most_queries, *peaks).search
-        return search
+        return search if self._confined else DenseShortcut(self, search, self._packed.__contains__)
 
     def shortlist(self, prepared: Prepared, request: Request) -> Shortlist:
         rows, visit = self._packed[prepared.precision]
