@@ -45,7 +45,7 @@ class ToyStore:
 class ToyBackend(CpuBackend):
     def limits(self, measure, dims):
         limits = super().limits(measure, dims)
-        return replace(limits, trivial_work=0, canaries=4, dense=False, sparse=False)
+        return replace(limits, trivial_work=0, canaries=4, dense=False, sparse=False, tree_rows=0)
 
     def place(self, array):
         return array if isinstance(array, Buffer) else Buffer(to_host(array))
