@@ -16,6 +16,8 @@ namespace {
 
 constexpr int64_t kAll = std::numeric_limits<int64_t>::max();
 constexpr int64_t kMostQueriesPerTask = 1024, kFewestQueriesPerTask = 32;
+// Fewer queries are worth a thread if they want so many neighbours (`surefoot bench sweep`, Zen 5).
+constexpr int64_t kFewestNeighboursPerTask = 1024;
 // Queries are put in k-d order too, so that the leaves of one are in the cache for the next. So
 // many rows' leaves stay there in any order.
 constexpr int64_t kCachedRows = 1 << 13;
@@ -157,7 +159,8 @@ class Traversal {
 // A call's queries in k-d order, cut into tasks.
 class OrderedQueries {
  public:
-  OrderedQueries(const Kernel& kernel, const Tree& tree, const Matrix& queries, Team& team)
+  OrderedQueries(const Kernel& kernel, const Tree& tree, const Matrix& queries, Team& team,
+                 int64_t k = 1)
       : kernel_(kernel),
         tree_(tree),
         team_(team),
@@ -165,8 +168,9 @@ class OrderedQueries {
         points_(new double[count_ * (tree.dims + 1)]) {
     const int64_t finest = std::max<int64_t>(kLeafRows, count_ * kCachedRows / tree.count);
     kd_order(kernel, queries, tree.measure, finest, points_.get(), team);
-    tasks = ceil_div(count_, std::clamp<int64_t>(count_ / (4 * team.threads()),
-                                                 kFewestQueriesPerTask, kMostQueriesPerTask));
+    const int64_t fewest = std::min(kFewestQueriesPerTask, ceil_div(kFewestNeighboursPerTask, k));
+    tasks = ceil_div(
+        count_, std::clamp<int64_t>(count_ / (4 * team.threads()), fewest, kMostQueriesPerTask));
   }
 
   int64_t tasks;
@@ -228,7 +232,7 @@ void tree_nearest(const Kernel& kernel, const Tree& tree, const Matrix& queries,
       prefetch(out.keys + at), prefetch(out.ids + at);
     }
   };
-  read = OrderedQueries(kernel, tree, queries, team).search(request, k, settled, expect, keep);
+  read = OrderedQueries(kernel, tree, queries, team, k).search(request, k, settled, expect, keep);
 }
 
 TreeMatches::TreeMatches(const Kernel& kernel, const Tree& tree, const Matrix& queries,
