@@ -94,16 +94,40 @@ class Sorter {
     return sample[place];
   }
 
-  // Without a branch, which would be mispredicted half the time.
+  // Without a branch on the values, which would be mispredicted half the time: the misplaced points
+  // of a block at each end are listed first, and then swapped in pairs.
   template <class IsLower>
-  static int64_t partition(Point* points, int64_t count, int dim, IsLower is_lower) {
-    int64_t lower = 0;
-    for (int64_t i = 0; i < count; ++i) {
-      const bool moves = is_lower(points[i].at[dim]);
-      std::swap(points[i], points[lower]);
-      lower += moves;
+  static int64_t partition(Point* const points, int64_t count, int dim, IsLower is_lower) {
+    constexpr int kBlock = 128;
+    uint8_t left[kBlock], right[kBlock];
+    Point *low = points, *high = points + count;  // those outside are in place
+    int lefts = 0, rights = 0, left_size = 0, right_size = 0, left_done = 0, right_done = 0;
+    while (const int64_t unread = high - low - left_size - right_size) {
+      const int64_t share = left_size || right_size ? unread : unread / 2;
+      if (!left_size) {
+        left_size = int(std::min<int64_t>(kBlock, share)), lefts = left_done = 0;
+        for (int i = 0; i < left_size; ++i) {
+          left[lefts] = uint8_t(i), lefts += !is_lower(low[i].at[dim]);
+        }
+      }
+      if (!right_size) {
+        right_size = int(std::min<int64_t>(kBlock, high - low - left_size)),
+        rights = right_done = 0;
+        for (int i = 0; i < right_size; ++i) {
+          right[rights] = uint8_t(i), rights += is_lower(high[-1 - i].at[dim]);
+        }
+      }
+      for (int pairs = std::min(lefts - left_done, rights - right_done); pairs; --pairs) {
+        std::swap(low[left[left_done++]], high[-1 - right[right_done++]]);
+      }
+      if (left_done == lefts) low += left_size, left_size = 0;
+      if (right_done == rights) high -= right_size, right_size = 0;
     }
-    return lower;
+    // What is left is one block, whose misplaced points go to its far end.
+    while (lefts > left_done) std::swap(low[left[--lefts]], *--high);
+    if (left_size) return high - points;
+    while (rights > right_done) std::swap(high[-1 - right[--rights]], *low++);
+    return low - points;
   }
 
   // Afterwards none of the first `nth` points is above any of the others.

@@ -72,9 +72,11 @@ class Traversal {
     const uint32_t marks = keys_.boxes(point_, tree_.node(at), worst_.key, bounds);
     uint32_t open = marks & first_bits(std::min<int64_t>(kFanout, children - first));
     if (!open) return true;
-    for (int child = lowest_bit(marks >> kFanout);; child = nearest_of(open, bounds)) {
+    const int64_t* const least_ids = tree_.least_ids(at);
+    for (uint32_t among = open & marks >> kFanout;; among = open) {
+      const int child = nearest_of(among, bounds, least_ids);
       open ^= 1u << child;
-      if (bounds[child] < worst_.key || tree_.least_ids(at)[child] <= worst_.id) {
+      if (bounds[child] < worst_.key || least_ids[child] <= worst_.id) {
         if (!(level ? visit_node(level - 1, first + child) : visit_leaf(first + child)))
           return false;
         uint32_t reaching = 0;
@@ -85,11 +87,13 @@ class Traversal {
     }
   }
 
-  static int nearest_of(uint32_t open, const double* bounds) {
+  // Among copies of a row, the lowest ids are the nearest.
+  static int nearest_of(uint32_t open, const double* bounds, const int64_t* least_ids) {
     int child = lowest_bit(open);
     double bound = bounds[child];
     while (open &= open - 1) {
       const int other = lowest_bit(open);
+      if (bounds[other] == bound && least_ids[other] < least_ids[child]) child = other;
       child += (other - child) & -int(bounds[other] < bound);
       bound = std::min(bound, bounds[other]);
     }

@@ -32,6 +32,8 @@ def test_every_width_on_every_instruction_set(kernel, metric):
     for dims in range(1, 9):
         data, queries = random.normal(size=(20_011, dims)), random.normal(size=(6, dims))
         index, expected = sf.Index(data, metric, device), nearest(data, queries, 200, metric)
+        assert (index.search(queries, 1).report.scanned < 1) == (dims <= 4)
+        index.search(data[:1100], 1)  # enough to repay a tree
         for k in (1, 17, 200):
             found = by_tree(index.search(queries, k))
             assert_identical(found, [each[:, :k] for each in expected])

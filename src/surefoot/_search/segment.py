@@ -18,6 +18,7 @@ from surefoot._search.groups import Groups, plan_groups
 from surefoot._search.marks import Marks, Parts
 from surefoot._search.pruning.cells import Search
 from surefoot._search.pruning.planner import FEWEST_ROWS, TRIAL_BYTES, TRIAL_QUERIES, Planner
+from surefoot._search.pruning.tree import FIRST_TREE_DIMS, Tree
 from surefoot._search.reductions import Answer, Reduction, TopK
 from surefoot._search.scanner import QUERIES_WORTH_A_PACK, Scanner
 from surefoot._search.source import Source
@@ -32,8 +33,6 @@ _SEGMENT_SECONDS = 0.002
 _MOST_SHARED_K = 128
 # A query's own copy would make a plain scan look cheap, though that meets it only halfway.
 _TRIAL_SPARE_K = 2
-# A query that reads more of a tree's rows than this, and finds nothing in them, is better scanned.
-_SHARE_IN_VAIN, _FEWEST_ROWS_IN_VAIN = 1 / 8, 1 << 14
 
 
 class Segment:
@@ -69,17 +68,19 @@ class Segment:
 
         # Where the values can be checked without a download, if they can be.
         rows = source.rows if on_host(source.rows) and not is_tensor(store.rows) else store.rows
-        self._has_tree = 0 < limits.tree_rows <= count
-        if self._has_tree or not scanner.scans or holds_float64(rows):
+        self._tree = Tree(cast(TreeStore, store)) if 0 < limits.tree_rows <= count else None
+        # A budget has room for only one of the two.
+        tree_first = self._tree if dims <= FIRST_TREE_DIMS or budget else None
+        if tree_first or not scanner.scans or holds_float64(rows):
             check_values(rows, source.label, source.first_row)
-        if self._has_tree:
-            self.shortcut = cast(TreeStore, store).build_tree()
+        if tree_first:
+            self.shortcut = tree_first.build()
         elif scanner.scans:
             if not scanner.normalize():
                 check_values(rows, source.label, source.first_row)
             scanner.pack_first()
         self._planner: Planner | None = None
-        prunable = limits.prunes and count >= FEWEST_ROWS and not (self._has_tree or scanner.marks)
+        prunable = limits.prunes and count >= FEWEST_ROWS and not (self._tree or scanner.marks)
         if prunable and scanner.scans and (not budget or budget.scan_workspace() >= TRIAL_BYTES):
             self._planner = Planner(scanner, measure)
 
@@ -113,9 +114,9 @@ class Segment:
             batch.note_fault(fault)
         if batch.filter:
             self._settle_small_groups(batch, batch.filter)
-        if self._has_tree:
-            batch.search_tree(max(_FEWEST_ROWS_IN_VAIN, int(rows * _SHARE_IN_VAIN)))
-        elif scanner.marks and not batch.filter:
+        if self._tree:
+            self._tree.settle(batch, count)
+        if scanner.marks and not batch.filter and len(batch.remaining()) == count:
             self._settle_unmarked(batch, queries, scanner.marks)
         scanner.policy.settle(batch, scanner)
         batch.stats.considered = count * rows

@@ -17,6 +17,8 @@ from surefoot._search.pruning.prefix import PrincipalAxes
 from surefoot._search.pruning.sample import Trial
 from surefoot._util.arrays import HostArray
 
+MEMORY_BOUND_QUERIES = 12
+"""A smaller call takes as long as one of so many queries, since it reads the same rows."""
 _MOST_COST_SHARE = 0.8
 # The first is many times what a trial takes, so that one which finds nothing is hardly noticed.
 _TRIAL, _EIGEN_TERM = 6e10, 100

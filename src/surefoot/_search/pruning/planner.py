@@ -14,7 +14,13 @@ from surefoot._protocols.bounds import MOST_DIMS
 from surefoot._protocols.metrics import Measure, widen
 from surefoot._protocols.pruning import PruningStore, cell_measure
 from surefoot._search.pruning.cells import ROWS_PER_CENTRE, Centres, Search
-from surefoot._search.pruning.costs import Plan, cheapest_plan, least_building, scan_cost
+from surefoot._search.pruning.costs import (
+    MEMORY_BOUND_QUERIES,
+    Plan,
+    cheapest_plan,
+    least_building,
+    scan_cost,
+)
 from surefoot._search.pruning.prefix import PrincipalAxes
 from surefoot._search.pruning.sample import Trial, screen
 from surefoot._search.scanner import Scanner
@@ -27,8 +33,6 @@ _SCREENED_ROWS, _TRIAL_ROWS, _AXES_ROWS, _SAMPLE_VALUES = 512, 4096, 8192, 1 << 
 _ROWS_PER_CELL, _CELL_STEP, _MOST_CELLS = 2048, 32, 1024
 # Where no plan pays, the sample is tried again once the work has grown so many times.
 _RETRY_GROWTH = 8
-# A smaller call takes as long as one of so many queries, since it reads the same rows.
-_MEMORY_BOUND_QUERIES = 12
 
 
 class Planner:
@@ -43,7 +47,7 @@ class Planner:
 
     def is_due(self, queries: int) -> bool:
         """Counts a call that is about to be scanned."""
-        self._work += max(queries, _MEMORY_BOUND_QUERIES) * self._scan
+        self._work += max(queries, MEMORY_BOUND_QUERIES) * self._scan
         return self._work >= self._due
 
     def plan(
