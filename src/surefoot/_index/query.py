@@ -246,14 +246,14 @@ class Query:
         sizes, keys, ids = self._search(self._points(chunk), reduction)
         distances = self._metric.distances(keys)
         kept = self._metric.within(distances, radius)
-        if chunk.own_ids is None and exclude is None and kept.all():
-            return sizes, distances, ids
-        owners = np.repeat(np.arange(len(sizes)), sizes)
         if chunk.own_ids is not None:
-            kept &= ids != chunk.own_ids[owners]
+            kept &= ids != np.repeat(chunk.own_ids, sizes)
         if exclude is not None:
-            kept &= ~is_excluded(exclude, owners, ids)
-        return np.bincount(owners[kept], minlength=len(sizes)), distances[kept], ids[kept]
+            kept &= ~is_excluded(exclude, np.repeat(np.arange(len(sizes)), sizes), ids)
+        if not len(dropped := np.flatnonzero(~kept)):
+            return sizes, distances, ids
+        losses = np.diff(np.searchsorted(dropped, sizes.cumsum()), prepend=0)
+        return sizes - losses, distances[kept], ids[kept]
 
     def _search_some(
         self, queries: Array, groups: GroupFilter | None, some: HostArray, k: int

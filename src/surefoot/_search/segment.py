@@ -90,10 +90,12 @@ class Segment:
         for_host = on_host(queries)
         queries, unchecked = self._backend.place(queries), self._limits.takes_any_queries
         count, rows, k, fault = queries.shape[0], len(self._ids), reduction.k, None
-        if self._planner and self._planner.is_due(count):
+        tree = self._tree if self._tree and self._tree.is_ready(count) else None
+        if (planner := self._planner) and planner.is_due(count):
             self._prune(queries, reduction, allowed)
         scanner = self._scanner
         plain = type(reduction) is TopK and reduction.known is None and reduction.groups is None
+        plain &= tree is None
         try:
             few_rows = plain and k == 1 and allowed is None and self._few_rows
             found: Any = few_rows and few_rows.nearest(queries)
@@ -114,9 +116,9 @@ class Segment:
             batch.note_fault(fault)
         if batch.filter:
             self._settle_small_groups(batch, batch.filter)
-        if self._tree:
-            self._tree.settle(batch, count)
-        if scanner.marks and not batch.filter and len(batch.remaining()) == count:
+        if tree:
+            batch.search_tree(tree.most_rows)
+        elif scanner.marks and not batch.filter:
             self._settle_unmarked(batch, queries, scanner.marks)
         scanner.policy.settle(batch, scanner)
         batch.stats.considered = count * rows

@@ -1,10 +1,8 @@
 """When a segment builds its k-d tree, and how far a query may go in it."""
 
-from typing import Any
 
 from surefoot._protocols.pruning import TreeStore
 from surefoot._protocols.search import Shortcut
-from surefoot._search.certify import QueryBatch
 from surefoot._search.pruning.costs import MEMORY_BOUND_QUERIES
 from surefoot._util.locks import Lock
 
@@ -22,18 +20,17 @@ class Tree:
     def __init__(self, store: TreeStore) -> None:
         self._store, self._lock = store, Lock()
         self._queries, self._built = 0, False
-        self._most_rows = max(_FEWEST_ROWS_IN_VAIN, int(store.rows.shape[0] * _SHARE_IN_VAIN))
+        self.most_rows = max(_FEWEST_ROWS_IN_VAIN, int(store.rows.shape[0] * _SHARE_IN_VAIN))
 
     def build(self) -> Shortcut | None:
         shortcut, self._built = self._store.build_tree(), True
         return shortcut
 
-    def settle(self, batch: QueryBatch[Any], count: int) -> None:
-        """What it can of a call of so many queries, once enough have come."""
+    def is_ready(self, count: int) -> bool:
+        """Counts a call of so many queries, and builds the tree once enough have come."""
         if not self._built:
             with self._lock:
                 self._queries += max(count, MEMORY_BOUND_QUERIES)
                 if not self._built and self._queries >= _QUERIES_WORTH_A_TREE:
                     self.build()
-        if self._built:
-            batch.search_tree(self._most_rows)
+        return self._built
