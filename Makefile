@@ -86,7 +86,7 @@ sanitize:
 	  cmake -S tests/native -B build/$$checks -DCMAKE_BUILD_TYPE=RelWithDebInfo \
 	    -DCMAKE_CXX_FLAGS="-O1 -fsanitize=$$checks -fno-sanitize-recover=all" && \
 	  cmake --build build/$$checks --parallel 2 && build/$$checks/self_test && \
-	  build/$$checks/bits_test || exit 1; \
+	  build/$$checks/bits_test && build/$$checks/pruning_test || exit 1; \
 	done
 
 # Without torch's cache, each tensor has bounds of its own.

@@ -2,8 +2,8 @@
 
     python benchmarks/pruning.py [--vectors FILE] [CASE ...]
 
-`trees` needs pykdtree, and `vectors` a file of embeddings. Contenders take turns, and each figure
-is a median. Answers are compared bit for bit with the scan of all rows, or to 1e-5 with a tree's.
+`trees` needs pykdtree, and `vectors` a file of embeddings. Each time is a median.
+Answers are compared bit for bit with the scan of all rows, or to 1e-5 with a tree's.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from scipy.spatial import cKDTree
 
 import surefoot as sf
 from surefoot._backends.cpu.backend import CpuBackend
+from surefoot._bench.timing import timed
 from surefoot._cli.demo import photo_patches
 from surefoot._devices import registry
 from surefoot._devices.device import Device
@@ -55,24 +56,18 @@ def beside_trees(dims, k=16):
     def tree():
         return cKDTree(points, balanced_tree=False, compact_nodes=False)
 
-    (ours, scipy, pykdtree), (found, theirs, _) = in_turn(
-        lambda: sf.Index(points, device="cpu").search(None, k),
-        lambda: tree().query(points, k + 1, workers=threads()),
-        lambda: KDTree(points).query(points, k + 1),
-        rounds=3,
-    )
+    ours, found = timed(lambda: sf.Index(points, device="cpu").search(None, k), 2)
+    scipy, theirs = timed(lambda: tree().query(points, k + 1, workers=threads()))
+    pykdtree = timed(lambda: KDTree(points).query(points, k + 1))[0]
     np.testing.assert_allclose(found.distances, theirs[0][:, 1:], 1e-5)
     print(
         f"{dims}-D, k={k}: {ours:.2f} s; cKDTree {scipy:.2f}, pykdtree {pykdtree:.2f}; "
         f"{min(scipy, pykdtree) / ours:.1f}x"
     )
     del found, theirs
+    ours, found = timed(lambda: sf.Index(points, device="cpu").radius(None, radius), 2)
     # Of cKDTree's ways, this is the quickest. It gives each pair once, unsorted, with no distance.
-    (ours, pairs), (found, theirs) = in_turn(
-        lambda: sf.Index(points, device="cpu").radius(None, radius),
-        lambda: tree().query_pairs(radius, output_type="ndarray"),
-        rounds=3,
-    )
+    pairs, theirs = timed(lambda: tree().query_pairs(radius, output_type="ndarray"), 2)
     assert abs(len(found.ids) / (2 * len(theirs)) - 1) < 1e-5
     (lists,), _ = in_turn(
         lambda: tree().query_ball_point(points, radius, workers=threads()), rounds=1

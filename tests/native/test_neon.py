@@ -35,6 +35,10 @@ def test_neon_gives_the_same_bits_under_emulation(tmp_path):
     assert digests("max") == {"neon-i8mm": DIGEST}
     assert digests("neoverse-n1") == {"neon-dot": DIGEST}
     assert digests("cortex-a53") == {"portable": DIGEST}
-    command = [EMULATOR, "-cpu", "neoverse-n1", tmp_path / "bits_test"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, done.stdout.split()) == (0, ["neon-dot", "portable"]), done.stderr
+    for program, processor, kernels in (
+        ("bits_test", "neoverse-n1", ["neon-dot", "portable"]),
+        ("pruning_test", "max", ["neon-i8mm", "neon-dot", "portable"]),
+    ):
+        command = [EMULATOR, "-cpu", processor, tmp_path / program]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert (done.returncode, done.stdout.split()) == (0, kernels), done.stderr

@@ -1,6 +1,5 @@
 """When a segment builds its k-d tree, and how far a query may go in it."""
 
-
 from surefoot._protocols.pruning import TreeStore
 from surefoot._protocols.search import Shortcut
 from surefoot._search.pruning.costs import MEMORY_BOUND_QUERIES
