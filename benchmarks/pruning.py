@@ -14,8 +14,10 @@ from dataclasses import replace
 
 import numpy as np
 from scipy.spatial import cKDTree
+from sklearn.neighbors import NearestNeighbors
 
 import surefoot as sf
+import surefoot.sklearn
 from surefoot._backends.cpu.backend import CpuBackend
 from surefoot._bench.timing import timed
 from surefoot._cli.demo import photo_patches
@@ -78,6 +80,18 @@ def beside_trees(dims, k=16):
     )
 
 
+def estimators():
+    points = random.random((POINTS, 3))
+    ours, found = timed(lambda: surefoot.sklearn.NearestNeighbors().fit(points).kneighbors())
+    (theirs,), (expected,) = in_turn(
+        lambda: NearestNeighbors(n_jobs=threads()).fit(points).kneighbors(), rounds=1
+    )
+    np.testing.assert_allclose(found[0], expected[0], 1e-5)
+    print(
+        f"NearestNeighbors in 3-D: {ours:.2f} s; scikit-learn's {theirs:.2f}; {theirs / ours:.1f}x"
+    )
+
+
 def growth():
     figures = []
     for count in (POINTS, 10 * POINTS):
@@ -128,6 +142,7 @@ def main():
     cases = {
         "trees-2d": lambda: beside_trees(2),
         "trees-3d": lambda: beside_trees(3),
+        "estimators": estimators,
         "growth": growth,
         "patches": lambda: beside_scans("Photo patches", photo_patches()),
         "clusters": lambda: beside_scans("40 clusters", clusters()),

@@ -1,6 +1,7 @@
 """When rows are skipped, and that it then works with everything else that an index does."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from support.answers import assert_identical
 from support.pruning import pruned, scanned, segment_of
 
 import surefoot as sf
+from surefoot._backends.cpu.pruned import PrunedStore
 from surefoot._search.pruning import costs, planner
 
 ROWS = 40_000
@@ -136,6 +138,22 @@ def test_a_tight_memory_limit_leaves_the_rows_as_they_are(soon):
     found = sf.Index(data, device="cpu", memory_limit=20e6).search(data[:300], 5)
     assert found.report.scanned == 1
     assert_identical(found, scanned(data).search(data[:300], 5))
+
+
+def test_a_search_goes_on_if_there_is_no_memory_for_the_cells(soon, monkeypatch):
+    data = clustered()
+    monkeypatch.setattr(PrunedStore, "pack", mock.Mock(side_effect=MemoryError))
+    found = sf.Index(data, device="cpu").search(data[:100], 5)
+    assert PrunedStore.pack.called and found.report.scanned == 1
+    assert_identical(found, scanned(data).search(data[:100], 5))
+
+
+def test_the_report_counts_what_small_groups_and_batches_skip():
+    data, groups = clustered(), np.arange(ROWS) // 40
+    found = sf.Index(data, device="cpu", groups=groups).search(data[:9], 3, in_group=groups[:9])
+    assert found.report.scanned == pytest.approx(40 / ROWS)
+    assert sf.knn(data[:, :3].reshape(2, -1, 3), None, 3, device="cpu").report.scanned < 0.1
+    assert sf.knn(data[:400].reshape(20, 20, -1), None, 3, device="cpu").report.scanned == 1
 
 
 def test_an_interrupted_build_loses_nothing(soon, monkeypatch):

@@ -12,7 +12,7 @@ from surefoot._devices.device_set import shares_of
 from surefoot._devices.selection import Wanted
 from surefoot._index.placement import segments_on
 from surefoot._index.query import Query
-from surefoot._index.results import SearchReport
+from surefoot._index.results import SearchReport, report_of
 from surefoot._protocols.metrics import Metric, sphere_points
 from surefoot._search.reductions import Answer, Reduction
 from surefoot._search.searcher import Workload
@@ -42,10 +42,7 @@ class SearchLog:
     def report(self, started: float) -> SearchReport:
         stats, shares = self.stats, shares_of(self.work)
         names, seconds = ", ".join(name for name, _ in shares), time.perf_counter() - started
-        counts = stats.retried, stats.faults
-        return SearchReport(
-            names, self.reason, stats.precision, seconds, *counts, shares, stats.fallbacks
-        )
+        return report_of(stats, names, self.reason, shares, seconds)
 
 
 class KeyIndex:

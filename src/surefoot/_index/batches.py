@@ -15,7 +15,7 @@ from surefoot._devices.selection import Wanted
 from surefoot._errors import BadValueError
 from surefoot._index.batch_plan import Piece, plan_batch
 from surefoot._index.query import check_room
-from surefoot._index.results import SearchReport, SearchResult
+from surefoot._index.results import SearchReport, SearchResult, report_of
 from surefoot._protocols.batches import Batch
 from surefoot._protocols.metrics import METRICS, Metric, sphere_points
 from surefoot._protocols.search import PAIRS_AT_ONCE, Limits, Nearest
@@ -173,11 +173,8 @@ class BatchSearch:
             raise _located(error, [("data", self._rows), *queries], self._metric) from None
         distances = found.keys if self._arcs is None else distances_of(self._arcs, found.keys)
         names, reason, shares = devices.describe(stats.pairs, *sorted(self._notes))
-        seconds, counts = time.perf_counter() - self._started, (stats.retried, stats.faults)
-        shares = shares if devices.shared else ()
-        report = SearchReport(
-            names, reason, stats.precision, seconds, *counts, shares, stats.fallbacks
-        )
+        shares, seconds = shares if devices.shared else (), time.perf_counter() - self._started
+        report = report_of(stats, names, reason, shares, seconds)
         return SearchResult((beside(distances, self._home), beside(found.ids, self._home)), report)
 
     def _at_once(self, devices: DeviceSet) -> SearchResult | None:
@@ -293,6 +290,7 @@ class BatchSearch:
         workspace = self._limit and self._limit // 2
         arguments = rows, queries, batch, self._metric.name, self._k, workspace
         stats = Stats({"float64": batch.queries}, pairs={device.name: max(1, int(batch.pairs))})
+        stats.considered = int(batch.pairs)
         return device.run(compare_batch, *arguments), stats
 
     def _scan(self, device: Wanted | Device, problems: range) -> tuple[Nearest, Stats]:
@@ -311,6 +309,8 @@ class BatchSearch:
         pairs = {name: max(1, int(share * batch.pairs)) for name, share in report.shares.items()}
         settled = {report.precision: batch.queries}
         stats = Stats(settled, report.retried, report.faults, pairs, fallbacks=report.fallbacks)
+        stats.considered = int(batch.pairs)
+        stats.skipped = max(0, int(batch.pairs - report.scanned * len(rows) * batch.queries))
         if several:
             starts = beside(batch.row_edges[owners], ids)[:, None]
             ids = namespace(ids).where(ids < 0, ids, ids - starts)

@@ -11,7 +11,7 @@ from surefoot._devices.selection import search_work
 from surefoot._errors import BadValueError, ResultTooLargeError
 from surefoot._index.entry import Entry
 from surefoot._index.filters import NO_FILTERS, Filters, is_excluded, nearest_not_excluded
-from surefoot._index.results import SearchReport
+from surefoot._index.results import SearchReport, report_of
 from surefoot._index.segments import SegmentList, Snapshot
 from surefoot._protocols.metrics import sphere_points
 from surefoot._protocols.search import PAIRS_AT_ONCE, Nearest
@@ -185,17 +185,7 @@ class Query:
         device, reason, shares = self._snapshot.factory.describe(stats)
         if stats.faults:
             warn(f"{device} got {stats.faults} scans wrong; they were done again")
-        counts = stats.retried, stats.faults
-        return SearchReport(
-            device,
-            reason,
-            stats.precision,
-            seconds,
-            *counts,
-            shares,
-            stats.fallbacks,
-            stats.scanned,
-        )
+        return report_of(stats, device, reason, shares, seconds)
 
     def start(self, snapshot: Snapshot) -> None:
         """Start afresh, and refuse bad queries. A backend that can is left to find them."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from surefoot._devices.device_set import Shares
+from surefoot._search.stats import Stats
 from surefoot._util.arrays import Array
 
 
@@ -27,12 +28,21 @@ class SearchReport:
     fallbacks: tuple[str, ...] = ()
     """Each scan that the device could not compile, and why. Another took its place."""
     scanned: float = 1.0
-    """The share of the rows that a query read, on average. Exact bounds ruled out the others."""
+    """The share of the rows that a query read, on average. Bounds or filters ruled out the rest."""
 
     @property
     def shares(self) -> dict[str, float]:
         """The part of the work, rows times queries, that each device did."""
         return dict(self._shares) or {self.device: 1.0}
+
+
+def report_of(
+    stats: Stats, device: str, reason: str, shares: Shares, seconds: float
+) -> SearchReport:
+    counts = stats.retried, stats.faults
+    return SearchReport(
+        device, reason, stats.precision, seconds, *counts, shares, stats.fallbacks, stats.scanned
+    )
 
 
 class _Result(tuple[Array, ...]):

@@ -144,7 +144,7 @@ class QueryBatch(Generic[Answer]):
         request = TreeRequest(self._key_bounds[where], most_rows, self.allowed, passing)
         answer, settled, read = self._reduction.search_tree(store, queries, request)
         self._record(batch, answer, settled, "float64")
-        self.stats.skipped += int(np.count_nonzero(settled)) * store.rows.shape[0] - read
+        self._note_read(np.count_nonzero(settled), read)
 
     def formula_beats_scans(self) -> bool:
         """For the open queries. Only for a `SparseStore`."""
@@ -173,9 +173,14 @@ class QueryBatch(Generic[Answer]):
             queries = take(self._queries, batch)
             self._check(queries)
             if self.filter:
-                answer = reduction.compare_ranges(self._store, queries, self.ranges(batch, allowed))
+                ranges = self.ranges(batch, allowed)
+                answer, read = (
+                    reduction.compare_ranges(self._store, queries, ranges),
+                    ranges.counts.sum(),
+                )
             else:
-                answer = reduction.compare(self._store, queries, allowed)
+                answer, read = reduction.compare(self._store, queries, allowed), live * len(batch)
+            self._note_read(len(batch), read)
             self._record(batch, answer, np.ones(len(batch), bool), "float64")
 
     def ranges(self, positions: HostArray, allowed: HostArray | None) -> Ranges:
@@ -193,6 +198,7 @@ class QueryBatch(Generic[Answer]):
         answer, stats = search(take(self._queries, positions), reduction)
         self.answers.keep(positions, answer, np.ones(len(positions), bool))
         self.stats.add(stats)
+        self._note_read(len(positions), stats.considered)
         self._open[positions] = False
 
     def _plan(
@@ -251,7 +257,7 @@ class QueryBatch(Generic[Answer]):
         first_of_all = count == len(self._open) and not self._tried[0]
         self._record(batch, answer, certified, precision)
         if shortlist.read is not None:
-            self.stats.note_read(shortlist.read[:count][certified], self._store.rows.shape[0])
+            self._note_read(np.count_nonzero(certified), shortlist.read[:count][certified].sum())
         if certified.all():
             self.only_scan = (precision, request) if first_of_all else None
             return batch[:0]
@@ -260,6 +266,10 @@ class QueryBatch(Generic[Answer]):
             self._check(queries)
         self._key_bounds[where] = np.minimum(self._key_bounds[where], keys[:count])
         return np.asarray(batch[~certified & (thresholds[:count] < np.inf)])
+
+    def _note_read(self, queries: Any, rows: Any) -> None:
+        """So many queries are settled, having read so many rows in all."""
+        self.stats.skipped += int(queries) * self._store.rows.shape[0] - int(rows)
 
     def _check(self, queries: Array) -> None:
         if self._unchecked:

@@ -65,7 +65,7 @@ class Repeats:
         answer, (thresholds, terms, keys, lowest) = nearby if for_host else own, certificate
         stats = Stats({scan.precision: count})
         if read is not None:
-            stats.note_read(read[:count], self._store.rows.shape[0])
+            stats.skipped = count * self._store.rows.shape[0] - int(read[:count].sum())
         if count <= _FEW_QUERIES and all_plainly_certified(keys, thresholds, terms, lowest, dims):
             return answer, stats
         if certify(nearby, certificate, canary_keys, dims)[:count].all():

@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from surefoot._util.arrays import HostArray
-
 
 @dataclass
 class Stats:
@@ -23,7 +21,7 @@ class Stats:
     considered: int = 0
     """Rows times queries, counted by the segments that may skip some."""
     skipped: int = 0
-    """Those that a bound spared the scan. A row of which only a prefix was read counts in part."""
+    """Those that were not read. A row of which only a prefix was read counts in part."""
 
     @classmethod
     def total(cls, parts: Iterable["Stats"]) -> "Stats":
@@ -47,10 +45,6 @@ class Stats:
     @property
     def precision(self) -> str:
         return max(self.settled, key=self.settled.__getitem__, default="float64")
-
-    def note_read(self, read: HostArray, rows: int) -> None:
-        """Some settled queries have each read only so many of a segment's rows."""
-        self.skipped += len(read) * rows - int(read.sum())
 
     @property
     def scanned(self) -> float:

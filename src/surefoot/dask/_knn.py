@@ -15,7 +15,7 @@ from surefoot._devices.device_set import shares_of
 from surefoot._devices.selection import Wanted, check_names
 from surefoot._errors import BadValueError
 from surefoot._index.bits import BitWidth
-from surefoot._index.results import SearchReport, SearchResult
+from surefoot._index.results import SearchReport, SearchResult, report_of
 from surefoot._protocols.metrics import metric_named, sphere_points
 from surefoot._search.budget import as_memory_limit
 from surefoot._search.reductions import TopK, without_self
@@ -185,6 +185,5 @@ def _finish(
 def _report(counted: list[Stats]) -> SearchReport:
     stats = Stats.total(counted)
     shares = shares_of(stats.pairs)
-    names, counts = ", ".join(name for name, _ in shares), (stats.retried, stats.faults)
-    reason = "Dask placed the tasks"
-    return SearchReport(names, reason, stats.precision, math.nan, *counts, shares, stats.fallbacks)
+    names = ", ".join(name for name, _ in shares)
+    return report_of(stats, names, "Dask placed the tasks", shares, math.nan)

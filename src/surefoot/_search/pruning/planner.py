@@ -60,13 +60,14 @@ class Planner:
         if self._plan is None:
             with np.errstate(all="ignore"), blas_threads():
                 self._plan = self._choose(scanner, asked, searcher)
-        if self._plan and self._plan.saving * self._work >= self._plan.building:
-            plan, self._plan, self._due = self._plan, None, self._work * _RETRY_GROWTH
-            return plan
-        self._due = (
-            self._plan.building / self._plan.saving if self._plan else self._work * _RETRY_GROWTH
-        )
-        return None
+        if (plan := self._plan) and plan.saving * self._work < plan.building:
+            self._due = plan.building / plan.saving
+            return None
+        self.postpone()
+        return plan
+
+    def postpone(self) -> None:
+        self._plan, self._due = None, self._work * _RETRY_GROWTH
 
     def _choose(
         self,
