@@ -7,6 +7,7 @@ Answers are compared bit for bit with the scan of all rows, or to 1e-5 with a tr
 """
 
 import argparse
+import os
 import statistics
 import time
 import tracemalloc
@@ -93,18 +94,26 @@ def estimators():
 
 
 def growth():
+    """The time in the program itself leaves out the system's, which is mostly for new pages."""
     figures = []
     for count in (POINTS, 10 * POINTS):
         points = random.random((count, 3), np.float32)
+
+        def search(points=points):
+            started = os.times().user
+            sf.Index(points, device="cpu").search(None, 16)
+            return os.times().user - started
+
         tracemalloc.start()
-        (seconds,), _ = in_turn(
-            lambda points=points: len(sf.Index(points, device="cpu").search(None, 16)), rounds=3
-        )
-        figures.append((seconds, tracemalloc.get_traced_memory()[1] / 1e6))
+        figures.append((*timed(search, 10, 5), tracemalloc.get_traced_memory()[1] / 1e6))
         tracemalloc.stop()
-        print("{:,} points in 3-D, k=16: {:.2f} s, {:,.0f} MB".format(count, *figures[-1]))
+        print(
+            "{:,} points in 3-D, k=16: {:.2f} s, {:.2f} in the program, {:,.0f} MB".format(
+                count, *figures[-1]
+            )
+        )
     print(
-        "Ten times the points: {:.1f} times the time, {:.1f} times the memory".format(
+        "Ten times the points: {:.1f}, {:.1f} and {:.1f} times those".format(
             *np.divide(*figures[::-1])
         )
     )

@@ -283,9 +283,12 @@ Shortlist pruned_shortlist(const Kernel& kernel, const Format& format, const Pac
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(),
                    [&](int32_t a, int32_t b) { return cells.homes[a] < cells.homes[b]; });
-  // Some cells' queries take far longer than others', so there are several tasks to a thread.
-  const int64_t most = std::clamp<int64_t>(m / (2 * team.threads()), 64, kMostInTask);
-  const int64_t bytes = rows.count * rows.words * 4 / (vectors.centres ? 16 : 1);
+  // Cells have their own centres where a query reaches few of them. Some then take far longer than
+  // others, so there are more tasks than threads.
+  const bool few = vectors.centres;
+  const int64_t most =
+      few ? std::clamp<int64_t>(m / (2 * team.threads()), 64, kMostInTask) : kMostTogether;
+  const int64_t bytes = rows.count * rows.words * 4 / (few ? 16 : 1);
   const Split split(m, kFewestInTask, most, bytes / kSliceBytes, team.threads());
   const Inputs inputs{kernel, format, rows, vectors, request, cells, whole, team};
 

@@ -130,6 +130,7 @@ class Query:
                 result = result or Nearest(np.empty((count, k)), np.empty((count, k), np.int64))
                 copy_into(result.keys[where], distances)
                 copy_into(result.ids[where], ids)
+            del answer, distances, ids  # the next chunk can use their memory
         return result or blank((0, k), self._home)
 
     def _is_small_and_plain(self, k: int, snapshot: Snapshot) -> bool:

@@ -32,9 +32,7 @@ class PrunableStore(CpuStore):
 
     def pruned(self, layout: Layout) -> "PrunedStore":
         # A tile's rows must be about equally far from the centre that they are packed about.
-        order = (
-            np.argsort(layout.nearest.keys).astype(np.int32) if layout.own_centres else self.order
-        )
+        order = np.argsort(layout.nearest.keys) if layout.own_centres else self.order
         store = PrunedStore(self._kernel, self.rows, self._ids, self.measure, layout, order)
         if self._confined:
             store.confine(self.workspace)
@@ -89,7 +87,7 @@ class PrunedStore(CpuStore):
         self._masked: dict[Precision, tuple[HostArray, HostArray]] = {}
 
         labels, count = layout.nearest.ids, len(layout.cells.radii)
-        order = order[np.argsort(labels[order].astype(np.int16), kind="stable")]
+        order = order[np.argsort(labels[order].astype(np.int16), kind="stable")].astype(np.int32)
         sizes = np.bincount(labels, minlength=count)
         places = np.repeat(sizes.cumsum(), -sizes % TILE_ROWS)
         self.order = self._plain.order = np.insert(order, places, order[places - 1])
@@ -143,18 +141,11 @@ class PrunedStore(CpuStore):
         (count, dims), copy = self.rows.shape, self._copies[prepared.precision]
         (vectors, queries), (offsets, gains, _), whole = prepared.codes, prepared.terms, None
         if copy.whole:
-            (codes, *factors), most = copy.whole, max(count // _WHOLE_ROW_COST, _FEWEST_WHOLE_ROWS)
-            whole = (
-                codes.view(np.uint8),
-                dims,
-                *factors,
-                (queries.codes, queries.start, queries.factors),
-                most,
-            )
-        bias, read = (
-            self._bias(prepared.precision, request.allowed),
-            np.empty((len(gains), 2), np.int64),
-        )
+            most = max(count // _WHOLE_ROW_COST, _FEWEST_WHOLE_ROWS)
+            asking = queries.codes, queries.start, queries.factors
+            whole = copy.whole.codes.view(np.uint8), dims, *copy.whole[1:], asking, most
+        bias = self._bias(prepared.precision, request.allowed)
+        read = np.empty((len(gains), 2), np.int64)
         found = _native.pruned_shortlist(
             *(self._kernel, copy.form, (self.order, copy.packed.codes, bias, copy.packed.tiles)),
             (vectors, copy.projection.dims, copy.centres, copy.grid),
@@ -184,11 +175,8 @@ class PrunedStore(CpuStore):
             for first in range(start, stop, self._step):
                 some = slice(first, min(stop, first + self._step))
                 positions = self.order[some.start * TILE_ROWS : some.stop * TILE_ROWS]
-                yield (
-                    cell,
-                    positions,
-                    PackedRows(packed.codes[some], packed.bias[some], packed.tiles[some]),
-                )
+                tiles = PackedRows(packed.codes[some], packed.bias[some], packed.tiles[some])
+                yield cell, positions, tiles
 
     def _pack_whole(self, packer: RowPacker, kind: np.dtype[Any]) -> _WholeRows:
         dims, factors = self.rows.shape[1], _empty(packer.tiles, 0)
