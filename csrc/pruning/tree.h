@@ -40,7 +40,13 @@ struct TreeRequest {
   int64_t most_rows;
   const bool* allowed;
   Filter filter;
+  const int32_t* summaries = nullptr;  // from `summarize`, for the same mask and groups
 };
+
+// Writes for each child, [node][kFanout], the one group of its allowed rows, or one of these.
+// Without groups, all rows are in group 0.
+constexpr int32_t kNoRows = -2, kMixedGroups = -3;
+void summarize(const Tree&, const bool* allowed, const int32_t* groups, int32_t* out, Team&);
 
 // These two write whether each query is `settled`, and add up the rows that those `read`.
 void tree_nearest(const Kernel&, const Tree&, const Matrix& queries, const TreeRequest&, int64_t k,

@@ -8,7 +8,7 @@ namespace {
 
 using TreeArrays = std::tuple<Array<double>, Array<int32_t>, Array<double>>;
 using RequestArrays = std::tuple<Array<const double>, int64_t, std::optional<Array<const bool>>,
-                                 std::optional<FilterArrays>>;
+                                 std::optional<FilterArrays>, std::optional<Array<const int32_t>>>;
 
 Tree tree_of(const TreeArrays& arrays, int measure, int64_t dims) {
   const auto& [leaves, positions, nodes] = arrays;
@@ -20,14 +20,16 @@ Tree tree_of(const TreeArrays& arrays, int measure, int64_t dims) {
   return tree;
 }
 
-TreeRequest request_of(const RequestArrays& arrays, int64_t rows, int64_t queries) {
-  const auto& [limits, most_rows, allowed, filter] = arrays;
+TreeRequest request_of(const RequestArrays& arrays, const Tree& tree, int64_t queries) {
+  const int64_t rows = tree.count;
+  const auto& [limits, most_rows, allowed, filter, summaries] = arrays;
   TreeRequest request{
       sized(limits, queries), most_rows, allowed ? sized(*allowed, rows) : nullptr, {}};
   if (filter) {
     const auto& [groups, named, inside] = *filter;
     request.filter = {sized(groups, rows), sized(named, queries), inside};
   }
+  if (summaries) request.summaries = sized(*summaries, tree_levels(rows).back() * kFanout);
   return request;
 }
 
@@ -46,6 +48,17 @@ void bind_build(const Kernel& kernel, int measure, TreeArrays arrays, nb::handle
   released(threads, [&](Team& team) { build_tree(kernel, stored, tree, team); });
 }
 
+void bind_summarize(int measure, TreeArrays arrays, int64_t dims,
+                    std::optional<Array<const bool>> allowed,
+                    std::optional<Array<const int32_t>> groups, Array<int32_t> out, int threads) {
+  const Tree tree = tree_of(arrays, measure, dims);
+  released(threads, [&](Team& team) {
+    summarize(tree, allowed ? sized(*allowed, tree.count) : nullptr,
+              groups ? sized(*groups, tree.count) : nullptr,
+              sized(out, tree_levels(tree.count).back() * kFanout), team);
+  });
+}
+
 int64_t bind_nearest(const Kernel& kernel, int measure, TreeArrays arrays, nb::handle queries,
                      RequestArrays wanted, Array<bool> settled, int64_t k, Array<double> keys,
                      Array<int64_t> ids, int threads) {
@@ -53,7 +66,7 @@ int64_t bind_nearest(const Kernel& kernel, int measure, TreeArrays arrays, nb::h
   const Matrix q = borrowed.matrix();
   require(k > 0, "wrong shape");
   const Tree tree = tree_of(arrays, measure, q.dims);
-  const TreeRequest request = request_of(wanted, tree.count, q.rows);
+  const TreeRequest request = request_of(wanted, tree, q.rows);
   const Table table{sized(keys, q.rows * k), sized(ids, q.rows * k)};
   int64_t read = 0;
   released(threads, [&](Team& team) {
@@ -69,7 +82,7 @@ nb::object bind_within(const Kernel& kernel, int measure, TreeArrays arrays, nb:
   const Borrowed borrowed(queries);
   const Matrix q = borrowed.matrix();
   const Tree tree = tree_of(arrays, measure, q.dims);
-  const TreeRequest request = request_of(wanted, tree.count, q.rows);
+  const TreeRequest request = request_of(wanted, tree, q.rows);
   int64_t read = 0;
   const TreeMatches matches = released(threads, [&](Team& team) {
     return TreeMatches(kernel, tree, q, request, room, sized(counts, q.rows),
@@ -125,6 +138,7 @@ class TreeShortcut {
 void bind_tree(nb::module_& module) {
   module.def("tree_shapes", tree_shapes);
   module.def("build_tree", bind_build);
+  module.def("summarize_tree", bind_summarize);
   module.def("tree_nearest", bind_nearest);
   module.def("tree_within", bind_within);
   nb::class_<TreeShortcut>(module, "TreeShortcut")

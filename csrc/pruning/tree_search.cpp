@@ -71,9 +71,11 @@ class Traversal {
     double bounds[kFanout];
     const uint32_t marks = keys_.boxes(point_, tree_.node(at), worst_.key, bounds);
     uint32_t open = marks & first_bits(std::min<int64_t>(kFanout, children - first));
+    if (request_.summaries) open &= may_pass(request_.summaries + at * kFanout);
     if (!open) return true;
     const int64_t* const least_ids = tree_.least_ids(at);
-    for (uint32_t among = open & marks >> kFanout;; among = open) {
+    const uint32_t lowest = open & marks >> kFanout;
+    for (uint32_t among = lowest ? lowest : open;; among = open) {
       const int child = nearest_of(among, bounds, least_ids);
       open ^= 1u << child;
       if (bounds[child] < worst_.key || least_ids[child] <= worst_.id) {
@@ -85,6 +87,17 @@ class Traversal {
       }
       if (!open) return true;
     }
+  }
+
+  uint32_t may_pass(const int32_t* summaries) const {
+    const Filter& filter = request_.filter;
+    uint32_t mask = 0;
+    for (int i = 0; i < kFanout; ++i) {
+      const bool passes = !filter.groups || summaries[i] == kMixedGroups ||
+                          (summaries[i] == filter.named[query_]) == filter.inside;
+      mask |= uint32_t(passes && summaries[i] != kNoRows) << i;
+    }
+    return mask;
   }
 
   // Among copies of a row, the lowest ids are the nearest.

@@ -113,6 +113,22 @@ def test_the_rows_that_a_query_reads_hardly_grow_with_skewed_data(kind):
     assert read[1] < min(2.5 * read[0], 2000)
 
 
+@pytest.mark.parametrize("how", ["remove", "allow", "in_group", "not_in_group"])
+def test_a_region_that_is_filtered_out_is_not_read(how):
+    random = np.random.default_rng(7)
+    data, queries = random.random((100_000, 3)), random.random((100, 3)) * [0.4, 1, 1]
+    passes = data[:, 0] > 0.45
+    index, filters = sf.Index(data, device="cpu", groups=passes * 1), {}
+    if how == "remove":
+        index.remove(np.flatnonzero(~passes))
+    else:
+        named = np.full(len(queries), int(how == "in_group"))
+        filters[how] = np.flatnonzero(passes) if how == "allow" else named
+    found = by_tree(index.search(queries, 4, **filters), 0.03)
+    expected = nearest(data[passes], queries[:9], 4, ids=np.flatnonzero(passes))
+    assert_identical([each[:9] for each in found], expected)
+
+
 def test_a_query_that_is_near_every_box_is_scanned_instead():
     data = _skewed("surface", 200_000, np.random.default_rng(2))
     queries = np.vstack([data[:20], np.random.default_rng(3).normal(size=(30, 3)) * 1e-3])

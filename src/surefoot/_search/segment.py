@@ -152,6 +152,8 @@ class Segment:
             asked = functools.partial(self._trial_queries, queries, reduction, allowed)
             if plan := planner.plan(self._scanner, asked, self._searcher):
                 pruned = self._scanner.pruned(plan.centres, plan.own_centres, plan.prefix)
+                if not pruned:
+                    planner.postpone()
         except MemoryError:  # the search itself needs none of this
             planner.postpone()
         finally:

@@ -1,6 +1,8 @@
 """The native core's k-d tree, as the methods of a `TreeStore`."""
 
 import math
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +14,8 @@ from surefoot._util.arrays import HostArray, aligned_empty
 from surefoot._util.settings import threads
 from surefoot._util.validation import peak_range
 
+_QUERIES_WORTH_SUMMARIES = 32
+
 
 def tree_bytes(dims: int) -> int:
     """For each row, in a leaf and its share of the nodes."""
@@ -19,7 +23,17 @@ def tree_bytes(dims: int) -> int:
     return 4 + math.ceil(8 * sum(map(math.prod, _native.tree_shapes(rows, dims))) / rows)
 
 
+@dataclass
+class _Summaries:
+    allowed: HostArray | None
+    groups: HostArray | None
+    queries: int = 0
+    children: HostArray | None = None
+
+
 class HostTreeStore(HostStore):
+    _summaries: _Summaries | None = None
+
     def build_tree(self) -> Shortcut:
         shapes = _native.tree_shapes(*self.rows.shape)
         leaves, nodes = (aligned_empty(shape, np.float64) for shape in shapes)
@@ -34,12 +48,37 @@ class HostTreeStore(HostStore):
     ) -> TreeAnswer[Nearest]:
         count, settled = len(queries), np.empty(len(queries), bool)
         nearest = Nearest(np.empty((count, k)), np.empty((count, k), np.int64))
-        read = _native.tree_nearest(*self._tree, queries, request, settled, k, *nearest, threads())
+        read = _native.tree_nearest(
+            *self._tree, queries, self._wanted(request), settled, k, *nearest, threads()
+        )
         return TreeAnswer(nearest, settled, read)
 
     def within_tree(
         self, queries: HostArray, request: TreeRequest, room: int
     ) -> TreeAnswer[Within] | None:
         counts, settled = np.empty(len(queries), np.int64), np.empty(len(queries), bool)
-        found = _native.tree_within(*self._tree, queries, request, settled, room, counts, threads())
+        found = _native.tree_within(
+            *self._tree, queries, self._wanted(request), settled, room, counts, threads()
+        )
         return found and TreeAnswer(Within(counts, *found[:2]), settled, found[2])
+
+    def _wanted(self, request: TreeRequest) -> tuple[Any, ...]:
+        """With the nodes' summaries, once enough queries have come with its mask and groups.
+
+        Those let a query skip a region that is removed, or that is all of one group.
+        """
+        allowed, groups = request.allowed, request.filter and request.filter.groups
+        if allowed is None and groups is None:
+            return *request, None
+        known = self._summaries
+        if known is None or known.allowed is not allowed or known.groups is not groups:
+            known = self._summaries = _Summaries(allowed, groups)
+        known.queries += len(request.limits)
+        if known.children is None and known.queries >= _QUERIES_WORTH_SUMMARIES:
+            _, measure, arrays = self._tree
+            children = np.empty(arrays[2][:, 0].shape, np.int32)
+            _native.summarize_tree(
+                measure, arrays, self.rows.shape[1], allowed, groups, children, threads()
+            )
+            known.children = children
+        return *request, known.children

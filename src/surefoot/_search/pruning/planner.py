@@ -60,13 +60,15 @@ class Planner:
         if self._plan is None:
             with np.errstate(all="ignore"), blas_threads():
                 self._plan = self._choose(scanner, asked, searcher)
-        if (plan := self._plan) and plan.saving * self._work < plan.building:
+        if not (plan := self._plan):
+            self.postpone()
+        elif plan.saving * self._work < plan.building:
             self._due = plan.building / plan.saving
             return None
-        self.postpone()
         return plan
 
     def postpone(self) -> None:
+        """There is no plan, or no room for it."""
         self._plan, self._due = None, self._work * _RETRY_GROWTH
 
     def _choose(
