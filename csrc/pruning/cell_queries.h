@@ -117,6 +117,9 @@ class CellQueries {
         const double ratio = 1 / chosen_.terms[count + i];
         const double allowance = 0x1p-24 * std::sqrt(own * centre_squares);
         rescalings_[i] = {allowance - ratio * offset, ratio, 2 * allowance};
+      } else if (vectors_.from_keys) {
+        const double allowance = 0x1p-23 * offset + 0x1p-76 * (own + centre_squares);
+        rescalings_[i] = {allowance - offset, 1, 2 * allowance};
       } else {
         const double allowance = 0x1p-24 * (own + centre_squares);
         rescalings_[i] = {allowance + own / 2 - offset, 1, 2 * allowance};

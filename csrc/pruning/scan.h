@@ -19,6 +19,7 @@ struct Vectors {
   Matrix queries;
   const double* centres;  // null if all are at the origin
   double grid;
+  bool from_keys;  // whether a Euclidean score is just minus the gain times the key
 };
 
 // When the scan reads prefixes: the whole rows, with which each of its hits is bounded again.

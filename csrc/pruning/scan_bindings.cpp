@@ -13,7 +13,7 @@ using QueryArrays = std::tuple<Array<uint32_t>, Array<int32_t>, Array<float>>;
 using CellArrays =
     std::tuple<Array<const int32_t>, Array<const float>, Array<const int32_t>, Array<const double>>;
 using VectorArrays =
-    std::tuple<Array<const double>, int64_t, std::optional<Array<const double>>, double>;
+    std::tuple<Array<const double>, int64_t, std::optional<Array<const double>>, double, bool>;
 using WholeArrays = std::tuple<Array<const uint8_t>, int64_t, Array<const float>,
                                Array<const float>, QueryArrays, int64_t>;
 
@@ -86,12 +86,13 @@ nb::tuple bind_shortlist(const Kernel& kernel, const Format& format, RowArrays r
   const int64_t count = int64_t(edges.size()) - 1;
   const CellVisits cells{count, edges.data(), sized(least, m * count), sized(homes, m),
                          sized(offsets, m)};
-  const auto& [queries, dims, centres, grid] = vector_arrays;
+  const auto& [queries, dims, centres, grid, from_keys] = vector_arrays;
   const int64_t padded = ceil_div(dims, kPartials) * kPartials;
   const Vectors vectors{{reinterpret_cast<const char*>(sized(queries, m * padded)), m, dims,
                          8 * padded, 8, Element::kF64},
                         centres ? sized(*centres, count * padded) : nullptr,
-                        grid};
+                        grid,
+                        from_keys};
   require(count > 0 && cells.edges[count] == tiles && rows.words == format.words(dims),
           "wrong packed shape");
   std::optional<WholeRows> whole;

@@ -135,7 +135,7 @@ bool scan_agrees(const Kernel& kernel, Team& team) {
                         kRows};
   RowsRead read[kQueries];
   const Shortlist listed = pruned_shortlist(
-      kernel, format, scanned.all, {prefixes(queries.matrix)->matrix, own.data(), 0},
+      kernel, format, scanned.all, {prefixes(queries.matrix)->matrix, own.data(), 0, false},
       {kNeighbours, kRows, 1, unknown.data(), nullptr},
       {kCells, edges, least.data(), homes.data(), terms.data()}, &whole, read, team);
   const Stored stored{rows.matrix, rows.ids.data(), kMeasure};

@@ -83,6 +83,15 @@ def test_the_sample_chooses_a_bound_that_suits_the_data(soon, make, metric, prec
     assert found.report.precision == precision and found.report.scanned < 0.7
 
 
+def test_own_centres_let_int8_separate_tight_clusters():
+    random = np.random.default_rng(0)
+    data = random.normal(size=(20, 40))[random.integers(20, size=ROWS)]
+    data += 1e-7 * random.normal(size=data.shape)
+    found = pruned(data[99:], "euclidean", "own-centres", cells=200).search(data[:99], 5)
+    assert found.report.precision == "int8" and found.report.retried < 10
+    assert_identical(found, scanned(data[99:]).search(data[:99], 5))
+
+
 def test_single_queries_from_many_threads_add_up(soon):
     data = clustered()
     index, expected = sf.Index(data, device="cpu"), scanned(data).search(data[:200], 3)

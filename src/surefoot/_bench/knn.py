@@ -154,6 +154,10 @@ def _time_peers(problem: Problem, peers: dict[str, Peer], oracle: Oracle) -> dic
     data, queries = (_for_peers(rows, problem) for rows in (problem.data, problem.queries))
     if problem.metric == "cosine":
         found["notes"].append("the peers were given unit vectors, before the clock started")
+        if not data.any(1).all():
+            found["notes"].append(
+                "zero rows have no unit vector, so a Euclidean peer misplaces them"
+            )
     for name, peer in peers.items():
         if (metric := peer.metric_for(problem.metric)) is None:
             found["notes"].append(f"{name} does not support {problem.metric}")

@@ -59,6 +59,10 @@ class _Job:
     on_gpu: bool
     their_threads: int
 
+    @property
+    def in_our_tree(self) -> bool:
+        return self.dims <= MOST_TREE_DIMS and self.rows >= _FEWEST_TREE_ROWS and not self.on_gpu
+
     def brute(self, found: float) -> float:
         """scikit-learn's time without a tree, when each query finds so many rows."""
         pair = 90 if self.metric == "haversine" else 6
@@ -78,11 +82,11 @@ class _Job:
         """surefoot's time, when each query has `near` candidates to re-rank in float64."""
         cores = min(threads(), self.their_threads) ** _SCALING
         scan = self.rows * (0.7 + (0.015 if self.metric in _BY_PRODUCT else 0.07) * self.dims)
-        serial = self.queries * found * (400 if self.by_radius else 50)
+        serial = self.queries * found * (30 if self.in_our_tree else 400 if self.by_radius else 50)
         if self.dtype == np.float64:  # Its range is checked on one core.
             serial += (self.rows + self.queries) * (30 + 2 * self.dims)
-        if self.dims <= MOST_TREE_DIMS and self.rows >= _FEWEST_TREE_ROWS and not self.on_gpu:
-            search = self.queries * (min(300 * 1.7**self.dims, 1000 + scan) + 100 * found)
+        if self.in_our_tree:
+            search = self.queries * (min(300 * 1.7**self.dims, 1000 + scan) + 60 * found)
             build = self.rows * (120 + 20 * self.dims)
             return float(1e6 + serial + self.queries * 100 + (search + build) / cores)
         exact = min(max(found, near) * (400 + 3 * self.dims), self.rows * (12 + 0.5 * self.dims))
@@ -144,6 +148,10 @@ def why_sklearn_is_faster(search: Search, on_gpu: bool) -> str | None:
         theirs = job.brute(search.k) if estimator._tree is None else _tree_time(search, job, ours)
         if theirs < ours:
             return SMALL if estimator._tree is None else TREE
+        if job.in_our_tree and search.k:  # ties cost a tree nothing
+            return None
+        if job.in_our_tree and estimator._tree is not None:
+            return TREE if theirs < _MARGIN * job.engine(_found_in_tree(search), 0) else None
         near = _near_rows(search, theirs)
     except (TypeError, ValueError):
         return None  # The queries are bad, and their own check will say how.
@@ -163,6 +171,13 @@ def _tree_time(search: Search, job: _Job, to_beat: float) -> float:
     return job.tree(
         _trees.radius_work(tree, metric, queries, _some_radii(search, len(queries))), jobs
     )
+
+
+def _found_in_tree(search: Search) -> float:
+    """How many rows a radius search finds for each of a few queries."""
+    queries = _some_queries(search, _TREE_SAMPLE)
+    radii = _some_radii(search, len(queries))
+    return float(search.estimator._tree.query_radius(queries, radii, count_only=True).mean())
 
 
 def _near_rows(search: Search, budget: float) -> float:

@@ -135,6 +135,8 @@ class PrunedStore(CpuStore):
         whole = self._plain.prepare(queries, "int16" if precision == "prefix" else "float32")
         with np.errstate(all="ignore"):  # a query that is too far reaches no cell
             vectors = self._copies[precision].projection.of_queries(queries, whole.terms[1])
+        if self._from_keys(precision):
+            whole.terms[::2] *= 0  # the offset and its size; NaN stays
         return Prepared(queries, precision, whole.terms, (vectors, whole.codes))
 
     def shortlist(self, prepared: Prepared, request: Request) -> Shortlist:
@@ -148,7 +150,13 @@ class PrunedStore(CpuStore):
         read = np.empty((len(gains), 2), np.int64)
         found = _native.pruned_shortlist(
             *(self._kernel, copy.form, (self.order, copy.packed.codes, bias, copy.packed.tiles)),
-            (vectors, copy.projection.dims, copy.centres, copy.grid),
+            (
+                vectors,
+                copy.projection.dims,
+                copy.centres,
+                copy.grid,
+                self._from_keys(prepared.precision),
+            ),
             *(request.k, request.capacity, request.caution, request.lower_bounds),
             request.filter and self._in_packed_order(request.filter),
             (self._edges, *self._bound(prepared.queries, gains), offsets),
@@ -156,6 +164,10 @@ class PrunedStore(CpuStore):
         )
         rows = read[:, 0] * (copy.projection.dims / dims) + read[:, 1]
         return Shortlist(*found)._replace(read=np.minimum(rows, count))
+
+    def _from_keys(self, precision: Precision) -> bool:
+        """Whether scores leave out the query's length, so that float32 resolves far clusters."""
+        return self._own_centres and self.measure.biased and precision != "prefix"
 
     def _centres(self, normalization: Normalization) -> HostArray:
         """What each cell's rows are packed about. Integers stay integers."""
