@@ -150,6 +150,7 @@ def test_changes_filters_limits_shards_and_files(metric, where, tmp_path):
     for index in indexes:
         index.add(data[9000:], groups=groups[9000:])
         index.remove(np.arange(0, 12_000, 7))
+    indexes[0].search(data[:9000], 1)  # under a budget, a tree waits for queries that repay it
     indexes[0].save(tmp_path / "index.sfi")
     for index in (indexes[0], sf.Index.load(tmp_path / "index.sfi", device="cpu")):
         for filters in (

@@ -121,6 +121,22 @@ def test_a_radius_that_holds_many_rows_stays_with_sklearn(monkeypatch, radius, o
     assert summary().served + summary().declined == {outcome: 1}
 
 
+@pytest.mark.parametrize(
+    ("search", "size", "outcome"),
+    [
+        ("kneighbors", 5, "cpu"),
+        ("radius_neighbors", 0.1, "cpu"),
+        ("radius_neighbors", 0.8, _costs.TREE),
+    ],
+)
+def test_few_dimensions_are_taken_from_the_tree(monkeypatch, search, size, outcome):
+    monkeypatch.setattr(_costs, "sklearn_threads", lambda: 1)
+    rows = gaussian(20_000, 3)
+    with patch("cpu"):
+        getattr(NearestNeighbors().fit(rows), search)(rows[:8000], size)
+    assert summary().served + summary().declined == {outcome: 1}
+
+
 def _haversine_in_degrees():
     return NearestNeighbors(metric="haversine").fit(X[:, :2] * 4).kneighbors()
 

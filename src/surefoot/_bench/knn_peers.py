@@ -75,7 +75,7 @@ def _name_the_processor_to_openblas() -> None:
     # slower. It reads this when it is loaded.
     from numpy._core._multiarray_umath import __cpu_features__
 
-    if __cpu_features__.get("AVX512_SKX"):
+    if __cpu_features__.get("AVX512_SKX") and os.environ.get("FAISS_SIMD_LEVEL") != "AVX2":
         os.environ["OPENBLAS_CORETYPE"] = "SkylakeX"
         os.environ.pop("OPENBLAS_L2_SIZE", None)
 

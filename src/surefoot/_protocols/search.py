@@ -80,7 +80,7 @@ class Footprint:
     staged: int = 0
     """Bytes for each row that `Stager.stage` uploads; 0 if the backend is no `Stager`."""
     tree: int = 0
-    """Bytes for each row of a `TreeStore`'s tree, which takes the place of the first copy."""
+    """Bytes for each row of a `TreeStore`'s tree."""
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,12 @@ class MemoryBudget:
             raise NeedsSpareError(needed)
         return needed <= self.spare
 
+    def admits_tree(self, rows: int, worth_streaming: bool) -> bool:
+        """Whether the spare bytes cover a tree for a block of so many rows."""
+        if self.footprint.tree > self.spare and (self.streaming or worth_streaming):
+            raise NeedsSpareError(self.footprint.tree)
+        return self.reserving(self.footprint.tree, rows) is not None
+
     def reserving(self, size: int, rows: int) -> "MemoryBudget | None":
         """With so many bytes for each of a block's rows, unless that could push rows out."""
         if size > self.spare:
@@ -152,7 +158,6 @@ def budget_for(device: Device, rows: Array, measure: Measure, limit: int) -> Mem
             footprint = device.backend.footprint(*shape)
         scans = (scan.precision for scan in limits.scans if dims <= MOST_DIMS[scan.precision])
         first_copy = next((footprint.packed[precision] for precision in scans), 1)
-        first_copy = max(first_copy, footprint.tree)
         _budgets[key] = MemoryBudget(footprint, first_copy, dims, limits.rows)
     return replace(_budgets[key], limit=limit)
 

@@ -18,7 +18,7 @@ from surefoot._search.groups import Groups, plan_groups
 from surefoot._search.marks import Marks, Parts
 from surefoot._search.pruning.cells import Search
 from surefoot._search.pruning.planner import FEWEST_ROWS, TRIAL_BYTES, TRIAL_QUERIES, Planner
-from surefoot._search.pruning.tree import FIRST_TREE_DIMS, Tree
+from surefoot._search.pruning.tree import Tree
 from surefoot._search.reductions import Answer, Reduction, TopK
 from surefoot._search.scanner import QUERIES_WORTH_A_PACK, Scanner
 from surefoot._search.source import Source
@@ -68,9 +68,8 @@ class Segment:
 
         # Where the values can be checked without a download, if they can be.
         rows = source.rows if on_host(source.rows) and not is_tensor(store.rows) else store.rows
-        self._tree = Tree(cast(TreeStore, store)) if 0 < limits.tree_rows <= count else None
-        # A budget has room for only one of the two.
-        tree_first = self._tree if dims <= FIRST_TREE_DIMS or budget else None
+        self._tree = Tree(cast(TreeStore, store), budget) if 0 < limits.tree_rows <= count else None
+        tree_first = self._tree if self._tree and self._tree.comes_first else None
         if tree_first or not scanner.scans or holds_float64(rows):
             check_values(rows, source.label, source.first_row)
         if tree_first:

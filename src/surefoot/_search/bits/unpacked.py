@@ -189,8 +189,10 @@ class JaccardSegment(_UnpackedSegment):
             return np.asarray(batch[~certified])
 
         while len(at):
+            before = stats.retried
             at = np.concatenate(self._in_batches(settle, at, min(size, live)))
-            stats.retried += len(at) if size == first else 0
+            # The queries that the scan itself retried are mostly the same ones.
+            stats.retried = max(stats.retried, before + len(at)) if size == first else before
             size *= _GROWTH
 
     def _in_batches(
