@@ -23,7 +23,8 @@ FUSED = re.compile(
     r"|fn?m(add|sub)\s+d\d|fml[as](\.2?d\s|\s+(d\d|v\d+\.2d))).*",  # Arm
     re.MULTILINE,
 )
-KERNEL = r"_ZN8surefoot\d+k(\w+?)E\b|\?k(\w+)@surefoot@@3UKernel@1@B"  # as Itanium and MSVC mangle
+# As Itanium and MSVC mangle a kernel's name.
+KERNEL = r"_ZN8surefoot\d+k([A-Z]\w+?)E\b|\?k(\w+)@surefoot@@3UKernel@1@B"
 X86 = {"Portable", "Avx2", "Avx512", "Avx512Vnni"}
 ARM = {"Portable", "NeonDot", "NeonI8mm"}
 
