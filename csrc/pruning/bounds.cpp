@@ -46,12 +46,6 @@ void against_panels(const Kernel& kernel, Measure measure, const Matrix& shape, 
   });
 }
 
-double squared_length(const Kernel& kernel, const double* values, int64_t padded) {
-  double key;
-  kernel.keys(Measure::kProduct, values, values, 1, padded, &key);
-  return -key;
-}
-
 constexpr double kDown = 1 - kCellMargin, kUp = 1 + kCellMargin;
 
 // The place of the least of the values times `sign`.

@@ -6,6 +6,12 @@
 
 namespace surefoot {
 
+inline double squared_length(const Kernel& kernel, const double* values, int64_t padded) {
+  double key;
+  kernel.keys(Measure::kProduct, values, values, 1, padded, &key);
+  return -key;
+}
+
 // A matrix's columns, padded with zeros to whole panels: [panel][dimension][kPanelColumns].
 struct Panels {
   const double* values;

@@ -7,6 +7,7 @@
 
 #include "../candidates.h"
 #include "../widened.h"
+#include "bounds.h"
 #include "scan.h"
 
 namespace surefoot {
@@ -51,7 +52,8 @@ class CellQueries {
         rescalings_(most) {
     if (vectors.centres) {
       values_.resize(most * padded_);
-      for (int64_t i = 0; i < count; ++i) squares_.push_back(squares(vector(i)));
+      for (int64_t i = 0; i < count; ++i)
+        squares_.push_back(squared_length(kernel, vector(i), padded_));
     } else {
       values_.resize(count * padded_);
       for (int64_t i = 0; i < count; ++i) std::copy_n(vector(i), padded_, &values_[i * padded_]);
@@ -91,12 +93,6 @@ class CellQueries {
     return reinterpret_cast<const double*>(all.data + block_[place] * all.row_stride);
   }
 
-  double squares(const double* values) const {
-    double key;
-    kernel_.keys(Measure::kProduct, values, values, 1, padded_, &key);
-    return -key;
-  }
-
   void pack(int64_t count, const double* centre, Buffers& out) {
     Matrix some = vectors_.queries;
     some.data = reinterpret_cast<const char*>(values_.data()),
@@ -110,7 +106,7 @@ class CellQueries {
   void pack_about(const double* centre, const int32_t* places, int count) {
     for (int i = 0; i < count; ++i) std::copy_n(vector(places[i]), padded_, &values_[i * padded_]);
     pack(count, centre, chosen_);
-    const double centre_squares = squares(centre);
+    const double centre_squares = squared_length(kernel_, centre, padded_);
     for (int i = 0; i < count; ++i) {
       const double offset = chosen_.terms[i], own = squares_[places[i]];
       if (format_.measure == Measure::kProduct) {

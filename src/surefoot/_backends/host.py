@@ -58,6 +58,11 @@ def _check_formula(kernel: Any) -> None:
         )
 
 
+def scan_format(measure: Measure, precision: Precision, dims: int, kernel: Any) -> Any:
+    """The codes are laid out for the kernel's own scan, or are plain if it is None."""
+    return _native.Format(measure, _BITS[precision], rounding(precision, dims), kernel)
+
+
 def packed_bytes(dims: int, kernel: Any = None) -> dict[Precision, int]:
     """What `pack_rows` makes of a row: codes, a bias, and its share of the tile's factors.
 
@@ -77,6 +82,14 @@ class PackedRows:
     """(tiles, TILE_ROWS) float32; -infinity past the last row."""
     tiles: HostArray
     """(tiles, 6) float32, in the order of TILE_FACTORS."""
+
+    @staticmethod
+    def empty(tiles: int, words: int) -> "PackedRows":
+        return PackedRows(
+            aligned_empty((tiles, words, TILE_ROWS), np.uint32),
+            np.empty((tiles, TILE_ROWS), np.float32),
+            np.empty((tiles, len(TILE_FACTORS)), np.float32),
+        )
 
 
 @dataclass(frozen=True)
@@ -109,12 +122,7 @@ class RowPacker:
 
     def pack(self, positions: HostArray, out: PackedRows | None = None) -> PackedRows:
         """The rows at these int32 positions, in that order."""
-        tiles = -(-len(positions) // TILE_ROWS)
-        out = out or PackedRows(
-            aligned_empty((tiles, self.words, TILE_ROWS), np.uint32),
-            np.empty((tiles, TILE_ROWS), np.float32),
-            np.empty((tiles, len(TILE_FACTORS)), np.float32),
-        )
+        out = out or PackedRows.empty(-(-len(positions) // TILE_ROWS), self.words)
         arrays = (positions, out.codes, out.bias, out.tiles)
         self.kernel.pack_rows(self.rows, self.form, *self.normalization, *arrays, threads())
         return out
@@ -151,7 +159,9 @@ class HostStore:
 
     def compute_norms(self, centre: HostArray) -> float:
         squares = np.empty(len(self.rows))
-        self._kernel.compute_norms(self.rows, self.measure, _padded(centre), squares, threads())
+        self._kernel.compute_norms(
+            self.rows, self.measure, padded_vectors(centre), squares, threads()
+        )
         longest = float(squares.max())
         # One sort of words that hold a length's leading bits above the row's number is several
         # times quicker than argsort. The likeliest neighbours come first.
@@ -170,13 +180,16 @@ class HostStore:
         return self.packer(normalization, precision).pack(self.order)
 
     def packer(self, normalization: Normalization, precision: Precision) -> RowPacker:
-        self._normalization = _padded(normalization.centre), normalization.scale, normalization.grid
+        self._normalization = (
+            padded_vectors(normalization.centre),
+            normalization.scale,
+            normalization.grid,
+        )
         form = self.format(precision)
         return RowPacker(self._kernel, self.rows, self.order, form, self._normalization)
 
     def format(self, precision: Precision) -> Any:
-        error = rounding(precision, self.rows.shape[1])
-        return _native.Format(self.measure, _BITS[precision], error, self._scanner)
+        return scan_format(self.measure, precision, self.rows.shape[1], self._scanner)
 
     def prepare(self, queries: HostArray, precision: Precision) -> Prepared:
         count, dims = queries.shape
@@ -242,8 +255,10 @@ class HostStore:
         return tuple(ranked)
 
 
-def _padded(centre: HostArray) -> HostArray:
-    return np.append(centre, np.zeros(-len(centre) % PARTIALS))
+def padded_vectors(vectors: HostArray) -> HostArray:
+    """With zeros on the last axis, as the native core reads float64 vectors."""
+    zeros = np.zeros((*vectors.shape[:-1], -vectors.shape[-1] % PARTIALS))
+    return np.concatenate([vectors, zeros], axis=-1)
 
 
 def padded_to(ranked: Within, k: int) -> Nearest:

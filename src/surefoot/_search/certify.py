@@ -134,11 +134,8 @@ class QueryBatch(Generic[Answer]):
         """Only for a `TreeStore`. It settles the open queries that read few enough rows in vain."""
         if not len(batch := self.remaining()):
             return
-        store, queries, where = (
-            cast(TreeStore, self._store),
-            take(self._queries, batch),
-            span(batch),
-        )
+        store = cast(TreeStore, self._store)
+        queries, where = take(self._queries, batch), span(batch)
         self._check(queries)
         passing = self.filter and self.filter._replace(named=self.filter.named[where])
         request = TreeRequest(self._key_bounds[where], most_rows, self.allowed, passing)
@@ -174,10 +171,8 @@ class QueryBatch(Generic[Answer]):
             self._check(queries)
             if self.filter:
                 ranges = self.ranges(batch, allowed)
-                answer, read = (
-                    reduction.compare_ranges(self._store, queries, ranges),
-                    ranges.counts.sum(),
-                )
+                answer = reduction.compare_ranges(self._store, queries, ranges)
+                read = ranges.counts.sum()
             else:
                 answer, read = reduction.compare(self._store, queries, allowed), live * len(batch)
             self._note_read(len(batch), read)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 import surefoot._native as _native
+from surefoot._backends.host import padded_vectors
 from surefoot._protocols.bounds import Normalization
 from surefoot._protocols.metrics import PARTIALS, Measure, widen
 from surefoot._protocols.pruning import CELL_MARGIN, CELL_TINY, Cells, Prefix
@@ -37,7 +38,7 @@ class Projection:
     ) -> None:
         self._kernel, self._measure, self._scale = kernel, measure, normalization.scale
         dims = len(normalization.centre)
-        self._centre = np.pad(normalization.centre, (0, -dims % PARTIALS))
+        self._centre = padded_vectors(normalization.centre)
         self._axes = (_panels(prefix.axes), prefix.tail) if prefix else (np.empty(0), np.empty(0))
         self.dims = len(prefix.tail) if prefix else dims
 

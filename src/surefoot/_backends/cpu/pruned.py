@@ -10,9 +10,17 @@ import numpy as np
 import surefoot._native as _native
 from surefoot._backends.cpu.bounds import CellBound, Projection
 from surefoot._backends.cpu.store import CpuStore, precisions
-from surefoot._backends.host import TILE_ROWS, HostStore, PackedRows, RowPacker, packed_bytes
-from surefoot._protocols.bounds import TILE_FACTORS, Normalization, Precision, rounding
-from surefoot._protocols.metrics import PARTIALS, Measure
+from surefoot._backends.host import (
+    TILE_ROWS,
+    HostStore,
+    PackedRows,
+    RowPacker,
+    packed_bytes,
+    padded_vectors,
+    scan_format,
+)
+from surefoot._protocols.bounds import Normalization, Precision
+from surefoot._protocols.metrics import Measure
 from surefoot._protocols.pruning import Cells, Layout, Prefix
 from surefoot._protocols.search import Prepared, Request, Shortlist
 from surefoot._util.arrays import HostArray, aligned_empty
@@ -21,7 +29,6 @@ from surefoot._util.settings import threads
 _VALUES_AT_ONCE = 1 << 20
 # A whole row takes about as long to bound as this many take to scan.
 _WHOLE_ROW_COST, _FEWEST_WHOLE_ROWS = 12, 4096
-_BITS = {"int8": 8, "int16": 16, "float32": 32}
 
 
 class PrunableStore(CpuStore):
@@ -100,11 +107,11 @@ class PrunedStore(CpuStore):
         codes: Precision = "int8" if prefix else precision
         projection = Projection(self._kernel, self.measure, normalization, prefix)
         measure = Measure.SQUARED if self.measure is Measure.CHORD else self.measure
-        form = _native.Format(measure, _BITS[codes], rounding(codes, projection.dims), self._kernel)
+        form = scan_format(measure, codes, projection.dims, self._kernel)
         centres = self._centres(normalization)
         normalized = projection.of_centres(centres)
         wholes = self._plain.packer(normalization, prefix.whole if prefix else codes)
-        packed = _empty(int(self._edges[-1]), form.words(projection.dims))
+        packed = PackedRows.empty(int(self._edges[-1]), form.words(projection.dims))
         if prefix:
             values = np.empty((self._step * TILE_ROWS, projection.dims))
             packer = RowPacker(self._kernel, values, self.order, form, wholes.normalization)
@@ -114,7 +121,7 @@ class PrunedStore(CpuStore):
                 replace(packer, normalization=(normalized[cell], 1.0, 0.0)).pack(listed, out)
         else:
             packer, (_, scale, grid) = self.packer(normalization, codes), wholes.normalization
-            padded = np.pad(centres, ((0, 0), (0, -centres.shape[1] % PARTIALS)))
+            padded = padded_vectors(centres)
             for cell, positions, out in self._pieces(packed):
                 replace(packer, normalization=(padded[cell], scale, grid)).pack(positions, out)
         packed.bias.reshape(-1)[self._padding] = -np.inf
@@ -191,9 +198,9 @@ class PrunedStore(CpuStore):
                 yield cell, positions, tiles
 
     def _pack_whole(self, packer: RowPacker, kind: np.dtype[Any]) -> _WholeRows:
-        dims, factors = self.rows.shape[1], _empty(packer.tiles, 0)
+        dims, factors = self.rows.shape[1], PackedRows.empty(packer.tiles, 0)
         codes = aligned_empty((packer.tiles, TILE_ROWS, dims), kind)
-        by_word, first = _empty(self._step, packer.words).codes, 0
+        by_word, first = PackedRows.empty(self._step, packer.words).codes, 0
         for _, positions, out in self._pieces(factors):
             words = packer.pack(positions, replace(out, codes=by_word[: len(out.bias)])).codes
             by_row = np.ascontiguousarray(words.swapaxes(1, 2)).view(kind)
@@ -209,11 +216,3 @@ class PrunedStore(CpuStore):
             masked = np.where(allowed[self.order], bias.reshape(-1), np.float32(-np.inf))
             known = self._masked[precision] = allowed, masked
         return known[1]
-
-
-def _empty(tiles: int, words: int) -> PackedRows:
-    return PackedRows(
-        aligned_empty((tiles, words, TILE_ROWS), np.uint32),
-        np.empty((tiles, TILE_ROWS), np.float32),
-        np.empty((tiles, len(TILE_FACTORS)), np.float32),
-    )

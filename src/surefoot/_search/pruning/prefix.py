@@ -21,10 +21,8 @@ class PrincipalAxes:
     def bounds(self, trial: Trial) -> Iterator[tuple[int, HostArray]]:
         """Each width, with the (queries, rows) products of the trial's prefixes."""
         widest = int(_WIDEST_SHARE * len(self._axes))
-        axes, step = (
-            self._axes[:, :widest],
-            _WIDTH_STEP * -(-widest // (_WIDTH_STEP * _MOST_WIDTHS)),
-        )
+        axes = self._axes[:, :widest]
+        step = _WIDTH_STEP * -(-widest // (_WIDTH_STEP * _MOST_WIDTHS))
         vectors = trial.normalized_queries, trial.normalized_rows
         queries, rows = (each @ axes for each in vectors)
         rests = [np.square(each).sum(1) for each in vectors]
