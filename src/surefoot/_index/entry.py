@@ -77,7 +77,7 @@ class Entry:
     def positions(self) -> HostArray:
         return np.arange(len(self.ids)) if self.alive is None else np.flatnonzero(self.alive)
 
-    def rows(self, positions: HostArray) -> Array:
+    def rows(self, positions: HostArray | range) -> Array:
         """As the user gave them, on the host or the device. Positions ascend."""
         if self.angles is not None:
             return take(self.angles, positions)

@@ -24,6 +24,7 @@ from surefoot._search.reductions import (
     blank,
     distances_of,
     without_self,
+    write_distances,
 )
 from surefoot._search.source import Source
 from surefoot._search.stats import Stats
@@ -31,11 +32,13 @@ from surefoot._util import progress
 from surefoot._util.arrays import (
     Array,
     HostArray,
+    as_positions,
     beside,
     in_host_memory,
     is_file_map,
     is_tensor,
     join,
+    namespace,
     take,
     to_host,
 )
@@ -60,7 +63,7 @@ class Chunk(NamedTuple):
     start: int
     queries: Array
     """As the user gave them."""
-    own_ids: HostArray | None
+    own_ids: HostArray | range | None
     """In a self-search."""
 
     @property
@@ -118,19 +121,17 @@ class Query:
             whole = chunk.queries.shape[0] == count
             if chunk.own_ids is not None:
                 answer = without_self(answer, chunk.own_ids, may_be_view=not whole)
-            distances = beside(distances_of(self._metric, answer.keys), self._home)
-            ids = beside(answer.ids, self._home)
             if whole:
-                return distances, ids
+                distances = distances_of(self._metric, answer.keys)
+                return beside(distances, self._home), beside(answer.ids, self._home)
+            result = result or _unfilled((count, k), self._home)
             where = slice(chunk.start, chunk.stop)
+            write_distances(self._metric, answer.keys, result.keys[where])
             if is_tensor(self._home):
-                result = result or blank((count, k), self._home)
-                result.keys[where], result.ids[where] = distances, ids
+                result.ids[where] = beside(answer.ids, self._home)
             else:  # several threads take the new pages' faults
-                result = result or Nearest(np.empty((count, k)), np.empty((count, k), np.int64))
-                copy_into(result.keys[where], distances)
-                copy_into(result.ids[where], ids)
-            del answer, distances, ids  # the next chunk can use their memory
+                copy_into(result.ids[where], to_host(answer.ids))
+            del answer  # the next chunk can use its memory
         return result or blank((0, k), self._home)
 
     def _is_small_and_plain(self, k: int, snapshot: Snapshot) -> bool:
@@ -238,7 +239,7 @@ class Query:
         distances = self._metric.distances(keys)
         kept = self._metric.within(distances, radius)
         if chunk.own_ids is not None:
-            kept &= ids != np.repeat(chunk.own_ids, sizes)
+            kept &= ids != np.repeat(as_positions(chunk.own_ids), sizes)
         if exclude is not None:
             kept &= ~is_excluded(exclude, np.repeat(np.arange(len(sizes)), sizes), ids)
         if not len(dropped := np.flatnonzero(~kept)):
@@ -292,6 +293,8 @@ class Query:
         size = max(1, min(size, most, pairs // k, _VALUES_PER_CHUNK // self._dims))
         if asked is None and 0 < limits.tree_rows <= self._snapshot.count:
             size = max(size, min(self._snapshot.count // _ROWS_PER_QUERY, _TREE_PAIRS // k))
+            if limits.tree_step_pairs:
+                size = max(size, pairs // k)
         given, few_rows = self._queries, top_1 and self._snapshot.count <= limits.few_rows
         if few_rows and is_tensor(given) and not in_host_memory(given):  # no chunk is then copied
             size = min(pairs, _MOST_QUERIES_OF_FEW_ROWS)
@@ -307,6 +310,13 @@ class Query:
 
     def _portion(self, chunk: Chunk) -> progress.Portion:
         return progress.Portion(chunk.start, chunk.stop, self.count)
+
+
+def _unfilled(shape: tuple[int, int], home: Array) -> Nearest:
+    if not is_tensor(home):
+        return Nearest(np.empty(shape), np.empty(shape, np.int64))
+    torch = namespace(home)
+    return Nearest(*(home.new_empty(shape, dtype=kind) for kind in (torch.float64, torch.int64)))
 
 
 def check_room(queries: int, k: int) -> None:

@@ -92,14 +92,16 @@ class Snapshot:
         order = np.argsort(held)
         return rows[beside(order[np.searchsorted(held, ids, sorter=order)], rows)]
 
-    def blocks(self, size: int) -> Iterator[tuple[Array, HostArray]]:
+    def blocks(self, size: int) -> Iterator[tuple[Array, HostArray | range]]:
         """The rows and their ids, in order, at most `size` at a time."""
         for entry in self.entries:
             positions = None if entry.alive is None else entry.positions()
             for start in range(0, entry.live, size):
                 stop = min(entry.live, start + size)
-                block = np.arange(start, stop) if positions is None else positions[start:stop]
-                yield entry.rows(block), entry.ids_at(block)
+                if positions is None:
+                    yield entry.rows(range(start, stop)), entry.ids[start:stop]
+                else:
+                    yield entry.rows(positions[start:stop]), entry.ids_at(positions[start:stop])
 
     def rows_of(self, ids: HostArray) -> HostArray:
         """The rows that have these distinct ids, in the order that they were added."""

@@ -1,5 +1,6 @@
 """What a backend offers for skipping rows. docs/exactness.md proves that none of them is wanted."""
 
+import math
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from surefoot._protocols.bounds import Precision
@@ -7,7 +8,10 @@ from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import Filter, Nearest, Shortcut, Store, Within
 from surefoot._util.arrays import Array, HostArray
 
-MOST_TREE_DIMS = 8
+MOST_TREE_DIMS, LEAF_ROWS, FANOUT = 8, 32, 8
+"""These match csrc/pruning/kernel.h."""
+TREE_LIST = 36
+"""The most neighbours that a GPU's thread finds in one pass through a tree."""
 CELL_MARGIN, CELL_TINY = 2.0**-30, 2.0**-1000
 """Cover the rounding of any key, as a share of it, and its underflow."""
 ORTHOGONALITY, TAIL_MARGIN = 2.0**-30, 2.0**-27
@@ -16,12 +20,17 @@ _Answer = TypeVar("_Answer", Nearest, Within)
 
 
 class TreeRequest(NamedTuple):
-    limits: HostArray
-    """(m,) float64: rows with greater keys may be left out."""
+    limits: HostArray | float
+    """(m,) float64, or one for all queries: rows with greater keys may be left out."""
     most_rows: int
-    """A query is left unsettled once it has read so many rows in vain."""
+    """A query is left unsettled once it has read so many rows in vain. A GPU may stop sooner."""
     allowed: HostArray | None
     filter: Filter | None
+
+    def for_queries(self, some: slice | HostArray) -> "TreeRequest":
+        limits = self.limits if isinstance(self.limits, float) else self.limits[some]
+        passing = self.filter and self.filter._replace(named=self.filter.named[some])
+        return self._replace(limits=limits, filter=passing)
 
 
 class TreeAnswer(NamedTuple, Generic[_Answer]):
@@ -30,6 +39,19 @@ class TreeAnswer(NamedTuple, Generic[_Answer]):
     """(m,) bool."""
     read: int
     """The rows that the settled queries read, in all."""
+    retried: int = 0
+    """Those of them that a GPU's float32 could not settle, and the host did."""
+
+
+def tree_steps(dims: int, k: int) -> float:
+    """About how many leaves and nodes a GPU's thread visits for one query, in uniform rows."""
+    leaves = (1 + 1.1 * (max(k, 2) / LEAF_ROWS) ** (1 / dims)) ** dims
+    return math.ceil(k / TREE_LIST or 1) * (12 + 3 * float(leaves))
+
+
+def most_tree_steps(dims: int) -> int:
+    """For one query. A small card takes up to a microsecond for each dimension of a step."""
+    return (1 << 16) // max(dims, 3)
 
 
 class TreeStore(Store, Protocol):
@@ -42,7 +64,7 @@ class TreeStore(Store, Protocol):
         """Called once, on finite rows. It needs neither `compute_norms` nor `pack`."""
 
     def nearest_in_tree(self, queries: Array, request: TreeRequest, k: int) -> TreeAnswer[Nearest]:
-        """For own, finite queries."""
+        """For own, finite queries. A GPU may raise CompileError or DeviceFaultError."""
 
     def within_tree(
         self, queries: Array, request: TreeRequest, room: int

@@ -62,6 +62,8 @@ class Limits:
     """Terms of the formula in about a second of `nearest_in_ranges`; 0 if the host does that."""
     tree_rows: int = 0
     """A store of so many rows or more is a `TreeStore` (see `_protocols.pruning`); 0 if none is."""
+    tree_step_pairs: float = 0
+    """On a GPU: the pairs that a scan gets through while one thread takes a step in a tree."""
     prunes: bool = False
     """Whether its stores are `PruningStore`s."""
 

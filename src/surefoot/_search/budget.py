@@ -62,6 +62,10 @@ class MemoryBudget:
         tile = TILE * (self.row + self.footprint.staged)
         return max(4 * self.footprint.least_workspace, 2 * tile)
 
+    @property
+    def covers_tree(self) -> bool:
+        return 0 < self.footprint.tree <= self.spare
+
     def size(self, rows: int) -> int:
         return -(-rows // TILE) * TILE * self.row
 

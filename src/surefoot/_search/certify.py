@@ -14,7 +14,7 @@ import numpy as np
 from surefoot._errors import DeviceFaultError
 from surefoot._protocols import bounds
 from surefoot._protocols.bounds import Precision
-from surefoot._protocols.pruning import TreeRequest, TreeStore
+from surefoot._protocols.pruning import TreeAnswer
 from surefoot._protocols.search import (
     Certificate,
     DenseStore,
@@ -29,6 +29,7 @@ from surefoot._protocols.search import (
 from surefoot._search.canary import Canaries, check_canaries
 from surefoot._search.duplicates import Copies, Duplicates
 from surefoot._search.groups import Groups
+from surefoot._search.pruning.tree import Tree
 from surefoot._search.reductions import Answer, Collector, Radius, Reduction
 from surefoot._search.stats import Stats
 from surefoot._util.arrays import Array, HostArray, span, take, to_host
@@ -130,18 +131,17 @@ class QueryBatch(Generic[Answer]):
 
         return len(self._in_batches(positions, len(positions), scan))
 
-    def search_tree(self, most_rows: int) -> None:
-        """Only for a `TreeStore`. It settles the open queries that read few enough rows in vain."""
+    def search_tree(self, tree: Tree, found: TreeAnswer[Answer] | None = None) -> None:
+        """Settles the open queries that read few enough rows in vain, if they were not `found`."""
         if not len(batch := self.remaining()):
             return
-        store = cast(TreeStore, self._store)
-        queries, where = take(self._queries, batch), span(batch)
-        self._check(queries)
-        passing = self.filter and self.filter._replace(named=self.filter.named[where])
-        request = TreeRequest(self._key_bounds[where], most_rows, self.allowed, passing)
-        answer, settled, read = self._reduction.search_tree(store, queries, request)
-        self._record(batch, answer, settled, "float64")
-        self._note_read(np.count_nonzero(settled), read)
+        if not found:
+            passing = self.filter and self.filter._replace(named=self.filter.named[span(batch)])
+            asked = take(self._queries, batch), self._reduction.for_queries(span(batch))
+            found = tree.search(*asked, self.allowed, passing, self.stats)
+        if found:
+            self._record(batch, found.answer, found.settled, "float64")
+            self._note_read(np.count_nonzero(found.settled), found.read)
 
     def formula_beats_scans(self) -> bool:
         """For the open queries. Only for a `SparseStore`."""

@@ -27,6 +27,7 @@ from surefoot._search.groups import GroupFilter
 from surefoot._util.arrays import (
     Array,
     HostArray,
+    as_positions,
     beside,
     computable,
     filled,
@@ -38,11 +39,13 @@ from surefoot._util.arrays import (
     span,
     to_host,
 )
+from surefoot._util.copying import copied, copy_into, in_threads
 
 Answer = TypeVar("Answer", Nearest, Within)
 
 # A radius search by the formula may match every pair that it compares; each takes up to 48 bytes.
 _PAIRS_PER_BATCH, _FEWEST_PAIRS = 1 << 23, 1 << 20
+_VALUES_WORTH_THREADS = 1 << 19
 
 
 class Collector(Protocol[Answer]):
@@ -200,18 +203,59 @@ def distances_of(metric: Metric, keys: Array) -> Array:
     if metric.on_sphere or in_host_memory(keys):
         keys = to_host(keys)
         if metric.name == "euclidean" and keys.flags.owndata and keys.flags.writeable:
-            return np.sqrt(keys, out=keys)
+            if keys.size < _VALUES_WORTH_THREADS:
+                return np.sqrt(keys, out=keys)
+            write_distances(metric, keys, keys)
+            return keys
     return metric.distances(keys)
 
 
-def without_self(answer: Nearest, own_ids: HostArray, may_be_view: bool = False) -> Nearest:
+def write_distances(metric: Metric, keys: Array, out: Array) -> None:
+    """As `distances_of`, into part of a result, with no other copy where that can be helped."""
+    rooted = metric.name == "euclidean"
+    if on_host(keys) and on_host(out):
+
+        def write(part: slice) -> None:
+            if rooted:
+                np.sqrt(keys[part], out=out[part])
+            else:
+                out[part] = metric.distances(keys[part])
+
+        in_threads(write, len(keys), keys.size // _VALUES_WORTH_THREADS)
+    elif on_host(out):
+        copy_into(out, to_host(distances_of(metric, keys)))
+    elif rooted and not in_host_memory(keys) and keys.device == out.device:
+        namespace(keys).sqrt(keys, out=out)
+    else:
+        out[:] = beside(distances_of(metric, keys), out)
+
+
+def without_self(answer: Nearest, own_ids: HostArray | range, may_be_view: bool = False) -> Nearest:
     """Drop each query's own row, or its last one if its own is not among them."""
     keys, ids = answer
-    if may_be_view and on_host(ids) and (ids[:, 0] == own_ids).all():
-        return Nearest(keys[:, 1:], ids[:, 1:])
     where = namespace(ids).where
-    past = (ids[:, :-1] == beside(own_ids, ids)[:, None]).cumsum(1) > 0
-    return Nearest(where(past, keys[:, 1:], keys[:, :-1]), where(past, ids[:, 1:], ids[:, :-1]))
+    if on_host(ids):
+        own, differs = as_positions(own_ids), np.empty(len(ids), bool)
+
+        def compare(part: slice) -> None:
+            differs[part] = ids[part, 0] != own[part]
+
+        in_threads(compare, len(ids), ids.size // _VALUES_WORTH_THREADS)
+    else:
+        if isinstance(own_ids, range):
+            own = namespace(ids).arange(own_ids.start, own_ids.stop, device=ids.device)
+        else:
+            own = beside(own_ids, ids)
+        differs = ids[:, 0] != own
+    (late,) = where(differs)
+    others = Nearest(keys[:, 1:], ids[:, 1:])
+    if len(late) or not may_be_view:
+        others = Nearest(*(copied(each) if on_host(each) else each.clone() for each in others))
+    if len(late):
+        past = (ids[late, :-1] == own[late, None]).cumsum(1) > 0
+        for given, kept in zip(answer, others, strict=True):
+            kept[late] = where(past, given[late, 1:], given[late, :-1])
+    return others
 
 
 class _NearestCollector:

@@ -65,7 +65,7 @@ class RemoteSegment:
         found: tuple[Answer, Stats] = self._segment.search(queries, reduction, self._mask(allowed))
         return found
 
-    def read(self, positions: HostArray) -> Array:
+    def read(self, positions: HostArray | range) -> Array:
         """Needs no worker, so that the rows can be moved off a device that is lost."""
         rows = arguments_of(self._segment)[0].rows if self._in_place is None else self._in_place
         return take(rows, positions)

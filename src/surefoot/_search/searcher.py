@@ -25,7 +25,7 @@ class Searcher(Protocol):
         then refused. `allowed` never changes afterwards, so it may be cached by its identity.
         """
 
-    def read(self, positions: HostArray) -> Array:
+    def read(self, positions: HostArray | range) -> Array:
         """The rows at ascending positions, on the host or a device. Not to be written to."""
 
 

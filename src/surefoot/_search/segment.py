@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -59,6 +60,13 @@ class Segment:
         self.shortcut: Shortcut | None = None
         if few := int(limits.trivial_work // (count * dims)):
             self.shortcut = store.shortcut(few)  # type: ignore[attr-defined]
+        if (
+            budget
+            and budget.covers_tree
+            and limits.tree_step_pairs
+            and 0 < limits.tree_rows <= count
+        ):
+            budget = replace(budget, reserved=budget.footprint.tree)  # beside the scan's copies
         self._scanner = scanner = Scanner(backend, store, source, limits, budget)
         self._lock = Lock()
         self._unmarked_queries = 0
@@ -68,13 +76,16 @@ class Segment:
 
         # Where the values can be checked without a download, if they can be.
         rows = source.rows if on_host(source.rows) and not is_tensor(store.rows) else store.rows
-        self._tree = Tree(cast(TreeStore, store), budget) if 0 < limits.tree_rows <= count else None
+        self._tree = None
+        if 0 < limits.tree_rows <= count:
+            self._tree = Tree(backend, cast(TreeStore, store), measure, limits, budget)
         tree_first = self._tree if self._tree and self._tree.comes_first else None
-        if tree_first or not scanner.scans or holds_float64(rows):
+        packs = not (tree_first or (self._tree and self._tree.is_likely))
+        if not packs or not scanner.scans or holds_float64(rows):
             check_values(rows, source.label, source.first_row)
         if tree_first:
             self.shortcut = tree_first.build()
-        elif scanner.scans:
+        elif packs and scanner.scans:
             if not scanner.normalize():
                 check_values(rows, source.label, source.first_row)
             scanner.pack_first()
@@ -89,7 +100,14 @@ class Segment:
         for_host = on_host(queries)
         queries, unchecked = self._backend.place(queries), self._limits.takes_any_queries
         count, rows, k, fault = queries.shape[0], len(self._ids), reduction.k, None
-        tree = self._tree if self._tree and self._tree.is_ready(count) else None
+        tree = self._tree if self._tree and self._tree.is_ready(count, k) else None
+        walked, in_tree = tree and Stats(considered=count * rows), None
+        if tree and walked and reduction.groups is None:
+            # A `QueryBatch` would take longer to set up than a GPU does to search.
+            in_tree = tree.search(queries, reduction, allowed, None, walked)
+            if in_tree and in_tree.settled.all():
+                walked.settled["float64"], walked.skipped = count, count * rows - in_tree.read
+                return in_tree.answer, walked
         if (planner := self._planner) and planner.is_due(count):
             self._prune(queries, reduction, allowed)
         scanner = self._scanner
@@ -111,22 +129,25 @@ class Segment:
         batch = QueryBatch(
             scanner.store, queries, reduction, allowed, scanner.canaries, unchecked, groups
         )
+        batch.stats = walked or batch.stats
         if fault:
             batch.note_fault(fault)
         if batch.filter:
             self._settle_small_groups(batch, batch.filter)
         if tree:
-            batch.search_tree(tree.most_rows)
+            batch.search_tree(tree, in_tree)
         elif scanner.marks and not batch.filter:
             self._settle_unmarked(batch, queries, scanner.marks)
         scanner.policy.settle(batch, scanner)
         batch.stats.considered = count * rows
+        if self._tree:
+            batch.stats.fallbacks += self._tree.notes()
         # A finer scan is not repeated, as the first is only being skipped for a while.
         if plain and batch.only_scan and batch.only_scan[0] == scanner.packed[0]:
             scanner.repeats.remember(count, allowed, *batch.only_scan)
         return batch.answers.result(), batch.stats
 
-    def read(self, positions: HostArray) -> Array:
+    def read(self, positions: HostArray | range) -> Array:
         return take(self._store.rows, positions)
 
     @property

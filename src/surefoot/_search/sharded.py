@@ -134,7 +134,7 @@ class ShardedSegment:
         with device_errors(done[0][0].device.name):
             return reduction.merge(answers, len(queries)), Stats.total(s for _, (_, s) in done)
 
-    def read(self, positions: HostArray) -> Array:
+    def read(self, positions: HostArray | range) -> Array:
         return take(self._source.rows, positions)
 
     def _plan(

@@ -66,7 +66,7 @@ class StreamedSegment:
                     cache.spare = max(cache.spare, error.args[0])
                 cache.drop(self, source)  # out here, nothing refers to the blocks any more
 
-    def read(self, positions: HostArray) -> Array:
+    def read(self, positions: HostArray | range) -> Array:
         return take(self._source.rows, positions)
 
     def _search_blocks(

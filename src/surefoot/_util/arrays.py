@@ -118,14 +118,19 @@ def spread_sample(count: int, size: int) -> HostArray:
     return distinct((np.arange(size) * (5**0.5 - 1) / 2 % 1 * count).astype(int))
 
 
-def span(positions: HostArray) -> slice | HostArray:
+def as_positions(positions: HostArray | range) -> HostArray:
+    """NumPy itself would read a range one number at a time."""
+    return np.arange(positions.start, positions.stop) if isinstance(positions, range) else positions
+
+
+def span(positions: HostArray | range) -> slice | HostArray:
     """Ascending, distinct positions as an index: a slice, which is far quicker, if they allow."""
     if len(positions) and positions[-1] - positions[0] + 1 == len(positions):
         return slice(int(positions[0]), int(positions[-1]) + 1)
-    return positions
+    return as_positions(positions)
 
 
-def take(array: Array, positions: HostArray) -> Array:
+def take(array: Array, positions: HostArray | range) -> Array:
     """Rows at ascending, distinct positions; a view when they are consecutive."""
     if len(positions) == array.shape[0]:
         return array

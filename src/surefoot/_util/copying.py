@@ -1,4 +1,8 @@
-"""Copies large host arrays on the native core's threads, which never wait for Python's lock."""
+"""Fills large host arrays on several threads. Those that copy never wait for Python's lock."""
+
+import itertools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -30,3 +34,13 @@ def copied(source: HostArray) -> HostArray:
     target = np.empty(source.shape, source.dtype)
     copy_into(target, source)
     return target
+
+
+def in_threads(fill: Callable[[slice], None], rows: int, most: int) -> None:
+    """Calls `fill` for up to `most` parts of so many rows, all at once."""
+    if (parts := min(most, threads())) <= 1:
+        fill(slice(None))
+        return
+    ends = itertools.pairwise(rows * i // parts for i in range(parts + 1))
+    with ThreadPoolExecutor(parts, "surefoot-filling") as pool:
+        list(pool.map(fill, itertools.starmap(slice, ends)))

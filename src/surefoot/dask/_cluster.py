@@ -27,7 +27,7 @@ from surefoot._search.reductions import Reduction
 from surefoot._search.searcher import Searcher
 from surefoot._search.source import Source
 from surefoot._search.stats import Stats
-from surefoot._util.arrays import Array, HostArray, span, to_host
+from surefoot._util.arrays import Array, HostArray, as_positions, span, to_host
 from surefoot._util.failures import warn
 from surefoot._util.locks import Lock
 from surefoot.dask import _workers
@@ -175,16 +175,17 @@ class ClusterSegment:
         found = reduction.concatenate([answer.found for answer in answers])
         return found, Stats.total(answer.stats for answer in answers)
 
-    def read(self, positions: HostArray) -> HostArray:
+    def read(self, positions: HostArray | range) -> HostArray:
         if not self._graph:
             return np.asarray(self._rows[span(positions)])
+        wanted = as_positions(positions)
 
         def submit(pieces: list[_Piece]) -> list[Any]:
             futures = []
             for piece in pieces[:1] if self._replicated else pieces:
-                first, last = np.searchsorted(positions, [piece.rows.start, piece.rows.stop])
+                first, last = np.searchsorted(wanted, [piece.rows.start, piece.rows.stop])
                 if last > first or not len(positions):
-                    some = self._send(positions[first:last], piece)
+                    some = self._send(wanted[first:last], piece)
                     futures.append(self._submit(piece.home, Shard.read, piece.shard, some))
             return futures
 

@@ -58,7 +58,7 @@ class PackedSegment:
         found = self._store.scan(queries, BitRequest(k, _NO_LIMIT))
         return found and (found.keys[None], found.ids[None])
 
-    def read(self, positions: HostArray) -> Array:
+    def read(self, positions: HostArray | range) -> Array:
         return take(self._source.rows, positions)
 
     @functools.cached_property

@@ -55,7 +55,7 @@ class _UnpackedSegment:
         rows, measure = self._unpacked_rows(weights), UNPACKED_MEASURE[source.measure]
         self._segment = Segment(backend, replace(source, rows=rows, measure=measure), False, budget)
 
-    def read(self, positions: HostArray) -> Array:
+    def read(self, positions: HostArray | range) -> Array:
         return take(self._rows, positions)
 
     def _unpacked(self, packed: Array, weights: HostArray) -> Array:
