@@ -56,6 +56,18 @@ def test_it_answers_or_gives_way(long_paths, count, spoiler):
     assert (len(long_paths), found.report.precision) == (2 if spoiler else 1, "int8")
 
 
+def test_the_long_path_goes_on_from_a_scan_that_left_a_query_open(long_paths):
+    def first_emptied(shortlist):
+        return shortlist._replace(counts=shortlist.counts * (np.arange(len(shortlist.counts)) > 0))
+
+    index, scanned = spoiled(spoilers := []), []
+    index.search(QUERIES[40:], 3)
+    spoilers += [first_emptied, *[lambda found: scanned.append(len(found.counts)) or found] * 2]
+    for _ in range(2):
+        assert_identical(index.search(QUERIES[:40], 3), nearest(DATA, QUERIES[:40], 3))
+    assert (len(long_paths), scanned[0]) == (2, 1)
+
+
 def test_its_faults_count_like_any_others():
     index = spoiled(spoilers := [])
     index.search(QUERIES[-1:], 3)

@@ -69,27 +69,32 @@ def _cpu(kernel):
     return Device(registry.cpu_info(), backend)
 
 
-def _triton_interpreter():
-    from support.interpreter import interpreted_backend
+def triton_device(gpu, **changes):
+    """A backend of its own, with these changes to its limits."""
+    if gpu:
+        from surefoot._backends.triton.backend import TritonBackend
 
-    def small(limits):
+        gpus = [each for each in sf.devices() if each.backend == "triton"]
+        assert gpus, registry.why_no_gpu()
+        info, backend = gpus[0], TritonBackend(registry.torch_device(gpus[0]))
+    else:
+        from support.interpreter import interpreted_backend
+
+        info = DeviceInfo("interpreter", "software", "Triton", "interpreter", "triton", None)
+        backend = interpreted_backend()
+
+    def changed(limits):
         # Lower thresholds, so that a few hundred rows take the paths that millions do.
-        scans = tuple(replace(scan, least=64) for scan in limits.scans)
-        return replace(limits, scans=scans)
+        scans = limits.scans if gpu else tuple(replace(scan, least=64) for scan in limits.scans)
+        return replace(limits, scans=scans, **changes)
 
-    backend = interpreted_backend()
     limits = backend.limits
-    backend.limits = lambda measure, dims: small(limits(measure, dims))
-    info = DeviceInfo("interpreter", "software", "Triton", "interpreter", "triton", None)
+    backend.limits = lambda measure, dims: changed(limits(measure, dims))
     return Device(info, backend)
 
 
-def _triton_gpu():
-    gpus = [gpu for gpu in sf.devices() if gpu.backend == "triton"]
-    assert gpus, registry.why_no_gpu()
-    return registry.open_device(gpus[0].name, host_data=False)
-
-
+# Long lists would take the cases that are meant for the formula. tests/triton has their own.
+_triton = partial(triton_device, long_lists=0)
 _SMALL = {"rows": 3000, "queries": 10, "slow": True}
 _ON_A_CARD = {"rows": 40_000, "queries": 150, "gpu": True}
 RIGS = [
@@ -103,8 +108,8 @@ RIGS = [
     ),
     *(Rig(f"cpu-{name}", "cpu", partial(_cpu, name)) for name in kernel_names()),
     Rig("toy", "toy", open_toy, rows=3000, queries=10, slow=True),
-    Rig("triton-interpreter", "triton", _triton_interpreter, rows=600, queries=2, slow=True),
-    Rig("triton-gpu", "triton", _triton_gpu, rows=40_000, queries=150, gpu=True),
+    Rig("triton-interpreter", "triton", partial(_triton, False), rows=600, queries=2, slow=True),
+    Rig("triton-gpu", "triton", partial(_triton, True), rows=40_000, queries=150, gpu=True),
     Rig("wgpu-lavapipe", "wgpu", partial(wgpu_device, "lavapipe")),
     Rig("wgpu-gpu", "wgpu", partial(wgpu_device, "card"), rows=40_000, queries=150, gpu=True),
     Rig("opencl-pocl", "opencl", partial(opencl_device, "pocl"), rows=10_000, queries=34),

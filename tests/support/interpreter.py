@@ -28,7 +28,9 @@ def _patch_once_a_launch():
 
 def interpreted_backend():
     assert os.environ.get("TRITON_INTERPRET") == "1"
+    from surefoot._backends.triton import tuning
     from surefoot._backends.triton.backend import TritonBackend
 
     _patch_once_a_launch()
+    tuning.FEW_ROWS = 256  # or no case that it can afford would reach the selection from many rows
     return TritonBackend("cpu")

@@ -86,24 +86,42 @@ def search_kernels(name, measure, precision, dims, queries, filtered=False, scan
     from surefoot._protocols.bounds import Normalization
     from surefoot._protocols.search import Filter, Request
 
-    backend = TritonBackend("cpu")
+    backend, rows = TritonBackend("cpu"), 1 << 15
     backend.card.hopper = name == "sm_90"
     with compiling(name) as compiled, contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(module.tuning, "is_light", lambda _: False))
         if scan_only:
             stack.enter_context(mock.patch.object(module, "pack", mock.MagicMock()))
             stack.enter_context(mock.patch.object(module, "select", mock.MagicMock()))
-        store = backend.store(torch.zeros(4096, dims), range(4096), measure, False)
+        store = backend.store(torch.zeros(rows, dims), range(rows), measure, False)
         store.compute_norms(np.zeros(dims))
         store.pack(Normalization(np.zeros(dims), 1.0, 0.0), precision)
         prepared = store.prepare(torch.zeros(queries, dims), precision)
-        allowed = np.ones(4096, bool) if filtered else None
-        groups = Filter(np.zeros(4096, np.int32), np.zeros(queries, np.int32), False)
+        allowed = np.ones(rows, bool) if filtered else None
+        groups = Filter(np.zeros(rows, np.int32), np.zeros(queries, np.int32), False)
         lowest = np.zeros(queries, np.float32)
         request = Request(10, 512, 1.0, lowest, allowed, groups if filtered else None)
         shortlist = store.shortlist(prepared, request)
         if not scan_only:
             store.rerank_nearest(prepared, shortlist, 1000)
             store.compare_within(prepared.queries[:1], None, 0.0)
+    return {binary.name: binary for binary in compiled}
+
+
+def few_rows_kernels(name):
+    import torch
+
+    from surefoot._backends.triton.backend import TritonBackend
+    from surefoot._protocols.bounds import Normalization
+    from surefoot._protocols.metrics import Measure
+    from surefoot._protocols.search import Request
+
+    rows, request = torch.zeros(300, 100), Request(50, 256, 1.0, np.full(300, -np.inf), None)
+    with compiling(name) as compiled:
+        store = TritonBackend("cpu").store(rows, range(300), Measure.SQUARED, False)
+        store.compute_norms(np.zeros(100))
+        store.pack(Normalization(np.zeros(100), 1.0, 0.0), "int8")
+        store.nearest_at_once(rows, "int8", request, False)
     return {binary.name: binary for binary in compiled}
 
 
@@ -155,6 +173,9 @@ def main(name):
         with mock.patch.multiple("surefoot._backends.triton.tuning", **forced):
             kernels = search_kernels(name, Measure.SQUARED, "int8", 100, 1, True, True)
         check("list_rows" in kernels, "compiled the selection in slices")
+        kernels = few_rows_kernels(name)
+        check({"list_of_few", "sort_short"} < kernels.keys(), "compiled the search of few rows")
+        check(not fuses_float64(kernels["count_certified"]), "the certificate rounds as the host's")
         check(not fuses_float64(batch_kernel(name, 3)), "no fused multiply-add for small problems")
     return int(bool(failures))
 

@@ -13,6 +13,7 @@ RANDOM = np.random.default_rng(0)
 @pytest.fixture(params=["triton-interpreter", pytest.param("triton-gpu", marks=pytest.mark.gpu)])
 def triton(request, monkeypatch):
     monkeypatch.setattr("surefoot._search.few_rows.FEWEST_QUERIES", 2)
+    monkeypatch.setattr("surefoot._backends.triton.tuning.scans_as_centres", lambda *_: True)
     return next(rig for rig in RIGS if rig.label == request.param)
 
 

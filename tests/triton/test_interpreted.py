@@ -20,11 +20,16 @@ def interpreter():
         ("keeps_every_value", True, 20),
         ("keeps_every_value", True, 8),
         ("adds_each_bias", True, 20),
-        ("rerank_slices", 3, 20),
+        ("rerank_shape", {"slices": 3, "counted": False}, 20),
+        ("rerank_shape", {}, 20),
+        ("selects_of_few", True, 20),
         ("packed_together", 1, 20),
     ],
 )
 def test_forced_path(interpreter, monkeypatch, choice, forced, dims):
+    from surefoot._backends.triton.tuning import RerankShape
+
+    forced = RerankShape(**forced) if isinstance(forced, dict) else forced
     monkeypatch.setattr(f"{BACKEND}.tuning.{choice}", lambda *_: forced)
     rows = np.random.default_rng(0).normal(size=(1402, dims))
     result = interpreter.knn(rows[2:], rows[:2], 70)
@@ -50,7 +55,7 @@ def test_selection_in_slices(interpreter, monkeypatch):
 
 @pytest.mark.parametrize("longest", [1, 4], ids=["queued", "afterwards"])
 def test_a_recorded_search_sorts_its_long_lists(interpreter, monkeypatch, longest):
-    monkeypatch.setattr(f"{BACKEND}.ranking._LONGEST_COUNTED", longest)
+    monkeypatch.setattr(f"{BACKEND}.ranking.LONGEST_COUNTED", longest)
     rows = np.random.default_rng(0).normal(size=(303, 20)).repeat(5, axis=0)[::2][:400]
     index = interpreter.index(rows)
     for query in rows[:9:3, None] + 0.5:  # found, recorded, and launched again
@@ -58,7 +63,7 @@ def test_a_recorded_search_sorts_its_long_lists(interpreter, monkeypatch, longes
 
 
 def test_long_and_short_lists_in_one_batch(interpreter, monkeypatch):
-    monkeypatch.setattr(f"{BACKEND}.ranking._LONGEST_COUNTED", 20)
+    monkeypatch.setattr(f"{BACKEND}.ranking.LONGEST_COUNTED", 20)
     rows = np.random.default_rng(0).normal(size=(900, 20))
     queries = rows[:3] * [[0.3], [1.25], [9]]
     result = interpreter.ran(interpreter.index(rows).radius(queries, 4))

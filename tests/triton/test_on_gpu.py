@@ -73,6 +73,23 @@ def test_a_repeated_search_follows_the_stream_and_the_mode(torch, card):
         index.search(rows[:1] * float("nan"), 3)
 
 
+def test_a_repeated_search_of_a_tensor_checks_what_the_first_did(torch, card):
+    rows = torch.randn(9000, 24, device=card)
+    index, host, queries = sf.Index(rows), rows.cpu().numpy(), rows[:40] * 1.5
+    expected = nearest(host, queries.cpu().numpy(), 3)
+    for _ in range(2):
+        index.search(queries, 3)
+    with mock.patch("surefoot._index.index.Query", None):
+        for same in (queries, queries.T.contiguous().T):
+            assert_identical(on_host(index.search(same, 3)), expected)
+    for same in (torch._neg_view(-queries), queries.clone().requires_grad_(), queries.double()):
+        assert_identical(on_host(index.search(same, 3)), expected)
+    with pytest.raises(ValueError, match="have 23 dimensions"):
+        index.search(queries[:, 1:], 3)
+    index.remove(gone := np.unique(expected[1]))
+    assert not np.isin(on_host(index.search(queries, 3))[1], gone).any()
+
+
 def test_bad_values_on_the_device_are_named(torch, card):
     rows = torch.rand(9000, 40, device=card)
     index = sf.Index(rows)

@@ -25,6 +25,7 @@ from surefoot._index.results import RadiusResult, SearchReport, SearchResult
 from surefoot._index.saving import write_segments
 from surefoot._index.segments import SegmentList, Snapshot
 from surefoot._index.shared_passes import MOST_QUERIES
+from surefoot._index.short_path import search_again
 from surefoot._protocols.metrics import Measure, Metric, metric_named
 from surefoot._search.budget import as_memory_limit
 from surefoot._search.searcher import Workload
@@ -158,6 +159,10 @@ class Index:
                 return SearchResult(arrays, report)
             if _may_share_a_pass(queries, segments):
                 return segments.passes.search(queries, _as_k(k), partial(self._pass, segments))
+        elif (
+            unfiltered and type(k) is int and (again := search_again(segments, queries, k, started))
+        ):
+            return again
         k = _as_k(k)
         query = self._query(segments, queries, allow, (in_group, not_in_group, exclude))
         with CallBar(" queries"):

@@ -11,7 +11,7 @@ from surefoot._devices.selection import search_work
 from surefoot._errors import BadValueError, ResultTooLargeError
 from surefoot._index.entry import Entry
 from surefoot._index.filters import NO_FILTERS, Filters, is_excluded, nearest_not_excluded
-from surefoot._index.results import SearchReport, report_of
+from surefoot._index.results import SearchReport, report_of_job
 from surefoot._index.segments import SegmentList, Snapshot
 from surefoot._protocols.metrics import sphere_points
 from surefoot._protocols.search import PAIRS_AT_ONCE, Nearest
@@ -43,7 +43,6 @@ from surefoot._util.arrays import (
     to_host,
 )
 from surefoot._util.copying import copy_into
-from surefoot._util.failures import warn
 from surefoot._util.finite import surely_searchable
 from surefoot._util.system import free_memory, free_memory_in_words
 from surefoot._util.validation import check_values, holds_float64
@@ -183,11 +182,7 @@ class Query:
 
     def report(self, started: float) -> SearchReport:
         """Of the job that has finished. It warns of any fault."""
-        stats, seconds = self.stats, time.perf_counter() - started
-        device, reason, shares = self._snapshot.factory.describe(stats)
-        if stats.faults:
-            warn(f"{device} got {stats.faults} scans wrong; they were done again")
-        return report_of(stats, device, reason, shares, seconds)
+        return report_of_job(self.stats, self._snapshot.factory, time.perf_counter() - started)
 
     def start(self, snapshot: Snapshot) -> None:
         """Start afresh, and refuse bad queries. A backend that can is left to find them."""

@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from surefoot._devices.device_set import Shares
+from surefoot._search.searcher import SegmentFactory
 from surefoot._search.stats import Stats
 from surefoot._util.arrays import Array
+from surefoot._util.failures import warn
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,14 @@ def report_of(
     return SearchReport(
         device, reason, stats.precision, seconds, *counts, shares, stats.fallbacks, stats.scanned
     )
+
+
+def report_of_job(stats: Stats, factory: SegmentFactory, seconds: float) -> SearchReport:
+    """It warns of any fault."""
+    device, reason, shares = factory.describe(stats)
+    if stats.faults:
+        warn(f"{device} got {stats.faults} scans wrong; they were done again")
+    return report_of(stats, device, reason, shares, seconds)
 
 
 class _Result(tuple[Array, ...]):

@@ -14,6 +14,8 @@ from surefoot._protocols.bounds import Normalization, Precision
 from surefoot._util.arrays import Array, HostArray
 
 PAIRS_AT_ONCE = 1 << 22
+LAST_QUERIES = 16
+"""The most canaries."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Limits:
     """Scans that are left out of `scans` because they do not compile, each with the error."""
     few_rows: int = 0
     """A store of up to so many rows is a `FewRowsStore`."""
+    long_lists: int = 0
+    """If not 0, a shortlist pays though it holds half of the rows, or all of up to so many."""
     formula_work: float = 0
     """Terms of the formula in about a second of `nearest_in_ranges`; 0 if the host does that."""
     tree_rows: int = 0
@@ -188,16 +192,16 @@ class Certificate(NamedTuple):
 
 
 class AtOnce(NamedTuple):
-    own: Nearest
-    nearby: Nearest
-    """The same, on the host if that cost nothing."""
-    certificate: Certificate
+    answer: Nearest
+    evidence: Certificate | HostArray
+    """If the device found every query certified, just the best keys of the LAST_QUERIES."""
     read: HostArray | None = None
 
 
-NearestAtOnce = Callable[[Array, Precision, Request], AtOnce | None]
+NearestAtOnce = Callable[[Array, Precision, Request, bool], AtOnce | None]
 """A store's optional `nearest_at_once`: `prepare`, `shortlist` and `rerank_nearest` in one call,
-for a request with no filter and no lower bounds that is likely to come again. None declines it."""
+for a request with no filter and no lower bounds that is likely to come again. The last argument is
+whether the answer is wanted on the host in the end. None declines it."""
 
 Shortcut = Callable[[HostArray, int], tuple[Any, ...] | None]
 """From unchecked queries and k to (keys, ids) over all rows, or None if it declines them.

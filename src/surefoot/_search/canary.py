@@ -19,7 +19,7 @@ from surefoot._util.locks import Lock
 # Canaries would be most of the work in a smaller batch.
 _FEWEST_QUERIES = 32
 # Rows are drawn for ever more batches at once, as each draw waits for the device twice.
-_FIRST_DRAWS, _MOST_DRAWS, _DRAWN_VALUES = 4, 64, 1 << 16
+_FIRST_DRAWS, _MOST_DRAWS, _DRAWN_VALUES = 4, 64, 1 << 18
 _NONE = np.empty(0, np.intp)
 
 
@@ -48,8 +48,10 @@ class Canaries:
         with self._lock:
             self._drawn = self._drawn or self._draw()
             positions, rows, keys = self._drawn.pop()
-        findable = keys <= limit if allowed is None else (keys <= limit) & allowed[positions]
-        return self._append(queries, rows), np.where(findable, keys, np.inf), positions
+        if allowed is not None or limit < np.inf:
+            findable = keys <= limit if allowed is None else (keys <= limit) & allowed[positions]
+            keys = np.where(findable, keys, np.inf)
+        return self._append(queries, rows), keys, positions
 
     def _draw(self) -> list[tuple[HostArray, Array, HostArray]]:
         stored, count = self._store.rows, self._count
@@ -57,8 +59,10 @@ class Canaries:
         self._draws = min(4 * draws, _MOST_DRAWS)
         positions = np.random.default_rng().integers(len(stored), size=draws * count)
         rows = stored[beside(positions, stored)]
-        widened = widen(to_host(rows), self._measure)
-        keys = exact_keys(widened, widened, self._measure)
+        keys = np.zeros(len(positions))
+        if self._measure in (Measure.PRODUCT, Measure.CHORD):  # else no download is needed
+            widened = widen(to_host(rows), self._measure)
+            keys = exact_keys(widened, widened, self._measure)
         parts = (slice(i * count, (i + 1) * count) for i in range(draws))
         return [(positions[part], rows[part], keys[part]) for part in parts]
 
@@ -74,5 +78,10 @@ def check_canaries(answer: Nearest | Within, certified: HostArray, known_keys: H
         starts = len(answer.keys) - np.cumsum(counts[::-1])[::-1]
         best = np.full(count, np.inf)
         best[counts > 0] = answer.keys[starts[counts > 0]]
-    if (certified[-count:] & ~(best <= known_keys)).any():
+    check_best_keys(np.where(certified[-count:], best, -np.inf), known_keys)
+
+
+def check_best_keys(best: HostArray, known_keys: HostArray) -> None:
+    """Of certified canaries."""
+    if np.count_nonzero(best <= known_keys) < len(known_keys):
         raise DeviceFaultError("a stored row, sent as a query, did not find itself")

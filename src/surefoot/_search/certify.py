@@ -7,7 +7,7 @@ work is spent.
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Generic, cast
+from typing import Any, Generic, NamedTuple, cast
 
 import numpy as np
 
@@ -38,7 +38,19 @@ from surefoot._util.progress import advance_portion
 from surefoot._util.validation import check_values
 
 _TRIES = 3
+_FEW_FAILURES = 1 / 16
 _LEAST_CAPACITY, _CAPACITY_PER_NEIGHBOUR = 256, 3
+
+
+class Scanned(NamedTuple):
+    """One scan of some queries, and perhaps of canaries after them."""
+
+    precision: Precision
+    request: Request
+    answer: Any
+    certificate: Certificate
+    certified: HostArray
+    read: HostArray | None
 
 
 class QueryBatch(Generic[Answer]):
@@ -65,7 +77,9 @@ class QueryBatch(Generic[Answer]):
         self.answers: Collector[Answer] = reduction.collector(count)
         self._reduction: Reduction[Answer] = reduction
         self.only_scan: tuple[Precision, Request] | None = None
-        """The scan that settled every query at the first try, if one did."""
+        """The scan that settled nearly every query at the first try, if one did."""
+        self.scanned: Scanned | None = None
+        """One of all the queries that has been made already, and may serve as the first try."""
         self._faults_in_a_row = 0
         self._store = store
         self._groups = groups
@@ -94,7 +108,9 @@ class QueryBatch(Generic[Answer]):
             if not self.k and self.allowed is not given:
                 self._copies = duplicates.copies(given)
 
-    def scan(self, positions: HostArray, precision: Precision, capacity: int) -> int:
+    def scan(
+        self, positions: HostArray, precision: Precision, capacity: int, few_rows: bool
+    ) -> int:
         """Settle what this precision can, and return how many queries are left open.
 
         Rounding errors mostly cancel, to about 1/sqrt(dims) of the bound, so the first try counts
@@ -102,10 +118,11 @@ class QueryBatch(Generic[Answer]):
         query that it refuses is scanned again against its k-th key.
 
         Where earlier rows have given k-th keys, few rows beat them. The first try then has a
-        smaller capacity, so that more queries fit in a batch.
+        smaller capacity, so that more queries fit in a batch. So it has with `few_rows`, where a
+        second scan costs little.
         """
         caution, first = min(1.0, 4 / math.sqrt(self._dims)), capacity
-        if self._reduction.known is not None:
+        if self._reduction.known is not None or (few_rows and self.k):
             first = min(capacity, max(_LEAST_CAPACITY, _CAPACITY_PER_NEIGHBOUR * self.k))
         again = self._in_batches(positions, *self._plan(positions, precision, first, caution))
         if first < capacity:
@@ -234,6 +251,10 @@ class QueryBatch(Generic[Answer]):
         self, batch: HostArray, precision: Precision, capacity: int, caution: float
     ) -> HostArray:
         """Returns the queries that were not certified, and whose lists did not overflow."""
+        made, self.scanned = self.scanned, None
+        usable = made and made.precision == precision and made.request.allowed is self.allowed
+        if made and usable and self._is_first_of_all(batch):
+            return self._note_scan(batch, made)
         count, where, dims, reduction = len(batch), span(batch), self._dims, self._reduction
         queries = take(self._queries, batch)
         queries, canary_keys, canaries = self._canaries.join(queries, self.allowed, reduction.limit)
@@ -248,17 +269,27 @@ class QueryBatch(Generic[Answer]):
         answer, certificate = reduction.rerank(self._store, prepared, shortlist)
 
         known = None if reduction.known is None else reduction.known[where]
-        certified = certify(answer, certificate, canary_keys, dims, known)[:count]
-        first_of_all = count == len(self._open) and not self._tried[0]
-        self._record(batch, answer, certified, precision)
-        if shortlist.read is not None:
-            self._note_read(np.count_nonzero(certified), shortlist.read[:count][certified].sum())
-        if certified.all():
-            self.only_scan = (precision, request) if first_of_all else None
+        certified = certify(answer, certificate, canary_keys, dims, known)
+        made = Scanned(precision, request, answer, certificate, certified, shortlist.read)
+        return self._note_scan(batch, made)
+
+    def _is_first_of_all(self, batch: HostArray) -> bool:
+        return len(batch) == len(self._open) and not self._tried[0]
+
+    def _note_scan(self, batch: HostArray, made: Scanned) -> HostArray:
+        count, where, first_of_all = len(batch), span(batch), self._is_first_of_all(batch)
+        certified = made.certified[:count]
+        self._record(batch, made.answer, certified, made.precision)
+        failed = count - np.count_nonzero(certified)
+        if made.read is not None:
+            self._note_read(count - failed, made.read[:count][certified].sum())
+        if first_of_all and failed <= _FEW_FAILURES * count:
+            self.only_scan = made.precision, made.request
+        if not failed:
             return batch[:0]
-        thresholds, terms, keys, _ = certificate
+        thresholds, terms, keys, _ = made.certificate
         if np.isnan(terms[0]).any():
-            self._check(queries)
+            self._check(take(self._queries, batch))
         self._key_bounds[where] = np.minimum(self._key_bounds[where], keys[:count])
         return np.asarray(batch[~certified & (thresholds[:count] < np.inf)])
 

@@ -73,9 +73,13 @@ class ScanPolicy:
             capacity = max(capacity, _ROWS_PER_NEIGHBOUR * k or min(4 * capacity, scan.most))
             live = batch.live()
             too_few = live <= (max(k, count // _ROWS_PER_NEIGHBOUR) if dense else capacity)
+            if whole := self._limits.long_lists:
+                capacity = min(capacity, count)
+                too_few &= live <= count // _ROWS_PER_NEIGHBOUR or whole < live < 2 * k
             if too_few or len(remaining) * live * dims <= self._limits.trivial_work:
                 break
-            run = partial(batch.scan_dense) if dense else partial(batch.scan, capacity=capacity)
+            listing = partial(batch.scan, capacity=capacity, few_rows=count <= whole)
+            run = partial(batch.scan_dense) if dense else listing
             try:
                 if not rows.ensure_packed(scan.precision, len(remaining)):
                     continue

@@ -1,7 +1,7 @@
-"""The short path: a small search that is shaped like an earlier one tries that one's scan first.
+"""The short path: a search that is shaped like an earlier one tries that one's scan first.
 
-Choosing scans and tracking queries would take longer than such a scan does on a GPU. The answer is
-certified like any other. If that fails for any query, the whole search starts afresh.
+Choosing scans and tracking queries would take longer than a small scan does on a GPU. The answer is
+certified like any other. If that fails for any query, the long path goes on from this scan.
 """
 
 from typing import NamedTuple
@@ -11,12 +11,13 @@ import numpy as np
 from surefoot._errors import OutOfMemoryError
 from surefoot._protocols.backend import CompileError
 from surefoot._protocols.bounds import Precision, all_plainly_certified
-from surefoot._protocols.search import AtOnce, Nearest, NearestAtOnce, Request, Store
-from surefoot._search.canary import Canaries
-from surefoot._search.certify import certify
+from surefoot._protocols.search import AtOnce, Certificate, Nearest, NearestAtOnce, Request, Store
+from surefoot._search.canary import Canaries, check_best_keys
+from surefoot._search.certify import Scanned, certify
 from surefoot._search.stats import Stats
 from surefoot._util.arrays import Array, HostArray
 
+# A store that certifies on its device gains with any number of queries.
 _MOST_QUERIES, _MOST_SHAPES = 240, 16
 # These are too few to get canaries.
 _FEW_QUERIES = 8
@@ -41,14 +42,17 @@ class Repeats:
         self, count: int, allowed: HostArray | None, precision: Precision, request: Request
     ) -> None:
         """`request` has no filter and no lower bounds, so it suits any `count` queries."""
-        if count <= _MOST_QUERIES:
+        if count <= _MOST_QUERIES or self._at_once:
             latest = (count, request.k), _Scan(allowed, precision, request)
             self._scans = dict([*self._scans.copy().items(), latest][-_MOST_SHAPES:])
 
+    def knows(self, count: int, k: int) -> bool:
+        return (count, k) in self._scans
+
     def search(
         self, queries: Array, k: int, allowed: HostArray | None, for_host: bool
-    ) -> tuple[Nearest, Stats] | None:
-        """None unless every query is settled. Raises DeviceFaultError.
+    ) -> tuple[Nearest, Stats] | Scanned | None:
+        """The answer if every query is settled, or else any scan made. Raises DeviceFaultError.
 
         for_host: whether the answer is wanted on the host in the end.
         """
@@ -56,30 +60,39 @@ class Repeats:
         scan = self._scans.get((count, k))
         if scan is None or scan.allowed is not allowed:
             return None
+        _, precision, request = scan
         try:
-            queries, canary_keys, _ = self._canaries.join(queries, scan.request.allowed, np.inf)
-            own, nearby, certificate, read = self._scan(queries, scan.precision, scan.request)
+            queries, canary_keys, _ = self._canaries.join(queries, request.allowed, np.inf)
+            answer, evidence, read = self._scan(queries, precision, request, for_host)
         except (CompileError, OutOfMemoryError):  # which the long path gets past
             self._scans.pop((count, k), None)
             return None
-        answer, (thresholds, terms, keys, lowest) = nearby if for_host else own, certificate
-        stats = Stats({scan.precision: count})
+        if not isinstance(evidence, Certificate):
+            if len(canary_keys):
+                check_best_keys(evidence[-len(canary_keys) :], canary_keys)
+        elif count > _FEW_QUERIES or not _is_plainly_certified(evidence, dims):
+            certified = certify(answer, evidence, canary_keys, dims)
+            if not certified[:count].all():
+                self._scans.pop((count, k), None)
+                return Scanned(precision, request, answer, evidence, certified, read)
+        stats = Stats({precision: count})
         if read is not None:
             stats.skipped = count * self._store.rows.shape[0] - int(read[:count].sum())
-        if count <= _FEW_QUERIES and all_plainly_certified(keys, thresholds, terms, lowest, dims):
-            return answer, stats
-        if certify(nearby, certificate, canary_keys, dims)[:count].all():
-            if len(canary_keys):
-                answer = Nearest(answer.keys[:count], answer.ids[:count])
-            return answer, stats
-        self._scans.pop((count, k), None)
-        return None
+        if len(canary_keys):
+            answer = Nearest(answer.keys[:count], answer.ids[:count])
+        return answer, stats
 
-    def _scan(self, queries: Array, precision: Precision, request: Request) -> AtOnce:
-        if self._at_once and (found := self._at_once(queries, precision, request)):
+    def _scan(
+        self, queries: Array, precision: Precision, request: Request, for_host: bool
+    ) -> AtOnce:
+        if self._at_once and (found := self._at_once(queries, precision, request, for_host)):
             return found
         store = self._store
         prepared = store.prepare(queries, precision)
         shortlist = store.shortlist(prepared, request)
-        answer, certificate = store.rerank_nearest(prepared, shortlist, request.k)
-        return AtOnce(answer, answer, certificate, shortlist.read)
+        return AtOnce(*store.rerank_nearest(prepared, shortlist, request.k), shortlist.read)
+
+
+def _is_plainly_certified(certificate: Certificate, dims: int) -> bool:
+    thresholds, terms, keys, lowest = certificate
+    return all_plainly_certified(keys, thresholds, terms, lowest, dims)

@@ -41,6 +41,7 @@ _ROWS_FOR_A_CENTRE, _ROWS_FOR_DUPLICATES, _SAMPLE_VALUES = 511, 2047, 1 << 18
 # A query that overflows a prefix has taken about as long as the next scan will.
 _PREFIX_FAILURES = 0.3
 _BYTES_TO_REORDER = 32
+_FEWEST_ROWS = 32
 
 
 class Scanner:
@@ -58,7 +59,12 @@ class Scanner:
         self.store, self._limits, self._budget = store, limits, budget
         self._backend, self._source = backend, replace(source, rows=store.rows)
         self._ids, self._measure, self._groups = source.ids, source.measure, source.groups
-        self.scans = [s for s in limits.scans if dims <= MOST_DIMS[s.precision] and count > s.least]
+        fewest = _FEWEST_ROWS if limits.long_lists else math.inf
+        self.scans = [
+            s
+            for s in limits.scans
+            if dims <= MOST_DIMS[s.precision] and count > min(s.least, fewest)
+        ]
         """Those that suit its size."""
         self.fallbacks = Fallbacks(backend, self._measure, dims, limits, self.scans)
         if budget:  # it has room only for the copy that the first shortlist reads

@@ -13,7 +13,7 @@ from surefoot._protocols.metrics import Measure
 from surefoot._protocols.pruning import TreeStore
 from surefoot._protocols.search import Filter, Nearest, Shortcut, Store
 from surefoot._search.budget import MemoryBudget, fits_on_host
-from surefoot._search.certify import QueryBatch
+from surefoot._search.certify import QueryBatch, Scanned
 from surefoot._search.few_rows import FewRowsPath
 from surefoot._search.groups import Groups, plan_groups
 from surefoot._search.marks import Marks, Parts
@@ -119,7 +119,7 @@ class Segment:
             found = found or (plain and scanner.repeats.search(queries, k, allowed, for_host))
         except DeviceFaultError as error:
             found, fault = None, DeviceFaultError(*error.args)  # without the frames that it holds
-        if found:
+        if found and not isinstance(found, Scanned):
             scanner.policy.note_success(k, count)
             answer, stats = found
             stats.fallbacks, stats.considered = scanner.fallbacks.notes(), count * rows
@@ -130,6 +130,7 @@ class Segment:
             scanner.store, queries, reduction, allowed, scanner.canaries, unchecked, groups
         )
         batch.stats = walked or batch.stats
+        batch.scanned = found or None
         if fault:
             batch.note_fault(fault)
         if batch.filter:
@@ -146,6 +147,12 @@ class Segment:
         if plain and batch.only_scan and batch.only_scan[0] == scanner.packed[0]:
             scanner.repeats.remember(count, allowed, *batch.only_scan)
         return batch.answers.result(), batch.stats
+
+    def repeats(self, queries: Array, k: int) -> bool:
+        """Whether a tensor is beside the rows, and shaped like queries that one scan settled."""
+        rows, (count, dims) = self._store.rows, queries.shape
+        beside = self._scanner.repeats.knows(count, k) and is_tensor(rows)
+        return bool(beside and queries.device == rows.device and dims == rows.shape[1])
 
     def read(self, positions: HostArray | range) -> Array:
         return take(self._store.rows, positions)

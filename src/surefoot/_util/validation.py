@@ -189,6 +189,17 @@ def as_matrix(value: Any, name: str) -> Array:
     return array
 
 
+def is_plain_matrix(value: Any) -> bool:
+    """A quick test for a GPU's tensor that `as_matrix` would not change, of no float64."""
+    torch = sys.modules.get("torch")
+    if torch is None or type(value) is not torch.Tensor or value.is_cpu or value.is_nested:
+        return False
+    if value.dtype not in (torch.float32, torch.float16, torch.bfloat16) or value.ndim != 2:
+        return False
+    odd = value.layout is not torch.strided or value.requires_grad or value.is_neg()
+    return not (odd or torch._C._functorch.is_functorch_wrapped_tensor(value))
+
+
 def as_integer(value: Any, name: str) -> int:
     if isinstance(value, int) and abs(value) > sys.float_info.max:
         raise BadValueError(f"{name} is an integer of {value.bit_length():,} bits, far too large")

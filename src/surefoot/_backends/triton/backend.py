@@ -15,7 +15,7 @@ from surefoot._protocols.batches import Batch, Settled
 from surefoot._protocols.bounds import MOST_DIMS
 from surefoot._protocols.metrics import Measure, Metric
 from surefoot._protocols.search import PAIRS_AT_ONCE, Footprint, Limits, Scan
-from surefoot._util.arrays import Array, HostArray
+from surefoot._util.arrays import Array, HostArray, join_exactly
 from surefoot._util.background import begin_early
 
 # A listed row costs a second scan of its whole group: about as much as 4,000 rows in the float16
@@ -55,6 +55,7 @@ class TritonBackend:
             canaries=16,
             takes_any_queries=True,
             formula_work=3e12,
+            long_lists=tuning.FEW_ROWS,
         )
 
     def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:
@@ -81,6 +82,10 @@ class TritonBackend:
             return array
         with self.card.in_use():
             return self.card.place(array)
+
+    def append(self, queries: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        alike = queries.dtype is rows.dtype
+        return torch.cat((queries, rows)) if alike else self.place(join_exactly([queries, rows]))
 
     def store(
         self, rows: Array, ids: HostArray | range, measure: Measure, copy: bool

@@ -1,7 +1,8 @@
 """Launches a kernel again without Triton's dispatch, which takes longer than a small kernel."""
 
+import functools
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from triton.runtime.errors import OutOfResources
@@ -13,8 +14,18 @@ EXACT = {"enable_fp_fusion": False}
 _MOST_REMEMBERED = 64
 _PLAIN = (int, float, type(None))
 
-Compiled = tuple[Callable[..., None], list[Any]]
-"""A binary on its grid, and the compile-time arguments that it takes after the others."""
+
+class Compiled(NamedTuple):
+    binary: Any
+    grid: tuple[int, ...]
+    constants: list[Any]
+    """The compile-time arguments, which it takes after the others."""
+
+    def on(self, stream: int) -> Callable[..., None]:
+        """The launch, without the hooks of Triton's profiler, which take a third of its time."""
+        binary = self.binary
+        where = *self.grid, stream, binary.function, binary.packed_metadata
+        return functools.partial(binary.run, *where, None, None, None)
 
 
 class Launcher:
@@ -35,12 +46,12 @@ class Launcher:
         signatures = [each if type(each) in _PLAIN else _signature(each) for each in arguments]
         key = (id(kernel), grid, *signatures, *options.values())
         if ready := self._ready.get(key):
-            ready[0](*arguments, *ready[1])
+            ready.binary[ready.grid](*arguments, *ready.constants)
         elif binary := launch(kernel, grid, *arguments, **options):  # the interpreter makes none
             if len(self._ready) >= _MOST_REMEMBERED:
                 self._ready.clear()
             constants = [options[name] for name in kernel.arg_names[len(arguments) :]]
-            ready = self._ready[key] = binary[(*grid, 1, 1)[:3]], constants
+            ready = self._ready[key] = Compiled(binary, (*grid, 1, 1)[:3], constants)
         return ready
 
 

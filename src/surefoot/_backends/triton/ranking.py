@@ -14,13 +14,12 @@ from surefoot._backends.triton.recording import Scratch
 from surefoot._backends.triton.rerank import compare, rerank
 from surefoot._backends.triton.small_ranges import SmallRanges
 from surefoot._backends.triton.sort import sort_lists
+from surefoot._backends.triton.sort_short import LONGEST_COUNTED, sort_short
 from surefoot._protocols.batches import Settled
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import Certificate, Nearest, Prepared, Ranges, Shortlist, Within
 from surefoot._util.arrays import HostArray, join, sort_pairs, to_host
 
-# The re-rank sorts by counting, which is quadratic; longer lists are scattered into buckets first.
-_LONGEST_COUNTED = 768
 # From this share of the rows on, sorting them all is quicker than selecting first.
 _SHARE_TO_SORT = 1 / 32
 # Selecting from a block of keys takes about this much for each.
@@ -38,6 +37,8 @@ class Lists(NamedTuple):
 
     listed: Nearest
     counts: torch.Tensor
+    certificate: torch.Tensor
+    """As `rerank` describes it."""
     bucketed: bool
     """Whether `sort_lists` has had its turn."""
 
@@ -72,8 +73,7 @@ class Ranking(RangeSearch):
     def rerank_nearest(
         self, prepared: Prepared, shortlist: Shortlist, k: int
     ) -> tuple[Nearest, Certificate]:
-        slices = tuning.rerank_slices(prepared.queries.shape[0], k, self.card.processors)
-        return self._rerank(prepared.queries, prepared.terms, shortlist, k, slices)
+        return self._rerank(prepared.queries, prepared.terms, shortlist, k)
 
     def _rerank(
         self,
@@ -81,20 +81,13 @@ class Ranking(RangeSearch):
         terms: torch.Tensor,
         shortlist: Shortlist,
         k: int,
-        slices: int,
-        short: bool = False,
+        shape: tuning.RerankShape | None = None,
     ) -> tuple[Nearest, Certificate]:
         with self.card.in_use():
-            count = queries.shape[0]
-            nearest = _pairs(self.scratch, count, k)
-            certificate = self.card.empty(6 + slices, count, dtype=torch.float64)
-            lists = self.queue_rerank(
-                self.scratch, queries, terms, shortlist, nearest, certificate, short
-            )
-            host = self._download(certificate)
-            if host[5].any():
-                host = self.sort_long_lists(lists, nearest, certificate, host)
-        return nearest, certificate_of(host)
+            nearest = _pairs(self.scratch, queries.shape[0], k)
+            lists = self.queue_rerank(self.scratch, queries, terms, shortlist, nearest, shape)
+            self.sleep_if_long(queries.shape[0])
+            return nearest, self.finish_rerank(lists, nearest)
 
     def queue_rerank(
         self,
@@ -103,38 +96,52 @@ class Ranking(RangeSearch):
         terms: torch.Tensor,
         shortlist: Shortlist,
         nearest: Nearest,
-        certificate: torch.Tensor,
-        short: bool = False,
+        shape: tuning.RerankShape | None = None,
     ) -> Lists:
-        """Fill `nearest` and `certificate`, as `rerank` describes them, without waiting."""
-        (count, dims), k, slices = queries.shape, nearest.keys.shape[1], certificate.shape[0] - 6
-        capacity, longest = max(k, shortlist.capacity), _LONGEST_COUNTED if slices == 1 else -1
-        listed = _pairs(scratch, count, capacity)
+        """Fill `nearest`, but for any lists that are left to `finish_rerank`, without waiting."""
+        (count, dims), k, processors = queries.shape, nearest.keys.shape[1], self.card.processors
+        capacity = max(k, shortlist.capacity)
+        shape = shape or tuning.rerank_shape(count, dims, k, capacity, processors)
+        longest = LONGEST_COUNTED if shape.counted else None
+        listed, counts = _pairs(scratch, count, capacity), shortlist.counts
+        certificate = scratch.empty(6 + shape.slices, count, dtype=torch.float64)
         scratch.launch(
             rerank,
-            (count, slices),
+            (count, shape.slices),
             *(queries, self.rows, self._ids, *shortlist[:5], terms, *listed, *nearest),
             *(certificate, dims, queries.stride(0), self.rows.stride(0), capacity, k, longest),
             MEASURE=self.measure,
-            **(tuning.SHORT_RERANK_OPTIONS if short else tuning.RERANK_OPTIONS),
+            ROWS=shape.rows,
+            UNROLLED=shape.unrolled,
+            num_warps=shape.warps,
+            num_stages=1,
             **EXACT,
         )
-        if k > longest:
-            sort_lists(scratch, listed, shortlist.counts, longest + 1, nearest, certificate[4:6])
-        return Lists(listed, shortlist.counts, bucketed=k > longest)
-
-    def sort_long_lists(
-        self, lists: Lists, nearest: Nearest, certificate: torch.Tensor, host: HostArray
-    ) -> HostArray:
-        """Those that the `host`'s copy of the certificate shows unsorted. Returns a new copy."""
-        listed, counts, bucketed = lists
-        if not bucketed:
-            sort_lists(
-                self.scratch, listed, counts, _LONGEST_COUNTED + 1, nearest, certificate[4:6]
+        if shape.sorted_width:
+            scratch.launch(
+                sort_short,
+                (count,),
+                *(*listed, counts, *nearest, certificate, capacity, k, LONGEST_COUNTED),
+                WIDTH=shape.sorted_width,
+                num_warps=tuning.sort_warps(shape.sorted_width, count, processors),
+                num_stages=1,
+                **EXACT,
             )
-            host = self._download(certificate)
+        shortest = 0 if longest is None else longest + 1
+        if bucketed := k >= shortest and not shape.sorted_width:
+            sort_lists(scratch, listed, counts, shortest, nearest, certificate[4:6])
+        return Lists(listed, counts, certificate, bucketed)
+
+    def finish_rerank(self, lists: Lists, nearest: Nearest) -> Certificate:
+        """Waits, and sorts the lists that the certificate shows unsorted."""
+        listed, counts, certificate, bucketed = lists
+        host = transfer.download(certificate)
+        if host[5].any() and not bucketed:
+            sort_lists(self.scratch, listed, counts, LONGEST_COUNTED + 1, nearest, certificate[4:6])
+            host = transfer.download(certificate)
         self._sort_the_rest(listed, nearest, host[4:6])
-        return host
+        lowest = host[6] if len(host) == 7 else host[6:].min(axis=0)
+        return Certificate(host[3], host[:3], host[4], lowest)
 
     def rerank_within(
         self, prepared: Prepared, shortlist: Shortlist, limit: float
@@ -142,11 +149,9 @@ class Ranking(RangeSearch):
         with self.card.in_use():
             counts = shortlist.counts
             longest, listed = torch.stack([counts.max(), counts.sum()]).tolist()
-            slices = tuning.rerank_slices(len(counts), longest, self.card.processors)
-            arguments = prepared.queries, prepared.terms, shortlist, longest or 1, slices
-            nearest, certificate = self._rerank(
-                *arguments, tuning.has_short_lists(len(counts), listed)
-            )
+            shape = tuning.rerank_shape_for(len(counts), longest, listed, self.card.processors)
+            arguments = prepared.queries, prepared.terms, shortlist, longest or 1, shape
+            nearest, certificate = self._rerank(*arguments)
             certificate.bounds[:] = limit
             return _up_to(*nearest, limit), certificate
 
@@ -154,7 +159,7 @@ class Ranking(RangeSearch):
         with self.card.in_use():
             rows = self._by_id(allowed)
             max_keys = self.workspace(_BYTES_PER_KEY * _MOST_KEYS) // _BYTES_PER_KEY
-            if max(_LONGEST_COUNTED, _SHARE_TO_SORT * len(rows)) < k and len(rows) <= max_keys:
+            if max(LONGEST_COUNTED, _SHARE_TO_SORT * len(rows)) < k and len(rows) <= max_keys:
                 blocks = queries.split(max_keys // len(rows))
                 answers = [self._first_of_all(block, rows, k) for block in blocks]
             else:
@@ -204,13 +209,13 @@ class Ranking(RangeSearch):
         bounds = rows.new_zeros(max(len(rows), count), dtype=torch.float32)
         terms = rows.new_zeros((3, count), dtype=torch.float64)
         shortlist = Shortlist(starts, counts, rows, bounds, bounds, longest)
-        slices = tuning.rerank_slices(count, longest, self.card.processors)
-        return self._rerank(queries, terms, shortlist, k, slices)[0]
+        listed = int(ranges.counts.sum())
+        shape = tuning.rerank_shape_for(count, longest, listed, self.card.processors)
+        return self._rerank(queries, terms, shortlist, k, shape)[0]
 
-    def _download(self, certificate: torch.Tensor) -> HostArray:
-        if certificate.shape[1] * self.rows.numel() > _SLEEP_FROM_WORK:
+    def sleep_if_long(self, queries: int) -> None:
+        if queries * self.rows.numel() > _SLEEP_FROM_WORK:
             transfer.wait(self.card.device)
-        return to_host(certificate)
 
     def _sort_the_rest(self, listed: Nearest, nearest: Nearest, status: HostArray) -> None:
         """Sort the lists that `sort_lists` left unsorted, and put their k-th keys in `status`."""
@@ -265,11 +270,6 @@ class Ranking(RangeSearch):
             keys, ids = _lowest(torch.cat([keys, new_keys], 1), torch.cat([ids, new_ids], 1), k)
         keys, order = keys.sort(dim=1, stable=True)
         return Nearest(keys, ids.gather(1, order))
-
-
-def certificate_of(host: HostArray) -> Certificate:
-    lowest = host[6] if len(host) == 7 else host[6:].min(axis=0)
-    return Certificate(host[3], host[:3], host[4], lowest)
 
 
 def _pairs(scratch: Scratch, count: int, width: int) -> Nearest:

@@ -4,8 +4,8 @@ Allocating and working out the arguments takes several times as long as such ker
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
@@ -21,6 +21,9 @@ class Scratch:
     def __init__(self, card: Card, launcher: Launcher) -> None:
         self._card, self._launcher = card, launcher
 
+    def run(self, changing: Sequence[torch.Tensor], queue: Callable[["Scratch"], _T]) -> _T:
+        return queue(self)
+
     def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
         return self._card.empty(*shape, dtype=dtype)
 
@@ -34,12 +37,10 @@ class Scratch:
 
 class _Step(NamedTuple):
     function: Callable[..., Any]
-    takes_queries: bool
-    """Before its other arguments."""
     arguments: list[Any]
 
 
-class Recording(Scratch, Generic[_T]):
+class Recording(Scratch):
     """Scratch that is kept. It serves one search at a time, always on the same stream."""
 
     def __init__(self, card: Card, launcher: Launcher) -> None:
@@ -47,41 +48,48 @@ class Recording(Scratch, Generic[_T]):
         self._steps: list[_Step] = []
         self._held: list[torch.Tensor] = []
         """The steps have only their addresses."""
-        self._queries: torch.Tensor | None = None
-        self._result: _T | None = None
+        self._changing: Sequence[torch.Tensor] = ()
+        self._places: list[tuple[list[Any], int, int]] = []
+        """A step's arguments, a place in them, and which of the changing tensors goes there."""
+        self._result: Any = None
+        self._by_address = True
 
-    def run(self, queries: torch.Tensor, queue: Callable[[Scratch], _T]) -> _T:
-        """Returns `queue(self)` the first time. Later it repeats that, for other queries.
+    def run(self, changing: Sequence[torch.Tensor], queue: Callable[[Scratch], _T]) -> _T:
+        """Returns `queue(self)` the first time. Later it repeats that, with other such tensors.
 
-        A kernel that reads the queries must take them first, and at any alignment.
+        Only kernels may take those, and whole. A kernel must not rely on more alignment than all
+        will have.
         """
         if self._result is None:
-            self._steps, self._held, self._queries = [], [], queries
+            self._steps, self._held, self._places, self._changing = [], [], [], changing
             try:
                 self._result = queue(self)
             finally:
-                self._queries = None
-            return self._result
-        for function, takes_queries, arguments in self._steps:
-            if takes_queries:
-                function(queries, *arguments)
-            else:
-                function(*arguments)
-        return self._result
+                self._changing = ()
+            return cast(_T, self._result)
+        given = [each.data_ptr() for each in changing] if self._by_address else changing
+        for arguments, place, which in self._places:
+            arguments[place] = given[which]
+        for function, arguments in self._steps:
+            function(*arguments)
+        return cast(_T, self._result)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-        compiled = self._launcher(kernel, grid, *arguments, **options)
-        takes_queries = arguments[0] is self._queries
-        others = list(arguments[takes_queries:])
+        compiled, kept = self._launcher(kernel, grid, *arguments, **options), list(arguments)
+        for which, tensor in enumerate(self._changing):
+            for place in (at for at, each in enumerate(arguments) if each is tensor):
+                kept[place] = None
+                self._places.append((kept, place, which))
         function: Callable[..., Any] = functools.partial(launch, kernel, grid, **options)
+        self._by_address = compiled is not None
         if compiled:
-            function = functools.partial(compiled[0], stream=self._card.stream())
-            self._held += filter(torch.is_tensor, others)
+            function = compiled.on(self._card.stream())
+            self._held += filter(torch.is_tensor, kept)
             # Given a tensor, each launch would ask the driver about its address.
-            others = [each.data_ptr() if torch.is_tensor(each) else each for each in others]
-            others += compiled[1]
-        self._steps.append(_Step(function, takes_queries, others))
+            kept[:] = [each.data_ptr() if torch.is_tensor(each) else each for each in kept]
+            kept += compiled.constants
+        self._steps.append(_Step(function, kept))
 
     def apply(self, method: Callable[..., Any], *arguments: Any) -> None:
         method(*arguments)
-        self._steps.append(_Step(method, False, list(arguments)))
+        self._steps.append(_Step(method, list(arguments)))

@@ -30,33 +30,46 @@ def _flip(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _raise_threshold(
-    lowers: tl.tensor, count: tl.tensor, k: tl.tensor, threshold: tl.tensor, BLOCK: tl.constexpr
+def raise_threshold(
+    head: tl.tensor, lowers: tl.tensor, count: tl.tensor, k: tl.tensor, threshold: tl.tensor
 ) -> tl.tensor:
-    """A value that k lower bounds, or only a few more, reach; `threshold` if that is higher."""
-    if (k > 0) & (count >= k):
-        at = tl.arange(0, BLOCK)
-        head = tl.load(lowers + at, mask=at < count, other=-INFINITY)
-        highest = head
+    """A value that k lower bounds, or only a few more, reach; `threshold` if that is higher.
+
+    `head` holds the first of `count` lower bounds. Any others are in memory, at `lowers`.
+    """
+    BLOCK: tl.constexpr = head.shape[0]
+    at, highest = tl.arange(0, BLOCK), head
+    if lowers is not None:
         for first in range(BLOCK, count, BLOCK):
             more = tl.load(lowers + first + at, mask=first + at < count, other=-INFINITY)
             highest = tl.maximum(highest, more)
-        low = _flip(threshold.to(tl.int32, bitcast=True)).to(tl.int64)
-        high = _flip(tl.max(highest, 0).to(tl.int32, bitcast=True)).to(tl.int64) + 1
-        # The answer is nearly always close to the top, so the first steps down are short ones.
-        stride = tl.full((), 1 << 21, tl.int64)
-        while high - low > 1:
-            middle = tl.maximum((low + high) >> 1, high - stride)
-            value = _flip(middle.to(tl.int32)).to(tl.float32, bitcast=True)
-            reaching = (head >= value).to(tl.int32)
+    low = _flip(threshold.to(tl.int32, bitcast=True)).to(tl.int64)
+    high = _flip(tl.max(highest, 0).to(tl.int32, bitcast=True)).to(tl.int64) + 1
+    # The answer is nearly always close to the top, so the first steps down are short ones.
+    stride = tl.full((), 1 << 21, tl.int64)
+    while high - low > 1:
+        middle = tl.maximum((low + high) >> 1, high - stride)
+        value = _flip(middle.to(tl.int32)).to(tl.float32, bitcast=True)
+        reaching = (head >= value).to(tl.int32)
+        if lowers is not None:
             for first in range(BLOCK, count, BLOCK):
                 more = tl.load(lowers + first + at, mask=first + at < count, other=-INFINITY)
                 reaching += (more >= value).to(tl.int32)
-            total = tl.sum(reaching, 0)
-            low = tl.where(total >= k, middle, low)
-            high = tl.where(total > k + k // 32, high, middle)
-            stride = tl.minimum(4 * stride, 1 << 32)
-        threshold = _flip(low.to(tl.int32)).to(tl.float32, bitcast=True)
+        total = tl.sum(reaching, 0)
+        low = tl.where(total >= k, middle, low)
+        high = tl.where(total > k + k // 32, high, middle)
+        stride = tl.minimum(4 * stride, 1 << 32)
+    return _flip(low.to(tl.int32)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _raise_threshold(
+    lowers: tl.tensor, count: tl.tensor, k: tl.tensor, threshold: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    if (k > 0) & (count >= k):
+        at = tl.arange(0, BLOCK)
+        head = tl.load(lowers + at, mask=at < count, other=-INFINITY)
+        threshold = raise_threshold(head, lowers, count, k, threshold)
     return threshold
 
 

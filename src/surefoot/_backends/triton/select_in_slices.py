@@ -21,7 +21,7 @@ from surefoot._protocols.search import Shortlist
 # tried thresholds adds about 6%.
 _CLASSES_PER_NEIGHBOUR = 8
 _TRIED = tl.constexpr(128)
-_CLASSES, _MEMBERS, _BLOCK = tl.constexpr(64), tl.constexpr(32), tl.constexpr(2048)
+SPAN, _MEMBERS, _BLOCK = tl.constexpr(64), tl.constexpr(32), tl.constexpr(2048)
 _NUMBERS = ["tile_count", "shift", "classes", "slices", "k", "capacity"]
 
 
@@ -59,7 +59,7 @@ def select_in_slices(
     thresholds = empty(count, dtype=torch.float32)
 
     options: dict[str, Any] = {"enable_fp_fusion": True, "num_stages": 1}
-    grid = (count * classes // _CLASSES.value,)
+    grid = (count * classes // SPAN.value,)
     launch(class_maxima, grid, *values, maxima, classes, INSIDE=inside, **options)
     inputs = (maxima, lower_bounds, tried, counts)
     launch(try_thresholds, (count * _TRIED.value,), *inputs, classes, k, **options)
@@ -71,9 +71,10 @@ def select_in_slices(
 
 
 @triton.jit
-def _bounds(
+def row_bounds(
     me: tl.tensor,
     first: tl.tensor,
+    offsets: tl.tensor,
     factors: tl.tensor,
     tiles: tl.tensor,
     biases: tl.tensor,
@@ -86,13 +87,18 @@ def _bounds(
     error_weight: tl.tensor,
     INSIDE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Upper and lower bounds of the _CLASSES rows from each of a column of `first` positions on.
+    """Upper and lower bounds of the rows at `first + offsets`, where no offset leaves its tile.
+    With no offsets they are the SPAN rows from each of a column of positions on.
 
     They are -infinity for a row that is not there, or does not pass.
     """
     live = first < tile_count * TILE
-    first = tl.multiple_of(tl.where(live, first, 0), (_CLASSES, _CLASSES))
-    positions = first + tl.arange(0, _CLASSES)[None, :]
+    first = tl.where(live, first, 0)
+    if offsets is None:
+        first = tl.multiple_of(first, (SPAN, SPAN))
+        positions = first + tl.arange(0, SPAN)[None, :]
+    else:
+        positions = first + offsets
     row_factors = tiles + first // TILE * TILE_STRIDE
     gain, error = gain_and_error(query_factors(factors, me), row_factors)
     gap = error_weight * error + tl.load(row_factors + SLACK)
@@ -125,19 +131,19 @@ def class_maxima(
     INSIDE: tl.constexpr,
 ) -> None:
     """The highest lower bound of each class, [query][class]."""
-    slices = classes // _CLASSES
-    me, own = (tl.program_id(0) // slices).to(tl.int64), tl.program_id(0) % slices * _CLASSES
-    highest = tl.full((_MEMBERS, _CLASSES), -INFINITY, tl.float32)
+    slices = classes // SPAN
+    me, own = (tl.program_id(0) // slices).to(tl.int64), tl.program_id(0) % slices * SPAN
+    highest = tl.full((_MEMBERS, SPAN), -INFINITY, tl.float32)
     members = tl.cdiv(tile_count * TILE - own, classes)
     for member in range(0, members, _MEMBERS):
         # Past the last, the last is taken again.
         first = own + tl.minimum(member + tl.arange(0, _MEMBERS)[:, None], members - 1) * classes
-        _, lowers = _bounds(
-            me, first, factors, tiles, biases, allowed, labels, named, raws,
+        _, lowers = row_bounds(
+            me, first, None, factors, tiles, biases, allowed, labels, named, raws,
             tile_count, shift, error_weight, INSIDE,
         )  # fmt: skip
         highest = tl.maximum(highest, lowers)
-    tl.store(maxima + me * classes + own + tl.arange(0, _CLASSES), tl.max(highest, 0))
+    tl.store(maxima + me * classes + own + tl.arange(0, SPAN), tl.max(highest, 0))
 
 
 @triton.jit(do_not_specialize=_NUMBERS)
@@ -192,9 +198,9 @@ def list_rows(
 ) -> None:
     """Appends a slice's rows that reach the threshold. A count goes on rising past `capacity`."""
     me, own = (tl.program_id(0) // slices).to(tl.int64), tl.program_id(0) % slices * _BLOCK
-    first = own + tl.arange(0, _BLOCK // _CLASSES)[:, None] * _CLASSES
-    uppers, _ = _bounds(
-        me, first, factors, tiles, biases, allowed, labels, named, raws,
+    first = own + tl.arange(0, _BLOCK // SPAN)[:, None] * SPAN
+    uppers, _ = row_bounds(
+        me, first, None, factors, tiles, biases, allowed, labels, named, raws,
         tile_count, shift, error_weight, INSIDE,
     )  # fmt: skip
     uppers = tl.reshape(uppers, (_BLOCK,))

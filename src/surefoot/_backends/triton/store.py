@@ -9,15 +9,16 @@ import torch
 
 from surefoot._backends.leases import Pool
 from surefoot._backends.triton import constants, pack, transfer, tuning
-from surefoot._backends.triton.answer import AnswerBuffer
 from surefoot._backends.triton.card import Card, cdiv
+from surefoot._backends.triton.certificate import Status
 from surefoot._backends.triton.few_rows import FewRows
 from surefoot._backends.triton.launcher import EXACT, launch
-from surefoot._backends.triton.ranking import Lists, Ranking, certificate_of
+from surefoot._backends.triton.ranking import Lists, Ranking
 from surefoot._backends.triton.recording import Recording, Scratch
 from surefoot._backends.triton.scan import scan
 from surefoot._backends.triton.select import select
 from surefoot._backends.triton.select_in_slices import Values, select_in_slices
+from surefoot._backends.triton.select_of_few import select_of_few
 from surefoot._protocols.bounds import Normalization, Precision, rounding
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import AtOnce, Nearest, Prepared, Request, Shortlist
@@ -26,7 +27,7 @@ from surefoot._util.arrays import HostArray
 _TILE: int = constants.TILE.value
 _NORM_ROWS = 64
 # A recording keeps its scratch: up to this share of the card's memory, or this much on any card.
-_RECORDED_SHARE, _RECORDED_BYTES = 1 / 320, 32 << 20
+_RECORDED_SHARE, _RECORDED_BYTES = 1 / 160, 32 << 20
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,11 @@ class _Scanned(NamedTuple):
     error_weight: float
 
 
-class _Queued(NamedTuple):
-    lists: Lists
-    answer: AnswerBuffer
+class _Repeated(NamedTuple):
+    """What searches of one shape share."""
+
+    scratch: Scratch
+    status: Status
     request: Request
     """Held so that no other mask takes the identity of its own."""
 
@@ -79,7 +82,7 @@ class TritonStore(Ranking):
         self._scanned_measure = max(self.measure, int(Measure.PRODUCT))  # products share a kernel
         self._packed: dict[Precision, _PackedRows] = {}
         self._by_position: dict[str, tuple[HostArray, torch.Tensor]] = {}
-        self._recordings: Pool[Recording[_Queued] | None] = card.pool()
+        self._repeated: Pool[_Repeated] = card.pool()
 
     def compute_norms(self, centre: HostArray) -> float:
         with self.card.in_use():
@@ -122,7 +125,8 @@ class TritonStore(Ranking):
         return FewRows(self.card, self.rows, self._ids, Measure(self.measure))
 
     def nearest_of_few(self, queries: torch.Tensor) -> tuple[Nearest, Precision] | None:
-        return self._few_rows.nearest(queries)
+        pays = tuning.scans_as_centres(queries.shape[0], self.count)
+        return self._few_rows.nearest(queries) if pays else None
 
     def batch(self, precision: Precision, k: int, capacity: int, queries: int) -> int:
         each = self._bytes_per_query(precision, k, capacity)
@@ -131,12 +135,15 @@ class TritonStore(Ranking):
             fitting = fitting // 128 * 128 - 16 if fitting >= 128 else min(fitting // 2, 16)
         return max(1, fitting)
 
-    def _bytes_per_query(self, precision: Precision, k: int, capacity: int) -> int:
-        value = 2 if precision == "int8" else 4
-        raws = _TILE * value * tuning.keeps_every_value(self.count, k)
+    def _bytes_per_query(
+        self, precision: Precision, k: int, capacity: int, ranked: int = 48
+    ) -> int:
+        """`ranked` is the bytes for a listed row: 16, and 32 more for sorting in buckets."""
+        value, few = 2 if precision == "int8" else 4, tuning.selects_of_few(self.count, k)
+        raws = _TILE * value * (few or tuning.keeps_every_value(self.count, k))
         maxima = (raws + 4 * (4 if self._packed[precision].exact else value)) * self._tile_count
         runs = tuning.run_count(self._tile_count, k, 1, self.card.processors)
-        lists = 24 * _list_size(capacity) + 48 * capacity
+        lists = (8 * capacity if few else 24 * _list_size(capacity)) + ranked * capacity
         return int(maxima + 8 * runs + lists + 4 * self.rows.shape[1])
 
     def prepare(self, queries: torch.Tensor, precision: Precision) -> Prepared:
@@ -148,43 +155,51 @@ class TritonStore(Ranking):
             return self._shortlist(self.scratch, prepared, request)
 
     def nearest_at_once(
-        self, queries: torch.Tensor, precision: Precision, request: Request
-    ) -> AtOnce | None:
-        count, k = queries.shape[0], request.k
+        self, queries: torch.Tensor, precision: Precision, request: Request, for_host: bool
+    ) -> AtOnce:
+        (count, dims), k, card = queries.shape, request.k, self.card
 
-        def record() -> Recording[_Queued] | None:
-            size = count * self._bytes_per_query(precision, k, request.capacity)
-            most = max(_RECORDED_SHARE * self.card.memory, _RECORDED_BYTES)
-            return None if size > most or self.confined else Recording(self.card, self.launch)
+        def prepare() -> _Repeated:
+            size = count * self._bytes_per_query(
+                precision, k, request.capacity, 16 if k < 256 else 48
+            )
+            small = (
+                size <= max(_RECORDED_SHARE * card.memory, _RECORDED_BYTES) and not self.confined
+            )
+            scratch = Recording(card, self.launch) if small else self.scratch
+            return _Repeated(scratch, Status(card, count, dims, k, for_host), request)
 
-        def queue(scratch: Scratch) -> _Queued:
-            slices = tuning.rerank_slices(count, k, self.card.processors)
-            answer = AnswerBuffer(self.card, count, k, 6 + slices)
+        def queue(scratch: Scratch) -> Lists:
             prepared = self._prepare(scratch, queries, precision)
             shortlist = self._shortlist(scratch, prepared, request)
-            outputs = answer.nearest, answer.certificate
-            lists = self.queue_rerank(scratch, queries, prepared.terms, shortlist, *outputs)
-            return _Queued(lists, answer, request)
+            lists = self.queue_rerank(scratch, queries, prepared.terms, shortlist, answer)
+            status.queue(scratch, lists.certificate, answer.keys)
+            return lists
 
-        asked = (precision, k, request.capacity, request.caution, id(request.allowed))
-        with self.card.in_use():
+        asked = (precision, k, request.capacity, request.caution, id(request.allowed), for_host)
+        with card.in_use():
             # Buffers from inside `torch.inference_mode` cannot be written outside it.
-            context = self.card.stream(), torch.is_inference_mode_enabled()
+            context = card.stream(), torch.is_inference_mode_enabled()
             shape = (count, queries.dtype, queries.stride(0), asked, context)
-            lease = self._recordings.lease(shape, record)
-            if lease.value is None:
-                return None
-            lists, answer, _ = lease.value.run(queries, queue)
-            own, nearby, host = answer.copies()
-            if np.count_nonzero(host[5]):
-                host, nearby = self.sort_long_lists(lists, own, answer.certificate, host), own
-            return AtOnce(own, nearby, certificate_of(host))
+            lease = self._repeated.lease(shape, prepare)
+            scratch, status, _ = lease.value
+            answer = status.new_answer()
+            lists = scratch.run((queries, *answer), queue)
+            self.sleep_if_long(count)
+            if status.download():
+                return AtOnce(status.kept(answer), status.last_keys())
+            certificate = self.finish_rerank(lists, answer)
+            status.download()
+            return AtOnce(status.kept(answer), certificate)
 
     def _prepare(self, scratch: Scratch, queries: torch.Tensor, precision: Precision) -> Prepared:
         rows, count = self._packed[precision], queries.shape[0]
         width = rows.codes.shape[1]
         measure = Measure(self.measure)
-        shape = tuning.scan_shape(precision, measure, width > rows.depth, count, self.card.hopper)
+        hopper = self.card.hopper and not (
+            count > 16 and tuning.is_light(count * self.count * width)
+        )
+        shape = tuning.scan_shape(precision, measure, width > rows.depth, count, hopper)
         padded = cdiv(count, shape.queries) * shape.queries
         together = tuning.packed_together(padded, self.card.processors)
         codes = scratch.empty(padded, width, dtype=rows.codes.dtype)
@@ -216,7 +231,10 @@ class TritonStore(Ranking):
         biased = tuning.adds_each_bias(prepared.precision, rows.exact, padded * self.count)
         raws, count = None, prepared.queries.shape[0]
         small = tuning.is_small(padded, self.count, self.card.hopper) and not self.confined
-        if small or tuning.keeps_every_value(self.count, request.k):
+        few = tuning.selects_of_few(self.count, request.k)
+        if few:  # runs serve only to fill the card
+            runs = min(tiles, cdiv(8 * self.card.processors, blocks))
+        if small or few or tuning.keeps_every_value(self.count, request.k):
             raws = empty(count, tiles * _TILE, dtype=torch.int16 if integer else torch.float32)
         allowed = labels = named = None
         if request.allowed is not None:
@@ -266,10 +284,15 @@ class TritonStore(Ranking):
         rows, queries, empty = self._packed[prepared.precision], prepared.codes, scratch.empty
         count, list_size = prepared.queries.shape[0], _list_size(request.capacity)
         raws, k, processors = scanned.raws, request.k, self.card.processors
-        if raws is not None and tuning.selects_in_slices(count, self.count, k, processors):
+        few = tuning.selects_of_few(self.count, k)
+        if raws is not None and (few or tuning.selects_in_slices(count, self.count, k, processors)):
             arrays = (queries.factors, rows.tiles, rows.biases, *scanned[:3], raws)
             values = Values._make((*arrays, self._tile_count, scanned.shift, scanned.error_weight))
             asked = (lowers, k, request.capacity)
+            if few:
+                return select_of_few(
+                    scratch, values, _inside(request), self._order, *asked, processors
+                )
             return select_in_slices(scratch, values, _inside(request), self._order, *asked)
         lists = empty(count * 6 * list_size, dtype=torch.float32)
         starts, counts = empty(count, dtype=torch.int64), empty(count, dtype=torch.int64)

@@ -5,15 +5,18 @@ which fit any of them; none of those has been timed.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from surefoot._protocols.bounds import Precision
 from surefoot._protocols.metrics import Measure
 
 CODE_BYTES: dict[Precision, int] = {"int8": 1, "float16": 2, "float32": 4}
 _LARGE_K = 256
-RERANK_OPTIONS = {"ROWS": 64, "num_warps": 4, "num_stages": 1}
-SHORT_RERANK_OPTIONS = {"ROWS": 8, "num_warps": 2, "num_stages": 1}
+FEW_ROWS = 1 << 14
+"""Up to here, keeping every value costs less than selecting from runs and groups."""
+_MOST_CLASSES = 4096
+# Up to the first k, counting sorts more quickly than a second kernel. From the second, buckets do.
+_COUNTED_K, _SORTED_K = 32, 1024
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,19 @@ class ScanShape:
     tma: bool = False
     """Hopper's copy engine loads the blocks."""
     flatten: bool = False
+
+
+@dataclass(frozen=True)
+class RerankShape:
+    rows: int = 64
+    warps: int = 4
+    slices: int = 1
+    """Programs to a query."""
+    counted: bool = True
+    """Whether it sorts short lists itself, which it cannot in slices."""
+    sorted_width: int = 0
+    """The longest list for `sort_short`, if that is to follow."""
+    unrolled: int = 4
 
 
 def layout(precision: Precision, dims: int) -> tuple[int, int]:
@@ -83,6 +99,8 @@ def select_options(every_value_kept: bool, queries: int, k: int, processors: int
         return {"ROWS": 4096, "BLOCK": 4096, "num_warps": 16, "num_stages": 1}
     if queries <= 16 and not every_value_kept:
         return {"ROWS": 128, "BLOCK": 1024, "num_warps": 8, "num_stages": 1}
+    if queries > 4 * processors and k <= _COUNTED_K and not every_value_kept:
+        return {"ROWS": 32, "BLOCK": 128, "num_warps": 1, "num_stages": 1}
     return {"ROWS": 512 if every_value_kept else 64, "BLOCK": 512, "num_warps": 4, "num_stages": 1}
 
 
@@ -91,14 +109,59 @@ def selects_in_slices(queries: int, rows: int, k: int, processors: int) -> bool:
     return k >= _LARGE_K and queries <= processors // 2 and queries * rows <= 25_000 * (k + 800)
 
 
-def has_short_lists(queries: int, listed: int) -> bool:
-    """As in a search for duplicates. A small search is not worth compiling another kernel."""
-    return queries >= 4096 and listed <= 8 * queries
+def scans_as_centres(queries: int, rows: int) -> bool:
+    """For one neighbour: whether k-means' kernels repay the 3 ms that it takes to start them."""
+    return queries >= (1 << 16 if rows > FEW_ROWS else 1 << 19)
 
 
-def rerank_slices(queries: int, k: int, processors: int) -> int:
-    """Programs to a query. Long lists of a few queries are shared out, to fill the card."""
-    return 1 if k <= 512 else min(64, -(-16 * processors // queries))
+def selects_of_few(rows: int, k: int) -> bool:
+    """Whether to keep every value, and to select from all of a query's in one program."""
+    return (
+        rows <= FEW_ROWS * (8 if k >= _LARGE_K else 1) and 2 * k <= _MOST_CLASSES
+    ) or rows <= min(FEW_ROWS, _MOST_CLASSES)
+
+
+def few_rows_options(padded: int, k: int, queries: int, processors: int) -> dict[str, int]:
+    many = queries > 4 * processors
+    wanted = min(max(4 * k, padded // 32, 128 if many else 1024), padded, _MOST_CLASSES)
+    classes = 1 << (wanted - 1).bit_length()
+    warps = min(16, max(1, classes // (256 if many else 128)))
+    return {"CLASSES": classes, "UNROLLED": 2 if many else 4, "num_warps": warps}
+
+
+def rerank_shape(queries: int, dims: int, k: int, capacity: int, processors: int) -> RerankShape:
+    """For lists of a little over k rows. Many queries want small programs, and few large ones."""
+    many = queries > 4 * processors
+    if not many:
+        shape = RerankShape(32, warps=8, unrolled=16 if dims > 128 else 4)
+    elif dims > 256:
+        shape = RerankShape(8 if k <= 4 else 16, warps=1)
+    else:
+        shape = RerankShape(8 if k <= 4 else 16 if k <= _COUNTED_K else 32, warps=1, unrolled=1)
+    if k <= _COUNTED_K:
+        return shape
+    slices = min(64, -(-16 * processors // queries), -(-2 * k // shape.rows))
+    if k > (_LARGE_K if many else _SORTED_K):
+        return replace(shape, slices=slices, counted=False)
+    width = 1 << (min(2 * k, capacity) - 1).bit_length()
+    return replace(shape, slices=slices, counted=False, sorted_width=width)
+
+
+def rerank_shape_for(queries: int, longest: int, listed: int, processors: int) -> RerankShape:
+    """For lists of known lengths. A small search is not worth compiling another kernel."""
+    slices = 1 if longest <= 512 else min(64, -(-16 * processors // queries))
+    if queries >= 4096 and listed <= 8 * queries:  # as in a search for duplicates
+        return RerankShape(8, 2, slices, counted=slices == 1)
+    return RerankShape(slices=slices, counted=slices == 1)
+
+
+def sort_warps(width: int, queries: int, processors: int) -> int:
+    return min(8, max(1, width // (128 if queries > 4 * processors else 64)))
+
+
+def is_light(products: int) -> bool:
+    """Whether a scan is so short that describing its blocks to the copy engine would not pay."""
+    return products <= 1 << 34
 
 
 def run_count(tiles: int, k: int, blocks: int, processors: int) -> int:

@@ -1,0 +1,105 @@
+"""Selection from few rows, whose every value the scan has kept, with one program for each query.
+
+The threshold comes from the classes of `select_in_slices`. Each has at most 32 members, so one word
+says which of them reach it.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from surefoot._backends.triton import tuning
+from surefoot._backends.triton.constants import HUGE, INFINITY, TILE
+from surefoot._backends.triton.recording import Scratch
+from surefoot._backends.triton.select import raise_threshold
+from surefoot._backends.triton.select_in_slices import SPAN, Values, row_bounds
+from surefoot._protocols.search import Shortlist
+
+
+def select_of_few(
+    scratch: Scratch,
+    values: Values,
+    inside: bool,
+    order: torch.Tensor,
+    lower_bounds: torch.Tensor | None,
+    k: int,
+    capacity: int,
+    processors: int,
+) -> Shortlist:
+    (count, padded), empty = values.raws.shape, scratch.empty
+    rows = empty(count * capacity, dtype=torch.int32)
+    uppers = empty(count * capacity, dtype=torch.float32)
+    starts, counts = empty(count, dtype=torch.int64), empty(count, dtype=torch.int64)
+    thresholds = empty(count, dtype=torch.float32)
+    scratch.launch(
+        list_of_few,
+        (count,),
+        *(*values, order, lower_bounds, starts, counts, rows, uppers, thresholds),
+        *(k if k < len(order) else 0, capacity),
+        INSIDE=inside,
+        **tuning.few_rows_options(padded, k, count, processors),
+        num_stages=1,
+        enable_fp_fusion=True,
+    )
+    return Shortlist(starts, counts, rows, uppers, thresholds, capacity)
+
+
+@triton.jit(do_not_specialize=["tile_count", "shift", "k", "capacity"])
+def list_of_few(
+    factors: tl.tensor,
+    tiles: tl.tensor,
+    biases: tl.tensor,
+    allowed: tl.tensor,
+    labels: tl.tensor,
+    named: tl.tensor,
+    raws: tl.tensor,
+    tile_count: tl.tensor,
+    shift: tl.tensor,
+    error_weight: tl.tensor,
+    order: tl.tensor,
+    lower_bounds: tl.tensor,
+    starts: tl.tensor,
+    counts: tl.tensor,
+    rows: tl.tensor,
+    upper_bounds: tl.tensor,
+    thresholds: tl.tensor,
+    k: tl.tensor,
+    capacity: tl.tensor,
+    INSIDE: tl.constexpr,
+    CLASSES: tl.constexpr,
+    UNROLLED: tl.constexpr,
+) -> None:
+    me = tl.program_id(0).to(tl.int64)
+    values = (factors, tiles, biases, allowed, labels, named, raws, tile_count, shift, error_weight)
+    first = tl.arange(0, CLASSES // SPAN)[:, None] * SPAN
+    members = tl.cdiv(tile_count * TILE, CLASSES)
+    threshold = tl.full((), -2 * HUGE, tl.float32)
+    if lower_bounds is not None:
+        threshold = tl.maximum(tl.load(lower_bounds + me), threshold)
+    if k > 0:
+        highest = tl.full((CLASSES // SPAN, SPAN), -INFINITY, tl.float32)
+        for member in tl.range(members, loop_unroll_factor=UNROLLED):
+            _, lowers = row_bounds(me, first + member * CLASSES, None, *values, INSIDE)
+            highest = tl.maximum(highest, lowers)
+        threshold = raise_threshold(tl.reshape(highest, (CLASSES,)), None, CLASSES, k, threshold)
+
+    hits = tl.zeros((CLASSES // SPAN, SPAN), tl.int32)
+    sizes = hits
+    for member in tl.range(members, loop_unroll_factor=UNROLLED):
+        uppers, _ = row_bounds(me, first + member * CLASSES, None, *values, INSIDE)
+        hit = (uppers >= threshold).to(tl.int32)
+        hits, sizes = hits | (hit << member), sizes + hit
+    hits, sizes = tl.reshape(hits, (CLASSES,)), tl.reshape(sizes, (CLASSES,))
+    count, slots = tl.sum(sizes, 0), me * capacity + tl.cumsum(sizes, 0) - sizes
+    for taken in range(tl.where(count > capacity, 0, tl.max(sizes, 0))):
+        lowest = hits & -hits
+        exponent = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255
+        position = tl.maximum(exponent - 127, 0) * CLASSES + tl.arange(0, CLASSES)
+        upper, _ = row_bounds(me, position, 0, *values, INSIDE)
+        tl.store(rows + slots + taken, tl.load(order + position, mask=hits != 0), mask=hits != 0)
+        tl.store(upper_bounds + slots + taken, upper, mask=hits != 0)
+        hits ^= lowest
+    threshold = tl.where(threshold < -HUGE / 2, -INFINITY, threshold)  # no row scores this low
+    tl.store(starts + me, me * capacity)
+    tl.store(counts + me, tl.where(count > capacity, 0, count))
+    tl.store(thresholds + me, tl.where(count > capacity, INFINITY, threshold))

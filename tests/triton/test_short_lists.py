@@ -1,0 +1,89 @@
+"""Few rows, and k up to all of them, get a scan."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from support.answers import assert_identical
+from support.devices import Rig, triton_device
+from support.hard_cases import CASES
+
+import surefoot as sf
+from surefoot._protocols import bounds
+
+INTERPRETER, CARD = (Rig("", "triton", partial(triton_device, gpu)) for gpu in (False, True))
+RANDOM = np.random.default_rng(0)
+ROWS = {
+    "spread": lambda count: RANDOM.normal(size=(count, 20)),
+    "some ties": lambda count: RANDOM.integers(-9, 9, (count, 20)).astype(float),
+    "many ties": lambda count: RANDOM.integers(2, size=(count, 6)).astype(float),
+    "one far row": lambda count: RANDOM.normal(size=(count, 9)) + 1e9 * np.eye(count, 9)[:, :1],
+}
+
+
+def check(rig, data, count, ks, metric="euclidean"):
+    index = rig.index(data, metric)
+    for k in ks:
+        for _ in range(3):  # found, recorded, and launched again
+            queries = data[RANDOM.integers(1, len(data), size=count)] + 1
+            found = rig.ran(index.search(queries, k), "rescue")
+            assert_identical(found, sf.knn(data, queries, k, metric, "cpu"))
+
+
+@pytest.mark.parametrize("kind", ROWS)
+def test_in_the_interpreter(kind):
+    check(INTERPRETER, ROWS[kind](50), 1, [50] if kind != "spread" else [3, 33])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ROWS)
+@pytest.mark.parametrize(("rows", "count"), [(100, 600), (1000, 600), (9000, 3)])
+def test_on_a_card(kind, rows, count):
+    check(CARD, ROWS[kind](rows), count, sorted({1, 10, 100, min(rows, 1000), rows}))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_hard_cases(name):
+    data, queries, k, metric = CASES[name](0, 6000, 150)
+    index, expected = CARD.index(data, metric), sf.knn(data, queries, k, metric, "cpu")
+    for _ in range(3):
+        assert_identical(CARD.ran(index.search(queries, k), "rescue"), expected)
+
+
+def test_a_card_that_certifies_must_still_find_the_canaries(monkeypatch):
+    from surefoot._backends.triton.certificate import Status
+
+    monkeypatch.setattr("surefoot._search.canary._FEWEST_QUERIES", 1)
+    data = ROWS["spread"](40)
+    index = INTERPRETER.index(data)
+    index.search(data[:1], 1)
+    monkeypatch.setattr(Status, "last_keys", lambda _: np.ones(16))
+    with pytest.warns(RuntimeWarning, match="got 1 scans wrong"):
+        assert index.search(data[1:2], 1).ids.tolist() == [[1]]
+
+
+@pytest.mark.parametrize("where", [INTERPRETER, pytest.param(CARD, marks=pytest.mark.gpu)])
+def test_the_cards_certificate_is_the_hosts(where):
+    import torch
+
+    from surefoot._backends.triton.certificate import Status
+    from surefoot._backends.triton.launcher import Launcher
+    from surefoot._backends.triton.recording import Scratch
+
+    card = where.device.backend.card
+    status, scratch = Status(card, 1, 24, 1, False), Scratch(card, Launcher())
+    terms, key = np.array([[3.1], [0.7], [3.1]]), np.array([1.3])
+    least = bounds.least_score(key, terms, 24)[0]
+    for threshold, unsorted, lowest, expected in [
+        (np.nextafter(least, 0), 0, 3.1, True),
+        (least, 0, 3.1, False),
+        (np.nan, 0, 3.1, False),
+        (0, 5, 3.1, False),
+        (0, 0, 3.0, False),
+    ]:
+        values = np.vstack([terms, [threshold], key, [unsorted], [np.inf], [lowest]])
+        certificate = torch.tensor(values, device=card.device)
+        with card.in_use():
+            status.queue(scratch, certificate, certificate)
+            assert status.download() == expected
