@@ -48,8 +48,8 @@ from surefoot._util.system import free_memory, free_memory_in_words
 from surefoot._util.validation import check_values, holds_float64
 
 _FEWEST_QUERIES, _MOST_QUERIES = 2048, 1 << 16
-_MOST_QUERIES_OF_FEW_ROWS = 1 << 20
-_FEW_VALUES, _VALUES_PER_CHUNK = 1 << 17, 1 << 24
+_MOST_QUERIES_ON_CARD, _MOST_QUERIES_OF_FEW_ROWS = 1 << 18, 1 << 20
+_FEW_VALUES, _VALUES_PER_CHUNK, _VALUES_ON_CARD = 1 << 17, 1 << 24, 1 << 27
 # A tree's leaves are read from memory once for each chunk, so chunks grow with the rows.
 _ROWS_PER_QUERY, _TREE_PAIRS = 8, 1 << 25
 # A pair takes 16 bytes in the result, and about three times that while results are merged.
@@ -285,13 +285,15 @@ class Query:
         size = max(_FEWEST_QUERIES, int(limits.work / (self._snapshot.count * self._dims)))
         # Packed bits are small, and a GPU is idle while a chunk's last ones are certified.
         most = _MOST_QUERIES * (2 if self._metric.measure.on_bits else 1)
-        size = max(1, min(size, most, pairs // k, _VALUES_PER_CHUNK // self._dims))
+        given, values = self._queries, _VALUES_PER_CHUNK
+        if on_card := is_tensor(given) and not in_host_memory(given):  # no chunk is then uploaded
+            most, values = _MOST_QUERIES_ON_CARD, _VALUES_ON_CARD
+        size = max(1, min(size, most, pairs // k, values // self._dims))
         if asked is None and 0 < limits.tree_rows <= self._snapshot.count:
             size = max(size, min(self._snapshot.count // _ROWS_PER_QUERY, _TREE_PAIRS // k))
             if limits.tree_step_pairs:
                 size = max(size, pairs // k)
-        given, few_rows = self._queries, top_1 and self._snapshot.count <= limits.few_rows
-        if few_rows and is_tensor(given) and not in_host_memory(given):  # no chunk is then copied
+        if on_card and top_1 and self._snapshot.count <= limits.few_rows:
             size = min(pairs, _MOST_QUERIES_OF_FEW_ROWS)
         if given is None:
             start = 0
