@@ -26,6 +26,17 @@ def eager(function: Callable[_P, _T]) -> Callable[_P, _T]:
     return call
 
 
+def eager_callback(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """As `eager`, for a function that only C++ calls. In a recent torch it costs nothing."""
+    try:
+        frames = sys.modules["torch"]._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP  # its own frame, and all that it enters
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    except AttributeError:
+        return eager(function)
+    return function
+
+
 def eager_methods(cls: type[_T]) -> type[_T]:
     """Makes a class's constructor and its own public methods `eager`."""
     for name, member in list(vars(cls).items()):

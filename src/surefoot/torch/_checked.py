@@ -15,7 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from surefoot._matmul.framework import MIN_WORK, ProductCounts, as_min_work
-from surefoot._util.eager import eager
+from surefoot._util.eager import eager_callback
 from surefoot._util.locks import Lock
 from surefoot.torch import _cards
 from surefoot.torch._products import MPS_OPERATORS, OPERATORS, Call, Operator
@@ -91,7 +91,7 @@ def _register_kernels() -> Any:
                 return _make_checked(operator, Call(run, args, kwargs, counts))
             return redispatch(keys & below, *args, **kwargs)
 
-        return eager(kernel)
+        return eager_callback(kernel)
 
     library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call, unused-ignore]
     for overload, operator in _overloads().items():
