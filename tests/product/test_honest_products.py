@@ -1,10 +1,14 @@
 """Right products are right, and are left alone."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from support.products import assert_right, honest_operands, normal
 
 import surefoot as sf
+from surefoot._util.blas_threads import blas_threads
+from surefoot._util.settings import threads
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -20,10 +24,20 @@ def test_honest_products_need_no_repair(bench):
         count = 50
     elif bench.rig.backend in ("wgpu", "opencl"):
         count, inners = 200, inners[:-1]
-    for seed in range(count):
+
+    def operands(seed):
         dtype = np.float64 if seed % 10 == 0 and bench.float64 else np.float32
-        a, b = honest_operands(seed, sides, inners, dtype)
-        assert_right(bench.honest(a, b), a, b)
+        return tuple(honest_operands(seed, sides, inners, dtype))
+
+    # At a card's sizes the operands and the oracle would take one core over a minute.
+    with blas_threads(1), ThreadPoolExecutor(threads()) as pool:
+        verdicts = [
+            pool.submit(assert_right, bench.honest(a, b), a, b)
+            for first in range(0, count, 25)
+            for a, b in pool.map(operands, range(first, first + 25))
+        ]
+    for verdict in verdicts:
+        verdict.result()
 
 
 def test_small_products_on_the_cpu_have_numpys_bits():
