@@ -13,7 +13,9 @@ import contextlib
 import functools
 import operator
 import statistics
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -96,7 +98,7 @@ def with_torch(args):
 
 
 def with_floors(args):
-    """What any check must pay that looks at a product in Python, or that waits for a verdict."""
+    """What any check must pay that looks at a product in Python, waits, or reads the result."""
     import torch
 
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
@@ -109,6 +111,10 @@ def with_floors(args):
             library.impl("mm", kernel, "BackendSelect", with_keyset=True)
             yield
 
+    def product_and_sum(a, b):
+        (c := a @ b.T).sum()
+        return c
+
     torch.set_float32_matmul_precision("highest")
     x = torch.randn(64, 128, device=args.device)
     run = repeated(lambda y=x.T: x @ y, last_values)
@@ -118,6 +124,12 @@ def with_floors(args):
         plain = repeated(lambda a=a, b=b: a @ b.T, lambda c: c[0, 0].item())
         waiting = repeated(lambda a=a, b=b: (a @ b.T)[0, 0].item(), float)
         compare(f"{size:,} square, float32: only a wait", plain, waiting, args.calls)
+        torch.set_float32_matmul_precision("high")
+        for name, x, y in [("tf32", a, b), ("bfloat16", a.bfloat16(), b.bfloat16())]:
+            plain = repeated(lambda x=x, y=y: x @ y.T, last_values)
+            reading = repeated(functools.partial(product_and_sum, x, y), last_values)
+            compare(f"{size:,} square, {name}: only a sum", plain, reading, args.calls)
+        torch.set_float32_matmul_precision("highest")
 
 
 def with_training(args):
@@ -199,12 +211,30 @@ def with_jax(args):
         runs, seconds = [], []
         for function in (product, surefoot.jax.checked(product), waiting):
             started = time.perf_counter()
-            compiled = jax.jit(function).lower(a, b).compile()
+            runs.append(repeated(functools.partial(jax.jit(function), a, b), last_row))
+            runs[-1](1)
             seconds.append(time.perf_counter() - started)
-            runs.append(repeated(functools.partial(compiled, a, b), last_row))
         compare(f"{size:,} square, {name}", *runs[:2], args.calls)
         compare("    only a wait", *runs[::2], args.calls)
         print("    compiled in {:.1f} s, and in {:.1f} s checked".format(*seconds), flush=True)
+        if args.profile:
+            print_jax_profile(runs[1])
+
+
+def print_jax_profile(run, calls=5):
+    """The microseconds of each kernel and copy in one call, in their order."""
+    import jax
+
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder):
+            run(calls)
+        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    kernels = collections.Counter()
+    for plane in (each for each in profile.planes if "GPU" in each.name):
+        for line in (each for each in plane.lines if each.name.startswith("Stream")):
+            for event in line.events:
+                kernels[event.name[:40]] += event.duration_ns / 1000 / calls
+    print("   ", ", ".join(f"{name} {us:,.1f}" for name, us in kernels.items()), flush=True)
 
 
 PARTS = {

@@ -1,6 +1,6 @@
 """Compiles the product kernels for a GPU that is not here, and reads their instructions.
 
-    python tests/product/compile_product_kernels.py sm_90 [bfloat16] [float16] [tf32]
+    python tests/product/compile_product_kernels.py sm_90 [bfloat16] [float16] [tf32] [float32]
 
 The kernels of the check are compiled for the types that are named.
 It needs a process of its own, without TRITON_INTERPRET. A failed assertion is the exit code.
@@ -62,8 +62,9 @@ def main(target, *check_types):
 
     for name in check_types:
         dtype, narrowed = getattr(torch, name, torch.float32), "tf32" if name == "tf32" else None
-        c, reports = torch.zeros(1, 512, 512, dtype=dtype), torch.zeros(2, 3, dtype=torch.int64)
-        bounds = CheckBounds(0.01, 0.0, entry_bound(rounding_of(dtype_name(c), narrowed), 512))
+        c, reports = torch.zeros(1, 512, 512, dtype=dtype), torch.zeros(2, 4, dtype=torch.int64)
+        rounding = rounding_of(dtype_name(c), narrowed)
+        bounds = CheckBounds(0.01, 0.0, bool(rounding.terms), entry_bound(rounding, 512))
         check = multiplier.check_for(c, c.mT, c, None, bounds)
         kernels = kernels_of(target, check.repair, c, c, c, None, 0, reports, 1)
         assert len(kernels) == 4

@@ -75,9 +75,10 @@ def repairs_before_any_use(layout, name, device):
     assert not _cards.card_of(used).may_repair
 
 
+@pytest.mark.parametrize("name", ["float16", "float32"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_product_is_repaired_before_it_is_used_and_without_a_wait(layout, device):
-    repairs_before_any_use(layout, "float16", device)
+def test_a_product_is_repaired_before_it_is_used_and_without_a_wait(layout, name, device):
+    repairs_before_any_use(layout, name, device)
 
 
 @ON_A_GPU
@@ -86,6 +87,41 @@ def test_a_product_is_repaired_before_it_is_used_and_without_a_wait(layout, devi
 @pytest.mark.parametrize("name", ["bfloat16", "tf32"])
 def test_so_it_is_in_the_other_precisions(name, layout, device):
     repairs_before_any_use(layout, name, device)
+
+
+def test_the_card_finds_as_small_an_error_in_float32_as_the_host(device):
+    a, b = normal(20, 300, device=device), normal(300, 9, device=device)
+    sizes, unit = (a[-1].abs() @ b[:, -1].abs()).item(), 2.0**-24
+    # More than its partial sums explain, and less than the worst order could give.
+    error = 400 * unit * sizes
+    for fused in (True, False):
+        if not fused:
+            _cards._cards[a.device] = None
+        with (
+            faulty_kernel("mm", lambda c: c[-1, -1:].add_(error), [0], device),
+            pytest.warns(RuntimeWarning, match="was repaired"),
+            checked(min_work=0),
+        ):
+            found = a @ b
+        torch.testing.assert_close(found.double(), a.double() @ b.double(), atol=error / 9, rtol=0)
+
+
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_the_rounding_of_equal_terms_is_left_alone_and_then_waited_for(lanes, device):
+    def in_lanes(c):
+        """With alternating signs, two lanes each round a long sum that one would cancel."""
+        sums = (a[0] * b[:, 0]).cpu().numpy().reshape(-1, lanes).cumsum(0, "f")
+        c.fill_(float(sums[-1].sum()))
+
+    a = torch.ones(2 + lanes, 600, device=device)  # a layout that has not been flagged yet
+    b = torch.full((600, 3), 1 + 2**-17, device=device)
+    b[1::2] -= 2 * (lanes - 1)
+    with faulty_kernel("mm", in_lanes, [0, 1], device), checked(min_work=0) as counts:
+        on_the_card = a @ b
+        assert counts.tally["checked"] == 0 and counts.checked == 1
+        on_the_host = a @ b
+        assert counts.tally["checked"] == 2
+    assert counts.repaired == 0 and torch.equal(on_the_card, on_the_host)
 
 
 def halves(device, *shapes):
@@ -118,7 +154,7 @@ def test_a_repair_that_fails_the_check_is_an_error(device, monkeypatch):
 
     a, b = halves(device, (30, 40), (40, 20))
     project, rounding = TritonCheck._project, framework.rounding_of("float16")
-    _cards.card_of(a).checks.plan(a, b, a @ b, None, rounding)
+    _cards.card_of(a).checks.plan(a, b, a @ b, None, rounding, repairs=True)
     monkeypatch.setattr(TritonCheck, "_project", faulty_projections)
     with (
         pytest.raises(sf.SurefootError, match="and so was its repair"),
@@ -172,7 +208,9 @@ def test_kernels_that_see_no_error_are_not_used(device, monkeypatch):
         assert (a @ b).isfinite().all()
 
 
-@pytest.mark.parametrize("formats", [("float32", "tf32"), ("bfloat16",), ("float16",)])
+@pytest.mark.parametrize(
+    "formats", [("float32",), ("float32", "tf32"), ("bfloat16",), ("float16",)]
+)
 def test_the_kernels_bound_is_the_hosts(formats):
     x, y = (normal(*shape).double().numpy() for shape in ((5, 300), (300, 7)))
     rounding = framework.rounding_of(*formats)

@@ -83,7 +83,7 @@ def test_the_triton_kernels_compile_to_matrix_instructions_and_no_tf32(target):
     script = Path(__file__).with_name("compile_product_kernels.py")
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     pytest.importorskip("triton", reason="triton is not installed")
-    command = [sys.executable, script, target, *["bfloat16"] * (target == "gfx1100")]
+    command = [sys.executable, script, target, *["bfloat16", "float32"] * (target == "gfx1100")]
     done = subprocess.run(command, env=environment, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
 

@@ -28,7 +28,7 @@ class PlannedCheck:
         self.transposed = transposed
         """As in `Check`."""
         self.repairs = repairs
-        """Whether `repair` applies."""
+        """Whether `repair` applies, and is the quicker way."""
 
     def passes(self, a: Array, b: Array, c: Array, bias: Array | None = None) -> bool:
         x, y = (b, a) if self.transposed else (a, b)
@@ -60,28 +60,32 @@ class FusedChecks:
         self._proven: set[Hashable] = set()
 
     def plan(
-        self, a: Array, b: Array, c: Array, bias: Array | None, rounding: Rounding
+        self, a: Array, b: Array, c: Array, bias: Array | None, rounding: Rounding, repairs: bool
     ) -> PlannedCheck | None:
-        """For stacks, matrices or columns, and a bias row. None if the kernels do not apply."""
-        key = rounding, _layout(a), _layout(b), _layout(c), bias is None or _layout(bias)
+        """For stacks, matrices or columns, and a bias row. None if the kernels do not apply.
+
+        repairs: whether `repair` is wanted, whose kernel must then be compiled and proven too.
+        """
+        key = rounding, repairs, _layout(a), _layout(b), _layout(c), bias is None or _layout(bias)
         try:
             return self._planned[key]
         except KeyError:
             if self.problem or "float64" in map(dtype_name, (a, b, c)):
                 return None
-        if (precision := (a.dtype, c.dtype, rounding)) not in self._proven:
-            if not self._finds_a_known_error(a, c, rounding):
+        repairs &= bool(rounding.terms) or {dtype_name(a), dtype_name(c)} == {"float32"}
+        if (precision := (a.dtype, c.dtype, rounding, repairs)) not in self._proven:
+            if not self._finds_a_known_error(a, c, rounding, repairs):
                 self.give_up(f"the check's kernels failed a test with a known answer on {c.device}")
                 return None
             self._proven.add(precision)
         if len(self._planned) >= _MOST_REMEMBERED:
             self._planned.clear()
-        self._planned[key] = planned = self._plan(a, b, c, bias, rounding)
+        self._planned[key] = planned = self._plan(a, b, c, bias, rounding, repairs)
         return planned
 
     def passes(self, a: Array, b: Array, c: Array, rounding: Rounding) -> bool:
         """Whether the kernels apply, and flag no row."""
-        check = self.plan(a, b, c, None, rounding)
+        check = self.plan(a, b, c, None, rounding, repairs=False)
         return check is not None and check.passes(a, b, c)
 
     def give_up(self, problem: str) -> bool:
@@ -92,7 +96,7 @@ class FusedChecks:
         return False
 
     def _plan(
-        self, a: Array, b: Array, c: Array, bias: Array | None, rounding: Rounding
+        self, a: Array, b: Array, c: Array, bias: Array | None, rounding: Rounding, repairs: bool
     ) -> PlannedCheck | None:
         a, b, c = map(as_stack, (a, b, c))
         if transposed := bias is None and a.shape[1] < b.shape[2]:
@@ -102,30 +106,33 @@ class FusedChecks:
         bounds = CheckBounds(
             freivalds.tolerance(rounding, inner, columns),
             least=tiny if tiny > FORMATS["float32"].tiny else 0.0,
-            entries=entry_bound(rounding, inner) if rounding.terms else None,
+            coarse=bool(rounding.terms),
+            entries=entry_bound(rounding, inner) if repairs else None,
         )
         kernels = self._multiplier.check_for(a, b, c, bias, bounds)
         if kernels is None:
             return None
-        return PlannedCheck(self, kernels, transposed, bounds.entries is not None)
+        return PlannedCheck(self, kernels, transposed, repairs)
 
-    def _finds_a_known_error(self, operand: Array, result: Array, rounding: Rounding) -> bool:
+    def _finds_a_known_error(
+        self, operand: Array, result: Array, rounding: Rounding, repairs: bool
+    ) -> bool:
         """In a product of signs, which every type holds exactly."""
         (rows, inner, columns), random = _KNOWN_SHAPE, np.random.default_rng(0)
         x, y = (random.choice(np.array([-1, 1], "f"), (n, inner)) for n in (rows, columns))
         a, b = (beside(each, operand).to(operand.dtype) for each in (x, y.T.copy()))
         c = beside(x @ y.T, result).to(result.dtype)
-        check = self._plan(a, b, c, None, rounding)
+        check = self._plan(a, b, c, None, rounding, repairs)
         if check is None or not check.passes(a, b, c):
             return False
         c[-1, -1] += inner
-        if not check.repairs:
+        if not repairs:
             return not check.passes(a, b, c)
         reports = c.new_zeros((2, REPORT_FIELDS), dtype=namespace(c).int64)
         return (
             not check.passes(a, b, c)
             and check.repair(a, b, c, None, reports, 1)
-            and reports[1].bool().tolist() == [True, False, False]
+            and reports[1, :3].bool().tolist() == [True, False, False]
             and np.array_equal(to_host(c), x @ y.T)
         )
 

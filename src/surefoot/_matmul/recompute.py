@@ -14,13 +14,11 @@ import numpy as np
 
 from surefoot._matmul.floats import Rounding, cast
 from surefoot._matmul.tiles import pieces
-from surefoot._protocols.matmul import EntryBound
+from surefoot._protocols.matmul import MOST_LANES, EntryBound
 from surefoot._util.arrays import Array, HostArray, beside, namespace, on_host, to_host
 
 _ROWS_AT_ONCE = 512
 _HOST_VALUES, _DEVICE_VALUES = 1 << 22, 1 << 25
-# Vector units keep up to so many interleaved sums.
-_MOST_LANES = 64
 
 
 def wrong_entries(
@@ -44,16 +42,17 @@ def wrong_entries(
 
 
 def entry_bound(rounding: Rounding, inner: int) -> EntryBound:
-    """What `_wrong` allows, for a kernel. The rounding has an error in each term."""
+    """What `_wrong` allows, for a kernel."""
     (summed, stored, terms), root = rounding, math.sqrt(inner)
     slack = terms + 4 * rounding.narrowing / root
+    of_sizes = (4 + 2 * root) * summed.unit + slack
     return EntryBound(
-        of_sizes=(4 + 2 * root) * summed.unit + slack,
+        of_sizes=of_sizes,
         of_value=rounding.narrowing,
         of_partial_sums=4 * summed.unit,
         most_of_sizes=(4 + 2 * inner) * summed.unit + slack,
         constant=inner * summed.tiny + (terms * root + rounding.narrowing) * stored.tiny,
-        least_factor=summed.tiny / terms,
+        least_factor=summed.tiny / (terms or of_sizes),
         overflow=stored.huge,
     )
 
@@ -109,9 +108,9 @@ def _sizes(rows: Array) -> tuple[Array, HostArray, HostArray]:
 
 def _partial_sums(terms: HostArray) -> HostArray:
     """For each row, the total magnitude of its partial sums, under the worst interleaving."""
-    terms = np.pad(terms, ((0, 0), (0, -terms.shape[1] % _MOST_LANES)))
+    terms = np.pad(terms, ((0, 0), (0, -terms.shape[1] % MOST_LANES)))
     totals = [
         abs(terms.reshape(len(terms), -1, 1 << power).cumsum(axis=1)).sum(axis=(1, 2))
-        for power in range(_MOST_LANES.bit_length())
+        for power in range(MOST_LANES.bit_length())
     ]
     return np.asarray(np.max(totals, axis=0))

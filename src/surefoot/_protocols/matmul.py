@@ -17,7 +17,9 @@ MOST_VALUES = 1 << 30
 
 VECTORS = 16
 """The random vectors of Freivalds' check."""
-REPORT_FIELDS = 3
+MOST_LANES = 64
+"""Vector units keep up to so many interleaved sums."""
+REPORT_FIELDS = 4
 
 ProductPrecision = Literal["auto", "ieee"]
 
@@ -63,8 +65,10 @@ class CheckBounds(NamedTuple):
     """The error of a row, as a share of its size, above which it is flagged."""
     least: float
     """The size that each entry has at least, as a subnormal one has few digits."""
+    coarse: bool
+    """Whether TF32 is precise enough to project the product, and float32 to recompute it."""
     entries: EntryBound | None
-    """Only for a product so coarse that TF32 can project it, and float32 recompute it."""
+    """Only `FusedCheck.repair` needs it. A product that is not coarse must then be of float32."""
 
 
 class FusedCheck(Protocol):
@@ -84,7 +88,8 @@ class FusedCheck(Protocol):
         reports: int64 (slots, REPORT_FIELDS), in pinned memory. Only if there is something to
             tell, it sets `reports[0, 0]`, and in `reports[slot]`: 1 plus the position in C order
             of the corner of a block that was wrong; whether an operand was not finite; whether
-            the repaired rows failed the check too.
+            the repaired rows failed the check too; and, unless it is coarse, whether any row was
+            flagged.
         """
 
 

@@ -28,12 +28,12 @@ class _Queued(NamedTuple):
     counts: Sequence[ProductCounts]
     a_shape: Sequence[int]
     b_shape: Sequence[int]
-    transposed: bool
+    check: PlannedCheck
 
     def describe(self, device: torch.device, place: int) -> str:
         *batch, rows, inner = self.a_shape
         columns = self.b_shape[-1] if len(self.b_shape) > 1 else 1
-        count, order = batch[0] if batch else 1, -1 if self.transposed else 1
+        count, order = batch[0] if batch else 1, -1 if self.check.transposed else 1
         matrix, *corner = map(int, np.unravel_index(place, (count, *(rows, columns)[::order])))
         spans = (
             slice(at - at % BLOCK, min(at - at % BLOCK + BLOCK, side))
@@ -70,7 +70,7 @@ class Card:
                 self.settle()
             slot = 1 + len(self._queued)
             if queued := self.may_repair and check.repair(a, b, c, bias, self._reports, slot):
-                self._queued.append(_Queued(counts, a.shape, b.shape, check.transposed))
+                self._queued.append(_Queued(counts, a.shape, b.shape, check))
             return queued
 
     def poll(self) -> None:
@@ -91,7 +91,11 @@ class Card:
             reports = self._seen[1 : 1 + len(products)].tolist()
             self._seen[: 1 + len(products)] = 0
             faults = []
-            for product, (wrong, non_finite, unrepaired) in zip(products, reports, strict=True):
+            for product, report in zip(products, reports, strict=True):
+                wrong, non_finite, unrepaired, flagged = report
+                if flagged and not non_finite:
+                    # Equal terms flag right rows. The host recomputes only a few of those.
+                    product.check.repairs = False
                 for counts in product.counts:
                     counts.tally["uncheckable" if non_finite and not wrong else "checked"] += 1
                     counts.tally["repaired"] += bool(wrong and not unrepaired)

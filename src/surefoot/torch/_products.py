@@ -60,7 +60,7 @@ class Call(NamedTuple):
         rounding, card = _rounding(a, c), card_of(c)
         if card:
             card.poll()
-        if card and (fused := card.checks.plan(a, b, c, bias, rounding)):
+        if card and (fused := card.checks.plan(a, b, c, bias, rounding, card.may_repair)):
             if fused.repairs and card.queue(fused, a, b, c, bias, self.counts):
                 return c
             passed = fused.passes(a, b, c, bias)

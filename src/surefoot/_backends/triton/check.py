@@ -13,6 +13,7 @@ from surefoot._backends.triton import check_kernels as kernels
 from surefoot._backends.triton import product_tuning as tuning
 from surefoot._backends.triton.card import Card, cdiv
 from surefoot._backends.triton.launcher import launch
+from surefoot._backends.triton.repair_kernel import repair_rows
 from surefoot._protocols.matmul import VECTORS, CheckBounds, along_rows
 
 # The padding of many tiny matrices could otherwise take more memory than they do.
@@ -77,7 +78,7 @@ class TritonCheck:
         a_strides, b_strides, c_strides = map(strides_of, (a, b, c))
         bias_stride = -1 if bias is None else bias.stride(-1)
 
-        coarse = bounds.entries is not None
+        coarse = bounds.coarse
         bfloat16 = coarse and a.dtype == b.dtype == c.dtype == torch.bfloat16
         precision = "tf32" if coarse and exactly == "tf32x3" else exactly
         narrow = {"BFLOAT16": bfloat16}
@@ -148,13 +149,14 @@ class TritonCheck:
             **{"ROWS": height, "num_warps": 8, **tuning.FUSED},
         )
         self._repair = _Launch(
-            kernels.repair_rows,
+            repair_rows,
             (self._programs, 1),
             *(rows, inner, columns, *a_strides, *b_strides, *c_strides, bias_stride),
             *(*pieces, padded_columns, vectors, *results, *(bounds.entries or ())),
             **narrow,
             **{"PRECISION": exactly, "ROWS": height, "COLUMNS": tuning.REPAIR_COLUMNS},
-            **{"STEP": 32, "num_warps": 4, "num_stages": 1, **tuning.FUSED},
+            **{"COARSE": coarse, "STEP": 32 if coarse else 8},
+            **{"num_warps": 4 if coarse else 8, "num_stages": 1, **tuning.FUSED},
         )
 
     def passes(self, a: Any, b: Any, c: Any, bias: Any, seed: int) -> bool:

@@ -1,8 +1,8 @@
 """Freivalds' check in four kernels, which read a and c once and b twice.
 
 `draw_vectors` makes V from the norms of b's columns, `project_operand` makes b V, `project_rows`
-makes a (b V) and c V, and `compare_rows` compares those two and may repair c. The mathematics is
-that of `_matmul/freivalds.py` and `_matmul/recompute.py`.
+makes a (b V) and c V, and `compare_rows` compares those two. The mathematics is that of
+`_matmul/freivalds.py`.
 
 A program takes ROWS rows and one piece of their length. All that the kernels pass on is in `work`,
 at offsets that are arguments. V and b V are stored transposed, and padded with zeros.
@@ -14,19 +14,18 @@ import triton.language as tl
 from surefoot._protocols import matmul
 
 VECTORS = tl.constexpr(matmul.VECTORS)
-_WRONG, _NON_FINITE, _UNREPAIRED = map(tl.constexpr, range(matmul.REPORT_FIELDS))
 _SCALE_LIMIT = tl.constexpr(2.0**100)
 _HUGE = tl.constexpr(3.4028234663852886e38)
 
 
 @triton.jit
-def _rows_of_program(blocks: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def rows_of_program(blocks: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     block = tl.program_id(0)
     return (block // blocks).to(tl.int64), block % blocks * ROWS + tl.arange(0, ROWS)
 
 
 @triton.jit
-def _tile(
+def tile(
     x: tl.tensor, row: tl.tensor, column: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor
 ) -> tl.tensor:
     return x + row.to(tl.int64)[:, None] * row_stride + column.to(tl.int64)[None, :] * column_stride
@@ -62,7 +61,7 @@ def _is_last_piece(arrivals: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _typed(work: tl.tensor, BFLOAT16: tl.constexpr) -> tl.tensor:
+def typed(work: tl.tensor, BFLOAT16: tl.constexpr) -> tl.tensor:
     if BFLOAT16:
         work = work.to(tl.pointer_type(tl.bfloat16))
     return work
@@ -78,12 +77,12 @@ def _random_bits(seed: tl.tensor, position: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _is_finite(x: tl.tensor) -> tl.tensor:
+def is_finite(x: tl.tensor) -> tl.tensor:
     return tl.abs(x) <= _HUGE
 
 
 @triton.jit
-def _any(x: tl.tensor) -> tl.tensor:
+def is_any(x: tl.tensor) -> tl.tensor:
     return tl.max(x.to(tl.int32)) > 0
 
 
@@ -109,7 +108,7 @@ def _project(
         k = tl.multiple_of(first, STEP) + tl.arange(0, STEP)
         inside = (row < rows)[:, None] & (k < length)[None, :]
         w = tl.load(vectors + k[:, None] + tl.arange(0, WIDTH)[None, :] * padded)
-        values = tl.load(_tile(x, row, k, row_stride, stride), inside, 0.0).to(w.dtype)
+        values = tl.load(tile(x, row, k, row_stride, stride), inside, 0.0).to(w.dtype)
         if PRECISION == "tf32x3":  # matrix units truncate, so the long sum is made outside them
             total = tl.fma(tl.dot(values, w, input_precision=PRECISION), 1.0, total)
         else:
@@ -144,14 +143,14 @@ def draw_vectors(
 
     The bias counts as a row of b. There is none if `bias_column` is negative.
     """
-    matrix, column = _rows_of_program(blocks, ROWS)
+    matrix, column = rows_of_program(blocks, ROWS)
     b += matrix * b_matrix
     start = tl.program_id(1) * piece
     squares, sizes = tl.zeros((ROWS, STEP), tl.float32), tl.zeros((ROWS, STEP), tl.float32)
     for first in tl.range(start, tl.minimum(start + piece, inner), STEP, num_stages=STAGES):
         k = tl.multiple_of(first, STEP) + tl.arange(0, STEP)
         inside = (column < columns)[:, None] & (k < inner)[None, :]
-        values = tl.load(_tile(b, column, k, b_column, b_inner), inside, 0.0).to(tl.float32)
+        values = tl.load(tile(b, column, k, b_column, b_inner), inside, 0.0).to(tl.float32)
         squares += values * values
         sizes += tl.abs(values)
     mine = _lines(work + pieces_at, tl.program_id(1), ROWS, 2)
@@ -170,7 +169,7 @@ def draw_vectors(
         drawn = tl.where((column < columns)[:, None], drawn * scale[:, None], 0.0)
         # With bfloat16's digits, every precision of projection reads the same vectors.
         drawn = (drawn.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
-        vectors = _typed(work + vectors_at, BFLOAT16) + matrix * VECTORS * blocks * ROWS
+        vectors = typed(work + vectors_at, BFLOAT16) + matrix * VECTORS * blocks * ROWS
         tl.store(vectors + column[:, None] + n[None, :] * (blocks * ROWS), drawn)
         shifts = work + shifts_at + tl.program_id(0) * 2 * VECTORS + n
         tl.store(shifts, tl.sum(drawn * shift[:, None], 0))
@@ -200,8 +199,8 @@ def project_operand(
     STEP: tl.constexpr,
 ) -> None:
     """b V, and beside it the same with random signs."""
-    matrix, k = _rows_of_program(blocks, ROWS)
-    vectors = _typed(work + vectors_at, BFLOAT16) + matrix * VECTORS * padded_columns
+    matrix, k = rows_of_program(blocks, ROWS)
+    vectors = typed(work + vectors_at, BFLOAT16) + matrix * VECTORS * padded_columns
     image = _project(
         b + matrix * b_matrix, k, inner, columns, b_inner, b_column, vectors, padded_columns,
         tl.program_id(1) * piece, piece, VECTORS, STEP, PRECISION,
@@ -213,9 +212,9 @@ def project_operand(
         image = _total(first_piece, tl.num_programs(1), tl.num_programs(0) * ROWS * VECTORS)
         if PRECISION == "tf32" and not BFLOAT16:  # rounded, as the matrix units would truncate
             bits = (image.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
-            image = tl.where(_is_finite(image), bits.to(tl.float32, bitcast=True), image)
+            image = tl.where(is_finite(image), bits.to(tl.float32, bitcast=True), image)
         flips = (_random_bits(seed, -1 - k)[:, None] >> n) & 1
-        images = _typed(work + images_at, BFLOAT16) + matrix * 2 * VECTORS * blocks * ROWS
+        images = typed(work + images_at, BFLOAT16) + matrix * 2 * VECTORS * blocks * ROWS
         images += k[:, None] + n * (blocks * ROWS)
         tl.store(images, image)
         tl.store(images + VECTORS * blocks * ROWS, tl.where(flips == 1, -image, image))
@@ -250,17 +249,17 @@ def project_rows(
     STEP: tl.constexpr,
 ) -> None:
     """The pieces of c V, and after them those of a times both of b's images."""
-    matrix, row = _rows_of_program(blocks, ROWS)
+    matrix, row = rows_of_program(blocks, ROWS)
     p = tl.program_id(1)
     if p < c_pieces:
-        vectors = _typed(work + vectors_at, BFLOAT16) + matrix * VECTORS * padded_columns
+        vectors = typed(work + vectors_at, BFLOAT16) + matrix * VECTORS * padded_columns
         found = _project(
             c + matrix * c_matrix, row, rows, columns, c_row, c_column, vectors, padded_columns,
             p * piece, piece, VECTORS, STEP, PRECISION,
         )  # fmt: skip
         tl.store(_lines(work + found_at, p, ROWS, VECTORS)[:, None] + tl.arange(0, VECTORS), found)
     else:
-        images = _typed(work + images_at, BFLOAT16) + matrix * 2 * VECTORS * padded_inner
+        images = typed(work + images_at, BFLOAT16) + matrix * 2 * VECTORS * padded_inner
         both = _project(
             a + matrix * a_matrix, row, rows, inner, a_row, a_inner, images, padded_inner,
             (p - c_pieces) * piece, piece, 2 * VECTORS, STEP, PRECISION,
@@ -270,7 +269,7 @@ def project_rows(
 
 
 @triton.jit
-def _compare(
+def flagged_rows(
     work: tl.tensor,
     matrix: tl.tensor,
     column_blocks: tl.tensor,
@@ -299,7 +298,7 @@ def _compare(
     sizes = tl.maximum(tl.sum(tl.abs(expected), 1), tl.sum(tl.abs(scrambled), 1))
     allowed = tolerance * (sizes + tl.sum(tl.abs(shift) + least * tl.abs(tl.sum(ones, 0))))
     expected += shift[None, :]
-    passed = (tl.sum(tl.abs(found - expected), 1) <= allowed) & _is_finite(allowed)
+    passed = (tl.sum(tl.abs(found - expected), 1) <= allowed) & is_finite(allowed)
     return ~passed, expected, allowed
 
 
@@ -321,128 +320,9 @@ def compare_rows(
     ROWS: tl.constexpr,
 ) -> None:
     """Each program stores `stamp` only if none of its rows is flagged."""
-    matrix, row = _rows_of_program(blocks, ROWS)
-    flagged, _, _ = _compare(
+    matrix, row = rows_of_program(blocks, ROWS)
+    flagged, _, _ = flagged_rows(
         work, matrix, column_blocks, a_pieces, c_pieces, shifts_at, found_at, expected_at,
         tolerance, least, ROWS,
     )  # fmt: skip
-    tl.store(stamps + tl.program_id(0), tl.where(_any(flagged & (row < rows)), -1, stamp))
-
-
-# It is seldom more than `compare_rows`, so one slow binary serves every layout.
-@triton.jit(
-    do_not_specialize=[
-        *("slot", "rows", "inner", "columns", "a_matrix", "a_row", "a_inner", "b_matrix"),
-        *("b_inner", "b_column", "c_matrix", "c_row", "c_column", "bias_column", "blocks"),
-        *("column_blocks", "a_pieces", "c_pieces"),
-    ],
-    do_not_specialize_on_alignment=["a", "b", "c", "bias"],
-)
-def repair_rows(
-    a: tl.tensor,
-    b: tl.tensor,
-    c: tl.tensor,
-    bias: tl.tensor,
-    work: tl.tensor,
-    reports: tl.tensor,
-    slot: tl.tensor,
-    rows: tl.tensor,
-    inner: tl.tensor,
-    columns: tl.tensor,
-    a_matrix: tl.tensor,
-    a_row: tl.tensor,
-    a_inner: tl.tensor,
-    b_matrix: tl.tensor,
-    b_inner: tl.tensor,
-    b_column: tl.tensor,
-    c_matrix: tl.tensor,
-    c_row: tl.tensor,
-    c_column: tl.tensor,
-    bias_column: tl.tensor,
-    blocks: tl.tensor,
-    column_blocks: tl.tensor,
-    a_pieces: tl.tensor,
-    c_pieces: tl.tensor,
-    padded_columns: tl.tensor,
-    vectors_at: tl.tensor,
-    shifts_at: tl.tensor,
-    found_at: tl.tensor,
-    expected_at: tl.tensor,
-    tolerance: tl.tensor,
-    least: tl.tensor,
-    of_sizes: tl.tensor,
-    of_value: tl.tensor,
-    of_partial_sums: tl.tensor,
-    most_of_sizes: tl.tensor,
-    constant: tl.tensor,
-    least_factor: tl.tensor,
-    overflow: tl.tensor,
-    BFLOAT16: tl.constexpr,
-    PRECISION: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STEP: tl.constexpr,
-) -> None:
-    """Recomputes flagged rows. At a wrong entry it starts again, and replaces all of its rows."""
-    matrix, row = _rows_of_program(blocks, ROWS)
-    flagged, expected, allowed = _compare(
-        work, matrix, column_blocks, a_pieces, c_pieces, shifts_at, found_at, expected_at,
-        tolerance, least, ROWS,
-    )  # fmt: skip
-    flagged &= row < rows
-    if _any(flagged):
-        report = reports + slot * (_UNREPAIRED + 1)
-        vectors = _typed(work + vectors_at, BFLOAT16) + matrix * VECTORS * padded_columns
-        found = tl.zeros((ROWS, VECTORS), tl.float32)
-        left, replacing = columns * 0, columns < 0
-        while left < columns:
-            column = left + tl.arange(0, COLUMNS)
-            has_bias = (column < columns) & (bias_column >= 0)
-            shift = tl.load(bias + column.to(tl.int64) * bias_column, has_bias, 0.0)
-            exact = tl.zeros((ROWS, COLUMNS), tl.float32) + shift.to(tl.float32)[None, :]
-            sizes, partial_sums = tl.abs(exact), tl.zeros((ROWS, COLUMNS), tl.float32)
-            for first in range(0, inner, STEP):
-                k = first + tl.arange(0, STEP)
-                x = _tile(a + matrix * a_matrix, row, k, a_row, a_inner)
-                x = tl.load(x, (row < rows)[:, None] & (k < inner)[None, :], 0.0)
-                y = _tile(b + matrix * b_matrix, k, column, b_inner, b_column)
-                y = tl.load(y, (k < inner)[:, None] & (column < columns)[None, :], 0.0)
-                exact = tl.fma(tl.dot(x, y, input_precision=PRECISION), 1.0, exact)
-                x_sizes = (tl.abs(x.to(tl.float32)) + least_factor).to(x.dtype)
-                y_sizes = (tl.abs(y.to(tl.float32)) + least_factor).to(y.dtype)
-                sizes = tl.dot(x_sizes, y_sizes, sizes, input_precision=PRECISION)
-                partial_sums += STEP * tl.abs(exact)
-            inside = (row < rows)[:, None] & (column < columns)[None, :]
-            entries = _tile(c + matrix * c_matrix, row, column, c_row, c_column)
-            finite = _is_finite(exact) & _is_finite(sizes)
-            left += COLUMNS
-            if replacing:
-                tl.store(entries, exact, inside & finite)
-                n = tl.arange(0, VECTORS)[None, :]
-                w = tl.load(vectors + column[:, None] + n * padded_columns).to(tl.float32)
-                found += tl.dot(exact, w, input_precision=PRECISION)
-            else:
-                given = tl.load(entries, inside, 0.0).to(tl.float32)
-                bound = of_sizes * sizes + of_partial_sums * partial_sums
-                bound = tl.minimum(bound, most_of_sizes * sizes)
-                bound += of_value * tl.abs(exact) + constant
-                wrong = tl.where(
-                    _is_finite(given), tl.abs(given - exact) > bound, sizes + bound < overflow
-                )
-                unknown = tl.max((inside & ~finite).to(tl.int32), 1) > 0
-                if _any(flagged & unknown):
-                    tl.store(report + _NON_FINITE, 1)
-                    tl.store(reports, 1)
-                flagged &= ~unknown
-                if _any(wrong & inside & flagged[:, None]):
-                    place = (matrix * rows + tl.min(row)) * columns + left - COLUMNS
-                    tl.store(report + _WRONG, 1 + place)
-                    tl.store(reports, 1)
-                    left, replacing = columns * 0, columns > 0
-                elif not _any(flagged):
-                    left = columns
-        if replacing:
-            right = tl.sum(tl.abs(found - expected), 1) <= allowed
-            if _any(flagged & ~right & _is_finite(allowed)):
-                tl.store(report + _UNREPAIRED, 1)
-                tl.store(reports, 1)
+    tl.store(stamps + tl.program_id(0), tl.where(is_any(flagged & (row < rows)), -1, stamp))
