@@ -1,12 +1,14 @@
 """The k-d tree gives the formula's own bits, reads few rows, and holds every row in its boxes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.answers import assert_identical, nearest, within
 from support.hard_cases import CASES
-from support.pruning import scanned
+from support.pruning import GPU_TREES, by_tree, scanned, walks_in_float32, with_trees
 
 import surefoot as sf
 from surefoot._backends.cpu.backend import CpuBackend
@@ -19,10 +21,9 @@ from surefoot._protocols.pruning import TreeRequest
 NAMES = ["euclidean", "cosine", "inner_product", "manhattan", "chebyshev"]
 
 
-def by_tree(result, most=0.999):
-    report = result.report
-    assert (report.precision, report.retried) == ("float64", 0) and report.scanned < most, report
-    return result
+@pytest.fixture(params=[pytest.param(None, id="cpu"), *GPU_TREES])
+def device(request, monkeypatch):
+    return with_trees(monkeypatch, request.param) if request.param else registry.open_device("cpu")
 
 
 @pytest.mark.parametrize("kernel", kernel_names())
@@ -42,11 +43,14 @@ def test_every_width_on_every_instruction_set(kernel, metric):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_hard_case_in_three_dimensions(name):
+def test_hard_case_in_three_dimensions(name, device):
     data, queries, k, metric = CASES[name](0, 5000, 100)
     data, queries = data[:, :3], queries[:, :3]
-    found = sf.knn(data, queries, k, metric, "cpu")
-    assert (found.report.precision, found.report.retried) == ("float64", 0)
+    found = sf.knn(data, queries, k, metric, device)
+    assert found.report.precision == "float64"
+    assert (
+        found.report.retried == 0 or walks_in_float32(device) or (k > 999 and device.name != "cpu")
+    )
     assert_identical(found, scanned(data, metric).search(queries, k))
 
 
@@ -71,17 +75,19 @@ def test_ties_across_boxes_go_to_the_lowest_id(seed, rows, dims, levels, k, metr
 
 @pytest.mark.parametrize("metric", NAMES)
 @pytest.mark.parametrize("name", ["gaussian", "timestamp", "sentinels", "below_float32"])
-def test_no_box_has_a_higher_key_than_a_row_in_it(name, metric):
+def test_no_box_has_a_higher_key_than_a_row_in_it(name, metric, device):
     """A limit of exactly a row's key must reach that row, through every box around it."""
-    data, queries = (each[:, :3] for each in CASES[name](0, 700, 2)[:2])
+    size = (700, 2) if device.name == "cpu" else (300, 1)
+    data, queries = (each[:, :3] for each in CASES[name](0, *size)[:2])
     measure = METRICS[metric].measure
-    store = CpuBackend().store(data, range(len(data)), measure, False)
+    store = device.backend.store(data, range(len(data)), measure, False)
     store.build_tree()
     for query in queries:
         keys = exact_keys(widen(query, measure), widen(data, measure), measure)
         request = TreeRequest(keys, len(data), None, None)
-        found = store.within_tree(np.tile(query, (len(data), 1)), request, len(data) ** 2)
-        assert found.settled.all()
+        copies = device.backend.place(np.tile(query, (len(data), 1)))
+        found = store.within_tree(copies, request, len(data) ** 2)
+        assert found.settled.all() and not found.retried
         np.testing.assert_array_equal(found.answer.counts, (keys <= keys[:, None]).sum(1))
 
 
@@ -102,23 +108,24 @@ def _skewed(kind, count, random):
 
 
 @pytest.mark.parametrize("kind", ["surface", "cities", "copies", "marks", "line", "far"])
-def test_the_rows_that_a_query_reads_hardly_grow_with_skewed_data(kind):
+def test_the_rows_that_a_query_reads_hardly_grow_with_skewed_data(kind, device):
     random, read = np.random.default_rng(1), []
+    on_host = 300 if walks_in_float32(device) and kind not in ("surface", "line") else 0
     for count in (20_000, 200_000):
         data, queries = _skewed(kind, count, random), _skewed(kind, 300, random)
         queries *= np.logspace(1, 20, 300)[:, None] if kind == "far" else 1
-        found = by_tree(sf.knn(data, queries, 8, device="cpu"))
+        found = by_tree(sf.knn(data, queries, 8, device=device), on_host=on_host)
         assert_identical([each[::60] for each in found], nearest(data, queries[::60], 8))
         read.append(found.report.scanned * count)
     assert read[1] < min(2.5 * read[0], 2000)
 
 
 @pytest.mark.parametrize("how", ["remove", "allow", "in_group", "not_in_group"])
-def test_a_region_that_is_filtered_out_is_not_read(how):
+def test_a_region_that_is_filtered_out_is_not_read(how, device):
     random = np.random.default_rng(7)
     data, queries = random.random((100_000, 3)), random.random((100, 3)) * [0.4, 1, 1]
     passes = data[:, 0] > 0.45
-    index, filters = sf.Index(data, device="cpu", groups=passes * 1), {}
+    index, filters = sf.Index(data, device=device, groups=passes * 1), {}
     if how == "remove":
         index.remove(np.flatnonzero(~passes))
     else:
@@ -129,11 +136,12 @@ def test_a_region_that_is_filtered_out_is_not_read(how):
     assert_identical([each[:9] for each in found], expected)
 
 
-def test_a_query_that_is_near_every_box_is_scanned_instead():
+def test_a_query_that_is_near_every_box_is_scanned_instead(device):
     data = _skewed("surface", 200_000, np.random.default_rng(2))
     queries = np.vstack([data[:20], np.random.default_rng(3).normal(size=(30, 3)) * 1e-3])
-    found = sf.knn(data, queries, 3, device="cpu")
-    assert (found.report.precision, found.report.retried) == ("float32", 30)
+    found = sf.knn(data, queries, 3, device=device)
+    assert found.report.retried == 30 and 0.6 <= found.report.scanned < 0.61
+    assert found.report.precision == "float32" or device.name != "cpu"
     assert_identical([each[::7] for each in found], nearest(data, queries[::7], 3))
 
 
@@ -166,10 +174,13 @@ def test_changes_filters_limits_shards_and_files(metric, where, tmp_path):
                 assert found.report.scanned < 1 or "reference" in found.report.device
 
 
-def test_a_self_search_in_several_chunks():
+def test_a_self_search_in_several_chunks(device, monkeypatch):
+    if device.name != "cpu":
+        limits = device.backend.limits
+        monkeypatch.setattr(device.backend, "limits", lambda *s: replace(limits(*s), pairs=200_000))
     data = np.random.default_rng(5).random((70_000, 2), np.float32)
-    data[-100:] = data[-101]
-    found = by_tree(sf.Index(data, device="cpu").search(None, 4), 0.01)
+    data[-100:], on_host = data[-101], 200 * walks_in_float32(device)
+    found = by_tree(sf.Index(data, device=device).search(None, 4), 0.01, on_host)
     some = np.r_[:5, 69_890:69_910, 69_995:70_000]
     distances, ids = nearest(data, data[some], 5)
     others = np.argsort(ids == some[:, None], axis=1, kind="stable")[:, :4]
@@ -177,22 +188,22 @@ def test_a_self_search_in_several_chunks():
     assert_identical([each[some] for each in found], expected)
 
 
-def test_a_radius_past_the_room_is_refused():
-    store = CpuBackend().store(np.zeros((5000, 2)), range(5000), Measure.SQUARED, False)
+def test_a_radius_past_the_room_is_refused(device):
+    store = device.backend.store(np.zeros((500, 2)), range(500), Measure.SQUARED, False)
     store.build_tree()
-    queries, request = np.zeros((100, 2)), TreeRequest(np.ones(100), 5000, None, None)
-    assert store.within_tree(queries, request, 499_999) is None
-    assert len(store.within_tree(queries, request, 500_000).answer.ids) == 500_000
+    queries, request = device.backend.place(np.zeros((100, 2))), TreeRequest(1.0, 5000, None, None)
+    assert store.within_tree(queries, request, 49_999) is None
+    assert len(store.within_tree(queries, request, 50_000).answer.ids) == 50_000
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e200])
-def test_bad_values_are_refused(bad):
+def test_bad_values_are_refused(bad, device):
     data = np.random.default_rng(6).random((5000, 2))
     with pytest.raises(ValueError, match="row 0 of queries"):
-        sf.Index(data, device="cpu").search(np.array([[0, bad]]), 1)
+        sf.Index(data, device=device).search(np.array([[0, bad]]), 1)
     data[4321, 1] = bad
     with pytest.raises(ValueError, match="row 4321 of data"):
-        sf.Index(data, device="cpu")
+        sf.Index(data, device=device)
 
 
 def test_auto_starts_no_gpu_for_a_search_that_the_tree_finishes_sooner():

@@ -23,6 +23,7 @@ from surefoot._backends.wgpu.graph.runner import WgslCompiler
 from surefoot._backends.wgpu.kernels import Kernels
 from surefoot._backends.wgpu.product import WgpuMultiplier
 from surefoot._backends.wgpu.runtime import Runtime, with_constants
+from surefoot._backends.wgpu.tree import walk_kernel
 from surefoot._graph.plan import make_plan
 from surefoot._protocols.metrics import Measure
 
@@ -66,9 +67,9 @@ class RecordingRuntime(Runtime):
 
 
 def every_shader() -> Iterator[Shader]:
-    """Each one once. A name begins with its kind: search, product, stamp, loop or file."""
-    seen = set()
-    for name, runtime in itertools.chain(_searches(), _kmeans(), _products(), _stamps(), _loops()):
+    """Each one once. A name begins with its kind: search, tree, product, stamp, loop or file."""
+    seen, kinds = set(), (_searches(), _trees(), _kmeans(), _products(), _stamps(), _loops())
+    for name, runtime in itertools.chain(*kinds):
         for number, (source, entry) in enumerate(runtime.recorded):
             if (source, entry) not in seen:
                 seen.add((source, entry))
@@ -97,6 +98,14 @@ def _searches():
             method(Kernels(runtime, precision, measure), *arguments)
             words = ["search", name, precision, measure.name.lower(), *map(str, arguments)]
             yield "-".join(words), runtime
+
+
+def _trees():
+    """Widths change only a constant, so each measure takes another."""
+    for dims, measure in zip((3, 8, 1, 2, 5), Measure, strict=False):
+        runtime = RecordingRuntime()
+        walk_kernel(runtime, dims, measure)
+        yield f"tree-{measure.name.lower()}-{dims}", runtime
 
 
 def _kmeans():

@@ -1,13 +1,18 @@
-"""CPU indexes that skip rows in a way of the test's choosing, and one that skips none."""
+"""Indexes that skip rows in a way of the test's choosing, and one that skips none."""
 
 from dataclasses import replace
 
+import pytest
+
 import surefoot as sf
+from support.devices import RIGS
 from surefoot._backends.cpu.backend import CpuBackend
+from surefoot._backends.gpu_common.tree import DeviceTree
 from surefoot._devices import registry
 from surefoot._devices.device import Device
 from surefoot._protocols.metrics import widen
 from surefoot._protocols.pruning import cell_measure
+from surefoot._search.pruning import tree
 from surefoot._search.pruning.cells import Centres
 from surefoot._search.pruning.prefix import PrincipalAxes
 
@@ -50,3 +55,37 @@ def pruned(data, metric, layout, kernel=None, sample=None, cells=9, **options):
         assert prefix
     segment._scanner = segment._scanner.pruned(centres, own_centres, prefix)
     return index
+
+
+def _rigs(*labels):
+    chosen = [rig for rig in RIGS if rig.label in labels]
+    return [pytest.param(rig, id=rig.label, marks=[pytest.mark.gpu] * rig.gpu) for rig in chosen]
+
+
+FLOAT32_TREES = _rigs(
+    "wgpu-lavapipe", "wgpu-gpu", "opencl-pocl-no-float64", "opencl-gpu-no-float64"
+)
+GPU_TREES = [*_rigs("triton-gpu", "opencl-pocl", "opencl-gpu"), *FLOAT32_TREES]
+"""All but Triton's interpreter, which takes a second for each search."""
+INTERPRETED_TREE = _rigs("triton-interpreter")
+
+
+def walks_in_float32(device):
+    return device.info.backend == "wgpu" or device.name.endswith("no-float64")
+
+
+def with_trees(monkeypatch, rig):
+    """Its device, on which even one query is now worth a tree."""
+    monkeypatch.setattr(tree, "_QUERIES_WORTH_A_GPU_TREE", 0)
+    monkeypatch.setattr(tree, "_QUERIES_WORTH_STREAMING", 0)
+    monkeypatch.setattr(tree.Tree, "_beats_a_scan", lambda *_: True)
+    monkeypatch.setattr(DeviceTree, "_beats_a_scan", lambda *_: True)
+    return rig.device
+
+
+def by_tree(result, most=0.999, on_host=0):
+    """`on_host` queries may be left to the host's tree."""
+    report = result.report
+    assert (report.precision, report.faults, report.fallbacks) == ("float64", 0, ()), report
+    assert report.retried <= on_host and report.scanned < most, report
+    return result

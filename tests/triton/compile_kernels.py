@@ -140,6 +140,22 @@ def batch_kernel(name, dims):
     return binary
 
 
+def tree_kernels(name):
+    import torch
+
+    from surefoot._backends.triton.backend import TritonBackend
+    from surefoot._protocols.metrics import Measure
+    from surefoot._protocols.pruning import TreeRequest
+
+    backend, request = TritonBackend("cpu"), TreeRequest(1.0, 0, None, None)
+    backend.card.memory = 1 << 30  # a card's blocks, and not the interpreter's
+    with compiling(name) as compiled:
+        store = backend.store(torch.zeros(64, 3), range(64), Measure.SQUARED, False)
+        store.build_tree()
+        store.nearest_in_tree(torch.zeros(20_000, 3), request, 5)
+    return {binary.name: binary for binary in compiled}
+
+
 def main(name):
     from surefoot._protocols.metrics import Measure
 
@@ -168,6 +184,11 @@ def main(name):
     scan = search_kernels(name, Measure.PRODUCT, "float32", 100, 1000, scan_only=True)["scan"]
     check(not re.search(r"[._][tx]f32", scan.asm[TARGETS[name][1]]), "no TF32 in the float32 scan")
     search_kernels(name, Measure.MANHATTAN, "float32", 100, 1, scan_only=True)
+    if name in ("sm_90", "gfx942"):
+        kernels = tree_kernels(name)
+        check(kernels.keys() == {"locate", "walk"}, "compiled the tree's kernels")
+        check(not fuses_float64(kernels["walk"]), "no fused multiply-add in the tree")
+        check(not kernels["walk"].metadata.shared, "each of its queries stays in one thread")
     if name == "gfx1100":  # they use nothing that differs between targets, and a card runs them
         forced = dict.fromkeys(("keeps_every_value", "selects_in_slices"), lambda *_: True)
         with mock.patch.multiple("surefoot._backends.triton.tuning", **forced):

@@ -4,12 +4,14 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from surefoot._devices.worker.regions import Window
 from surefoot._devices.worker.supervisor import Worker
 from surefoot._protocols.backend import Backend, DeviceInfo, Filler, SearchBackend
 from surefoot._protocols.bits import UNPACKED_MEASURE, BitSearcher, bit_limits
 from surefoot._protocols.hosting import Feed, LocalHost
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import Limits
+from surefoot._util.arrays import HostArray
 from surefoot._util.background import begin_early
 
 _T = TypeVar("_T")
@@ -55,6 +57,9 @@ class Device:
     def run(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """Return `function(backend, *arguments)`, run beside the backend under `host`'s rules."""
         return function(self.backend, *arguments)
+
+    def shared(self, size: int) -> tuple[HostArray, Any]:
+        return LocalHost(self.backend).shared(size)
 
     def limits(self, measure: Measure, dims: int) -> Limits:
         if measure.on_bits:
@@ -110,6 +115,10 @@ class IsolatedDevice(Device):
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return self.worker.call(function, self.backend, *arguments)
 
+    def shared(self, size: int) -> tuple[HostArray, Any]:
+        window = Window(size, two_way=True)
+        return window.array, self.host(_as_given, window)
+
     def limits(self, measure: Measure, dims: int) -> Limits:
         if (measure, dims) not in self._limits:
             self._limits[measure, dims] = super().limits(measure, dims)
@@ -117,6 +126,10 @@ class IsolatedDevice(Device):
 
     def release(self) -> None:
         self.worker.release()
+
+
+def _as_given(backend: Backend, value: _T) -> _T:
+    return value
 
 
 def _front(backend: Backend) -> Any:

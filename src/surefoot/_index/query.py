@@ -42,7 +42,7 @@ from surefoot._util.arrays import (
     take,
     to_host,
 )
-from surefoot._util.copying import copy_into
+from surefoot._util.copying import download_into
 from surefoot._util.finite import surely_searchable
 from surefoot._util.system import free_memory, free_memory_in_words
 from surefoot._util.validation import check_values, holds_float64
@@ -54,6 +54,7 @@ _FEW_VALUES, _VALUES_PER_CHUNK, _VALUES_ON_CARD = 1 << 17, 1 << 24, 1 << 27
 _ROWS_PER_QUERY, _TREE_PAIRS = 8, 1 << 25
 # A pair takes 16 bytes in the result, and about three times that while results are merged.
 _BYTES_PER_PAIR = 64
+_PAIRS_WORTH_STAGING = 1 << 21
 
 
 class Chunk(NamedTuple):
@@ -118,18 +119,20 @@ class Query:
                     answer = nearest_not_excluded(search, exclude, wanted, self._limits.pairs)
             progress.advance(chunk.stop, self.count)
             whole = chunk.queries.shape[0] == count
+            downloaded = not (is_tensor(self._home) or in_host_memory(answer.ids))
+            as_it_is = whole and not (downloaded and count * k >= _PAIRS_WORTH_STAGING)
             if chunk.own_ids is not None:
-                answer = without_self(answer, chunk.own_ids, may_be_view=not whole)
-            if whole:
+                answer = without_self(answer, chunk.own_ids, may_be_view=not as_it_is)
+            if as_it_is:
                 distances = distances_of(self._metric, answer.keys)
                 return beside(distances, self._home), beside(answer.ids, self._home)
             result = result or _unfilled((count, k), self._home)
-            where = slice(chunk.start, chunk.stop)
+            where = slice(None) if whole else slice(chunk.start, chunk.stop)
             write_distances(self._metric, answer.keys, result.keys[where])
             if is_tensor(self._home):
                 result.ids[where] = beside(answer.ids, self._home)
             else:  # several threads take the new pages' faults
-                copy_into(result.ids[where], to_host(answer.ids))
+                download_into(result.ids[where], answer.ids)
             del answer  # the next chunk can use its memory
         return result or blank((0, k), self._home)
 

@@ -69,6 +69,9 @@ class Host(Protocol):
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Return `function(backend, *arguments)`."""
 
+    def shared(self, size: int) -> tuple[HostArray, Any]:
+        """Bytes that both sides can write: here, and as an argument. It saves two copies a call."""
+
 
 class LocalHost:
     """A backend in this process."""
@@ -85,3 +88,7 @@ class LocalHost:
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(self.backend, *arguments)
+
+    def shared(self, size: int) -> tuple[HostArray, Any]:
+        memory = np.empty(size, np.uint8)
+        return memory, memory

@@ -10,7 +10,7 @@ from surefoot._util.arrays import Array, HostArray
 
 MOST_TREE_DIMS, LEAF_ROWS, FANOUT = 8, 32, 8
 """These match csrc/pruning/kernel.h."""
-TREE_LIST = 36
+TREE_LIST = 24
 """The most neighbours that a GPU's thread finds in one pass through a tree."""
 CELL_MARGIN, CELL_TINY = 2.0**-30, 2.0**-1000
 """Cover the rounding of any key, as a share of it, and its underflow."""
@@ -41,6 +41,11 @@ class TreeAnswer(NamedTuple, Generic[_Answer]):
     """The rows that the settled queries read, in all."""
     retried: int = 0
     """Those of them that a GPU's float32 could not settle, and the host did."""
+
+
+def tree_list(k: int) -> int:
+    """How many of k neighbours a pass finds, if all passes find as many. k is 0 for a radius."""
+    return math.ceil(k / math.ceil(k / TREE_LIST)) if k else TREE_LIST
 
 
 def tree_steps(dims: int, k: int) -> float:

@@ -39,7 +39,7 @@ from surefoot._util.arrays import (
     span,
     to_host,
 )
-from surefoot._util.copying import copied, copy_into, in_threads
+from surefoot._util.copying import copied, download_into, in_threads
 
 Answer = TypeVar("Answer", Nearest, Within)
 
@@ -223,7 +223,7 @@ def write_distances(metric: Metric, keys: Array, out: Array) -> None:
 
         in_threads(write, len(keys), keys.size // _VALUES_WORTH_THREADS)
     elif on_host(out):
-        copy_into(out, to_host(distances_of(metric, keys)))
+        download_into(out, distances_of(metric, keys))
     elif rooted and not in_host_memory(keys) and keys.device == out.device:
         namespace(keys).sqrt(keys, out=out)
     else:

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from surefoot._util.arrays import HostArray
+from surefoot._util.arrays import Array, HostArray, is_tensor, namespace, to_host
 from surefoot._util.settings import threads
 
-_WORTH_THREADS = 2 << 20
+_WORTH_THREADS, _STAGE_BYTES = 2 << 20, 64 << 20
 _NATIVE_TYPES = "?bhilqBHILQefd"
 
 
@@ -27,6 +27,19 @@ def copy_into(target: HostArray, source: HostArray) -> None:
         from surefoot._native import copy
 
         copy(matrix, target.reshape(-1).view(np.uint8), threads())
+
+
+def download_into(target: HostArray, source: Array) -> None:
+    """From a matrix anywhere. A GPU's comes through pinned memory, which threads then empty."""
+    if not is_tensor(source) or source.is_cpu:
+        copy_into(target, to_host(source))
+        return
+    step = max(1, _STAGE_BYTES // (source.shape[1] * source.itemsize))
+    shape = min(step, len(source)), source.shape[1]
+    stage = namespace(source).empty(shape, dtype=source.dtype, pin_memory=True)
+    for start in range(0, len(source), step):
+        part = target[start : start + step]
+        copy_into(part, stage[: len(part)].copy_(source[start : start + step]).numpy())
 
 
 def copied(source: HostArray) -> HostArray:

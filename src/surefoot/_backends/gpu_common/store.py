@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from surefoot._backends.gpu_common.float32_tree import Float32TreeStore
 from surefoot._backends.gpu_common.protocol import BLOCKS
 from surefoot._backends.gpu_common.rows import SentRows, Tables
 from surefoot._backends.gpu_common.shortlist import MOST_LISTED
-from surefoot._backends.host import HostStore, choose_kernel
+from surefoot._backends.host import choose_kernel
 from surefoot._errors import OutOfMemoryError
 from surefoot._protocols.backend import CompileError
 from surefoot._protocols.bounds import Normalization, Precision
@@ -48,7 +49,7 @@ class GpuFront:
         return GpuStore(self._host, rows, ids, measure, copy)
 
 
-class GpuStore(HostStore):
+class GpuStore(Float32TreeStore):
     def __init__(
         self, host: Host, rows: Array, ids: HostArray | range, measure: Measure, copy: bool
     ) -> None:

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from surefoot._backends.gpu_common.assigner import CardAssigner
-from surefoot._backends.opencl import sources
+from surefoot._backends.gpu_common.float32_tree import tree_bytes
+from surefoot._backends.gpu_common.tree import tree_rows
+from surefoot._backends.opencl import sources, tree
 from surefoot._backends.opencl.assigner import ATOMICS, OpenCLAssignment
 from surefoot._backends.opencl.card import SLACK_BYTES, Card, CardArray, Scratch
 from surefoot._backends.opencl.host_store import HostRankedStore
@@ -66,6 +68,8 @@ class OpenCLBackend:
             canaries=CANARIES,
             takes_any_queries=runtime.float64,
             formula_work=runtime.float64 * runtime.rate / FLOAT64_COST,
+            tree_rows=tree_rows(dims),
+            tree_step_pairs=tree.step_pairs(self.card),
         )
 
     def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:
@@ -75,7 +79,8 @@ class OpenCLBackend:
         stored = _HOST_RANKED_BYTES_PER_ROW
         if self.card.runtime.float64:
             stored = dims * _stored_type(dtype).itemsize + _BYTES_PER_ROW
-        return Footprint(stored, packed, _LEAST_WORKSPACE, _AMPLE_WORKSPACE)
+        in_tree = tree_bytes(dims, 8 if self.card.runtime.float64 else 4)
+        return Footprint(stored, packed, _LEAST_WORKSPACE, _AMPLE_WORKSPACE, tree=in_tree)
 
     def place(self, array: Array) -> HostArray:
         """Queries wait on the host, and are uploaded a batch at a time."""
@@ -103,14 +108,14 @@ class OpenCLBackend:
             own[start : start + len(rows)] = rows
 
     def store(self, rows: Array, ids: HostArray | range, measure: Measure, copy: bool) -> Store:
+        has_tree = tree_rows(rows.shape[1]) > 0
         if not self.card.runtime.float64:
-            return HostRankedStore(self.card, self.scans, rows, ids, measure, copy)
-        store = self._card_store(rows, ids, measure)
+            kind = tree.HostRankedTreeStore if has_tree else HostRankedStore
+            return kind(self.card, self.scans, rows, ids, measure, copy)
+        on_card = tree.CardTreeStore if has_tree else CardStore
+        store = on_card(self._uploaded(rows), self.scans, ids, measure)
         self._check_formula(Variant.of(store.rows.dtype, measure))
         return store
-
-    def _card_store(self, rows: Array, ids: HostArray | range, measure: Measure) -> CardStore:
-        return CardStore(self._uploaded(rows), self.scans, ids, measure)
 
     def _uploaded(self, rows: Array) -> CardArray:
         if isinstance(rows, CardArray) and rows.card is self.card:  # those never change
@@ -176,7 +181,7 @@ class OpenCLBackend:
 
     def _check_formula(self, variant: Variant) -> None:
         def keys(query: HostArray, rows: HostArray, measure: Measure) -> HostArray:
-            store = self._card_store(rows, range(len(rows)), measure)
+            store = CardStore(self._uploaded(rows), self.scans, range(len(rows)), measure)
             return np.asarray(store.compare_nearest(query, None, len(rows)).keys[0])
 
         measures = [Measure.CHORD] if variant.cosine else [Measure.SQUARED, Measure.PRODUCT]

@@ -3,7 +3,8 @@
 import torch
 
 from surefoot._backends.gpu_common.assigner import CardAssigner
-from surefoot._backends.triton import tuning
+from surefoot._backends.gpu_common.tree import tree_rows
+from surefoot._backends.triton import tree, tuning
 from surefoot._backends.triton.assigner import TritonAssignment
 from surefoot._backends.triton.card import Card, stored_dtype
 from surefoot._backends.triton.graph import TorchLibrary
@@ -56,6 +57,8 @@ class TritonBackend:
             takes_any_queries=True,
             formula_work=3e12,
             long_lists=tuning.FEW_ROWS,
+            tree_rows=tree_rows(dims),
+            tree_step_pairs=tree.STEP_PAIRS,
         )
 
     def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:
@@ -64,7 +67,8 @@ class TritonBackend:
             precision: tuning.layout(precision, dims)[0] * size + 5
             for precision, size in tuning.CODE_BYTES.items()
         }
-        return Footprint(row + _BYTES_PER_ROW, packed, _LEAST_WORKSPACE, _AMPLE_WORKSPACE, row)
+        workspaces = _LEAST_WORKSPACE, _AMPLE_WORKSPACE
+        return Footprint(row + _BYTES_PER_ROW, packed, *workspaces, row, tree.tree_bytes(dims))
 
     def stage(self, rows: HostArray) -> torch.Tensor:
         return self.card.stage(rows)
@@ -90,8 +94,9 @@ class TritonBackend:
     def store(
         self, rows: Array, ids: HostArray | range, measure: Measure, copy: bool
     ) -> TritonStore:
+        kind = tree.TritonTreeStore if tree_rows(rows.shape[1]) else TritonStore
         with self.card.in_use():
-            store = TritonStore(self.card, self.card.place(rows, copy), ids, measure)
+            store = kind(self.card, self.card.place(rows, copy), ids, measure)
         if self._hashing:
             self._hashing.join()
         return store

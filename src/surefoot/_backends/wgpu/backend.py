@@ -6,17 +6,25 @@ from dataclasses import replace
 import wgpu
 
 from surefoot._backends.gpu_common.backend import GpuBackend
+from surefoot._backends.gpu_common.float32_tree import tree_bytes
 from surefoot._backends.gpu_common.speed import Rates, cached_rates
+from surefoot._backends.gpu_common.tree import STEP_SECONDS, tree_rows
+from surefoot._backends.host import TILE_ROWS
 from surefoot._backends.wgpu.adapters import list_adapters
 from surefoot._backends.wgpu.assigner import MOST_DIMS, WgpuAssigner
 from surefoot._backends.wgpu.graph.function import WgslFunctions
 from surefoot._backends.wgpu.kernels import Kernels
 from surefoot._backends.wgpu.product import WgpuMultiplier
 from surefoot._backends.wgpu.runtime import Runtime
+from surefoot._backends.wgpu.tree import WgpuWalker
 from surefoot._errors import DeviceUnavailableError
 from surefoot._protocols.bounds import Precision
 from surefoot._protocols.metrics import Measure
+from surefoot._protocols.search import Footprint, Limits
 from surefoot._util.arrays import Array, HostArray, to_host
+
+# In few dimensions, a pair takes the scan as long as so many words of a long row.
+_WORDS_PER_PAIR = 8
 
 
 class WgpuBackend(GpuBackend):
@@ -39,6 +47,19 @@ class WgpuBackend(GpuBackend):
         discrete = runtime.adapter.type == "DiscreteGPU"
         super().__init__(runtime, kernels, lambda: rates or scan_rates(runtime), discrete)
         self._multiplier = WgpuMultiplier(runtime)
+        self.walker = WgpuWalker(runtime, lambda: self._rate("float32", Measure.SQUARED))
+
+    def limits(self, measure: Measure, dims: int) -> Limits:
+        limits = super().limits(measure, dims)
+        if not (fewest := tree_rows(dims)):
+            return limits
+        # A tree is not striped, so its leaves must fit in one binding.
+        rows = self.runtime.limits.binding_bytes // (4 * (dims + 1) * TILE_ROWS) * TILE_ROWS
+        pairs = self._rate("float32", Measure.SQUARED) * STEP_SECONDS / _WORDS_PER_PAIR
+        return replace(limits, rows=min(limits.rows, rows), tree_rows=fewest, tree_step_pairs=pairs)
+
+    def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:
+        return replace(super().footprint(measure, dims, dtype), tree=tree_bytes(dims))
 
     def assigner(
         self, rows: Array, weights: HostArray | None, measure: Measure

@@ -118,10 +118,14 @@ class Runtime:
     ) -> HostArray:
         size = count * np.dtype(dtype).itemsize
         data = np.empty(-(-size // 4) * 4, np.uint8)
+        self.read(buffer, data, offset)
+        return data[:size].view(dtype)
+
+    def read(self, buffer: Buffer, data: HostArray, offset: int = 0) -> None:
+        """As `download`, into these bytes."""
         for start in range(0, len(data), _TRANSFER_BYTES):
             piece = data[start : start + _TRANSFER_BYTES]
             self._read([Span(buffer, offset + start, len(piece))], [piece])
-        return data[:size].view(dtype)
 
     def download_heads(self, *heads: tuple[Buffer, int]) -> list[HostArray]:
         parts: list[HostArray] = [np.empty(size, np.uint8) for _, size in heads]

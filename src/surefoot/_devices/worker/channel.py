@@ -43,7 +43,7 @@ class Channel:
         return bool(self._unread) or _is_ready(self.socket, False, seconds)
 
     def send(self, message: Any, payload: Payload = NO_PAYLOAD) -> None:
-        regions = [(region.size, region.is_file, region.name) for region in payload.regions]
+        regions = [(each.size, each.is_file, each.two_way, each.name) for each in payload.regions]
         fields = (MESSAGES.index(type(message)), tuple(message), regions, payload.pickled)
         body = pickle.dumps(fields, pickle.HIGHEST_PROTOCOL)
         rest = memoryview(len(body).to_bytes(_HEADER, "little") + body)
@@ -64,7 +64,7 @@ class Channel:
         regions = []
         for description in described:
             region = self._regions.popleft()
-            region.size, region.is_file, region.name = description
+            region.size, region.is_file, region.two_way, region.name = description
             regions.append(region)
         return MESSAGES[kind](*fields), Payload(pickled, regions)
 

@@ -38,6 +38,8 @@ def anonymous_file() -> IO[bytes]:
 class Region:
     """`size` bytes, reached by `descriptor` on POSIX and by `name` on Windows."""
 
+    two_way = False
+
     def __init__(self, size: int, is_file: bool, descriptor: int | None, name: str = "") -> None:
         """Takes over the descriptor."""
         self.size = size
@@ -48,7 +50,7 @@ class Region:
             weakref.finalize(self, os.close, descriptor).atexit = False
 
     def map(self) -> mmap.mmap:
-        """Nothing written through the map reaches the region."""
+        """Nothing written through the map reaches the region, unless that is `two_way`."""
         try:
             return self._open_map()
         except OSError as error:
@@ -57,6 +59,11 @@ class Region:
             raise OutOfMemoryError(f"cannot map {self.size:,} shared bytes: {error}") from error
 
     def _open_map(self) -> mmap.mmap:
+        if self.two_way:
+            if sys.platform == "win32":
+                return _BlockMap(-1, self.size, self.name)
+            assert self.descriptor is not None
+            return _BlockMap(self.descriptor, self.size)
         if self.is_file:
             if self.descriptor is not None:
                 return mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
@@ -117,8 +124,10 @@ class Block(Region):
 class Window(Block):
     """A block that this process goes on writing to, as `array`. The other one sees each change."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, two_way: bool = False) -> None:
+        """If it is `two_way`, this process sees the other's changes too."""
         super().__init__(size, [(0, np.zeros(size, np.uint8))])
+        self.two_way = two_way
         if sys.platform != "win32":
             assert self.descriptor is not None
             self._map = _BlockMap(self.descriptor, size)

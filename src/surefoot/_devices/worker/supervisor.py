@@ -304,7 +304,8 @@ class Worker:
                     self._caller = threading.get_ident()
                     self._send(instance, _NO_WORK, None)
                 except Exception as error:
-                    _log.warning("%s", error)
+                    if self._instance is instance:  # or else it was ended at exit
+                        _log.warning("%s", error)
                     return None
                 finally:
                     self._caller = None
@@ -329,7 +330,8 @@ _workers: weakref.WeakSet[Worker] = weakref.WeakSet()
 @atexit.register
 def _end_all() -> None:
     for worker in list(_workers):  # without the lock, which a daemon thread may hold
-        if (instance := worker._instance) is not None:
+        instance, worker._instance = worker._instance, None
+        if instance is not None:
             instance.process.end()
 
 

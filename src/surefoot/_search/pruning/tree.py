@@ -16,6 +16,7 @@ from surefoot._protocols.pruning import (
     TreeRequest,
     TreeStore,
     most_tree_steps,
+    tree_list,
     tree_steps,
 )
 from surefoot._protocols.search import Filter, Limits, Shortcut
@@ -40,14 +41,16 @@ from surefoot._util.validation import check_values
 # Up to here a CPU builds a tree as quickly as a scan's copy, and so in its place. In more
 # dimensions it takes as long as so many queries' scans (Zen 5, 1M x 8).
 _FIRST_TREE_DIMS, _QUERIES_WORTH_A_TREE = 4, 1024
+# Triton builds one for 10M rows in the time of so many (H200).
 _QUERIES_WORTH_A_GPU_TREE = 4096
 # So many are worth a tree even if some rows must then stream, which small calls would not repay.
 _QUERIES_WORTH_STREAMING, _SMALL_CALL = 8 * _QUERIES_WORTH_A_TREE, 64
 # A query that reads more of the rows than this, and finds nothing in them, is better scanned.
 _SHARE_IN_VAIN, _FEWEST_ROWS_IN_VAIN = 1 / 8, 1 << 14
-# On a busy GPU, a query's selection after a scan takes as long as scanning so many rows, and one
-# step in a tree takes as long as so many.
-_ROWS_PER_SELECTION, _ROWS_PER_STEP = 100_000, 300
+# A query's selection after a scan takes as long as scanning so many rows, and its step in a tree as
+# long as so many values. A call's launches and checks take as long as so many steps of one thread
+# (1M rows in 3 and 8 dimensions, Triton on an H200).
+_ROWS_PER_SELECTION, _VALUES_PER_STEP, _STEPS_PER_CALL = 100_000, 110, 300
 # From so many rows, a copy for a scan that may never run takes too long to make in advance.
 _ROWS_PACKED_LATE = 1 << 17
 _TRIES, _TRIAL_ROWS, _TRIAL_QUERIES = 3, 512, 4
@@ -136,7 +139,7 @@ class Tree:
             check_values(queries, "queries")
         limits = float(reduction.limit) if reduction.known is None else reduction.known
         request = self._plain_request._replace(limits=limits, allowed=allowed, filter=passing)
-        listed, faults = min(reduction.k or TREE_LIST, TREE_LIST), 0
+        listed, faults = tree_list(reduction.k), 0
         while not self._record.failure:
             try:
                 if self._on_gpu and not self._is_proven(listed):
@@ -160,8 +163,9 @@ class Tree:
     def _beats_a_scan(self, count: int, k: int) -> bool:
         """A GPU's thread is slow, so a few queries are scanned sooner than they walk."""
         steps, scanned = tree_steps(self._dims, k or TREE_LIST), self._rows + _ROWS_PER_SELECTION
-        pairs_per_step = max(_ROWS_PER_STEP, self._limits.tree_step_pairs / count)
-        return steps <= most_tree_steps(self._dims) / 2 and steps * pairs_per_step <= scanned
+        latency = (steps + _STEPS_PER_CALL) * self._limits.tree_step_pairs
+        walked = max(steps * _VALUES_PER_STEP * self._dims, latency / count)
+        return steps <= most_tree_steps(self._dims) / 2 and walked <= scanned
 
     def _has_room(self) -> bool:
         worth_streaming = self._in_large_calls >= _QUERIES_WORTH_STREAMING
