@@ -51,6 +51,15 @@ def test_hard_cases(name):
         assert_identical(CARD.ran(index.search(queries, k), "rescue"), expected)
 
 
+def test_long_rows_with_a_large_k_go_straight_to_float16():
+    data = RANDOM.normal(size=(40, 300))
+    index, rows = INTERPRETER.index(data), data[:16] + 1
+    for count, k, precision in [(1, 20, "int8"), (16, 1, "int8"), (16, 5, "float16")]:
+        found = index.search(rows[:count], k)
+        assert_identical(found, sf.knn(data, rows[:count], k, device="cpu"))
+        assert (found.report.precision, found.report.retried) == (precision, 0)
+
+
 def test_a_card_that_certifies_must_still_find_the_canaries(monkeypatch):
     from surefoot._backends.triton.certificate import Status
 

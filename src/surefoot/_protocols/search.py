@@ -30,6 +30,8 @@ class Scan:
     """A shortlist's capacity is kept between these, unless k needs more."""
     max_failure_rate: float = 0.5
     """The scan is skipped once more than this share of the queries fail to certify after it."""
+    rows_per_neighbour: float = 0
+    """With fewer, the next scan's shorter lists save a large batch more than that scan costs."""
 
 
 @dataclass(frozen=True)

@@ -123,7 +123,8 @@ class QueryBatch(Generic[Answer]):
         """
         caution, first = min(1.0, 4 / math.sqrt(self._dims)), capacity
         if self._reduction.known is not None or (few_rows and self.k):
-            first = min(capacity, max(_LEAST_CAPACITY, _CAPACITY_PER_NEIGHBOUR * self.k))
+            each = _CAPACITY_PER_NEIGHBOUR * (2 if self._reduction.known is None else 1)
+            first = min(capacity, max(_LEAST_CAPACITY, each * self.k))
         again = self._in_batches(positions, *self._plan(positions, precision, first, caution))
         if first < capacity:
             again = positions[self._open[positions]]

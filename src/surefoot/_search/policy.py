@@ -21,6 +21,8 @@ from surefoot._search.fallback import Fallbacks
 from surefoot._util.arrays import HostArray
 
 _ROWS_PER_NEIGHBOUR = 16
+# With fewer, a scan takes as long as reading the rows.
+_QUERIES_TO_FILL_A_SCAN = 128
 # A scan with no record is tried on a sample of the queries before a large batch is spent on it.
 _SAMPLE, _LARGE_BATCH, _LONG_SECONDS = 32, 256, 0.01
 # One that left most queries open is skipped for so many calls; the queries may change by then.
@@ -60,31 +62,29 @@ class ScanPolicy:
 
     def settle(self, batch: QueryBatch[Any], rows: LazyRows) -> None:
         """Give every query an exact answer."""
-        (count, dims), k, allowed = self._shape, batch.k, batch.allowed
+        count, k, allowed = self._shape[0], batch.k, batch.allowed
         filtered = batch.filter is not None
         batch.mask_copies(rows.duplicates(0, filtered))
         dense = batch.dense_scans() if self._limits.dense else ()
         offered = [scan for scan in self._limits.scans if scan.precision in dense]
-        scans = offered.copy() or self._fallbacks.scans()
+        scans = offered.copy() or self._in_order(len(batch.remaining()), k)
+        skipped = False
         while scans and len(remaining := batch.remaining()):
             scan = scans.pop(0)
-            # A radius search (k is 0) gets more: its counts vary widely, and most are its answer.
-            capacity = min(max(int(count * scan.capacity_share), scan.least), scan.most)
-            capacity = max(capacity, _ROWS_PER_NEIGHBOUR * k or min(4 * capacity, scan.most))
-            live = batch.live()
-            too_few = live <= (max(k, count // _ROWS_PER_NEIGHBOUR) if dense else capacity)
-            if whole := self._limits.long_lists:
-                capacity = min(capacity, count)
-                too_few &= live <= count // _ROWS_PER_NEIGHBOUR or whole < live < 2 * k
-            if too_few or len(remaining) * live * dims <= self._limits.trivial_work:
+            live, capacity = batch.live(), self._capacity(scan, k)
+            if not self._beats_the_formula(len(remaining), k, live, None if dense else capacity):
                 break
-            listing = partial(batch.scan, capacity=capacity, few_rows=count <= whole)
+            listing = partial(
+                batch.scan, capacity=capacity, few_rows=count <= self._limits.long_lists
+            )
             run = partial(batch.scan_dense) if dense else listing
             try:
                 if not rows.ensure_packed(scan.precision, len(remaining)):
                     continue
                 if len(rest := self._worth_scanning(run, remaining, scan, k)):
                     self._note_failures(scan, k, run(rest, scan.precision), len(rest))
+                else:
+                    skipped = True
             except CompileError as error:
                 self._fallbacks.drop(scan.precision, error)
                 continue
@@ -109,11 +109,36 @@ class ScanPolicy:
         if len(remaining := batch.remaining()):
             batch.compare(remaining, batch.allowed, batch.live())
         batch.stats.fallbacks = self._fallbacks.notes()
+        if skipped:  # only for a while, so the finer scan is not one to repeat
+            batch.only_scan = None
 
     def note_success(self, k: int, queries: int) -> None:
         """The first scan has settled so many queries, without `settle`."""
         for scan in self._fallbacks.scans()[:1]:
             self._note_failures(scan, k, 0, queries)
+
+    def _in_order(self, queries: int, k: int) -> list[Scan]:
+        scans, share = self._fallbacks.scans(), min(1, queries / _QUERIES_TO_FILL_A_SCAN)
+        if len(scans) > 2 and k * share * scans[0].rows_per_neighbour > self._shape[0]:
+            scans[:2] = scans[1], scans[0]
+        return scans
+
+    def _capacity(self, scan: Scan, k: int) -> int:
+        count = self._shape[0]
+        # A radius search (k is 0) gets more: its counts vary widely, and most are its answer.
+        capacity = min(max(int(count * scan.capacity_share), scan.least), scan.most)
+        capacity = max(capacity, _ROWS_PER_NEIGHBOUR * k or min(4 * capacity, scan.most))
+        return min(capacity, count)
+
+    def _beats_the_formula(self, queries: int, k: int, live: int, capacity: int | None) -> bool:
+        """For a scan with so many rows allowed. A dense one has no capacity."""
+        (count, dims), whole = self._shape, self._limits.long_lists
+        if queries * live * dims <= self._limits.trivial_work:
+            return False
+        many = live > count // _ROWS_PER_NEIGHBOUR
+        if capacity is None:
+            return many and live > k
+        return live > capacity or (many and whole > 0 and not whole < live < 2 * k)
 
     def _worth_scanning(
         self, run: Callable[[HostArray, Precision], int], remaining: HostArray, scan: Scan, k: int

@@ -143,8 +143,7 @@ class Segment:
         batch.stats.considered = count * rows
         if self._tree:
             batch.stats.fallbacks += self._tree.notes()
-        # A finer scan is not repeated, as the first is only being skipped for a while.
-        if plain and batch.only_scan and batch.only_scan[0] == scanner.packed[0]:
+        if plain and batch.only_scan:
             scanner.repeats.remember(count, allowed, *batch.only_scan)
         return batch.answers.result(), batch.stats
 

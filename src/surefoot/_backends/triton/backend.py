@@ -1,5 +1,7 @@
 """The Triton backend."""
 
+from dataclasses import replace
+
 import torch
 
 from surefoot._backends.gpu_common.assigner import CardAssigner
@@ -26,6 +28,9 @@ _FLOAT16 = Scan("float16", capacity_share=1 / 256, least=2048, most=1 << 15)
 _FLOAT32 = Scan("float32", capacity_share=1 / 16, least=2048, most=1 << 17)
 # Narrower rows are padded to 32 codes, so int8 would be no quicker.
 _INT8_FROM_DIMS = 17
+# int8 lists about dims / 1,200 more rows for each neighbour than float16, and ranking one takes as
+# long as float16's extra time on 300 (`surefoot bench sweep`, H200).
+_WIDE_FROM_DIMS = 257
 # An id, a place in the order, and the scratch of sorting the rows, whose room is later taken by a
 # mask and the rows' groups.
 _BYTES_PER_ROW = 48
@@ -45,7 +50,8 @@ class TritonBackend:
     def limits(self, measure: Measure, dims: int) -> Limits:
         scans: tuple[Scan, ...] = (_FLOAT32,)
         if measure.by_product:
-            scans = (_INT8, _FLOAT16, _FLOAT32)[dims < _INT8_FROM_DIMS :]
+            int8 = replace(_INT8, rows_per_neighbour=dims / 4 * (dims >= _WIDE_FROM_DIMS))
+            scans = (int8, _FLOAT16, _FLOAT32)[dims < _INT8_FROM_DIMS :]
         pairs = min(max(PAIRS_AT_ONCE, self.card.memory // 1024), 16 * PAIRS_AT_ONCE)
         return Limits(
             scans,

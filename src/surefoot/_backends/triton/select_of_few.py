@@ -90,7 +90,9 @@ def list_of_few(
         hit = (uppers >= threshold).to(tl.int32)
         hits, sizes = hits | (hit << member), sizes + hit
     hits, sizes = tl.reshape(hits, (CLASSES,)), tl.reshape(sizes, (CLASSES,))
-    count, slots = tl.sum(sizes, 0), me * capacity + tl.cumsum(sizes, 0) - sizes
+    count, slots = tl.sum(sizes, 0), tl.cumsum(sizes, 0) - sizes
+    rows += me * capacity
+    upper_bounds += me * capacity
     for taken in range(tl.where(count > capacity, 0, tl.max(sizes, 0))):
         lowest = hits & -hits
         exponent = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255

@@ -132,7 +132,9 @@ def sort_short(
     ids += me * capacity
     out = (out_keys + me * k, out_ids + me * k, certificate + 4 * total + me, k)
     done = count == 0
-    if (count > 0) & (count <= WIDTH):
+    if (count > 0) & (count <= WIDTH // 2):
+        done = _place_by_sorting(keys, ids, count, out, WIDTH // 2)
+    elif (count > 0) & (count <= WIDTH):
         done = _place_by_sorting(keys, ids, count, out, WIDTH)
     if (not done) & (count <= longest):
         place_by_counting(keys, ids, count, out, max(16, min(WIDTH // 8, 128)), 16)

@@ -201,7 +201,7 @@ class TritonStore(Ranking):
         )
         shape = tuning.scan_shape(precision, measure, width > rows.depth, count, hopper)
         padded = cdiv(count, shape.queries) * shape.queries
-        together = tuning.packed_together(padded, self.card.processors)
+        together = tuning.packed_together(padded, queries.shape[1], self.card.processors)
         codes = scratch.empty(padded, width, dtype=rows.codes.dtype)
         factors = scratch.empty(padded, 4, dtype=torch.float32)
         terms = scratch.empty(3, count, dtype=torch.float64)
@@ -230,7 +230,9 @@ class TritonStore(Ranking):
         shift = (width - 1).bit_length()  # a sum is at most 2^14 * width
         biased = tuning.adds_each_bias(prepared.precision, rows.exact, padded * self.count)
         raws, count = None, prepared.queries.shape[0]
-        small = tuning.is_small(padded, self.count, self.card.hopper) and not self.confined
+        small = not self.confined and tuning.is_small(
+            count, self.count, request.k, self.card.hopper
+        )
         few = tuning.selects_of_few(self.count, request.k)
         if few:  # runs serve only to fill the card
             runs = min(tiles, cdiv(8 * self.card.processors, blocks))

@@ -65,9 +65,9 @@ def scan_shape(
     return ScanShape(128, warps=4, stages=3, tma=True)
 
 
-def packed_together(padded: int, processors: int) -> int:
-    """Queries to a program. While the card has room, each gets its own."""
-    return 1 if padded <= 2 * processors else 16
+def packed_together(padded: int, dims: int, processors: int) -> int:
+    """Queries to a program. Each gets its own if it is long, or while the card has room."""
+    return 1 if padded <= 2 * processors or dims >= 512 else 16
 
 
 def keeps_every_value(rows: int, k: int) -> bool:
@@ -75,13 +75,12 @@ def keeps_every_value(rows: int, k: int) -> bool:
     return k >= _LARGE_K and 2048 * k > rows
 
 
-def is_small(padded: int, rows: int, hopper: bool) -> bool:
+def is_small(queries: int, rows: int, k: int, hopper: bool) -> bool:
     """Whether a search is so small that it should keep every value, whatever its k.
 
-    A selection that scans groups again waits for memory: 44 us against 17, for one query on
-    100,000 x 384.
+    A selection that scans groups again waits for memory: about 1.3 us for each neighbour.
     """
-    return hopper and padded <= 256 and padded * rows <= 1 << 23
+    return hopper and queries <= 256 and queries * rows <= min(max(k, 8), 64) << 20
 
 
 def adds_each_bias(precision: Precision, exact_codes: bool, pairs: int) -> bool:
@@ -99,8 +98,13 @@ def select_options(every_value_kept: bool, queries: int, k: int, processors: int
         return {"ROWS": 4096, "BLOCK": 4096, "num_warps": 16, "num_stages": 1}
     if queries <= 16 and not every_value_kept:
         return {"ROWS": 128, "BLOCK": 1024, "num_warps": 8, "num_stages": 1}
-    if queries > 4 * processors and k <= _COUNTED_K and not every_value_kept:
-        return {"ROWS": 32, "BLOCK": 128, "num_warps": 1, "num_stages": 1}
+    if queries > 4 * processors and k < _LARGE_K and not every_value_kept:
+        return {
+            "ROWS": 32,
+            "BLOCK": 128 if k <= _COUNTED_K else 256,
+            "num_warps": 1,
+            "num_stages": 1,
+        }
     return {"ROWS": 512 if every_value_kept else 64, "BLOCK": 512, "num_warps": 4, "num_stages": 1}
 
 
@@ -132,7 +136,7 @@ def few_rows_options(padded: int, k: int, queries: int, processors: int) -> dict
 def rerank_shape(queries: int, dims: int, k: int, capacity: int, processors: int) -> RerankShape:
     """For lists of a little over k rows. Many queries want small programs, and few large ones."""
     many = queries > 4 * processors
-    if not many:
+    if not many or (dims > 256 and queries * k <= 128 * processors):
         shape = RerankShape(32, warps=8, unrolled=16 if dims > 128 else 4)
     elif dims > 256:
         shape = RerankShape(8 if k <= 4 else 16, warps=1)
@@ -143,7 +147,7 @@ def rerank_shape(queries: int, dims: int, k: int, capacity: int, processors: int
     slices = min(64, -(-16 * processors // queries), -(-2 * k // shape.rows))
     if k > (_LARGE_K if many else _SORTED_K):
         return replace(shape, slices=slices, counted=False)
-    width = 1 << (min(2 * k, capacity) - 1).bit_length()
+    width = 1 << (min((2 if many else 4) * k, capacity) - 1).bit_length()
     return replace(shape, slices=slices, counted=False, sorted_width=width)
 
 
@@ -156,7 +160,7 @@ def rerank_shape_for(queries: int, longest: int, listed: int, processors: int) -
 
 
 def sort_warps(width: int, queries: int, processors: int) -> int:
-    return min(8, max(1, width // (128 if queries > 4 * processors else 64)))
+    return min(8, max(1, width // (256 if queries > 4 * processors else 64)))
 
 
 def is_light(products: int) -> bool:
