@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <utility>
 #include <vector>
 
 #include "../split.h"
@@ -9,7 +11,7 @@
 namespace surefoot {
 namespace {
 
-constexpr int64_t kPointsPerTask = 1 << 13;
+constexpr int64_t kPointsPerTask = 1 << 13, kWorthThreads = 1 << 17;
 // A longer span takes its pivot from a sample, which nearly halves the passes over it.
 constexpr int64_t kWorthASample = 1024;
 constexpr int kMostSampled = 255, kSampledForExtents = 16;
@@ -29,11 +31,11 @@ class Sorter {
       : points_(reinterpret_cast<Point*>(points)), state_(uint64_t(span.first + span.count)) {}
 
   // Returns how many points go to the lower side: the most that fill a complete subtree.
-  int64_t split(Span span) {
+  int64_t split(Span span, Team* team = nullptr) {
     int64_t lower = kLeafRows;
     while (2 * lower < span.count) lower *= 2;
     Point* const first = points_ + span.first;
-    select(first, span.count, lower, widest(first, span.count));
+    select(first, span.count, lower, widest(first, span.count), team);
     return lower;
   }
 
@@ -130,13 +132,50 @@ class Sorter {
     return low - points;
   }
 
+  // Each thread partitions a part. Then the points that lie on the wrong side of the whole's border
+  // are swapped in pairs.
+  template <class IsLower>
+  static int64_t partition(Point* const points, int64_t count, int dim, IsLower is_lower,
+                           Team* team) {
+    if (!team || count < kWorthThreads) return partition(points, count, dim, is_lower);
+    const int parts = team->threads();
+    const auto start = [&](int64_t part) { return part_start(count, parts, part); };
+    std::vector<int64_t> lowers(parts);
+    team->run(parts, [&](int64_t i) {
+      lowers[i] = partition(points + start(i), start(i + 1) - start(i), dim, is_lower);
+    });
+    const int64_t border = std::accumulate(lowers.begin(), lowers.end(), int64_t(0));
+    std::vector<Span> early, late;
+    for (int i = 0; i < parts; ++i) {
+      const int64_t middle = start(i) + lowers[i], first = std::max(start(i), border);
+      if (const int64_t end = std::min(start(i + 1), border); middle < end) {
+        early.push_back({middle, end - middle});
+      }
+      if (first < middle) late.push_back({first, middle - first});
+    }
+    std::vector<std::pair<Span, int64_t>> swaps;
+    while (!early.empty()) {
+      Span &a = early.back(), &b = late.back();
+      const int64_t size = std::min({a.count, b.count, kPointsPerTask});
+      a.count -= size, b.count -= size;
+      swaps.push_back({{a.first + a.count, size}, b.first + b.count});
+      if (!a.count) early.pop_back();
+      if (!b.count) late.pop_back();
+    }
+    team->run(int64_t(swaps.size()), [&](int64_t i) {
+      const auto [span, other] = swaps[i];
+      std::swap_ranges(points + span.first, points + span.first + span.count, points + other);
+    });
+    return border;
+  }
+
   // Afterwards none of the first `nth` points is above any of the others.
-  void select(Point* points, int64_t count, int64_t nth, int dim) {
+  void select(Point* points, int64_t count, int64_t nth, int dim, Team* team) {
     while (0 < nth && nth < count) {
       const double value = pivot(points, count, nth, dim);
-      int64_t lower = partition(points, count, dim, [=](double x) { return x < value; });
+      int64_t lower = partition(points, count, dim, [=](double x) { return x < value; }, team);
       if (!lower) {
-        lower = partition(points, count, dim, [=](double x) { return !(x > value); });
+        lower = partition(points, count, dim, [=](double x) { return !(x > value); }, team);
         if (nth <= lower) return;
       }
       if (nth < lower) {
@@ -172,12 +211,18 @@ void order(const Kernel& kernel, const Matrix& rows, bool unit, int64_t finest, 
   while (spans[0].count > longest) {
     const size_t before = spans.size();
     spans.resize(2 * before);
-    team.run(int64_t(before), [&](int64_t i) {
+    const auto split = [&](int64_t i, Team* helpers) {
       const Span span = spans[i];
       if (span.count <= longest) return;
-      spans[i].count = Sorter<kDims>(points, span).split(span);
+      spans[i].count = Sorter<kDims>(points, span).split(span, helpers);
       spans[before + i] = {span.first + spans[i].count, span.count - spans[i].count};
-    });
+    };
+    // While these would leave most threads idle, all threads share each span.
+    if (spans[0].count >= kWorthThreads && spans[0].count * team.threads() > 2 * rows.rows) {
+      for (size_t i = 0; i < before; ++i) split(int64_t(i), &team);
+    } else {
+      team.run(int64_t(before), [&](int64_t i) { split(i, nullptr); });
+    }
   }
   team.run(int64_t(spans.size()),
            [&](int64_t i) { Sorter<kDims>(points, spans[i]).sort(spans[i], finest, team); });

@@ -120,6 +120,19 @@ def test_the_rows_that_a_query_reads_hardly_grow_with_skewed_data(kind, device):
     assert read[1] < min(2.5 * read[0], 2000)
 
 
+@pytest.mark.parametrize("kind", ["surface", "copies", "line"])
+def test_many_threads_share_the_first_splits(kind, monkeypatch):
+    monkeypatch.setattr("surefoot._backends.cpu.tree.threads", lambda: 7)
+    data = _skewed(kind, 300_001, np.random.default_rng(8))
+    store = CpuBackend().store(data, range(len(data)), Measure.SQUARED, False)
+    store.build_tree()
+    order = store.host_tree.positions
+    np.testing.assert_array_equal(np.sort(order), np.arange(len(data)))
+    rows = np.column_stack([data[order], order])  # copies are split by their positions
+    for lower, upper in [np.split(rows, [1 << 18]), np.split(rows[: 1 << 18], 2)]:
+        assert (lower.max(axis=0) <= upper.min(axis=0))[: 3 + (kind == "copies")].any()
+
+
 @pytest.mark.parametrize("how", ["remove", "allow", "in_group", "not_in_group"])
 def test_a_region_that_is_filtered_out_is_not_read(how, device):
     random = np.random.default_rng(7)
