@@ -15,6 +15,7 @@ from pathlib import Path
 from surefoot._backends.opencl import assigner, sources
 from surefoot._backends.opencl import micro_kernels as kernels
 from surefoot._backends.opencl.programs import BUILD_OPTIONS
+from surefoot._backends.opencl.tree import walking
 from surefoot._protocols.metrics import Measure
 
 AMD = {
@@ -91,6 +92,7 @@ def other_programs(float64):
     yield "filtered selection", sources.selecting("int8", Measure.PRODUCT, False, True)
     yield "gathering", sources.gathering()
     yield "the product", sources.multiplying(float64, True, False)
+    yield "the tree", walking(3, Measure.CHORD, float64)
     if float64:
         yield "packing", sources.packing(sources.Variant(True, True))
         yield "the rest of k-means", assigner.exact_program(sources.Variant(True, True))

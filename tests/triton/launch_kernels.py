@@ -26,6 +26,16 @@ def searches(rows, metric="euclidean", queries=(1, 131), ks=(10,)):
     same(*(index.radius(rows[:3], r) for index in indexes))
 
 
+def trees(rows, metric):
+    indexes = [sf.Index(rows, metric, device) for device in ("gpu", "cpu")]
+    mask, queries = RANDOM.random(len(rows)) < 0.9, rows[::-1].copy()
+    found, expected = (index.search(queries, 30, allow=mask) for index in indexes)
+    assert found.report.scanned < 0.1
+    same(found, expected)
+    r = float(np.median(expected.distances[:, 5]))
+    same(*(index.radius(queries, r) for index in indexes))
+
+
 def products():
     for rows, inner, columns in [(301, 777, 259), (5, 3001, 70), (130, 33, 1)]:
         a = RANDOM.integers(-4, 5, (rows, inner)).astype(np.float32)
@@ -49,6 +59,7 @@ def main():
     searches(normal(7), "inner_product", queries=(33,))
     searches(normal(21), "manhattan", queries=(33,))
     searches(RANDOM.integers(256, size=(20_011, 131), dtype=np.uint8), queries=(131,))
+    trees(RANDOM.standard_normal((60_011, 3), np.float32), "cosine")
     clusters(normal(43), "cosine")
     clusters(normal(3), "euclidean")
     products()

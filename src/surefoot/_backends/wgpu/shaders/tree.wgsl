@@ -1,7 +1,7 @@
 // The walk of gpu_common/tree.py, in float32. gpu_common/float32_tree.py gives the buffers' layouts.
 //
 // A leaf is [DIMS + 1][LEAF], and a node is [2 DIMS + 1][FANOUT]. The last column holds the stored
-// rows' numbers, or the least under each child, and those break ties.
+// rows' numbers, or the least under each child.
 
 // Matches PARAMS in wgpu/tree.py.
 struct Params {
@@ -69,15 +69,19 @@ fn row_key(at: u32) -> f32 {
     return key;
 }
 
+// Lowered, so that no row in the box gets less, even if the compiler rounds the two differently.
 fn box_key(at: u32) -> f32 {
     var key = 0.0;
+    var size = 0.0;
     for (var dim = 0u; dim < DIMS; dim++) {
         let q = query[dim];
         let low = bitcast<f32>(nodes[at + dim * FANOUT]);
         let high = bitcast<f32>(nodes[at + (DIMS + dim) * FANOUT]);
-        key = with_term(key, q, select(min(max(q, low), high), select(high, low, q < 0.0), PRODUCT));
+        let nearest = select(min(max(q, low), high), select(high, low, q < 0.0), PRODUCT);
+        key = with_term(key, q, nearest);
+        size += abs(q);
     }
-    return key;
+    return key - (0x1p-18f * select(key, size, PRODUCT) + 0x1p-120f);
 }
 
 // Those of all the nodes on this level.
