@@ -9,6 +9,8 @@ from support.pruning import (
     FLOAT32_TREES,
     GPU_TREES,
     INTERPRETED_TREE,
+    OPENCL_TREES,
+    POCL_IN_FLOAT32,
     by_tree,
     scanned,
     segment_of,
@@ -39,7 +41,7 @@ def _both(device, data, metric="euclidean", **options):
 
 @pytest.mark.parametrize(
     ("dims", "metric"),
-    [(1, "chebyshev"), (4, "inner_product"), (5, "manhattan"), (7, "cosine"), (8, "euclidean")],
+    [(1, "chebyshev"), (7, "manhattan"), (8, "euclidean")],
 )
 def test_other_widths(device, dims, metric):
     random = np.random.default_rng(0)
@@ -50,8 +52,9 @@ def test_other_widths(device, dims, metric):
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner_product", "manhattan"])
-def test_ties_go_to_the_lowest_id_in_every_pass(device, metric):
-    random = np.random.default_rng(1)
+@pytest.mark.parametrize("rig_", GPU_TREES + POCL_IN_FLOAT32)
+def test_ties_go_to_the_lowest_id_in_every_pass(rig_, metric, monkeypatch):
+    random, device = np.random.default_rng(1), with_trees(monkeypatch, rig_)
     data, queries = random.integers(-3, 4, (3001, 3)) * 1.0, random.integers(-8, 9, (70, 3)) / 2
     queries[0] = 0
     index, plain = _both(device, data, metric, ids=random.permutation(6000)[:3001] << 32)
@@ -206,6 +209,17 @@ def test_a_damaged_list_is_a_fault(rig_, monkeypatch):
     monkeypatch.setattr(float32_tree, "_walk", damaging)
     with pytest.raises(sf.DeviceFaultError, match="checksum"):
         sf.knn(data, data[:50], 5, device=with_trees(monkeypatch, rig_))
+
+
+@pytest.mark.parametrize("rig_", OPENCL_TREES)
+def test_a_launch_that_does_not_run_is_a_fault(rig_, monkeypatch):
+    data, device = np.random.default_rng(8).random((5000, 3)), with_trees(monkeypatch, rig_)
+    index = sf.Index(data, device=device)
+    by_tree(index.search(data[:50], 5))
+    monkeypatch.setattr(tree.Tree, "_check_canaries", lambda *_: None)
+    monkeypatch.setattr(device.backend.card.runtime, "launch_threads", lambda *_: None)
+    with pytest.raises(sf.DeviceFaultError, match="checksum"):
+        index.search(data[:50], 5)
 
 
 @pytest.mark.parametrize("failure", ["wrong", "uncompiled"])

@@ -65,8 +65,13 @@ def _rigs(*labels):
 FLOAT32_TREES = _rigs(
     "wgpu-lavapipe", "wgpu-gpu", "opencl-pocl-no-float64", "opencl-gpu-no-float64"
 )
-GPU_TREES = [*_rigs("triton-gpu", "opencl-pocl", "opencl-gpu"), *FLOAT32_TREES]
-"""All but Triton's interpreter, which takes a second for each search."""
+OPENCL_TREES = _rigs("opencl-pocl", "opencl-gpu")
+GPU_TREES = [
+    *_rigs("triton-gpu", "wgpu-lavapipe", "wgpu-gpu", "opencl-gpu-no-float64"),
+    *OPENCL_TREES,
+]
+"""Triton's interpreter takes seconds for each search, and PoCL a second for each kernel."""
+POCL_IN_FLOAT32 = _rigs("opencl-pocl-no-float64")
 INTERPRETED_TREE = _rigs("triton-interpreter")
 
 

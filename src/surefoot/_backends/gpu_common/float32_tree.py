@@ -104,6 +104,10 @@ class Job(NamedTuple):
         else:
             asks[1] = np.cumsum(sizes) - sizes
 
+    def check(self, block: HostArray) -> None:
+        if int(self.words(block).sum(dtype=np.uint32)) != self.queries * self.nonce % (1 << 32):
+            raise DeviceFaultError("what a walk through a tree wrote does not match its checksum")
+
     def _starts(self) -> tuple[int, int, int]:
         asks = (8 if self.float64 else 4) * (self.dims + 1) * self.queries
         words = asks + 12 * self.queries
@@ -277,8 +281,7 @@ class Float32Tree(DeviceTree):
 def _checked(job: Job, block: HostArray, stored: int) -> _Listed:
     words, (_, starts, sizes) = job.words(block), job.asks(block)
     heads, rows = words[: HEADS * job.queries].reshape(HEADS, -1), words[HEADS * job.queries :]
-    if int(words.sum(dtype=np.uint32)) != job.queries * job.nonce % (1 << 32):
-        raise DeviceFaultError("the rows that a tree listed do not match their checksum")
+    job.check(block)
     if job.listed and ((heads[0] > sizes).any() or rows.max() >= stored):
         raise DeviceFaultError("a tree listed a row that does not exist")
     counted = Counted(*heads[:-2].view(np.int32))

@@ -133,7 +133,7 @@ class DeviceTree(ABC):
     """A subclass launches the kernel. Thread-safe."""
 
     batch: int
-    """The most queries in a launch."""
+    """The most queries that are on the device at once."""
     threads = 1
     """How many launches to prepare and to finish at once, where the host has much of the work."""
     step_pairs: float
@@ -176,7 +176,7 @@ class DeviceTree(ABC):
                 walked = self._nearest(walk.of(part), Nearest(out.keys[part], out.ids[part]))
                 return walked._replace(unsettled=walked.unsettled + part.start)
 
-            parts = self._each(launch, self._batches(count, k))
+            parts = self._each(launch, self._batches(walk, k))
             if positions is not None:
                 where = beside(positions, out.keys)
                 answer.keys[where], answer.ids[where] = out
@@ -191,8 +191,7 @@ class DeviceTree(ABC):
         counted = np.zeros((len(Counted._fields), len(queries)), np.int64)
 
         def attempt(walk: Walk, positions: HostArray | None) -> HostArray:
-            batches = self._batches(len(walk.queries), 0)
-            parts = self._each(lambda part: self._count(walk.of(part)), batches)
+            parts = self._each(lambda part: self._count(walk.of(part)), self._batches(walk, 0))
             found = np.concatenate([np.stack(part) for part in parts], axis=1)
             counted[:, slice(None) if positions is None else positions] = found
             return np.flatnonzero(Counted(*found).steps == 0)
@@ -203,7 +202,7 @@ class DeviceTree(ABC):
         steps *= np.maximum(1, -(-counts // TREE_LIST))
         settled = (steps > 0) & (steps <= most_tree_steps(self.dims))
         settled &= self._bytes(counts) <= self._room
-        counts *= settled
+        counted *= settled
         if counts.sum() > room:
             return None
         walk = self._walk(queries, request, 0)
@@ -211,12 +210,12 @@ class DeviceTree(ABC):
         def launch(part: slice) -> Within:
             if not counts[part].any():
                 return Within(counts[part], np.empty(0), counts[:0])
-            some = walk.of(part)._replace(most_steps=int((steps[part] * settled[part]).max()))
+            some = walk.of(part)._replace(most_steps=int(steps[part].max()))
             found, failed = self._within(some, counts[part])
             settled[failed + part.start] = False
             return found
 
-        parts = self._each(launch, self._uneven_batches(counts))
+        parts = self._each(launch, self._uneven_batches(counts, steps))
         answer = Within(*map(join, zip(*parts, strict=True)))
         return TreeAnswer(answer, settled, int(leaves[settled].sum()) * LEAF_ROWS)
 
@@ -261,15 +260,21 @@ class DeviceTree(ABC):
         ample = self.batch * self._bytes(TREE_LIST)
         return min(self._workspace or ample, ample)
 
-    def _batches(self, count: int, listed: int) -> list[slice]:
-        parts = -(-count // min(self.batch, max(1, self._room // self._bytes(listed))))
+    def _most_queries(self, most_steps: int) -> int:
+        """In a batch. A backend whose runtime does not cut long launches allows fewer."""
+        return self.batch
+
+    def _batches(self, walk: Walk, listed: int) -> list[slice]:
+        count, fitting = len(walk.queries), max(1, self._room // self._bytes(listed))
+        parts = -(-count // min(self._most_queries(walk.most_steps), fitting))
         return [slice(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
 
-    def _uneven_batches(self, counts: HostArray) -> list[slice]:
+    def _uneven_batches(self, counts: HostArray, steps: HostArray) -> list[slice]:
         ends, start, batches = np.cumsum(self._bytes(counts)), 0, []
         while start < len(counts):
             stop = int(ends.searchsorted(self._room + (start and ends[start - 1]), "right"))
-            batches.append(slice(start, min(max(stop, start + 1), start + self.batch)))
+            most = self._most_queries(int(steps[start:stop].max(initial=1)))
+            batches.append(slice(start, min(max(stop, start + 1), start + most)))
             start = batches[-1].stop
         return batches
 

@@ -149,6 +149,7 @@ class OpenCLTree(DeviceTree):
         points[:-1], points[-1] = queries.T, walk.limits
         job.write_asks(block, walk, sizes)
         self._walker.walk(self._sent._replace(tags=walk.tags), job, block, out)
+        job.check(block)
         return Counted(*job.words(block).view(np.int32).reshape(HEADS, -1)[:-2])
 
 

@@ -26,6 +26,9 @@ from surefoot._util.arrays import HostArray
 
 # A step takes a thread 4 us, and the scan does 3e12 pairs a second in 3 dimensions (H200).
 STEP_PAIRS = 1e7
+# For each dimension, a step takes a busy processor this long (H200). Cards for games have far fewer
+# float64 units. A launch is sized for all its threads giving up, and usually takes far less.
+_STEP_SECONDS, _SLOW_FLOAT64, _LAUNCH_SECONDS = 5e-9, 12, 0.2
 # Each length of a list is a kernel to compile. A self-search asks for one more than its k.
 _SLOTS = (2, 6, 11, 17, TREE_LIST)
 # A thread reads so many rows of a leaf at once. With 8 it has too few registers, and takes 1.4
@@ -111,6 +114,11 @@ class TritonTree(DeviceTree):
     def _empty(self, count: int, k: int) -> Nearest:
         with self._card.in_use():
             return self._pairs(count, k)
+
+    def _most_queries(self, most_steps: int) -> int:
+        card = self._card
+        each = most_steps * self.dims * _STEP_SECONDS * (1 if card.hopper else _SLOW_FLOAT64)
+        return min(self.batch, card.processors * max(4 * _LANES, int(_LAUNCH_SECONDS / each)))
 
     def _bytes(self, listed: Any) -> Any:
         return 8 * self.dims + 80 + 16 * listed

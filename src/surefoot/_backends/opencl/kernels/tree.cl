@@ -163,8 +163,9 @@ kernel WORKGROUP_OF(THREADS) void walk(global const Real* leaves, global const R
       }
     }
     for (int slot = 0; slot < filled; slot++, found++) {
-      last = list[slot], ids[start + found] = last.label, sum += last.label;
+      last = list[slot], ids[start + found] = last.label;
       if (FLOAT64) keys[start + found] = last.key;
+      if (!FLOAT64) sum += last.label;
     }
     passing = filled == LIST && found < wanted && steps <= most_steps;
   }
