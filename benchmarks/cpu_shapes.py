@@ -12,6 +12,7 @@ from functools import partial
 
 import faiss
 import numpy as np
+import tied_data
 
 import surefoot as sf
 from surefoot._bench.timing import timed
@@ -24,10 +25,6 @@ random = np.random.default_rng(0)
 
 def normal(count, dims):
     return random.standard_normal((count, dims), np.float32)
-
-
-def unit(rows):
-    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
 
 
 def show(ours, theirs):
@@ -58,29 +55,13 @@ def few_rows(count, dims, queries, k):
     return search(normal(count, dims), normal(queries, dims), k)
 
 
-def tf_idf():
-    """Documents of about 30 words and queries of two, so most rows tie at a product of 0."""
-
-    def documents(count, words):
-        rows = np.zeros((count, 3000), np.float32)
-        columns = (3000 ** random.random((count, words)) ** 5).astype(int) - 1
-        rows[np.arange(count)[:, None], columns] = np.log(3 + columns)
-        return unit(rows)
-
-    queries = np.zeros((500, 3000), np.float32)
-    queries[np.arange(500)[:, None], random.integers(3000, size=(500, 2))] = 1
-    return search(documents(10_000, 30), unit(queries), 10, "cosine")
-
-
-def marks():
-    rows = normal(41_000, 128)
-    rows[::100, 5] = -3.4e38
-    return search(rows[:40_000], rows[39_000:], 10)
+def of_ties(make):
+    rows, queries, metric, _ = make()
+    return search(rows, queries, tied_data.K, metric)
 
 
 def copies():
-    data = unit(normal(5080, 384))
-    data[3080:] = data[0]
+    data = tied_data.copies().rows
     index, peer = both(data)
     ours, found = timed(lambda: index.radius(data, 0.5), BUDGET)
     for i, keys in enumerate(keys_of(data, data)):
@@ -117,8 +98,8 @@ CASES = {
     "256x128": partial(few_rows, 256, 128, 50_000, 1),
     "250x1536": partial(few_rows, 250, 1536, 5000, 5),
     "1500x768": partial(few_rows, 1500, 768, 2000, 100),
-    "tf_idf": tf_idf,
-    "marks": marks,
+    "tf_idf": partial(of_ties, tied_data.tf_idf),
+    "marks": partial(of_ties, tied_data.marks),
     "copies": copies,
     "callers": callers,
 }

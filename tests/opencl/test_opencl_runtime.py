@@ -202,7 +202,7 @@ def test_a_compiler_that_fuses_the_formula_is_refused(kind, monkeypatch, dtype):
 
     def fused(variant):
         program = ranking(variant)
-        source = program.source.replace("partial += gap * gap", "partial = fma(gap, gap, partial)")
+        source = program.source.replace("+= (q - x) * (q - x)", "= fma(q - x, q - x, partial)")
         return program._replace(source=source)
 
     monkeypatch.setattr(sources, "ranking", fused)

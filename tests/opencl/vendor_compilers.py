@@ -97,6 +97,7 @@ def other_programs(float64):
         yield "packing", sources.packing(sources.Variant(True, True))
         yield "the rest of k-means", assigner.exact_program(sources.Variant(True, True))
         yield "ranking", sources.ranking(sources.Variant(True, True))
+        yield "sparse ranking", sources.ranking(sources.Variant(False, True), sparse=True)
         yield "narrowing", sources.narrowing(sources.Variant(True, True), sources.Measure.CHORD)
 
 

@@ -60,6 +60,7 @@ def main():
     searches(normal(21), "manhattan", queries=(33,))
     searches(RANDOM.integers(256, size=(20_011, 131), dtype=np.uint8), queries=(131,))
     trees(RANDOM.standard_normal((60_011, 3), np.float32), "cosine")
+    searches(normal(301) * (normal(301) > 2.4), "cosine", queries=(131,), ks=(20_011,))
     clusters(normal(43), "cosine")
     clusters(normal(3), "euclidean")
     products()

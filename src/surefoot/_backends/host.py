@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 import surefoot._native as _native
+from surefoot._backends.sparse import MOST_ROWS_TO_BEAT_SCANS
 from surefoot._errors import DeviceFaultError, DeviceUnavailableError
 from surefoot._protocols.bounds import TILE_FACTORS, Normalization, Precision, rounding
 from surefoot._protocols.metrics import PARTIALS, Measure, reproduces_formula
@@ -22,6 +23,11 @@ from surefoot._util.settings import threads
 TILE_ROWS: int = _native.TILE_ROWS
 _ALL = 1 << 40
 _BITS = {"int8": 8, "int16": 16, "float32": 32}
+# Rows are held a second time, without their zeros, if no more than this share of them is left.
+_SPARSE_SHARE = 1 / 8
+# The sparse formula reads each column that is not zero in a row or in any of a block of queries.
+# It beats the plain formula up to one share of the columns, and a float32 scan up to the other.
+_SPARSE_QUERIES, _SHARE_TO_BEAT_FORMULA, SHARE_TO_BEAT_SCAN = 16, 1 / 2, 1 / 12
 
 
 def kernel_names() -> list[str]:
@@ -149,13 +155,13 @@ class HostStore:
         host = to_host(rows)
         self.rows = copied(host) if copy and host is rows else host
         self.measure = measure
-        self.workspace = _ALL
+        self.workspace, self._confined = _ALL, False
         self._kernel = kernel
         self._ids = np.arange(ids.start, ids.stop) if isinstance(ids, range) else ids
         self._scanner = None if plain_codes else kernel
 
     def confine(self, workspace: int) -> None:
-        self.workspace = workspace
+        self.workspace, self._confined = workspace, True
 
     def compute_norms(self, centre: HostArray) -> float:
         squares = np.empty(len(self.rows))
@@ -220,7 +226,14 @@ class HostStore:
         bounds = np.full(len(lowest), limit)
         return Within(*ranked), Certificate(shortlist.thresholds, prepared.terms, bounds, lowest)
 
+    def formula_beats_scans(self, queries: HostArray) -> bool:
+        """Those of a card."""
+        few = len(self.rows) <= MOST_ROWS_TO_BEAT_SCANS
+        return few and self._share_of_terms(queries) <= SHARE_TO_BEAT_SCAN
+
     def compare_nearest(self, queries: HostArray, allowed: HostArray | None, k: int) -> Nearest:
+        if self._share_of_terms(queries) <= _SHARE_TO_BEAT_FORMULA:
+            return padded_to(self._compare_sparse(queries, allowed, k, np.inf), k)
         nearest = Nearest(np.empty((len(queries), k)), np.empty((len(queries), k), np.int64))
         stored = (self.rows, self._ids, self.measure)
         chosen = None if allowed is None else np.flatnonzero(allowed)
@@ -228,6 +241,8 @@ class HostStore:
         return nearest
 
     def compare_within(self, queries: HostArray, allowed: HostArray | None, limit: float) -> Within:
+        if self._share_of_terms(queries) <= _SHARE_TO_BEAT_FORMULA:
+            return self._compare_sparse(queries, allowed, len(self.rows), limit)
         stored = (self.rows, self._ids, self.measure)
         chosen = None if allowed is None else np.flatnonzero(allowed)
         found = self._kernel.compare_all(*stored, queries, chosen, _ALL, limit, threads())
@@ -243,6 +258,30 @@ class HostStore:
         arguments = (self.rows, self._ids, self.measure, queries, *ranges, _ALL, limit)
         return Within(*self._kernel.compare_ranges(*arguments, None, None, threads())[:3])
 
+    def _compare_sparse(
+        self, queries: HostArray, allowed: HostArray | None, k: int, limit: float
+    ) -> Within:
+        return Within(*self._sparse.compare(self._ids, queries, allowed, k, limit, threads())[:3])
+
+    def _share_of_terms(self, queries: HostArray) -> float:
+        """The share of the columns that the sparse formula would read."""
+        if self._nonzero_share > _SPARSE_SHARE or not len(queries):
+            return 1.0
+        used = _sample(queries, _SPARSE_QUERIES).any(axis=0)
+        return self._nonzero_share + float(used.mean())
+
+    @functools.cached_property
+    def _nonzero_share(self) -> float:
+        """Of the rows' values; 1 where a sparse copy would not pay, or is under a memory limit."""
+        rows, sample = self.rows, _sample(self.rows, _SPARSE_QUERIES)
+        if self._confined or np.count_nonzero(sample) > _SPARSE_SHARE * sample.size:
+            return 1.0
+        return (np.count_nonzero(rows) + 2 * len(rows)) / rows.size  # a row's ends count too
+
+    @functools.cached_property
+    def _sparse(self) -> Any:
+        return _native.SparseRows(self._kernel, self.rows, self.measure, threads())
+
     def _rerank(
         self, prepared: Prepared, shortlist: Shortlist, k: int, limit: float
     ) -> tuple[HostArray, ...]:
@@ -253,6 +292,10 @@ class HostStore:
         except IndexError as error:
             raise DeviceFaultError(str(error)) from None
         return tuple(ranked)
+
+
+def _sample(matrix: HostArray, most: int) -> HostArray:
+    return matrix[:: -(-len(matrix) // most)]
 
 
 def padded_vectors(vectors: HostArray) -> HostArray:

@@ -64,6 +64,11 @@ class Limits:
     """A store of up to so many rows is a `FewRowsStore`."""
     long_lists: int = 0
     """If not 0, a shortlist pays though it holds half of the rows, or all of up to so many."""
+    long_lists_from: float = 0
+    """If not 0, one that holds half of them pays only where the formula has so many terms."""
+    host_scan_seconds: float = 0
+    """For a GPU whose rows stay on the host: a scan there is the quicker way for a query and one
+    neighbour, if it takes up to so long at the CPU's `work`."""
     formula_work: float = 0
     """Terms of the formula in about a second of `nearest_in_ranges`; 0 if the host does that."""
     tree_rows: int = 0
@@ -291,7 +296,7 @@ class SparseStore(Store, Protocol):
     """A store whose formula skips zeros, where rows and queries hold little else."""
 
     def formula_beats_scans(self, queries: Array) -> bool:
-        """Whether comparing these own queries with all rows is quicker than a float scan."""
+        """Whether comparing these own queries with all rows is quicker than a finer scan."""
 
 
 class FewRowsStore(Store, Protocol):

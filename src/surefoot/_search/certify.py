@@ -32,7 +32,7 @@ from surefoot._search.groups import Groups
 from surefoot._search.pruning.tree import Tree
 from surefoot._search.reductions import Answer, Collector, Radius, Reduction
 from surefoot._search.stats import Stats
-from surefoot._util.arrays import Array, HostArray, span, take, to_host
+from surefoot._util.arrays import Array, HostArray, computable, span, take, to_host
 from surefoot._util.failures import OutOfMemoryRetry
 from surefoot._util.progress import advance_portion
 from surefoot._util.validation import check_values
@@ -177,7 +177,9 @@ class QueryBatch(Generic[Answer]):
     def zero_queries(self) -> HostArray:
         """The open queries that are all zeros."""
         remaining = self.remaining()
-        return np.asarray(remaining[~to_host(take(self._queries, remaining)).any(1)])
+        return np.asarray(
+            remaining[~to_host((computable(take(self._queries, remaining)) != 0).any(1))]
+        )
 
     def compare(self, positions: HostArray, allowed: HostArray | None, live: int) -> None:
         """Settle queries by the formula alone, over the `live` rows that `allowed` leaves."""

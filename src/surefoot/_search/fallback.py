@@ -37,9 +37,9 @@ class Fallbacks:
         for precision, reason in limits.uncompiled if scans else ():
             self._note(precision, reason)
 
-    def scans(self) -> list[Scan]:
-        """Those that are left, cheapest first."""
-        return [scan for scan in self._scans if scan.precision not in self._reasons]
+    def scans(self, among: Sequence[Scan] = ()) -> list[Scan]:
+        """Those that are left, cheapest first. They are the segment's, unless others are given."""
+        return [scan for scan in among or self._scans if scan.precision not in self._reasons]
 
     def notes(self) -> tuple[str, ...]:
         """For a report."""

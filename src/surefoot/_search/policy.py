@@ -6,13 +6,14 @@ settles every query.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 
 from surefoot._protocols.backend import CompileError
-from surefoot._protocols.bounds import Precision
+from surefoot._protocols.bounds import MOST_DIMS, Precision
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import Limits, Scan
 from surefoot._search.certify import QueryBatch
@@ -20,13 +21,15 @@ from surefoot._search.duplicates import Duplicates
 from surefoot._search.fallback import Fallbacks
 from surefoot._util.arrays import HostArray
 
-_ROWS_PER_NEIGHBOUR = 16
+_ROWS_PER_NEIGHBOUR, _FEWEST_LISTED = 16, 64
 # With fewer, a scan takes as long as reading the rows.
 _QUERIES_TO_FILL_A_SCAN = 128
 # A scan with no record is tried on a sample of the queries before a large batch is spent on it.
 _SAMPLE, _LARGE_BATCH, _LONG_SECONDS = 32, 256, 0.01
 # One that left most queries open is skipped for so many calls; the queries may change by then.
 _CALLS_SKIPPED = 16
+# A sparse query that ties costs a scan long lists, so the formula alone is soon the quicker.
+_SPARSE_FAILURE_RATE = 1 / 4
 
 
 class LazyRows(Protocol):
@@ -67,6 +70,8 @@ class ScanPolicy:
         batch.mask_copies(rows.duplicates(0, filtered))
         dense = batch.dense_scans() if self._limits.dense else ()
         offered = [scan for scan in self._limits.scans if scan.precision in dense]
+        if not self._fallbacks.scans() and self._repays_long_lists(len(batch.remaining()), k):
+            offered = self._fallbacks.scans(self._limits.scans)  # so few rows are packed only now
         scans = offered.copy() or self._in_order(len(batch.remaining()), k)
         skipped = False
         while scans and len(remaining := batch.remaining()):
@@ -99,6 +104,9 @@ class ScanPolicy:
                 batch.compare(zeros, rows.lowest_ids(batch.allowed, k), k)
                 failed -= len(zeros)
             if failed and self._limits.sparse and batch.formula_beats_scans():
+                if len(rest):
+                    tied = replace(scan, max_failure_rate=_SPARSE_FAILURE_RATE)
+                    self._note_failures(tied, k, failed, len(remaining))
                 break
             if failed and batch.allowed is allowed:
                 batch.mask_copies(rows.duplicates(failed, filtered))
@@ -138,7 +146,14 @@ class ScanPolicy:
         many = live > count // _ROWS_PER_NEIGHBOUR
         if capacity is None:
             return many and live > k
-        return live > capacity or (many and whole > 0 and not whole < live < 2 * k)
+        long = whole > 0 or self._repays_long_lists(queries, k)
+        return live > capacity or (many and long and not whole < live < 2 * k)
+
+    def _repays_long_lists(self, queries: int, k: int) -> bool:
+        (count, dims), limits = self._shape, self._limits
+        if not (k and 0 < limits.long_lists_from <= queries * count * dims):
+            return False
+        return count > _FEWEST_LISTED and all(dims <= MOST_DIMS[s.precision] for s in limits.scans)
 
     def _worth_scanning(
         self, run: Callable[[HostArray, Precision], int], remaining: HostArray, scan: Scan, k: int

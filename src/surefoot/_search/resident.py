@@ -131,8 +131,7 @@ class DeviceFactory:
         return False
 
     def describe(self, stats: Stats) -> tuple[str, str, Shares]:
-        why = self.devices.reason
-        return self.device.name, "; ".join([why, *stats.notes()]) if stats.streamed else why, ()
+        return self.device.name, "; ".join([self.devices.reason, *stats.notes()]), ()
 
     def location(self) -> str:
         return self.device.name

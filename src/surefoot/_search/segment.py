@@ -16,6 +16,7 @@ from surefoot._search.budget import MemoryBudget, fits_on_host
 from surefoot._search.certify import QueryBatch, Scanned
 from surefoot._search.few_rows import FewRowsPath
 from surefoot._search.groups import Groups, plan_groups
+from surefoot._search.host_scan import HostScan
 from surefoot._search.marks import Marks, Parts
 from surefoot._search.pruning.cells import Search
 from surefoot._search.pruning.planner import FEWEST_ROWS, TRIAL_BYTES, TRIAL_QUERIES, Planner
@@ -73,6 +74,9 @@ class Segment:
         self._apart: tuple[Parts, Segment] | None = None
         few_rows = count <= limits.few_rows and budget is None
         self._few_rows = FewRowsPath(store) if few_rows else None
+        self._host_scan: HostScan | None = None
+        if limits.host_scan_seconds and not (budget or 0 < limits.tree_rows <= count):
+            self._host_scan = HostScan(replace(source, rows=store.rows), limits, Segment)
 
         # Where the values can be checked without a download, if they can be.
         rows = source.rows if on_host(source.rows) and not is_tensor(store.rows) else store.rows
@@ -100,6 +104,8 @@ class Segment:
         for_host = on_host(queries)
         queries, unchecked = self._backend.place(queries), self._limits.takes_any_queries
         count, rows, k, fault = queries.shape[0], len(self._ids), reduction.k, None
+        if self._host_scan and self._host_scan.is_quicker(count, k):
+            return self._host_scan.search(queries, reduction, allowed)
         tree = self._tree if self._tree and self._tree.is_ready(count, k) else None
         walked, in_tree = tree and Stats(considered=count * rows), None
         if tree and walked and reduction.groups is None:

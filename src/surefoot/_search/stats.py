@@ -16,6 +16,8 @@ class Stats:
     """Rows times queries on each device, where they were sharded or under a memory limit."""
     streamed: int = 0
     """Those of the pairs whose rows did not stay on their device."""
+    on_host: int = 0
+    """Queries that a GPU's segments left to the CPU's scan."""
     fallbacks: tuple[str, ...] = ()
     """The scans that did not compile, in words."""
     considered: int = 0
@@ -34,6 +36,7 @@ class Stats:
         self.retried += other.retried
         self.faults += other.faults
         self.streamed += other.streamed
+        self.on_host += other.on_host
         self.considered += other.considered
         self.skipped += other.skipped
         for mine, theirs in ((self.settled, other.settled), (self.pairs, other.pairs)):
@@ -53,4 +56,5 @@ class Stats:
     def notes(self) -> list[str]:
         """For a report's reason."""
         share = self.streamed and self.streamed / sum(self.pairs.values())
-        return [f"{share:.0%} of the rows streamed"] if share else []
+        notes = [f"{share:.0%} of the rows streamed"] if share else []
+        return notes + ["few rows were searched on the host, which is quicker"] * bool(self.on_host)

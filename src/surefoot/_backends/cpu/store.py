@@ -1,6 +1,5 @@
 """Rows in host memory, with the native core's integer and float32 scans."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 import surefoot._native as _native
 from surefoot._backends.cpu.shortcut import DenseShortcut
 from surefoot._backends.cpu.tree import HostTreeStore
-from surefoot._backends.host import TILE_ROWS, PackedRows, padded_to
+from surefoot._backends.host import SHARE_TO_BEAT_SCAN, TILE_ROWS, PackedRows
 from surefoot._errors import DeviceFaultError
 from surefoot._protocols.bounds import MOST_DIMS, Normalization, Precision
 from surefoot._protocols.metrics import Measure
@@ -19,7 +18,6 @@ from surefoot._protocols.search import (
     Request,
     Shortcut,
     Shortlist,
-    Within,
 )
 from surefoot._util.arrays import Array, HostArray
 from surefoot._util.settings import threads
@@ -35,11 +33,6 @@ _BYTES_PER_CANDIDATE = 24
 _DENSE_ROWS, _DENSE_ROWS_PER_NEIGHBOUR, _DENSE_QUERIES, _DENSE_BYTES = 4096, 64, 16, 64
 # Up to this, what int8 leaves in doubt costs a dense scan more than int16's longer rows do.
 _DENSE_INT16_DIMS = 24
-# Rows are held a second time, without their zeros, if no more than this share of them is left.
-_SPARSE_SHARE = 1 / 8
-# The sparse formula reads each column that is not zero in a row or in any of a block of queries.
-# It beats the plain formula up to one share of the columns, and a float32 scan up to the other.
-_SPARSE_QUERIES, _SHARE_TO_BEAT_FORMULA, _SHARE_TO_BEAT_SCAN = 16, 1 / 2, 1 / 12
 
 
 def precisions(kernel: Any, measure: Measure, dims: int) -> list[Precision]:
@@ -67,11 +60,6 @@ class CpuStore(HostTreeStore):
         super().__init__(kernel, rows, ids, measure, copy, plain_codes=False)
         self._packed: dict[Precision, tuple[PackedRows, HostArray]] = {}
         self._groups: tuple[HostArray, HostArray] | None = None
-        self._confined = False
-
-    def confine(self, workspace: int) -> None:
-        super().confine(workspace)
-        self._confined = True
 
     def pack(self, normalization: Normalization, precision: Precision) -> None:
         packed = self.pack_rows(normalization, precision)
@@ -134,41 +122,7 @@ class CpuStore(HostTreeStore):
         return nearest, settled
 
     def formula_beats_scans(self, queries: HostArray) -> bool:
-        return self._share_of_terms(queries) <= _SHARE_TO_BEAT_SCAN
-
-    def compare_nearest(self, queries: HostArray, allowed: HostArray | None, k: int) -> Nearest:
-        if self._share_of_terms(queries) > _SHARE_TO_BEAT_FORMULA:
-            return super().compare_nearest(queries, allowed, k)
-        return padded_to(self._compare_sparse(queries, allowed, k, np.inf), k)
-
-    def compare_within(self, queries: HostArray, allowed: HostArray | None, limit: float) -> Within:
-        if self._share_of_terms(queries) > _SHARE_TO_BEAT_FORMULA:
-            return super().compare_within(queries, allowed, limit)
-        return self._compare_sparse(queries, allowed, len(self.rows), limit)
-
-    def _compare_sparse(
-        self, queries: HostArray, allowed: HostArray | None, k: int, limit: float
-    ) -> Within:
-        return Within(*self._sparse.compare(self._ids, queries, allowed, k, limit, threads())[:3])
-
-    def _share_of_terms(self, queries: HostArray) -> float:
-        """The share of the columns that the sparse formula would read."""
-        if self._nonzero_share > _SPARSE_SHARE or not len(queries):
-            return 1.0
-        used = _sample(queries, _SPARSE_QUERIES).any(axis=0)
-        return self._nonzero_share + float(used.mean())
-
-    @functools.cached_property
-    def _nonzero_share(self) -> float:
-        """Of the rows' values; 1 where a sparse copy would not pay, or is under a memory limit."""
-        rows, sample = self.rows, _sample(self.rows, _SPARSE_QUERIES)
-        if self._confined or np.count_nonzero(sample) > _SPARSE_SHARE * sample.size:
-            return 1.0
-        return (np.count_nonzero(rows) + 2 * len(rows)) / rows.size  # a row's ends count too
-
-    @functools.cached_property
-    def _sparse(self) -> Any:
-        return _native.SparseRows(self._kernel, self.rows, self.measure, threads())
+        return self._share_of_terms(queries) <= SHARE_TO_BEAT_SCAN
 
     @property
     def _scratch(self) -> int:
@@ -180,10 +134,6 @@ class CpuStore(HostTreeStore):
             packed = np.pad(given.groups[self.order], (0, -len(self.order) % TILE_ROWS), "edge")
             known = self._groups = given.groups, packed
         return given._replace(groups=known[1])
-
-
-def _sample(matrix: HostArray, most: int) -> HostArray:
-    return matrix[:: -(-len(matrix) // most)]
 
 
 def _visiting_order(tiles: int) -> HostArray:

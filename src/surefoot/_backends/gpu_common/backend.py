@@ -25,6 +25,8 @@ _INT8 = Scan("int8", capacity_share=1 / 512, least=256, most=1 << 14)
 _FLOAT32 = Scan("float32", capacity_share=1 / 8, least=256, most=1 << 16)
 # Below this, a tile's bounds cost more than its products, and int8 separates rows poorly.
 _INT8_FROM_DIMS = 16
+# What a query costs the host, however quick the card is (`benchmarks/few_rows.py`, H200).
+_HOST_SCAN_SECONDS = 1e-6
 
 
 class GpuBackend:
@@ -60,7 +62,15 @@ class GpuBackend:
         tiles = binding // (4 * dims * TILE_ROWS) * MOST_STRIPES
         tiles = max(1, min(tiles, binding // (2 * GROUP.itemsize)))
         rows, refused = tiles * TILE_ROWS, tuple(uncompiled.items())
-        return Limits(tuple(scans), rows, work, canaries=CANARIES, uncompiled=refused)
+        return Limits(
+            tuple(scans),
+            rows,
+            work,
+            canaries=CANARIES,
+            uncompiled=refused,
+            sparse=True,
+            host_scan_seconds=_HOST_SCAN_SECONDS,
+        )
 
     def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:
         # The rows stay on the host. Each copy has their order too, their masks and their groups.

@@ -38,6 +38,11 @@ _INT8_FROM_DIMS = 16
 _BYTES_PER_ROW, _HOST_RANKED_BYTES_PER_ROW = 24, 13
 _LEAST_WORKSPACE, _AMPLE_WORKSPACE = 1 << 20, 512 << 20
 _MOST_ROWS = 1 << 30
+# With fewer dimensions, selecting from few rows takes longer than the formula over them all; with
+# fewer terms, so does packing (`benchmarks/few_rows.py`, H200).
+_LONG_LISTS_DIMS, _LONG_LISTS_TERMS = 64, 1 << 27
+# By the same benchmark, the host's 16 cores are the quicker at 1,000 rows, and the card at 10,000.
+_HOST_SCAN_SECONDS = 1e-7
 
 
 class OpenCLBackend:
@@ -67,6 +72,9 @@ class OpenCLBackend:
             work,
             canaries=CANARIES,
             takes_any_queries=runtime.float64,
+            sparse=True,
+            long_lists_from=_LONG_LISTS_TERMS * (runtime.float64 and dims >= _LONG_LISTS_DIMS),
+            host_scan_seconds=0 if runtime.float64 else _HOST_SCAN_SECONDS,
             formula_work=runtime.float64 * runtime.rate / FLOAT64_COST,
             tree_rows=tree_rows(dims),
             tree_step_pairs=tree.step_pairs(self.card),

@@ -31,6 +31,7 @@ class HostRankedStore(HostStore):
         self._card, self._scans, self._scratch = card, scans, Scratch(card)
 
     def confine(self, workspace: int) -> None:
+        super().confine(workspace)
         self._scratch.confine(workspace)
 
     def compute_norms(self, centre: HostArray) -> float:

@@ -18,6 +18,7 @@ from surefoot._backends.ranges import (
     ranges_at,
     runs_of,
 )
+from surefoot._backends.sparse import SparseCopy
 from surefoot._errors import DeviceFaultError
 from surefoot._protocols.batches import Settled
 from surefoot._protocols.metrics import PARTIALS, Measure
@@ -43,6 +44,8 @@ class Widened(NamedTuple):
     count: int  # type: ignore[assignment]
     values: Memory
     terms: Memory | None = None
+    sparse_rows: Memory | None = None
+    """If given, both it and `values` are the lists of `_backends/sparse.py`."""
 
 
 class _Sorted(NamedTuple):
@@ -80,6 +83,7 @@ class Ranking(RangeSearch):
         self._card, self._rows, self._scratch = rows.card, rows, scratch
         self._measure = measure
         self._program = sources.ranking(Variant.of(rows.dtype, measure))
+        self.sparse = SparseCopy(rows, measure, rows.card.upload)
         numbered = (None, np.int64(ids.start)) if isinstance(ids, range) else None
         self._stored = (
             *(rows.memory, type_code(rows.dtype), rows.shape[1], measure),
@@ -218,7 +222,11 @@ class Ranking(RangeSearch):
                 yield self._sort(scratch, widened, pieces, kept, limit, source)
 
         for start in range(0, len(queries), size):
-            yield parts(self._widen(queries[start : start + size]))
+            some = queries[start : start + size]
+            if lists := self.sparse.beside(some):
+                yield parts(Widened(len(some), scratch.holding(lists[1]), sparse_rows=lists[0]))
+            else:
+                yield parts(self._widen(some))
 
     def _widen(self, queries: HostArray) -> Widened:
         (count, dims), scratch = queries.shape, self._scratch
@@ -256,14 +264,17 @@ class Ranking(RangeSearch):
         source: tuple[Any, ...],
     ) -> _Sorted:
         """The first k of the first so many pieces of each list."""
-        count = queries.count
-        kernels = self._card.compiler.build(self._program)
+        count, program, stored = queries.count, self._program, self._stored
+        if queries.sparse_rows:
+            program = sources.ranking(Variant.of(np.float32, self._measure), sparse=True)
+            stored = queries.sparse_rows, *stored[1:]
+        kernels = self._card.compiler.build(program)
         rounds = _rounds(pieces, k)
         summary_words = count * (2 * pieces + _HEAD_WORDS * (queries.terms is not None))
         last = scratch.take(_PAIR_BYTES * count * k + 8 * summary_words)
         buffers = [*(scratch.take(_PAIR_BYTES * count * n * w) for n, w in rounds[:-1]), last]
         arguments = (
-            *(*self._stored, queries.values, count, pieces, rounds[0][1], np.float64(limit)),
+            *(*stored, queries.values, count, pieces, rounds[0][1], np.float64(limit)),
             *(buffers[0], last, np.int64(2 * count * k), *source, queries.terms),
         )
         cost = PIECE * (FLOAT64_COST * self._rows.shape[1] + 8 * PIECE)

@@ -133,9 +133,9 @@ def packing(variant: Variant) -> Program:
 
 
 @functools.cache
-def ranking(variant: Variant) -> Program:
-    constants = {**variant.constants(), "PIECE": PIECE, "THREADS": _RANK_THREADS}
-    source = defining(constants, read_source("common", "formula", "rank"))
+def ranking(variant: Variant, sparse: bool = False) -> Program:
+    constants = {**variant.constants(), "PIECE": PIECE, "THREADS": _RANK_THREADS, "SPARSE": sparse}
+    source = defining(constants, read_source("common", "formula", *["sparse"] * sparse, "rank"))
     return Program(
         source, dict.fromkeys(("sort_pieces", "merge_pieces", "join_lists"), _RANK_THREADS)
     )

@@ -61,7 +61,7 @@ class CardStore:
 
     def confine(self, workspace: int) -> None:
         self._scratch.confine(workspace)
-        self._confined = True
+        self._confined, self._ranking.sparse.is_possible = True, False
 
     def compute_norms(self, centre: HostArray) -> float:
         """Only the leading bits of the greatest, as its exponent is all that is used."""
@@ -147,6 +147,9 @@ class CardStore:
         self, prepared: Prepared, shortlist: Shortlist, limit: float
     ) -> tuple[Within, Certificate]:
         return self._ranking.within(prepared.codes.widened, shortlist, limit)
+
+    def formula_beats_scans(self, queries: HostArray) -> bool:
+        return self._ranking.sparse.beats_scans(queries)
 
     def compare_nearest(self, queries: HostArray, allowed: HostArray | None, k: int) -> Nearest:
         return self._ranking.compare_nearest(queries, allowed, k)

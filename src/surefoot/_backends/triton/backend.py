@@ -59,6 +59,7 @@ class TritonBackend:
             work=1e14,
             few_rows=min(_FEW_ROWS, _FEW_VALUES // dims) * (measure.biased and dims <= _FEW_DIMS),
             pairs=pairs,
+            sparse=True,
             canaries=16,
             takes_any_queries=True,
             formula_work=3e12,

@@ -86,17 +86,31 @@ def paired_keys(
             if MEASURE == CHORD:
                 q = q / query_divisor[:, None]
                 x = x / divisor[:, None]
-            if MEASURE == PRODUCT:
-                partial += q * x
-            elif MEASURE == MANHATTAN:
-                partial += tl.abs(q - x)
-            elif MEASURE == CHEBYSHEV:
-                partial = tl.maximum(partial, tl.abs(q - x))
-            else:
-                partial += (q - x) * (q - x)
+            partial = with_terms(partial, q, x, MEASURE)
+    return keys_of(partial, zero | query_zero, MEASURE, ROWS)
+
+
+@triton.jit
+def with_terms(partial: tl.tensor, q: tl.tensor, x: tl.tensor, MEASURE: tl.constexpr) -> tl.tensor:
+    if MEASURE == PRODUCT:
+        partial += q * x
+    elif MEASURE == MANHATTAN:
+        partial += tl.abs(q - x)
+    elif MEASURE == CHEBYSHEV:
+        partial = tl.maximum(partial, tl.abs(q - x))
+    else:
+        partial += (q - x) * (q - x)
+    return partial
+
+
+@triton.jit
+def keys_of(
+    partial: tl.tensor, zero: tl.tensor, MEASURE: tl.constexpr, ROWS: tl.constexpr
+) -> tl.tensor:
+    """`zero`: whether either vector is all zeros."""
     keys = tl.max(partial, 1) if MEASURE == CHEBYSHEV else tree_sum(partial, ROWS)
     if MEASURE == PRODUCT:
         keys = tl.where(keys == 0, 0.0, -keys)
     if MEASURE == CHORD:
-        keys = tl.where(zero | query_zero, ZERO_VECTOR_KEY, keys)
+        keys = tl.where(zero, ZERO_VECTOR_KEY, keys)
     return keys

@@ -15,6 +15,7 @@ from surefoot._backends.triton.rerank import compare, rerank
 from surefoot._backends.triton.small_ranges import SmallRanges
 from surefoot._backends.triton.sort import sort_lists
 from surefoot._backends.triton.sort_short import LONGEST_COUNTED, sort_short
+from surefoot._backends.triton.sparse import SparseFormula
 from surefoot._protocols.batches import Settled
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import Certificate, Nearest, Prepared, Ranges, Shortlist, Within
@@ -54,6 +55,7 @@ class Ranking(RangeSearch):
         self.scratch = Scratch(card, self.launch)
         self.measure = int(measure)
         self._small_ranges = SmallRanges(card)
+        self._sparse = SparseFormula(card, rows, measure)
         self.confined, self._cap = False, 1 << 62
         self._ids_ascend = isinstance(ids, range) or bool((ids[1:] > ids[:-1]).all())
         self._ids = (
@@ -65,6 +67,7 @@ class Ranking(RangeSearch):
 
     def confine(self, workspace: int) -> None:
         self.confined, self._cap = True, workspace
+        self._sparse.copy.is_possible = False
 
     def workspace(self, wanted: int) -> int:
         """How many of the `wanted` bytes a call may take."""
@@ -154,6 +157,10 @@ class Ranking(RangeSearch):
             nearest, certificate = self._rerank(*arguments)
             certificate.bounds[:] = limit
             return _up_to(*nearest, limit), certificate
+
+    def formula_beats_scans(self, queries: torch.Tensor) -> bool:
+        with self.card.in_use():
+            return self._sparse.copy.beats_scans(queries)
 
     def compare_nearest(self, queries: torch.Tensor, allowed: HostArray | None, k: int) -> Nearest:
         with self.card.in_use():
@@ -252,6 +259,8 @@ class Ranking(RangeSearch):
         return rows if self._ids_ascend else rows[self._ids[rows].argsort()]
 
     def _keys(self, queries: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        if (keys := self._sparse.keys(queries, rows)) is not None:
+            return keys
         keys = self.card.empty(len(queries), len(rows), dtype=torch.float64)
         compare[(len(queries) * cdiv(len(rows), _COMPARED_ROWS),)](
             *(queries, self.rows, rows, keys, queries.shape[1]),
@@ -292,4 +301,4 @@ def _lowest(keys: torch.Tensor, ids: torch.Tensor, k: int) -> tuple[torch.Tensor
 def _up_to(keys: torch.Tensor, ids: torch.Tensor, limit: float) -> Within:
     kept = keys <= min(limit, sys.float_info.max)  # never the padding
     places = kept.ravel().nonzero()[:, 0]
-    return Within(to_host(kept.sum(1)), to_host(keys.take(places)), to_host(ids.take(places)))
+    return Within(to_host(kept.sum(1)), *(transfer.download(x.take(places)) for x in (keys, ids)))

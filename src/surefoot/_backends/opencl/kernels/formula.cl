@@ -77,26 +77,35 @@ INLINE double8 load_widened(Vector v, int first, double divisor) {
   return divisor == 1 || divisor == 0 ? values : divided(values, divisor);
 }
 
+// For one partial sum, or for all eight.
+#define ADD_TERMS(partial, q, x, measure) \
+  if (measure == PRODUCT) {               \
+    partial += q * x;                     \
+  } else if (measure == MANHATTAN) {      \
+    partial += fabs(q - x);               \
+  } else if (measure == CHEBYSHEV) {      \
+    partial = fmax(partial, fabs(q - x)); \
+  } else {                                \
+    partial += (q - x) * (q - x);         \
+  }
+
+// `zero`: whether either vector is all zeros.
+INLINE double key_of(double8 partial, bool zero, int measure) {
+  if (COSINE && zero) return ZERO_VECTOR_KEY;
+  if (measure == CHEBYSHEV) return greatest(partial);
+  const double sum = tree_sum(partial);
+  return measure != PRODUCT ? sum : sum == 0 ? 0 : -sum;
+}
+
 // `query` is widened, and padded with zeros.
 INLINE double exact_key(global const double8* query, Vector row, int measure) {
   const double divisor = divisor_of(row);
   double8 partial = 0;
   long8 query_bits = 0;
   ROLLED for (int first = 0; first < row.dims; first += 8) {
-    const double8 q = query[first / 8], x = load_widened(row, first, divisor), gap = q - x;
-    if (measure == PRODUCT) {
-      partial += q * x;
-    } else if (measure == MANHATTAN) {
-      partial += fabs(gap);
-    } else if (measure == CHEBYSHEV) {
-      partial = fmax(partial, fabs(gap));
-    } else {
-      partial += gap * gap;
-      query_bits |= as_long8(q);
-    }
+    const double8 q = query[first / 8], x = load_widened(row, first, divisor);
+    ADD_TERMS(partial, q, x, measure);
+    query_bits |= as_long8(q);
   }
-  if (COSINE && (divisor == 0 || !any(query_bits << 1 != 0))) return ZERO_VECTOR_KEY;
-  if (measure == CHEBYSHEV) return greatest(partial);
-  const double sum = tree_sum(partial);
-  return measure != PRODUCT ? sum : sum == 0 ? 0 : -sum;
+  return key_of(partial, divisor == 0 || !any(query_bits << 1 != 0), measure);
 }

@@ -18,7 +18,7 @@ INLINE bool precedes(long key, ulong id, long other_key, ulong other_id) {
 // or with null `starts` from `listed + q * stride` on.
 // With null `counts` it is `stride` rows, the same for every query: those of `listed` from
 // `first_row` on, or if that is null too, the stored rows from `first_row` on. Null `ids` count up
-// from `first_id`.
+// from `first_id`. With SPARSE, `matrix` and `widened` are the lists that sparse.cl reads.
 //
 // `summary` is [query][piece][2]: how many keys are up to `limit`, and the least
 // gain * key + upper bound. With `terms`, the array [5][query] follows it: the three terms, the
@@ -46,8 +46,13 @@ kernel WORKGROUP_OF(THREADS) void sort_pieces(
     const size_t at = start + piece * PIECE + i;
     const int row = listed ? listed[at] : at;
     piece_ids[i] = ids ? ids[row] : first_id + row;
+#if SPARSE
+    const double key =
+        sparse_key((global const int*)widened, me, (global const int*)matrix, row, measure);
+#else
     global const double8* query = widened + (size_t)me * ((dims + 7) / 8);
     const double key = exact_key(query, vector_at(matrix, type, dims, row), measure);
+#endif
     keys[i] = ordered_key(as_long(key));
     if (key <= limit) atomic_inc(&within);
     if (terms) {
