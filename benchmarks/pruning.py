@@ -1,8 +1,9 @@
-"""What skipping rows gains on the CPU: beside trees, and beside the same index with no bounds.
+"""What skipping rows gains: beside trees, and beside the same index with no bounds.
 
-    python benchmarks/pruning.py [--vectors FILE] [CASE ...]
+    python benchmarks/pruning.py [--device NAME] [--vectors FILE] [CASE ...]
 
-`trees` needs pykdtree, and `vectors` a file of embeddings. Each time is a median.
+`trees` needs pykdtree, and `vectors` a file of embeddings. A GPU takes `patches`, `clusters`,
+`uniform` and `vectors`; gpu_trees.py times its trees. Each time is a median, but a first call's.
 Answers are compared bit for bit with the scan of all rows, or to 1e-5 with a tree's.
 """
 
@@ -12,6 +13,7 @@ import statistics
 import time
 import tracemalloc
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 from scipy.spatial import cKDTree
@@ -20,14 +22,16 @@ from sklearn.neighbors import NearestNeighbors
 import surefoot as sf
 import surefoot.sklearn
 from surefoot._backends.cpu.backend import CpuBackend
-from surefoot._bench.timing import timed
+from surefoot._bench.timing import timed, timed_once
 from surefoot._cli.demo import photo_patches
 from surefoot._devices import registry
 from surefoot._devices.device import Device
+from surefoot._search import segment
 from surefoot._util.settings import threads
 from surefoot.formats import read
 
 POINTS, QUERIES, WARM_UP = 1_000_000, 2000, 6
+GPU_QUERIES, HOST_QUERIES = 10_000, 100_000
 random = np.random.default_rng(0)
 
 
@@ -141,6 +145,52 @@ def beside_scans(name, rows, k=10):
     )
 
 
+def beside_scans_on_gpu(device, name, rows, many_k=10):
+    """A long call, the first on its index, and then batches for k=10.
+
+    Through Triton the rows are on the card, and the long call is a self-search.
+    """
+    held_out = random.choice(len(rows), GPU_QUERIES, replace=False)
+    data, queries = np.delete(rows, held_out, axis=0), rows[held_out]
+    many, words = data[:HOST_QUERIES], f"{HOST_QUERIES:,} queries"
+    if where := registry.torch_device(registry.open_device(device).info):
+        import torch
+
+        data, queries = (torch.from_numpy(each).to(where) for each in (data, queries))
+        many, words = None, "self-search"
+
+    def build(fewest_rows):
+        with mock.patch.object(segment, "FEWEST_ROWS", fewest_rows):
+            return sf.Index(data, device=device, copy=False)
+
+    def measure(fewest_rows):
+        with build(fewest_rows) as index:  # this one waits for the compiler
+            for _ in range(WARM_UP):
+                if index.search(many, many_k).report.scanned < 1 or fewest_rows == np.inf:
+                    break
+            index.search(queries, 10)
+        building, index = timed(lambda: build(fewest_rows), most=3)
+        first, found = timed_once(lambda: index.search(many, many_k))
+        for _ in range(WARM_UP * (fewest_rows < np.inf)):
+            found = found if found.report.scanned < 1 else index.search(many, many_k)
+        later, found = timed(lambda: index.search(many, many_k), 0.5, 3)
+        batch, answer = timed(lambda: index.search(queries, 10), 0.3)
+        return np.array([building, first, later, batch]) * 1e3, found, answer
+
+    (ours, *found), (plain, *expected) = measure(segment.FEWEST_ROWS), measure(np.inf)
+    assert all(
+        (a == b).all()
+        for pair in zip(found, expected, strict=True)
+        for a, b in zip(*pair, strict=True)
+    )
+    assert expected[0].report.scanned == 1
+    print(f"{name}, {len(data):,} x {data.shape[1]}, on {device}:")
+    labels = "the build", f"the first {words}", f"a later {words}", f"{GPU_QUERIES:,} queries"
+    notes = ["", "", *(f"; {r.report.precision}, {r.report.scanned:.1%} scanned" for r in found)]
+    for label, mine, theirs, note in zip(labels, ours, plain, notes, strict=True):
+        print(f"  {label}: {mine:,.2f} ms against {theirs:,.2f}, {theirs / mine:.2f}x{note}")
+
+
 def clusters():
     rows = random.standard_normal((POINTS, 50), np.float32)
     rows += 2 * random.standard_normal((40, 50), np.float32)[random.integers(40, size=POINTS)]
@@ -148,22 +198,30 @@ def clusters():
 
 
 def main():
+    def beside(name, rows, many_k=10):
+        if args.device == "cpu":
+            beside_scans(name, rows)
+        else:
+            beside_scans_on_gpu(args.device, name, rows, many_k)
+
     cases = {
         "trees-2d": lambda: beside_trees(2),
         "trees-3d": lambda: beside_trees(3),
         "estimators": estimators,
         "growth": growth,
-        "patches": lambda: beside_scans("Photo patches", photo_patches()),
-        "clusters": lambda: beside_scans("40 clusters", clusters()),
-        "uniform": lambda: beside_scans("Uniform", random.random((500_000, 100), np.float32)),
-        "uniform-8d": lambda: beside_scans("Uniform", random.random((POINTS, 8), np.float32)),
-        "vectors": lambda: beside_scans("Vectors", np.array(read(args.vectors).rows)),
+        "patches": lambda: beside("Photo patches", photo_patches()),
+        "clusters": lambda: beside("40 clusters", clusters()),
+        "uniform": lambda: beside("Uniform", random.random((500_000, 100), np.float32)),
+        "uniform-8d": lambda: beside("Uniform", random.random((POINTS, 8), np.float32)),
+        "vectors": lambda: beside("Vectors", np.array(read(args.vectors).rows), 15),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
     parser.add_argument("--vectors", metavar="FILE")
+    parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
-    for name in args.cases or [name for name in cases if args.vectors or name != "vectors"]:
+    usual = list(cases) if args.device == "cpu" else ["patches", "clusters", "uniform", "vectors"]
+    for name in args.cases or [name for name in usual if args.vectors or name != "vectors"]:
         cases[name]()
 
 

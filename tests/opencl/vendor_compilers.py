@@ -12,9 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from surefoot._backends.opencl import assigner, sources
+from surefoot._backends.opencl import assigner, pruned, sources
 from surefoot._backends.opencl import micro_kernels as kernels
 from surefoot._backends.opencl.programs import BUILD_OPTIONS
+from surefoot._backends.opencl.sources import Extra
 from surefoot._backends.opencl.tree import walking
 from surefoot._protocols.metrics import Measure
 
@@ -51,15 +52,17 @@ def assembly(target, program):
         return "".join(path.read_text() for path in folder.glob("*.asm"))
 
 
-def scan(micro_kernel, shape, filtered=False):
-    return sources.scanning(micro_kernel, shape, "int8", Measure.PRODUCT, False, filtered)
+def scan(micro_kernel, shape, extra=0):
+    return sources.scanning(micro_kernel, shape, "int8", Measure.PRODUCT, False, extra)
 
 
-def check_scan(target, micro_kernel, shape, instruction, filtered=False):
-    program = scan(micro_kernel, shape, filtered)
+def check_scan(target, micro_kernel, shape, instruction, extra=0):
+    program = scan(micro_kernel, shape, extra)
     found = len(re.findall(rf"\b{instruction}", assembly(target, program)))
     assert found, f"{target}: no {instruction} in {shape}"
-    return f"{target}: {found} {instruction} in {tuple(shape)}{', filtered' * filtered}"
+    return f"{target}: {found} {instruction} in {tuple(shape)}" + (
+        f", {extra.name}" if extra else ""
+    )
 
 
 def check_kmeans(target, micro_kernel, instruction):
@@ -90,12 +93,15 @@ def other_programs(float64):
     yield "the float32 scan", sources.scanning(kernels.FLOAT32, kernels.FLOAT32.few, *manhattan)
     yield "selection", sources.selecting("int8", Measure.PRODUCT, False)
     yield "filtered selection", sources.selecting("int8", Measure.PRODUCT, False, True)
+    yield "selection in cells", sources.selecting("int8", Measure.PRODUCT, False, Extra.LISTED)
     yield "gathering", sources.gathering()
     yield "the product", sources.multiplying(float64, True, False)
     yield "the tree", walking(3, Measure.CHORD, float64)
     if float64:
         yield "packing", sources.packing(sources.Variant(True, True))
         yield "the rest of k-means", assigner.exact_program(sources.Variant(True, True))
+        yield "cells", pruned.bounding(sources.Variant(True, True))
+        yield "prefixes", pruned.projecting(sources.Variant(True, True))
         yield "ranking", sources.ranking(sources.Variant(True, True))
         yield "sparse ranking", sources.ranking(sources.Variant(False, True), sparse=True)
         yield "narrowing", sources.narrowing(sources.Variant(True, True), sources.Measure.CHORD)
@@ -106,7 +112,10 @@ def main():
     for target, (kernel, instruction) in (AMD | INTEL).items():
         shapes = filter(None, (*kernel.shapes, kernel.few))
         checks += [partial(check_scan, target, kernel, shape, instruction) for shape in shapes]
-        checks.append(partial(check_scan, target, kernel, kernel.shapes[-1], instruction, True))
+        for extra in Extra:
+            checks.append(
+                partial(check_scan, target, kernel, kernel.shapes[-1], instruction, extra)
+            )
         checks.append(partial(check_kmeans, target, kernel, instruction))
     for target in ("gfx1100", *INTEL):
         programs = other_programs(float64=target != "acm-g10")

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.adverse import ADVERSE, QUERIES, ROWS, low_rank
 from support.answers import assert_identical
 from support.hard_cases import CASES
 from support.pruning import LAYOUTS, pruned, scanned, segment_of
@@ -12,58 +13,7 @@ from surefoot._protocols.metrics import METRICS, exact_keys, widen
 from surefoot._protocols.search import Request
 from surefoot._search.certify import _thresholds
 
-ROWS, QUERIES = 700, 24
 PRODUCTS = ["euclidean", "cosine", "inner_product"]
-
-
-def _low_rank(random, count, dims=40):
-    return random.normal(size=(count, dims)) * 0.7 ** np.arange(dims)
-
-
-def sample_unlike_the_rest(random):
-    data = _low_rank(random, ROWS)
-    return data, _low_rank(random, QUERIES), _low_rank(random, 200)[:, ::-1] + 3
-
-
-def other_queries(random):
-    queries = random.normal(size=(QUERIES, 40)) * np.logspace(-3, 12, QUERIES)[:, None]
-    return _low_rank(random, ROWS), queries, None
-
-
-def only_dropped_axes(random):
-    """Sets of rows that are equal in all that a prefix keeps, the length of the rest included."""
-    data = np.repeat(_low_rank(random, ROWS // 35) * (np.arange(40) < 15), 35, axis=0)
-    data[:, 15:] = random.choice([-1e-4, 1e-4], (ROWS, 25))
-    return data, data[:: ROWS // QUERIES] * (1 + 1e-9), None
-
-
-def no_tail(random):
-    """The tail's length is then all rounding."""
-    data = random.normal(size=(ROWS, 5)) @ random.normal(size=(5, 40))
-    return data, data[:QUERIES] + 1e-7 * data[-QUERIES:], None
-
-
-def ties_across_borders(random):
-    """Centres and rows on a lattice, so that many rows lie on a plane between two centres."""
-    data = np.zeros((ROWS, 24), np.int8)
-    data[:, :3] = random.integers(-4, 5, (ROWS, 3))
-    centres = np.pad([[x, y] for x in (-2, 0, 2) for y in (-2, 1, 2)], ((0, 0), (0, 22)))
-    return data, data[:QUERIES] / 2, centres
-
-
-def zero_vectors(random):
-    data = _low_rank(random, ROWS) * (random.random((ROWS, 1)) < 0.8)
-    return data, data[:QUERIES], None
-
-
-ADVERSE = [
-    sample_unlike_the_rest,
-    other_queries,
-    only_dropped_axes,
-    no_tail,
-    ties_across_borders,
-    zero_vectors,
-]
 
 
 def check_every_row(index, data, queries, metric):
@@ -132,8 +82,8 @@ def test_data_built_to_defeat_the_bounds(make, metric):
 @pytest.mark.parametrize("metric", [*PRODUCTS, "manhattan", "chebyshev"])
 def test_rows_are_skipped_on_every_instruction_set(kernel, metric):
     random = np.random.default_rng(1)
-    centres = np.repeat(3 * _low_rank(random, 6, 71), 700, axis=0)
-    data = (centres + 0.2 * _low_rank(random, len(centres), 71)).astype(np.float32)
+    centres = np.repeat(3 * low_rank(random, 6, 71), 700, axis=0)
+    data = (centres + 0.2 * low_rank(random, len(centres), 71)).astype(np.float32)
     queries = data[::40] * np.float32(1.001)
     expected = scanned(data, metric).search(queries, 5)
     for layout in layouts_for(metric, 71):

@@ -13,8 +13,10 @@ from surefoot._devices.device import Device
 from surefoot._protocols.metrics import widen
 from surefoot._protocols.pruning import cell_measure
 from surefoot._search.pruning import tree
+from surefoot._search.pruning.cell_layout import CellLayout, card_centres
 from surefoot._search.pruning.cells import Centres
-from surefoot._search.pruning.prefix import PrincipalAxes
+from surefoot._search.pruning.prefix import PrincipalAxes, with_slack
+from surefoot._search.scanner import Calls
 
 # Whether cells have their own centres, and the codes of a prefix's whole rows.
 LAYOUTS = {
@@ -73,6 +75,11 @@ GPU_TREES = [
 """Triton's interpreter takes seconds for each search, and PoCL a second for each kernel."""
 POCL_IN_FLOAT32 = _rigs("opencl-pocl-no-float64")
 INTERPRETED_TREE = _rigs("triton-interpreter")
+CARDS = _rigs(
+    "triton-interpreter", "triton-gpu", "opencl-pocl", "opencl-gpu", "wgpu-lavapipe", "wgpu-gpu"
+)
+"""One for each way that cells and prefixes are built on a GPU."""
+NO_FLOAT64 = _rigs("opencl-pocl-no-float64", "opencl-gpu-no-float64")
 
 
 def walks_in_float32(device):
@@ -94,3 +101,24 @@ def by_tree(result, most=0.999, on_host=0):
     assert (report.precision, report.faults, report.fallbacks) == ("float64", 0, ()), report
     assert report.retried <= on_host and report.scanned < most, report
     return result
+
+
+def in_cells(index, sample, cells=9, scans=slice(None)):
+    """A GPU's index, from now on for every call. Its centres come from `sample`."""
+    segment = segment_of(index)
+    plain, measure = segment._scanner, segment._measure
+    centres = card_centres(plain.store, measure, sample, cells)
+    layout = CellLayout(plain.store, measure, plain.store.rows, centres)
+    segment._scanner = plain.in_cells(layout, tuple(plain.scans[scans]), Calls())
+    segment._planner = None
+    return index
+
+
+def with_prefixes(index, sample, width=16):
+    """As `in_cells`."""
+    segment = segment_of(index)
+    plain, measure = segment._scanner, segment._measure
+    rows = (widen(sample, measure) - plain.normalization.centre) * plain.normalization.scale
+    prefix = with_slack(PrincipalAxes(rows).prefix(width, "int8"), rows, measure, 1.1)
+    segment._scanner, segment._planner = plain.with_prefixes(prefix, Calls()), None
+    return index

@@ -125,6 +125,41 @@ def few_rows_kernels(name):
     return {binary.name: binary for binary in compiled}
 
 
+def pruning_kernels(name, measure):
+    """Those of cells, with the scan and selection of listed tiles, and that of prefixes."""
+    import torch
+
+    from surefoot._backends.triton import store as module
+    from surefoot._backends.triton.backend import TritonBackend
+    from surefoot._protocols.bounds import Normalization
+    from surefoot._protocols.card_pruning import CellTable
+    from surefoot._protocols.pruning import Prefix
+    from surefoot._protocols.search import Request, TileLists
+
+    backend, rows, centres = TritonBackend("cpu"), torch.zeros(256, 384), np.ones((32, 384))
+    backend.card.hopper = backend.card.has_dp4a = name == "sm_90"
+    unchanged = Normalization(np.zeros(384), 1.0, 0.0)
+    lists = TileLists(np.arange(3, dtype=np.int32), np.zeros(2, np.int32), np.ones(2, np.int32))
+    with (
+        compiling(name) as compiled,
+        mock.patch.object(module, "pack", mock.MagicMock()),
+        mock.patch.object(module.tuning, "is_light", lambda _: False),
+    ):
+        store = backend.store(rows, range(256), measure, False)
+        store.compute_norms(np.zeros(384))
+        store._order = torch.zeros(256, dtype=torch.int32)
+        store.nearest_centres(rows, centres, measure)
+        store.least_leads(rows, np.zeros(128, np.int32), np.zeros(256), centres)
+        store.reach(rows, CellTable(centres, np.zeros((449, 32))), np.zeros((3, 256)))
+        store = store.in_cells(np.zeros(256, np.int16))
+        store.pack(unchanged, "int8")
+        store = store.with_prefixes(Prefix(np.zeros((384, 256)), np.zeros(256), "int8"))
+        store.pack(unchanged, "prefix")
+        request = Request(10, 512, 1.0, np.zeros(256, np.float32), None, tiles=lists)
+        store.shortlist(store._prepare(store.scratch, rows, "prefix"), request)
+    return {binary.name: binary for binary in compiled}
+
+
 def batch_kernel(name, dims):
     import torch
 
@@ -194,6 +229,9 @@ def main(name):
         with mock.patch.multiple("surefoot._backends.triton.tuning", **forced):
             kernels = search_kernels(name, Measure.SQUARED, "int8", 100, 1, True, True)
         check("list_rows" in kernels, "compiled the selection in slices")
+        kernels = pruning_kernels(name, Measure.CHORD)
+        check({"reach_cells", "project", "select"} < kernels.keys(), "compiled cells and prefixes")
+        check(has_matrix_instruction(kernels["scan"], name), "matrix instruction in a listed scan")
         kernels = few_rows_kernels(name)
         check({"list_of_few", "sort_short"} < kernels.keys(), "compiled the search of few rows")
         check(not fuses_float64(kernels["count_certified"]), "the certificate rounds as the host's")

@@ -106,6 +106,12 @@ class PackedQueries:
     """int32, (m,) for plain codes: what each sum starts from, to cancel the rows' offset."""
     factors: HostArray
     """(3, m) float32: step, length, residual."""
+    slacks: HostArray | None = None
+    """(m,) float32: see `Prefix.slack`."""
+
+    def __getitem__(self, some: HostArray) -> "PackedQueries":
+        slacks = None if self.slacks is None else self.slacks[some]
+        return PackedQueries(self.codes[some], self.start[some], self.factors[:, some], slacks)
 
 
 @dataclass(frozen=True)
@@ -198,8 +204,13 @@ class HostStore:
         return scan_format(self.measure, precision, self.rows.shape[1], self._scanner)
 
     def prepare(self, queries: HostArray, precision: Precision) -> Prepared:
+        packed, terms = self._pack_queries(queries, self.format(precision), self._normalization)
+        return Prepared(queries, precision, terms, packed)
+
+    def _pack_queries(
+        self, queries: HostArray, form: Any, normalization: tuple[HostArray, float, float]
+    ) -> tuple[PackedQueries, HostArray]:
         count, dims = queries.shape
-        form = self.format(precision)
         words = form.words(dims)
         packed = PackedQueries(
             aligned_empty((count, words), np.uint32),
@@ -208,8 +219,8 @@ class HostStore:
         )
         terms = np.empty((3, count))
         arrays = (packed.codes, packed.start, packed.factors, terms)
-        self._kernel.pack_queries(queries, form, *self._normalization, *arrays, threads())
-        return Prepared(queries, precision, terms, packed)
+        self._kernel.pack_queries(queries, form, *normalization, *arrays, threads())
+        return packed, terms
 
     def rerank_nearest(
         self, prepared: Prepared, shortlist: Shortlist, k: int

@@ -113,7 +113,8 @@ class Query:
             groups, exclude = self._filters_of(chunk)
             with self._portion(chunk):
                 if exclude is None:
-                    answer = self._search(self._points(chunk), TopK(wanted, None, groups))
+                    reduction = TopK(wanted, None, groups, self.count - chunk.stop)
+                    answer = self._search(self._points(chunk), reduction)
                 else:
                     search = partial(self._search_some, self._points(chunk), groups)
                     answer = nearest_not_excluded(search, exclude, wanted, self._limits.pairs)
@@ -232,7 +233,7 @@ class Query:
     def _within(self, radius: float, room: int, chunk: Chunk) -> tuple[HostArray, ...]:
         """Each query's count, and the distances and ids of them all."""
         groups, exclude = self._filters_of(chunk)
-        reduction = Radius(self._metric.key_limit(radius), room, groups)
+        reduction = Radius(self._metric.key_limit(radius), room, groups, self.count - chunk.stop)
         sizes, keys, ids = self._search(self._points(chunk), reduction)
         distances = self._metric.distances(keys)
         kept = self._metric.within(distances, radius)
@@ -289,7 +290,8 @@ class Query:
         # Packed bits are small, and a GPU is idle while a chunk's last ones are certified.
         most = _MOST_QUERIES * (2 if self._metric.measure.on_bits else 1)
         given, values = self._queries, _VALUES_PER_CHUNK
-        if on_card := is_tensor(given) and not in_host_memory(given):  # no chunk is then uploaded
+        source = self._home if given is None else given
+        if on_card := is_tensor(source) and not in_host_memory(source):  # no chunk is then uploaded
             most, values = _MOST_QUERIES_ON_CARD, _VALUES_ON_CARD
         size = max(1, min(size, most, pairs // k, values // self._dims))
         if asked is None and 0 < limits.tree_rows <= self._snapshot.count:

@@ -58,6 +58,10 @@ MOST_DIMS: dict[Precision, int] = {
 _LONGEST_ROW_EXPONENT = 30
 
 
+def codes_of(precision: Precision) -> Precision:
+    return "int8" if precision == "prefix" else precision
+
+
 def rounding(precision: Precision, dims: int) -> float:
     """g: the scan's error as a share of |q^| |x^|. Matrix units truncate, hence 2^-23 a term."""
     return MARGIN + (0.0 if precision in ("int8", "int16") else (dims + 4) * 2.0**-23)

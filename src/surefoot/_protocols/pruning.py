@@ -118,6 +118,9 @@ class Prefix(NamedTuple):
     """(width,) float64. The width is a multiple of 8."""
     whole: Precision
     """int8 or int16: the codes of the whole rows, with which the scan's hits are bounded."""
+    slack: tuple[float, float] = (0.0, 0.0)
+    """(a, b), for a GPU. With t for the root above, a query's k-th best score is taken to be at
+    most t max(a t, b) below the k-th best of its prefixes'. If it is lower, it is scanned again."""
 
 
 class Layout(NamedTuple):

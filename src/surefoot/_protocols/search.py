@@ -10,8 +10,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from surefoot._protocols.bounds import Normalization, Precision
-from surefoot._util.arrays import Array, HostArray
+from surefoot._util.arrays import Array, HostArray, joined_ranges
 
 PAIRS_AT_ONCE = 1 << 22
 LAST_QUERIES = 16
@@ -77,6 +79,8 @@ class Limits:
     """On a GPU: the pairs that a scan gets through while one thread takes a step in a tree."""
     prunes: bool = False
     """Whether its stores are `PruningStore`s."""
+    prunes_on_card: bool = False
+    """Whether they are `CardPruningStore`s."""
 
 
 @dataclass(frozen=True)
@@ -134,6 +138,30 @@ class Ranges(NamedTuple):
     """int32 positions in the store. Never changed afterwards, so it may be cached by identity."""
 
 
+class TileLists(NamedTuple):
+    """Block b of the queries reads only the tiles `tiles()[starts[b] : starts[b + 1]]`.
+
+    `_protocols.card_pruning` gives the sizes of blocks and tiles. A list holds no tile twice, and
+    not all are empty. All three arrays are int32.
+    """
+
+    starts: HostArray
+    firsts: HostArray
+    counts: HostArray
+    """Of ranges of tiles."""
+
+    def tiles(self) -> HostArray:
+        return joined_ranges(self.firsts, self.counts, np.int32)
+
+    @property
+    def entries(self) -> int:
+        return int(self.starts[-1])
+
+    @property
+    def mean_length(self) -> int:
+        return max(1, self.entries // (len(self.starts) - 1))
+
+
 @dataclass(frozen=True)
 class Request:
     """Which rows to list: those allowed whose upper bound reaches the query's threshold.
@@ -153,6 +181,8 @@ class Request:
     """(rows,) bool. It is never changed afterwards, so a backend may cache by its identity."""
     filter: Filter | None = None
     """For each query, a row that does not pass counts as not allowed."""
+    tiles: TileLists | None = None
+    """So does a row in no tile of its list. Only for a store from `CardPruningStore.in_cells`."""
 
 
 class Shortlist(NamedTuple):

@@ -24,6 +24,7 @@ from surefoot._protocols.search import (
     Request,
     SparseStore,
     Store,
+    TileLists,
     Within,
 )
 from surefoot._search.canary import Canaries, check_canaries
@@ -55,6 +56,9 @@ class Scanned(NamedTuple):
 
 class QueryBatch(Generic[Answer]):
     """Tracks which queries are settled, and the best key bound of those that are not."""
+
+    _guesses = False
+    """Whether a first try may fail though its caution is 1."""
 
     def __init__(
         self,
@@ -93,6 +97,9 @@ class QueryBatch(Generic[Answer]):
         known = reduction.known
         self._key_bounds = np.full(count, reduction.limit if known is None else known)
 
+    def result(self) -> Answer:
+        return self.answers.result()
+
     def remaining(self) -> HostArray:
         return self._open.nonzero()[0]
 
@@ -128,7 +135,7 @@ class QueryBatch(Generic[Answer]):
         again = self._in_batches(positions, *self._plan(positions, precision, first, caution))
         if first < capacity:
             again = positions[self._open[positions]]
-        if len(again) and (first < capacity or (self.k and caution < 1)):
+        if len(again) and (first < capacity or (self.k and (caution < 1 or self._guesses))):
             self._in_batches(again, *self._plan(again, precision, capacity, 1.0))
         return int(np.count_nonzero(self._open[span(positions)]))
 
@@ -267,7 +274,8 @@ class QueryBatch(Generic[Answer]):
             keys = np.append(self._key_bounds[where], np.full(len(canary_keys), reduction.limit))
             lower_bounds = _thresholds(keys, to_host(prepared.terms), dims)
         passing = self.filter and _with_canaries(self.filter, where, canaries)
-        request = Request(self.k, capacity, caution, lower_bounds, self.allowed, passing)
+        tiles = self._tiles(queries, where, canaries)
+        request = Request(self.k, capacity, caution, lower_bounds, self.allowed, passing, tiles)
         shortlist = self._store.shortlist(prepared, request)
         answer, certificate = reduction.rerank(self._store, prepared, shortlist)
 
@@ -295,6 +303,12 @@ class QueryBatch(Generic[Answer]):
             self._check(take(self._queries, batch))
         self._key_bounds[where] = np.minimum(self._key_bounds[where], keys[:count])
         return np.asarray(batch[~certified & (thresholds[:count] < np.inf)])
+
+    def _tiles(
+        self, queries: Array, where: slice | HostArray, canaries: HostArray
+    ) -> TileLists | None:
+        """What to scan, if not all rows, for the queries at `where` and then these rows."""
+        return None
 
     def _note_read(self, queries: Any, rows: Any) -> None:
         """So many queries are settled, having read so many rows in all."""

@@ -33,6 +33,7 @@ from surefoot._util.arrays import (
     filled,
     in_host_memory,
     join,
+    joined_ranges,
     namespace,
     on_host,
     sort_pairs,
@@ -68,6 +69,8 @@ class Reduction(ABC, Generic[Answer]):
     """For each query, a key above which rows may be left out."""
     groups: GroupFilter | None = None
     """Only for segments whose rows have groups."""
+    coming: int = 0
+    """How many more queries the same call has, for a choice of what is worth building."""
 
     @abstractmethod
     def rerank(
@@ -120,6 +123,10 @@ class Reduction(ABC, Generic[Answer]):
         """Answers to the same queries, from any number of different blocks of rows."""
 
     @abstractmethod
+    def put_back(self, answer: Answer, order: Array) -> Answer:
+        """From the answer to all the queries, taken in this order."""
+
+    @abstractmethod
     def concatenate(self, answers: Sequence[Answer]) -> Answer:
         """Answers to consecutive blocks of queries."""
 
@@ -131,6 +138,7 @@ class TopK(Reduction[Nearest]):
     k: int
     known: HostArray | None = None
     groups: GroupFilter | None = None
+    coming: int = 0
     limit = np.inf
 
     def rerank(
@@ -186,6 +194,12 @@ class TopK(Reduction[Nearest]):
             padding = blank((queries, missing), keys)
             return Nearest(join([keys, padding.keys], axis=1), join([ids, padding.ids], axis=1))
         return Nearest(keys[:, : self.k], ids[:, : self.k]) if missing else Nearest(keys, ids)
+
+    def put_back(self, answer: Nearest, order: Array) -> Nearest:
+        keys, ids = map(computable, answer)
+        order, result = beside(order, keys), Nearest(*map(namespace(keys).empty_like, (keys, ids)))
+        result.keys[order], result.ids[order] = keys, ids
+        return result
 
     def concatenate(self, answers: Sequence[Nearest]) -> Nearest:
         return Nearest(*map(join, zip(*answers, strict=True)))
@@ -291,6 +305,7 @@ class Radius(Reduction[Within]):
     limit: float
     room: int
     groups: GroupFilter | None = None
+    coming: int = 0
     k = 0
 
     def rerank(
@@ -336,6 +351,11 @@ class Radius(Reduction[Within]):
         mixed = any(((a.counts > 0) & (a.counts < counts)).any() for a in answers)
         order = np.lexsort((ids, keys, owners)) if mixed else np.argsort(owners, kind="stable")
         return Within(counts, keys[order], ids[order])
+
+    def put_back(self, answer: Within, order: Array) -> Within:
+        (counts, keys, ids), back = answer, to_host(order.argsort())
+        pairs = joined_ranges((counts.cumsum() - counts)[back], counts[back])
+        return Within(counts[back], keys[pairs], ids[pairs])
 
     def concatenate(self, answers: Sequence[Within]) -> Within:
         self._check_room(answers)

@@ -5,8 +5,9 @@ Only the first scan's copy is built beforehand. The rest wait until queries turn
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -18,18 +19,21 @@ from surefoot._protocols.bounds import (
     choose_centre,
     choose_normalization,
 )
+from surefoot._protocols.card_pruning import CardPruningStore
 from surefoot._protocols.metrics import Measure, widen
 from surefoot._protocols.pruning import Layout, Prefix, PruningStore
-from surefoot._protocols.search import Limits, Store
+from surefoot._protocols.search import Limits, Scan, Store
 from surefoot._search.budget import MemoryBudget, fits_on_host
 from surefoot._search.canary import Canaries
 from surefoot._search.duplicates import Duplicates, has_duplicates
 from surefoot._search.fallback import Fallbacks
 from surefoot._search.marks import Marks, find_marks
 from surefoot._search.policy import ScanPolicy
+from surefoot._search.pruning.cell_layout import CellLayout
 from surefoot._search.pruning.cells import Centres
 from surefoot._search.repeats import Repeats
 from surefoot._search.source import Source
+from surefoot._search.stats import Stats
 from surefoot._util.arrays import HostArray, spread_sample, take, to_host
 from surefoot._util.locks import Lock
 
@@ -42,6 +46,15 @@ _ROWS_FOR_A_CENTRE, _ROWS_FOR_DUPLICATES, _SAMPLE_VALUES = 511, 2047, 1 << 18
 _PREFIX_FAILURES = 0.3
 _BYTES_TO_REORDER = 32
 _FEWEST_ROWS = 32
+
+
+class Calls(NamedTuple):
+    """Those that a GPU's cells or prefixes make quicker."""
+
+    fewest_queries: float = 0
+    most_k: float = math.inf
+    greatest_limit: float = math.inf
+    """Of a radius search."""
 
 
 class Scanner:
@@ -76,6 +89,11 @@ class Scanner:
         self.marks: Marks | None = None
         """Known once the rows are normalized."""
         self.packed: list[Precision] = []
+        self.cells: CellLayout | None = None
+        """On a GPU, if the rows lie in cells."""
+        self._plain: tuple[Scanner, Calls] | None = None
+        """On a GPU that skips rows: the scanner for all but these calls."""
+        self._unread_values = 0
         self._first_copies = 0
         self._wanted: Counter[Precision] = Counter()
         self._duplicates: dict[bool, Duplicates | None] = {}
@@ -125,6 +143,63 @@ class Scanner:
         other.normalization, other._duplicates = self.normalization, self._duplicates
         other.pack_first()
         return other
+
+    def with_prefixes(self, prefix: Prefix, calls: Calls) -> "Scanner | None":
+        """On a GPU. It shares this one's copies. None if there is no room for it."""
+        store, width = cast(CardPruningStore, self.store), len(prefix.tail)
+        scan = replace(self.scans[0], precision="prefix", max_failure_rate=_PREFIX_FAILURES)
+        scans = (scan, *self._limits.scans)
+        other = self._beside(lambda: store.with_prefixes(prefix), scans, width, calls)
+        if other:
+            other.packed += self.packed
+            other._first_copies += self._first_copies
+            other._unread_values = store.rows.shape[1] - width
+        return other
+
+    def in_cells(
+        self, cells: CellLayout, scans: tuple[Scan, ...], calls: Calls
+    ) -> "Scanner | None":
+        """On a GPU. None if there is no room for it."""
+        size = self._budget.footprint.packed[scans[0].precision] if self._budget else 0
+        other = self._beside(lambda: cells.store.in_cells(cells.labels), scans, size, calls)
+        if other:  # which must not keep this one's copies alive
+            other.cells, cells.store = cells, cast(CardPruningStore, other.store)
+        return other
+
+    def has_room_for(self, precision: Precision) -> bool:
+        """For `in_cells`, and for dividing the rows before that."""
+        if not (budget := self._budget):
+            return True
+        size = _BYTES_TO_REORDER + budget.footprint.packed[precision]
+        return budget.reserving(size, len(self._ids)) is not None
+
+    def _beside(
+        self, store: Callable[[], Store], scans: tuple[Scan, ...], size: int, calls: Calls
+    ) -> "Scanner | None":
+        budget, limits = self._budget, replace(self._limits, scans=scans)
+        if budget and not (budget := budget.reserving(_BYTES_TO_REORDER + size, len(self._ids))):
+            return None
+        other = Scanner(self._backend, store(), self._source, limits, budget)
+        other.normalization, other._duplicates = self.normalization, self._duplicates
+        other.pack_first()
+        if not budget:  # which could not count both scanners' finer copies
+            other._plain = self, calls
+        return other
+
+    def serving(self, queries: int, k: int, limit: float) -> "Scanner":
+        """The one for such a call."""
+        if self._plain is None:
+            return self
+        plain, calls = self._plain
+        suits = k <= calls.most_k if k else limit <= calls.greatest_limit
+        return self if suits and queries >= calls.fewest_queries else plain
+
+    def unread(self, stats: Stats) -> int:
+        """The parts of rows that a GPU's scans of prefixes did not read, in whole rows."""
+        if not self._unread_values:
+            return 0
+        count, dims = self.store.rows.shape
+        return int(stats.settled.get("prefix", 0) * count * self._unread_values // dims)
 
     def ensure_packed(self, precision: Precision, queries: int) -> bool:
         if precision not in self.packed:

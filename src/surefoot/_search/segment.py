@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from surefoot._errors import DeviceFaultError
-from surefoot._protocols.backend import SearchBackend
+from surefoot._protocols.backend import CompileError, SearchBackend
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.pruning import TreeStore
 from surefoot._protocols.search import Filter, Nearest, Shortcut, Store
@@ -18,6 +18,8 @@ from surefoot._search.few_rows import FewRowsPath
 from surefoot._search.groups import Groups, plan_groups
 from surefoot._search.host_scan import HostScan
 from surefoot._search.marks import Marks, Parts
+from surefoot._search.pruning.card_planner import CardPlanner
+from surefoot._search.pruning.cell_batch import CellBatch
 from surefoot._search.pruning.cells import Search
 from surefoot._search.pruning.planner import FEWEST_ROWS, TRIAL_BYTES, TRIAL_QUERIES, Planner
 from surefoot._search.pruning.tree import Tree
@@ -26,6 +28,7 @@ from surefoot._search.scanner import QUERIES_WORTH_A_PACK, Scanner
 from surefoot._search.source import Source
 from surefoot._search.stats import Stats
 from surefoot._util.arrays import Array, HostArray, is_tensor, on_host, spread_sample, take, to_host
+from surefoot._util.failures import warn
 from surefoot._util.locks import Lock
 from surefoot._util.validation import check_values, holds_float64
 
@@ -93,10 +96,13 @@ class Segment:
             if not scanner.normalize():
                 check_values(rows, source.label, source.first_row)
             scanner.pack_first()
-        self._planner: Planner | None = None
-        prunable = limits.prunes and count >= FEWEST_ROWS and not (self._tree or scanner.marks)
-        if prunable and scanner.scans and (not budget or budget.scan_workspace() >= TRIAL_BYTES):
-            self._planner = Planner(scanner, measure)
+        self._planner: Planner | CardPlanner | None = None
+        prunable = count >= FEWEST_ROWS and scanner.scans and not (self._tree or scanner.marks)
+        if prunable and (not budget or budget.scan_workspace() >= TRIAL_BYTES):
+            if limits.prunes:
+                self._planner = Planner(scanner, measure)
+            elif limits.prunes_on_card and not (budget and budget.streaming):
+                self._planner = CardPlanner(scanner, measure, limits.work)
 
     def search(
         self, queries: Array, reduction: Reduction[Answer], allowed: HostArray | None
@@ -114,9 +120,12 @@ class Segment:
             if in_tree and in_tree.settled.all():
                 walked.settled["float64"], walked.skipped = count, count * rows - in_tree.read
                 return in_tree.answer, walked
-        if (planner := self._planner) and planner.is_due(count):
+        coming = (
+            0 if self._budget else reduction.coming
+        )  # its rows may be dropped before those come
+        if (planner := self._planner) and planner.is_due(count, coming):
             self._prune(queries, reduction, allowed)
-        scanner = self._scanner
+        scanner = self._scanner.serving(count, k, reduction.limit)
         plain = type(reduction) is TopK and reduction.known is None and reduction.groups is None
         plain &= tree is None
         try:
@@ -129,10 +138,12 @@ class Segment:
             scanner.policy.note_success(k, count)
             answer, stats = found
             stats.fallbacks, stats.considered = scanner.fallbacks.notes(), count * rows
+            stats.skipped += scanner.unread(stats)
             return answer, stats
 
         groups = None if reduction.groups is None else self._groups
-        batch = QueryBatch(
+        kind = functools.partial(CellBatch, scanner.cells) if scanner.cells else QueryBatch
+        batch = kind(
             scanner.store, queries, reduction, allowed, scanner.canaries, unchecked, groups
         )
         batch.stats = walked or batch.stats
@@ -151,12 +162,15 @@ class Segment:
             batch.stats.fallbacks += self._tree.notes()
         if plain and batch.only_scan:
             scanner.repeats.remember(count, allowed, *batch.only_scan)
-        return batch.answers.result(), batch.stats
+        batch.stats.skipped += scanner.unread(batch.stats)
+        return batch.result(), batch.stats
 
     def repeats(self, queries: Array, k: int) -> bool:
         """Whether a tensor is beside the rows, and shaped like queries that one scan settled."""
         rows, (count, dims) = self._store.rows, queries.shape
-        beside = self._scanner.repeats.knows(count, k) and is_tensor(rows)
+        beside = self._scanner.serving(count, k, math.inf).repeats.knows(count, k) and is_tensor(
+            rows
+        )
         return bool(beside and queries.device == rows.device and dims == rows.shape[1])
 
     def read(self, positions: HostArray | range) -> Array:
@@ -182,27 +196,26 @@ class Segment:
         pruned = None
         try:
             asked = functools.partial(self._trial_queries, queries, reduction, allowed)
-            if plan := planner.plan(self._scanner, asked, self._searcher):
-                pruned = self._scanner.pruned(plan.centres, plan.own_centres, plan.prefix)
-                if not pruned:
-                    planner.postpone()
+            pruned = planner.pruned(self._scanner, asked, self._searcher)
         except MemoryError:  # the search itself needs none of this
             planner.postpone()
+        except (CompileError, DeviceFaultError) as error:
+            planner = None
+            warn(f"no rows are skipped, as {error}; searches stay exact, but may be slower")
         finally:
             self._scanner, self._planner = pruned or self._scanner, None if pruned else planner
 
     def _trial_queries(
         self, queries: Array, reduction: Reduction[Answer], allowed: HostArray | None
-    ) -> tuple[HostArray, HostArray]:
+    ) -> tuple[int, HostArray, HostArray]:
         """With their k-th keys. Stored rows stand in for a call's own, if those are few."""
         k, given = reduction.k, self._store.rows if len(queries) < TRIAL_QUERIES else queries
         some = to_host(take(given, spread_sample(given.shape[0], TRIAL_QUERIES)))
         if not k:
-            return some, np.full(len(some), reduction.limit)
+            return k, some, np.full(len(some), reduction.limit)
         live = len(self._ids) if allowed is None else int(np.count_nonzero(allowed))
-        return some, to_host(
-            self.search(some, TopK(k + _TRIAL_SPARE_K).over(live), allowed)[0].keys[:, -1]
-        )
+        found, _ = self.search(some, TopK(k + _TRIAL_SPARE_K).over(live), allowed)
+        return k, some, to_host(found.keys[:, -1])
 
     def _searcher(self, rows: HostArray, measure: Measure) -> Search:
         segment = Segment(self._backend, Source(rows, range(len(rows)), measure), False)

@@ -130,12 +130,25 @@ def span(positions: HostArray | range) -> slice | HostArray:
     return as_positions(positions)
 
 
+def joined_ranges(starts: HostArray, counts: HostArray, dtype: DTypeLike = np.intp) -> HostArray:
+    """`range(start, start + count)` for each in turn."""
+    values: HostArray = (starts - counts.cumsum() + counts).astype(dtype).repeat(counts)
+    values += np.arange(len(values), dtype=dtype)
+    return values
+
+
 def take(array: Array, positions: HostArray | range) -> Array:
     """Rows at ascending, distinct positions; a view when they are consecutive."""
     if len(positions) == array.shape[0]:
         return array
     where = span(positions)
     return array[where if isinstance(where, slice) else beside(where, array)]
+
+
+def in_order(array: Array, order: Array) -> Array:
+    """The rows of a `computable` array at any positions."""
+    order = beside(order, array)
+    return array.take(order, axis=0) if on_host(array) else array[order]
 
 
 def join(arrays: Sequence[Array], axis: int = 0) -> Array:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import surefoot._native as _native
-from surefoot._backends.cpu.bounds import CellBound, Projection
 from surefoot._backends.cpu.store import CpuStore, precisions
 from surefoot._backends.host import (
     TILE_ROWS,
@@ -19,6 +18,7 @@ from surefoot._backends.host import (
     padded_vectors,
     scan_format,
 )
+from surefoot._backends.host_bounds import CellBound, Projection
 from surefoot._protocols.bounds import Normalization, Precision
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.pruning import Cells, Layout, Prefix

@@ -70,6 +70,7 @@ class GpuBackend:
             uncompiled=refused,
             sparse=True,
             host_scan_seconds=_HOST_SCAN_SECONDS,
+            prunes_on_card=True,
         )
 
     def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:

@@ -4,6 +4,7 @@ Each block of slots holds one, so every scan workgroup has a known answer to giv
 except in one word, which makes its sums exact in any order and cheap for the host to compute.
 """
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,7 +28,11 @@ class Canaries:
     codes: HostArray
     """uint32: that word of each canary."""
     answers: HostArray
-    """uint32: for each, the digests of its maxima plus the checksum of the rows' codes."""
+    """(tiles, canaries) uint32: the digest of its maxima plus the checksum of the tile's codes."""
+
+    @functools.cached_property
+    def totals(self) -> HostArray:
+        return np.asarray(checksum(self.answers, axis=0))
 
 
 class CanaryAnswers:
@@ -55,11 +60,11 @@ class CanaryAnswers:
             words = np.ascontiguousarray(codes[:, self._word])
             maxima = _maxima(words, self._own, self._measure).view(np.uint32)
             tiles = np.arange(first_tile, first_tile + len(words), dtype=np.uint32)
-            digests = checksum(fold(tiles, maxima[..., 0], maxima[..., 1]), axis=1)
-            self._shares[first_tile] = digests + checksum(codes)
+            digests = fold(tiles, maxima[..., 0], maxima[..., 1])
+            self._shares[first_tile] = (digests + checksum(codes.reshape(len(codes), -1), 1)).T
 
     def canaries(self) -> Canaries:
-        answers = checksum(np.array([*self._shares.values()]), axis=0)
+        answers = np.concatenate([self._shares[first] for first in sorted(self._shares)])
         return Canaries(self._word, self._own.view(np.uint32).reshape(-1), answers)
 
 

@@ -16,7 +16,10 @@ from surefoot._protocols.hosting import Feed, Host
 from surefoot._protocols.metrics import Measure
 from surefoot._util.arrays import HostArray
 
-TILE = np.dtype([("factors", np.float32, len(TILE_FACTORS)), ("allowed", np.uint8, TILE_ROWS // 8)])
+TILE = np.dtype(
+    [("factors", "f4", len(TILE_FACTORS)), ("allowed", "u1", TILE_ROWS // 8), ("number", "u4", 2)]
+)
+"""The number is one word, padded to two to keep the records aligned."""
 GROUP_ROWS = TILE_ROWS // 2
 GROUP = np.dtype([("bias", "f4", GROUP_ROWS), ("rows", "i4", GROUP_ROWS), ("checksum", "u4", 4)])
 """The checksum is one word, padded to four to keep the records aligned."""
@@ -48,16 +51,20 @@ class DeviceRows:
 
 
 class Table(NamedTuple):
-    """Beside the backend: a buffer that the scan reads whole, and the sum of what it reads."""
+    """Beside the backend: a buffer that the scan reads, and the sum of each tile's part."""
 
     buffer: Buffer
-    checksum: int
+    checksums: HostArray
+    records: HostArray | None = None
+    """A copy of a table of tiles."""
 
 
 class Tables(NamedTuple):
     tiles: Table
     """The tiles' factors, and which of their rows a search may return."""
     labels: Table | None
+    listed: HostArray | None = None
+    """The tiles to scan, if not all."""
 
 
 class SentRows:
@@ -108,23 +115,28 @@ class SentRows:
             table = np.zeros(2 * len(self._factors), LABELS)
             padding = len(table) * GROUP_ROWS - len(groups)
             table["labels"] = np.pad(groups[self._order], (0, padding)).reshape(len(table), -1)
-            total = int(checksum(table))
+            sums = checksum(table.reshape(len(self._factors), -1), axis=1)
             _add_checksums(table, 0)
-            last = self._labels = groups, self._host.host(_upload_table, table.view(_WORD), total)
+            last = self._labels = groups, self._host.host(_upload_labels, table.view(_WORD), sums)
         return last[1]
 
     def _make_table(self, allowed: HostArray | None) -> Any:
         tiles = len(self._factors)
         flags = np.zeros((tiles, TILE_ROWS), bool)
         flags.reshape(-1)[: len(self._order)] = True if allowed is None else allowed[self._order]
-        table = np.empty(tiles, TILE)
-        table["factors"] = self._factors
+        table = np.zeros(tiles, TILE)
+        table["factors"], table["number"][:, 0] = self._factors, np.arange(tiles)
         table["allowed"] = np.packbits(flags, bitorder="little").reshape(tiles, -1)
-        return self._host.host(_upload_table, table.view(_WORD), int(checksum(table)))
+        return self._host.host(_upload_tiles, table.view(_WORD))
 
 
-def _upload_table(gpu: Gpu, words: HostArray, total: int) -> Table:
-    return Table(gpu.runtime.upload(words), total)
+def _upload_labels(gpu: Gpu, words: HostArray, checksums: HostArray) -> Table:
+    return Table(gpu.runtime.upload(words), checksums.copy())
+
+
+def _upload_tiles(gpu: Gpu, words: HostArray) -> Table:
+    records = words.view(TILE).copy()
+    return Table(gpu.runtime.upload(words), checksum(records[:, None], axis=1), records)
 
 
 def _send(

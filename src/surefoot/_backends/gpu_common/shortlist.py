@@ -11,14 +11,15 @@ For a few queries that wait would take longer than the work, so all four go at o
 the longest lists.
 """
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from typing import cast
 
 import numpy as np
 
 from surefoot._backends.gpu_common import checks, submissions
 from surefoot._backends.gpu_common import plan as sizes
-from surefoot._backends.gpu_common.checks import GROUP_REPORT, ROW_REPORT
+from surefoot._backends.gpu_common.checks import GROUP_REPORT, ROW_REPORT, checksum
+from surefoot._backends.gpu_common.listed_tiles import parts_of
 from surefoot._backends.gpu_common.plan import Plan, default_max_groups, make_plan, max_groups_limit
 from surefoot._backends.gpu_common.protocol import RESCAN_THREADS, Buffer, Step
 from surefoot._backends.gpu_common.rows import GROUP_ROWS, DeviceRows, Tables
@@ -81,26 +82,41 @@ def build_shortlists(
     queries: PackedQueries,
     request: Request,
 ) -> Shortlist:
-    """Call it under the workspace's lock. `rate` is the scan's operations a second.
-
-    The few queries with very many groups are scanned twice, so that the other lists can be short.
-    """
+    """Call it under the workspace's lock. `rate` is the scan's operations a second."""
     lists, count = _Shortlists(request.lower_bounds), len(request.lower_bounds)
+    parts: Iterable[tuple[HostArray, DeviceRows, Tables]] = [(np.arange(count), rows, tables)]
+    if request.tiles:
+        parts = parts_of(request.tiles, count, rows, tables, rate)
+    for part in parts:
+        _list_part(workspace, *part, rate, queries, request, lists)
+    return lists.joined()
+
+
+def _list_part(
+    workspace: Workspace,
+    part: HostArray,
+    rows: DeviceRows,
+    tables: Tables,
+    rate: float,
+    queries: PackedQueries,
+    request: Request,
+    lists: _Shortlists,
+) -> None:
+    """The few queries with very many groups are scanned twice, so that other lists can be short."""
 
     def select(chosen: HostArray, max_groups: int) -> HostArray:
         plan = make_plan(rows, len(chosen), request.k, max_groups, workspace.budget)
         return _Selection(workspace, rows, tables, rate, request, plan, lists).run(queries, chosen)
 
     most = max_groups_limit(rows, request.capacity, workspace.budget)
-    max_groups = min(most, default_max_groups(count, request.k, workspace.budget))
-    groups = select(np.arange(count), max_groups)
+    max_groups = min(most, default_max_groups(len(part), request.k, workspace.budget))
+    groups = select(part, max_groups)
     unlisted = groups > max_groups
     again = np.flatnonzero(unlisted & (groups <= most))
     if len(again):
         max_groups = int(groups[again].max())
-        unlisted[again] = select(again, max_groups) > max_groups
-    lists.thresholds[unlisted] = np.inf
-    return lists.joined()
+        unlisted[again] = select(part[again], max_groups) > max_groups
+    lists.thresholds[part[unlisted]] = np.inf
 
 
 class _Selection:
@@ -123,10 +139,14 @@ class _Selection:
         self._submission_work = rate * _SUBMISSION_SECONDS
         self._filter = request.filter
         self._buffers = {"tiles": tables.tiles.buffer, "groups": rows.groups}
-        self._checksum = tables.tiles.checksum
+        self._every_tile, listed = tables.tiles.buffer, tables.listed
+        read = slice(None) if listed is None else listed
+        self._answers = rows.canaries.totals + checksum(tables.tiles.checksums[read])
         if tables.labels is not None:
             self._buffers["labels"] = tables.labels.buffer
-            self._checksum = (self._checksum + tables.labels.checksum) % (1 << 32)
+            self._answers += checksum(tables.labels.checksums[read])
+        if listed is not None:
+            self._send("tiles", cast(HostArray, tables.tiles.records)[listed])
         self._params = {
             "words": rows.words,
             "tiles": rows.tiles,
@@ -144,10 +164,11 @@ class _Selection:
         plan, thresholds, groups = self._plan, self._lists.thresholds, []
         size = plan.listed_blocks * (plan.block - 1)
         for part in (chosen[first : first + size] for first in range(0, len(chosen), size)):
-            some = replace(queries, codes=queries.codes[part], factors=queries.factors[:, part])
             passing = self._filter and self._filter._replace(named=self._filter.named[part])
             rotation = self._workspace.rotation()
-            slots = Slots(self._rows, some, thresholds[part], passing, plan.block, rotation)
+            slots = Slots(
+                self._rows, queries[part], thresholds[part], passing, plan.block, rotation
+            )
             if self._fits_at_once(len(chosen)):
                 return self._all_at_once(slots, part)
             reports = self._list_groups(slots)[slots.real]
@@ -217,8 +238,8 @@ class _Selection:
         return steps, nonces
 
     def _checked_groups(self, slots: Slots, reports: HostArray, nonces: HostArray) -> HostArray:
-        answers, known = np.full(len(reports), -1), self._rows.canaries.answers
-        answers[slots.spare] = known[slots.kinds] + np.uint32(self._checksum)
+        answers = np.full(len(reports), -1)
+        answers[slots.spare] = self._answers[slots.kinds]
         checks.check_group_reports(reports, nonces, self._plan.runs, slots.checksums, answers)
         return reports
 
@@ -305,7 +326,7 @@ class _Selection:
         work = in_use * RESCAN_THREADS * GROUP_ROWS * (rows.words + 2) * _FETCH
         cost = work / self._submission_work
         for stripe, codes in enumerate(rows.stripes):
-            buffers = {**self._buffers, "rows": codes}
+            buffers = {**self._buffers, "rows": codes, "tiles": self._every_tile}
             for first, count in self._cut(-(-groups // RESCAN_THREADS), cost):
                 own = {**params, "stripe": stripe, "first": first * RESCAN_THREADS, "last": groups}
                 yield Step(kernel, buffers, own, (count,), count * cost)

@@ -18,6 +18,7 @@ QUERY = np.dtype(
         ("canary", "u4"),
         ("named", "i4"),
         ("inside", "u4"),
+        ("slack", "f4"),
     ]
 )
 _SIGN = np.uint32(1 << 31)
@@ -67,6 +68,8 @@ class Slots:
         self.queries["factors"][self.real] = queries.factors.T
         if rows.precision == "int8":
             self.queries["shift"][self.real] = _shifts(queries.factors, 4 * rows.words)
+        if queries.slacks is not None:
+            self.queries["slack"][self.real] = queries.slacks
         self.queries["least"][self.real] = keys_of(least)
         self.queries["least"][self.spare] = self.queries["canary"][self.spare] = _ALL_ONES
         if passing is not None:

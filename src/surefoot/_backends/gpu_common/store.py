@@ -5,7 +5,7 @@ It runs in the caller's process even when the device is in a worker, which so ne
 
 import functools
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,9 +14,11 @@ from surefoot._backends.gpu_common.protocol import BLOCKS
 from surefoot._backends.gpu_common.rows import SentRows, Tables
 from surefoot._backends.gpu_common.shortlist import MOST_LISTED
 from surefoot._backends.host import choose_kernel
+from surefoot._backends.host_pruning import PrunableHostStore, host_costs
 from surefoot._errors import OutOfMemoryError
 from surefoot._protocols.backend import CompileError
-from surefoot._protocols.bounds import Normalization, Precision
+from surefoot._protocols.bounds import Normalization, Precision, codes_of
+from surefoot._protocols.card_pruning import CardCosts
 from surefoot._protocols.hosting import Host
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import Limits, Prepared, Request, Shortlist
@@ -26,6 +28,8 @@ CANARIES = 4
 _VALUES_PER_BATCH = 1 << 24
 # Lists are rarely full. If a batch's are, it runs out of memory and the search halves it.
 _CAPACITY_PER_LISTED_ROW = 4
+# A byte that is fetched for one query, and a value in float32, take as long as so many in int8.
+_BYTE_COST, _FLOAT32_COST, _WIDTH_STEP = 32, 4, 32
 _NO_GROUPS = np.empty(0, np.int32)
 
 
@@ -49,7 +53,7 @@ class GpuFront:
         return GpuStore(self._host, rows, ids, measure, copy)
 
 
-class GpuStore(Float32TreeStore):
+class GpuStore(Float32TreeStore, PrunableHostStore):
     def __init__(
         self, host: Host, rows: Array, ids: HostArray | range, measure: Measure, copy: bool
     ) -> None:
@@ -57,9 +61,18 @@ class GpuStore(Float32TreeStore):
         self._host = host
         self._sent: dict[Precision, SentRows] = {}
 
+    def costs(self, work: float) -> CardCosts:
+        step = _WIDTH_STEP * ("int8" in self._sent)
+        return host_costs(1 / work, _FLOAT32_COST, _BYTE_COST / work, step)
+
+    def in_cells(self, labels: HostArray) -> Self:
+        other = super().in_cells(labels)
+        other._sent = {}
+        return other
+
     def pack(self, normalization: Normalization, precision: Precision) -> None:
         packer = self.packer(normalization, precision)
-        self._sent[precision] = SentRows(self._host, packer, precision, self.measure)
+        self._sent[precision] = SentRows(self._host, packer, codes_of(precision), self.measure)
 
     def batch(self, precision: Precision, k: int, capacity: int, queries: int) -> int:
         most = _CAPACITY_PER_LISTED_ROW * MOST_LISTED // capacity

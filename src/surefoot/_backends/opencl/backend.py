@@ -16,6 +16,7 @@ from surefoot._backends.opencl.card import SLACK_BYTES, Card, CardArray, Scratch
 from surefoot._backends.opencl.host_store import HostRankedStore
 from surefoot._backends.opencl.micro_kernels import PORTABLE, MicroKernel
 from surefoot._backends.opencl.product import OpenCLMultiplier
+from surefoot._backends.opencl.pruned import PrunableCardStore
 from surefoot._backends.opencl.ranking import FLOAT64_COST
 from surefoot._backends.opencl.scan import MOST_INT8_DIMS
 from surefoot._backends.opencl.scans import MANY_QUERIES, Scans
@@ -78,6 +79,7 @@ class OpenCLBackend:
             formula_work=runtime.float64 * runtime.rate / FLOAT64_COST,
             tree_rows=tree_rows(dims),
             tree_step_pairs=tree.step_pairs(self.card),
+            prunes_on_card=not tree_rows(dims),
         )
 
     def footprint(self, measure: Measure, dims: int, dtype: str) -> Footprint:
@@ -120,7 +122,7 @@ class OpenCLBackend:
         if not self.card.runtime.float64:
             kind = tree.HostRankedTreeStore if has_tree else HostRankedStore
             return kind(self.card, self.scans, rows, ids, measure, copy)
-        on_card = tree.CardTreeStore if has_tree else CardStore
+        on_card = tree.CardTreeStore if has_tree else PrunableCardStore
         store = on_card(self._uploaded(rows), self.scans, ids, measure)
         self._check_formula(Variant.of(store.rows.dtype, measure))
         return store

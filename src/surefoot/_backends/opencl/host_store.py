@@ -1,15 +1,19 @@
 """Rows for a device without float64. It scans and selects; the host packs and re-ranks."""
 
+from typing import Self
+
 import numpy as np
 
-from surefoot._backends.host import HostStore, choose_kernel
+from surefoot._backends.host import choose_kernel
+from surefoot._backends.host_pruning import PrunableHostStore, host_costs
 from surefoot._backends.opencl.card import Card, Scratch
 from surefoot._backends.opencl.layout import in_chunks, upload_queries
 from surefoot._backends.opencl.scan import PackedRows
 from surefoot._backends.opencl.scans import Scans
 from surefoot._backends.opencl.shortlists import Shortlister
-from surefoot._backends.opencl.sources import CHUNK_WORDS, TILE, chunks_of
-from surefoot._protocols.bounds import Normalization, Precision
+from surefoot._backends.opencl.sources import CHUNK_WORDS, TILE
+from surefoot._protocols.bounds import Normalization, Precision, codes_of
+from surefoot._protocols.card_pruning import CardCosts
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import Prepared, Request, Shortlist
 from surefoot._util.arrays import Array, HostArray, to_host
@@ -17,7 +21,7 @@ from surefoot._util.arrays import Array, HostArray, to_host
 _COPIED_BYTES = 16 << 20
 
 
-class HostRankedStore(HostStore):
+class HostRankedStore(PrunableHostStore):
     def __init__(
         self,
         card: Card,
@@ -40,25 +44,36 @@ class HostRankedStore(HostStore):
         self._lists = Shortlister(self._card, self._scans, self._scratch, self.measure, order)
         return longest
 
+    def costs(self, work: float) -> CardCosts:
+        return host_costs(*self._lists.costs())
+
+    def in_cells(self, labels: HostArray) -> Self:
+        other = super().in_cells(labels)
+        other._lists = self._lists.in_order(other.order)
+        return other
+
     def pack(self, normalization: Normalization, precision: Precision) -> None:
         card, packed = self._card, self.pack_rows(normalization, precision)
-        count, chunks = len(self.rows), chunks_of(precision, self.rows.shape[1])
-        tiles, tile_bytes = -(-count // TILE), 4 * TILE * chunks * CHUNK_WORDS[precision]
+        count, kind = len(self.rows), codes_of(precision)
+        chunks = -(-packed.codes.shape[1] // CHUNK_WORDS[kind])
+        tiles, tile_bytes = -(-count // TILE), 4 * TILE * chunks * CHUNK_WORDS[kind]
         codes, step = card.allocate(tiles * tile_bytes), _COPIED_BYTES // tile_bytes + 1
         for first in range(0, tiles, step):
             halves = _in_pairs(packed.codes[2 * first : 2 * (first + step)])
             words = halves.swapaxes(1, 2).reshape(len(halves) // 2, TILE, -1)
-            card.transfers.write(codes, in_chunks(words, precision), first * tile_bytes)
+            card.transfers.write(codes, in_chunks(words, kind), first * tile_bytes)
         factors, biases = card.upload(_in_pairs(packed.tiles)), card.upload(_in_pairs(packed.bias))
         card.runtime.wait()
-        self._lists.packed[precision] = PackedRows(precision, count, chunks, codes, factors, biases)
+        self._lists.packed[precision] = PackedRows(kind, count, chunks, codes, factors, biases)
 
     def batch(self, precision: Precision, k: int, capacity: int, queries: int) -> int:
         return self._lists.batch(precision, k, capacity, 8 * capacity)
 
     def shortlist(self, prepared: Prepared, request: Request) -> Shortlist:
         precision, packed = prepared.precision, prepared.codes
-        queries = upload_queries(self._scratch, packed.codes, packed.factors, precision)
+        queries = upload_queries(self._scratch, packed.codes, packed.factors, codes_of(precision))
+        if packed.slacks is not None:
+            queries = queries._replace(slacks=self._scratch.holding(packed.slacks))
         lists = self._lists.shortlist(self._scratch, precision, queries, request)
         counts = to_host(lists.counts).astype(np.int64)
         longest, stride = max(1, int(counts.max())), len(lists.rows) // len(counts)

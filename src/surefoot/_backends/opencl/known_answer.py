@@ -8,10 +8,12 @@ import numpy as np
 
 from surefoot._backends.opencl.card import Scratch
 from surefoot._backends.opencl.layout import in_chunks, upload_queries
-from surefoot._backends.opencl.scan import PackedFilter, PackedRows, ScanKernel
+from surefoot._backends.opencl.scan import PackedFilter, PackedLists, PackedRows, ScanKernel
 from surefoot._backends.opencl.sources import CHUNK_WORDS, GROUP, TILE
 from surefoot._protocols.bounds import TILE_FACTORS, Precision
+from surefoot._protocols.card_pruning import BLOCK_QUERIES
 from surefoot._protocols.metrics import Measure
+from surefoot._protocols.search import TileLists
 from surefoot._util.arrays import HostArray
 
 _TILES, _RUNS, _CHUNKS = 3, 2, 3
@@ -20,10 +22,14 @@ _LABELS = 40
 _NO_ROW = np.iinfo(np.int16).min
 
 
-def passes(scan: ScanKernel, precision: Precision, measure: Measure, inside: bool | None) -> bool:
+def passes(
+    scan: ScanKernel, precision: Precision, measure: Measure, inside: bool | None, listed: bool
+) -> bool:
     """`inside` is that of a `Filter`, or None if the scan takes none."""
     card, integer = scan.card, precision == "int8"
     chunks, count = scan.shape.held_chunks or _CHUNKS, 2 * scan.team_queries + 3
+    if listed:  # one list, of all the tiles in reverse
+        count = min(count, BLOCK_QUERIES - 3)
     dims = chunks * CHUNK_WORDS[precision] * (4 if integer else 1)
     random = np.random.default_rng(0)
     values = random.integers(-128, 128, (count + _TILES * TILE, dims), np.int8)
@@ -47,9 +53,14 @@ def passes(scan: ScanKernel, precision: Precision, measure: Measure, inside: boo
         named = random.integers(-1, _LABELS, count, np.int32)
         passing = PackedFilter(scratch.holding(labels), scratch.holding(named), inside)
         allowed = allowed & ((labels == named[:, None, None, None]) == inside)
-    scanned = scan.run(scratch, packed, asked, mask, _RUNS, 0.0, passing)
+    tiles = np.arange(_TILES, dtype=np.int32)[:: -1 if listed else 1]
+    lists = (
+        TileLists(np.array([0, _TILES], np.int32), tiles, np.ones_like(tiles)) if listed else None
+    )
+    own_lists = lists and PackedLists.of(scratch, lists)
+    scanned = scan.run(scratch, packed, asked, mask, _RUNS, 0.0, passing, own_lists)
 
-    best = np.where(allowed, sums, -np.inf).max(axis=3)
+    best = np.where(allowed, sums, -np.inf).max(axis=3)[:, tiles]
     maxima = np.maximum(np.ceil(best / 2**packed.shift), _NO_ROW) if integer else best
     run_best = np.stack([best[:, run::_RUNS].max(axis=(1, 2)) for run in range(_RUNS)], axis=1)
     found = card.download(scanned.maxima, np.int16 if integer else np.float32, best.size)

@@ -10,6 +10,8 @@ from surefoot._backends.opencl.micro_kernels import MicroKernel, ScanShape
 from surefoot._backends.opencl.runtime import Kernel
 from surefoot._backends.opencl.sources import CHUNK_WORDS, GROUP, TILE
 from surefoot._protocols.bounds import Precision
+from surefoot._protocols.card_pruning import BLOCK_QUERIES
+from surefoot._protocols.search import TileLists
 
 MOST_INT8_DIMS = 1 << 14
 """Beyond this, a sum could be taken for that of a row that is not allowed."""
@@ -54,6 +56,8 @@ class PackedQueries(NamedTuple):
     count: int  # type: ignore[assignment]
     codes: Memory
     factors: Memory
+    slacks: Memory | None = None
+    """See `Prefix.slack`."""
 
 
 class Scanned(NamedTuple):
@@ -81,6 +85,21 @@ class PackedFilter(NamedTuple):
     labels: Memory
     named: Memory
     inside: bool
+
+
+class PackedLists(NamedTuple):
+    """`TileLists`. The buffers are the last arguments of both kernels, when compiled for those."""
+
+    starts: Memory
+    tiles: Memory
+    entries: int
+    mean: int
+    """The length of a list."""
+
+    @classmethod
+    def of(cls, scratch: Scratch, lists: TileLists) -> "PackedLists":
+        buffers = scratch.holding(lists.starts), scratch.holding(lists.tiles())
+        return cls(*buffers, lists.entries, lists.mean_length)
 
 
 def least_runs(tiles: int, k: int) -> int:
@@ -113,12 +132,14 @@ class ScanKernel:
         runs: int,
         caution: float,
         passing: PackedFilter | None,
+        lists: PackedLists | None = None,
     ) -> Scanned:
         count, tiles, teams = queries.count, rows.tile_count, self.shape.teams
         blocks = -(-count // self.team_queries)
         across = min(self.shape.across, 1 << (blocks - 1).bit_length())
         workgroups = -(-blocks // across) * -(-runs // (teams // across))
-        maxima = scratch.take(tiles * count * MAXIMA_BYTES[rows.precision])
+        pairs = lists.entries * min(count, BLOCK_QUERIES) if lists else tiles * count
+        maxima = scratch.take(pairs * MAXIMA_BYTES[rows.precision])
         inputs: Any = (
             queries.codes,
             queries.factors,
@@ -131,7 +152,11 @@ class ScanKernel:
         sizes = (count, tiles, runs, rows.chunks, rows.shift, 1.0 + caution)
         scanned = Scanned._make((*inputs, *outputs, *sizes))
         values = rows.words * (4 if rows.precision == "int8" else 1) + _EPILOGUE_VALUES
-        work = teams * self.team_queries * -(-tiles // runs) * TILE * values
+        work = (
+            teams * self.team_queries * -(-(lists.mean if lists else tiles) // runs) * TILE * values
+        )
         cost = work / self.micro_kernel.speedup
-        scratch.launch(self.kernel, workgroups, cost, (*scanned, across, *(passing or ())))
+        scratch.launch(
+            self.kernel, workgroups, cost, (*scanned, across, *(passing or ()), *(lists or ())[:2])
+        )
         return scanned

@@ -14,6 +14,7 @@ from surefoot._backends.opencl.micro_kernels import (
 )
 from surefoot._backends.opencl.runtime import Kernel
 from surefoot._backends.opencl.scan import ScanKernel
+from surefoot._backends.opencl.sources import Extra
 from surefoot._protocols.backend import CompileError
 from surefoot._protocols.bounds import Precision
 from surefoot._protocols.metrics import Measure
@@ -34,7 +35,7 @@ class Scans:
         """Why the portable micro-kernel has taken the place of the vendor's."""
         self._unsaid: list[str] = []
         self._dp4a = nvidia_capability(device) >= (6, 1)
-        self._proven: dict[tuple[str, ScanShape, Measure, bool], ScanKernel] = {}
+        self._proven: dict[tuple[str, ScanShape, Measure, int], ScanKernel] = {}
         self._lock = Lock()
 
     def scan(
@@ -43,34 +44,30 @@ class Scans:
         measure: Measure,
         chunks: int,
         queries: int,
-        filtered: bool = False,
+        extras: int = 0,
     ) -> ScanKernel:
         """Raises CompileError if even the portable kernel does not compile or pass."""
         measure = sources.scanned_measure(measure)
         with self._lock:
             micro_kernel = self.micro_kernel if precision == "int8" else FLOAT32
             shape = _shape_for(micro_kernel, chunks, queries)
-            key = (micro_kernel.name, shape, measure, filtered)
+            key = (micro_kernel.name, shape, measure, extras)
             if key not in self._proven:
                 try:
-                    self._proven[key] = self._prove(
-                        micro_kernel, shape, precision, measure, filtered
-                    )
+                    self._proven[key] = self._prove(micro_kernel, shape, precision, measure, extras)
                 except CompileError as error:
                     if micro_kernel in (PORTABLE, FLOAT32):
                         raise
                     self.micro_kernel = PORTABLE
                     self.fallback = f"the {micro_kernel.name} micro-kernel is not used, as {error}"
                     self._unsaid.append(self.fallback)
-                    return self.scan(precision, measure, chunks, queries, filtered)
+                    return self.scan(precision, measure, chunks, queries, extras)
             return self._proven[key]
 
     def selection(
-        self, precision: Precision, measure: Measure, filtered: bool = False
+        self, precision: Precision, measure: Measure, extras: int = 0
     ) -> Mapping[str, Kernel]:
-        program = sources.selecting(
-            precision, sources.scanned_measure(measure), self._dp4a, filtered
-        )
+        program = sources.selecting(precision, sources.scanned_measure(measure), self._dp4a, extras)
         return self._card.compiler.build(program)
 
     def warn_of_fallback(self) -> None:
@@ -87,13 +84,16 @@ class Scans:
         shape: ScanShape,
         precision: Precision,
         measure: Measure,
-        filtered: bool,
+        extras: int,
     ) -> ScanKernel:
         card = self._card
-        program = sources.scanning(micro_kernel, shape, precision, measure, self._dp4a, filtered)
+        program = sources.scanning(micro_kernel, shape, precision, measure, self._dp4a, extras)
         scan = ScanKernel(card, card.compiler.build(program)["scan"], micro_kernel, shape)
-        sides = (True, False) if filtered else (None,)
-        if not all(known_answer.passes(scan, precision, measure, inside) for inside in sides):
+        sides = (True, False) if extras & Extra.FILTERED else (None,)
+        listed = bool(extras & Extra.LISTED)
+        if not all(
+            known_answer.passes(scan, precision, measure, inside, listed) for inside in sides
+        ):
             raise CompileError(f"it fails its known-answer test on {card.runtime.name}")
         return scan
 

@@ -1,6 +1,7 @@
 """Every program: its files, and the constants that it is built with."""
 
 import functools
+from enum import IntFlag
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from surefoot._backends.opencl.micro_kernels import MicroKernel, ScanShape
 from surefoot._backends.opencl.programs import Program, defining, read_source
 from surefoot._protocols import bounds
 from surefoot._protocols.bounds import Precision
+from surefoot._protocols.card_pruning import BLOCK_QUERIES
 from surefoot._protocols.metrics import ZERO_VECTOR_KEY, Measure
 
 TILE, GROUP, PIECE = 128, 32, 256
@@ -52,10 +54,18 @@ def scanned_measure(measure: Measure) -> Measure:
     return max(measure, Measure.PRODUCT)
 
 
-def _codes(precision: Precision, measure: Measure, dp4a: bool, filtered: bool) -> dict[str, float]:
+class Extra(IntFlag):
+    """What a scan and its selection are compiled to take besides: a `Filter`, and `TileLists`."""
+
+    FILTERED = 1
+    LISTED = 2
+
+
+def _codes(precision: Precision, measure: Measure, dp4a: bool, extras: int) -> dict[str, float]:
     integer = precision == "int8"
-    flags = {"INTEGER": integer, "DP4A": dp4a and integer, "FILTERED": filtered}
-    return {**_LAYOUT, "MEASURE": measure, **flags}
+    flags = {"INTEGER": integer, "DP4A": dp4a and integer}
+    flags |= {name: bool(extras & extra) for name, extra in Extra.__members__.items()}
+    return {**_LAYOUT, "MEASURE": measure, "LISTED_QUERIES": BLOCK_QUERIES, **flags}
 
 
 def scan_constants(
@@ -64,10 +74,10 @@ def scan_constants(
     precision: Precision,
     measure: Measure,
     dp4a: bool,
-    filtered: bool = False,
+    extras: int = 0,
 ) -> dict[str, float]:
     return {
-        **_codes(precision, measure, dp4a, filtered),
+        **_codes(precision, measure, dp4a, extras),
         "LANES": micro_kernel.lanes,
         "BLOCK_QUERIES": micro_kernel.block_queries,
         "QUERY_BLOCKS": shape.query_blocks,
@@ -83,20 +93,18 @@ def scanning(
     precision: Precision,
     measure: Measure,
     dp4a: bool,
-    filtered: bool = False,
+    extras: int = 0,
 ) -> Program:
-    constants = scan_constants(micro_kernel, shape, precision, measure, dp4a, filtered)
+    constants = scan_constants(micro_kernel, shape, precision, measure, dp4a, extras)
     source = read_source("common", "codes") + micro_kernel.source + read_source("scan")
     return Program(defining(constants, source), {"scan": shape.teams * micro_kernel.lanes})
 
 
 @functools.cache
-def selecting(
-    precision: Precision, measure: Measure, dp4a: bool, filtered: bool = False
-) -> Program:
-    constants = {**_codes(precision, measure, dp4a, filtered), "THREADS": _SELECT_THREADS}
+def selecting(precision: Precision, measure: Measure, dp4a: bool, extras: int = 0) -> Program:
+    constants = {**_codes(precision, measure, dp4a, extras), "THREADS": _SELECT_THREADS}
     source = f"#define HUGE_BOUND {bounds.HUGE.hex()}f\n" + read_source("common", "codes", "select")
-    names = ["select_rows", "pack_filter", *["pack_labels"] * filtered]
+    names = ["select_rows", "pack_filter", *["pack_labels"] * bool(extras & Extra.FILTERED)]
     return Program(defining(constants, source), dict.fromkeys(names, _SELECT_THREADS))
 
 

@@ -41,6 +41,17 @@ _SPLITTERS = 1 << 16
 _INFINITE_KEY = 0x7FF00000
 
 
+class Format(NamedTuple):
+    """The packing kernels' arguments after the matrix."""
+
+    centre: Memory
+    scale: np.float64
+    grid: np.float64
+    rounding: np.float64
+    integer: bool
+    chunks: int
+
+
 class _Codes(NamedTuple):
     packed: PackedQueries
     widened: Widened
@@ -57,7 +68,7 @@ class CardStore:
         self._scratch = Scratch(rows.card)
         self._ranking = Ranking(rows, ids, measure, self._scratch)
         self._recordings, self._confined = Recordings(rows.card), False
-        self._formats: dict[Precision, tuple[Any, ...]] = {}
+        self._formats: dict[Precision, Format] = {}
 
     def confine(self, workspace: int) -> None:
         self._scratch.confine(workspace)
@@ -67,7 +78,12 @@ class CardStore:
         """Only the leading bits of the greatest, as its exponent is all that is used."""
         card, (count, dims) = self._card, self.rows.shape
         keys, highest = card.allocate(4 * count), self._scratch.holding(np.zeros(1, np.uint32))
-        arguments = (*self._matrix(self.rows), self._upload_centre(centre), keys, highest)
+        arguments = (
+            *self._matrix(self.rows, self._measure),
+            self._upload_centre(centre),
+            keys,
+            highest,
+        )
         self._launch("compute_norms", count, FLOAT64_COST * dims, arguments)
         order = self._sort(CardArray(card, keys, (count,), np.uint32))
         self._lists = Shortlister(card, self._scans, self._scratch, self._measure, order)
@@ -89,25 +105,48 @@ class CardStore:
         return order
 
     def pack(self, normalization: Normalization, precision: Precision) -> None:
-        card, (count, dims) = self._card, self.rows.shape
-        tiles, chunks = -(-count // TILE), chunks_of(precision, dims)
-        codes = card.allocate(4 * tiles * TILE * chunks * CHUNK_WORDS[precision])
-        factors = card.allocate(4 * 2 * tiles * len(TILE_FACTORS))
-        biases = card.allocate(4 * tiles * TILE)
-        numbers = (normalization.scale, normalization.grid, rounding(precision, dims))
-        centre = self._upload_centre(normalization.centre)
-        form = (centre, *map(np.float64, numbers), precision == "int8", chunks)
-        arguments = (*self._matrix(self.rows), *form, codes, self._lists.order, biases, factors)
-        # Memory is taken at its first use, so only now is it sure that there was enough.
-        card.runtime.wait(
-            self._launch("pack_rows", tiles * TILE, 2 * FLOAT64_COST * dims, arguments)
+        dims = self.rows.shape[1]
+        form, packed = self._format(normalization, precision, dims), self._empty(precision, dims)
+        self._pack_into(packed, self.rows, self._measure, form, self._lists.order, 0)
+        self._formats[precision], self._lists.packed[precision] = form, packed
+
+    def _format(self, normalization: Normalization, precision: Precision, dims: int) -> Format:
+        numbers = map(
+            np.float64, (normalization.scale, normalization.grid, rounding(precision, dims))
         )
-        self._formats[precision] = form
-        self._lists.packed[precision] = PackedRows(precision, count, chunks, codes, factors, biases)
+        centre = self._upload_centre(normalization.centre)
+        return Format._make((centre, *numbers, precision == "int8", chunks_of(precision, dims)))
+
+    def _empty(self, precision: Precision, dims: int) -> PackedRows:
+        count, chunks = len(self.rows), chunks_of(precision, dims)
+        words = TILE * chunks * CHUNK_WORDS[precision], 2 * len(TILE_FACTORS), TILE
+        buffers = (self._card.allocate(4 * -(-count // TILE) * each) for each in words)
+        return PackedRows(precision, count, chunks, *buffers)
+
+    def _pack_into(
+        self,
+        packed: PackedRows,
+        rows: CardArray,
+        measure: Measure,
+        form: Format,
+        order: Memory | None,
+        first: int,
+    ) -> None:
+        """From the `first` packed position on."""
+        count, dims = rows.shape
+        outputs = (packed.codes, order, first, packed.biases, packed.factors)
+        kernel, runtime = self._kernels(rows, measure)["pack_rows"], self._card.runtime
+        arguments = (*self._matrix(rows, measure), *form, *outputs)
+        threads, cost = count + -count % TILE, 2 * FLOAT64_COST * dims
+        # Memory is taken at its first use, so only now is it sure that there was enough.
+        runtime.wait(runtime.launch_threads(kernel, threads, cost, arguments))
 
     def batch(self, precision: Precision, k: int, capacity: int, queries: int) -> int:
-        other = 2 * widened_bytes(self.rows.shape[1]) + sorting_bytes(capacity, k)
+        other = self._bytes_to_pack(precision) + sorting_bytes(capacity, k)
         return self._lists.batch(precision, k, capacity, other + 16 * capacity * (not k))
+
+    def _bytes_to_pack(self, precision: Precision) -> int:
+        return 2 * widened_bytes(self.rows.shape[1])
 
     def prepare(self, queries: HostArray | CardArray, precision: Precision) -> Prepared:
         # Under a memory limit nothing is kept between calls.
@@ -123,13 +162,20 @@ class CardStore:
     def _pack_queries(
         self, scratch: Scratch, queries: HostArray | CardArray, precision: Precision
     ) -> tuple[PackedQueries, Widened, CardArray]:
+        return self._encode(scratch, queries, self._measure, self._formats[precision])
+
+    def _encode(
+        self, scratch: Scratch, queries: HostArray | CardArray, measure: Measure, form: Format
+    ) -> tuple[PackedQueries, Widened, CardArray]:
         (count, dims), take = queries.shape, scratch.take
         padded = -(-count // TILE) * TILE
-        codes = take(4 * padded * self._lists.packed[precision].words)
+        codes = take(
+            4 * padded * max(1, form.chunks * CHUNK_WORDS["int8" if form.integer else "float32"])
+        )
         factors, terms = take(16 * padded), take(24 * count)
         values = take(count * widened_bytes(dims))
-        inputs = (*self._matrix(queries), *self._formats[precision])
-        kernel, cost = self._kernels(queries)["pack_queries"], 3 * FLOAT64_COST * dims
+        inputs = (*self._matrix(queries, measure), *form)
+        kernel, cost = self._kernels(queries, measure)["pack_queries"], 3 * FLOAT64_COST * dims
         scratch.launch(kernel, count, cost, (*inputs, codes, values, factors, terms))
         own_terms = CardArray(self._card, terms, (3, count), np.float64)
         return PackedQueries(count, codes, factors), Widened(count, values, terms), own_terms
@@ -163,17 +209,17 @@ class CardStore:
     def within_ranges(self, queries: HostArray, ranges: Ranges, limit: float) -> Within:
         return self._ranking.within_ranges(queries, ranges, limit)
 
-    def _matrix(self, matrix: HostArray | CardArray) -> tuple[Any, ...]:
+    def _matrix(self, matrix: HostArray | CardArray, measure: Measure) -> tuple[Any, ...]:
         """The first arguments of the packing kernels."""
         (count, dims), memory = matrix.shape, self._scratch.holding(matrix)
-        return memory, type_code(matrix.dtype), dims, count, self._measure
+        return memory, type_code(matrix.dtype), dims, count, measure
 
     def _upload_centre(self, centre: HostArray) -> Memory:
         return self._card.upload(np.pad(centre, (0, -len(centre) % PARTIALS)))
 
-    def _kernels(self, matrix: HostArray | CardArray) -> Mapping[str, Kernel]:
-        return self._card.compiler.build(sources.packing(Variant.of(matrix.dtype, self._measure)))
+    def _kernels(self, matrix: HostArray | CardArray, measure: Measure) -> Mapping[str, Kernel]:
+        return self._card.compiler.build(sources.packing(Variant.of(matrix.dtype, measure)))
 
     def _launch(self, name: str, threads: int, cost: float, arguments: tuple[Any, ...]) -> Any:
-        kernel = self._kernels(self.rows)[name]
+        kernel = self._kernels(self.rows, self._measure)[name]
         return self._card.runtime.launch_threads(kernel, threads, cost, arguments)

@@ -12,6 +12,7 @@ from surefoot._backends.triton.card import Card, stored_dtype
 from surefoot._backends.triton.graph import TorchLibrary
 from surefoot._backends.triton.launcher import Launcher
 from surefoot._backends.triton.product import TritonMultiplier
+from surefoot._backends.triton.pruned import PrunableStore
 from surefoot._backends.triton.small_ranges import SmallRanges
 from surefoot._backends.triton.store import TritonStore
 from surefoot._protocols.batches import Batch, Settled
@@ -63,6 +64,7 @@ class TritonBackend:
             canaries=16,
             takes_any_queries=True,
             formula_work=3e12,
+            prunes_on_card=not tree_rows(dims),
             long_lists=tuning.FEW_ROWS,
             tree_rows=tree_rows(dims),
             tree_step_pairs=tree.STEP_PAIRS,
@@ -101,7 +103,7 @@ class TritonBackend:
     def store(
         self, rows: Array, ids: HostArray | range, measure: Measure, copy: bool
     ) -> TritonStore:
-        kind = tree.TritonTreeStore if tree_rows(rows.shape[1]) else TritonStore
+        kind = tree.TritonTreeStore if tree_rows(rows.shape[1]) else PrunableStore
         with self.card.in_use():
             store = kind(self.card, self.card.place(rows, copy), ids, measure)
         if self._hashing:

@@ -41,6 +41,7 @@ class Card:
         self.hopper, self.processors, self.memory = False, 1, 0
         self.has_tf32 = False
         """Whether it is one of NVIDIA's cards whose matrix units take TF32."""
+        self.has_dp4a = self.has_fast_float64 = False
         self._interpreted = self.device.type == "cpu"
         self._process = os.getpid()
         self._lock = Lock()
@@ -51,6 +52,12 @@ class Card:
             properties = torch.cuda.get_device_properties(self.device)
             self.hopper = properties.major == 9 and not torch.version.hip
             self.has_tf32 = properties.major >= 8 and not torch.version.hip
+            self.has_dp4a = properties.major >= 7 and not torch.version.hip
+            # NVIDIA's cards for servers, and AMD's, which count as 9.
+            self.has_fast_float64 = properties.major in (9, 10) or (
+                properties.major,
+                properties.minor,
+            ) == (8, 0)
             self.processors, self.memory = properties.multi_processor_count, properties.total_memory
         elif self.device.type == "xpu":
             intel = torch.xpu.get_device_properties(self.device)

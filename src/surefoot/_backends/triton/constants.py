@@ -2,11 +2,12 @@
 
 import triton.language as tl
 
-from surefoot._protocols import bounds, metrics
+from surefoot._protocols import bounds, card_pruning, metrics
 from surefoot._protocols.metrics import Measure
 
 TILE = tl.constexpr(128)
 """Rows to a tile. It is cut into four groups, each being the columns that one thread holds."""
+LISTED_QUERIES = tl.constexpr(card_pruning.BLOCK_QUERIES)
 TILE_STRIDE = tl.constexpr(8)
 """A tile's factors are padded to one 32-byte memory sector."""
 _FACTORS = range(len(bounds.TILE_FACTORS))

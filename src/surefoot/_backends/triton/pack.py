@@ -38,7 +38,7 @@ def _rounded_up(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _normalized(
+def normalized(
     vectors: tl.tuple, columns: tl.tensor, MEASURE: tl.constexpr, CENTRED: tl.constexpr
 ) -> tl.tensor:
     """These columns of (x - centre) * scale."""
@@ -60,7 +60,7 @@ def _extent(
     squares = tl.zeros((ROWS, COLUMNS), tl.float64)
     peak = tl.zeros((ROWS, COLUMNS), tl.float64)
     for first in range(0, vectors[2], COLUMNS):
-        values = _normalized(vectors, first + tl.arange(0, COLUMNS), MEASURE, CENTRED)
+        values = normalized(vectors, first + tl.arange(0, COLUMNS), MEASURE, CENTRED)
         squares += values * values
         peak = tl.maximum(peak, tl.maximum(values, values * (-127 / 128)))
     return tl.sum(squares, 1), tl.max(peak, 1)
@@ -95,7 +95,7 @@ def _encode(
     lost = tl.zeros((ROWS, COLUMNS), tl.float64)
     for first in range(0, width, COLUMNS):
         columns = first + tl.arange(0, COLUMNS)
-        values = _normalized(vectors, columns, MEASURE, CENTRED)
+        values = normalized(vectors, columns, MEASURE, CENTRED)
         if CODE.is_int8():
             kept = tl.minimum(tl.maximum(tl.floor(values * inverse + 0.5), -128.0), 127.0)
             codes = kept.to(tl.int32).to(CODE)

@@ -12,6 +12,7 @@ from surefoot._backends.triton.constants import (
     GROUP_SLACK,
     INFINITY,
     LENGTH,
+    LISTED_QUERIES,
     MANHATTAN,
     MAX_BIAS,
     NO_INT16,
@@ -42,6 +43,23 @@ def query_factors(factors: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, tl.te
 @triton.jit
 def passes(labels: tl.tensor, named: tl.tensor, INSIDE: tl.constexpr) -> tl.tensor:
     return labels == named if INSIDE else labels != named
+
+
+@triton.jit
+def entries_of(
+    query: tl.tensor, padded: tl.tensor, tile_count: tl.tensor, list_starts: tl.tensor
+) -> tl.tuple:
+    """The first and the count of the entries that a query reads, each of which is a tile.
+
+    Then how many queries an entry has maxima for, and which of those this one is.
+    """
+    if list_starts is None:
+        entries = 0, tile_count, padded, query
+    else:
+        first = tl.load(list_starts + query // LISTED_QUERIES)
+        count = tl.load(list_starts + query // LISTED_QUERIES + 1) - first
+        entries = first, count, tl.minimum(padded, LISTED_QUERIES), query % LISTED_QUERIES
+    return entries
 
 
 @triton.jit
@@ -114,19 +132,21 @@ def scan(
     width: tl.tensor,
     shift: tl.tensor,
     error_weight: tl.tensor,
+    list_starts: tl.tensor,
+    listed_tiles: tl.tensor,
     query_count: tl.tensor,
     MEASURE: tl.constexpr,
     INSIDE: tl.constexpr,
     INTEGER: tl.constexpr,
     QUERIES: tl.constexpr,
     DEPTH: tl.constexpr,
-    WIDE: tl.constexpr,
+    HELD: tl.constexpr,
     TMA: tl.constexpr,
     FLATTEN: tl.constexpr,
 ) -> None:
     """One block of queries against one run.
 
-    Writes each group's maximum to `group_maxima` [tile][query][4], and the run's highest upper and
+    Writes each group's maximum to `group_maxima` [entry][query][4], and the run's highest upper and
     lower bounds to `run_bounds` [query][2][run]. With `biases`, the maximum is of the rows' upper
     bounds. Without, it is of the int32 sums, shifted right and rounded up to an int16, and the
     tile's highest bias replaces each row's: a looser bound, for a quarter of the instructions.
@@ -134,23 +154,30 @@ def scan(
     `error_weight` is 1 + caution. With TMA the codes are tensor descriptors. Where that is quicker
     than scanning the listed groups again, `raws` [query_count][row] keeps every value.
 
-    `labels`, `named` and INSIDE are a `Filter`, with its groups in the packed order.
+    `labels`, `named` and INSIDE are a `Filter`, with its groups in the packed order. The next two
+    are `TileLists`. HELD is how many products a row takes, if the queries are loaded only once.
     """
     blocks = tl.num_programs(0) // runs
     run = tl.program_id(0) // blocks  # programs that run together share a run, through the cache
     first_query = tl.program_id(0) % blocks * QUERIES
+    if list_starts is not None:  # the same block's runs, as only neighbouring blocks share tiles
+        run, first_query = tl.program_id(0) % runs, tl.program_id(0) // runs * QUERIES
+    first, count, stride, slot = entries_of(first_query, blocks * QUERIES, tile_count, list_starts)
     rows = first_query + tl.arange(0, QUERIES)
     query = query_factors(factors, rows[:, None])
-    slots = rows[:, None] * 4 + tl.arange(0, 4)[None, :]
-    if MEASURE <= PRODUCT and not WIDE:
-        queries = _block(query_codes, first_query, 0, DEPTH, QUERIES, DEPTH, TMA)
+    slots = (slot + tl.arange(0, QUERIES))[:, None] * 4 + tl.arange(0, 4)[None, :]
+    held = ()
+    for part in tl.static_range(HELD if MEASURE <= PRODUCT else 0):
+        own = _block(query_codes, first_query, part * DEPTH, HELD * DEPTH, QUERIES, DEPTH, TMA)
+        held = held + (own,)  # type: ignore[assignment]  # noqa: RUF005
     if labels is not None:
         own_label = tl.load(named + rows[:, None])
     max_upper = tl.full((QUERIES, 4), -INFINITY, tl.float32)
     max_lower = max_upper
 
-    for i in tl.range(0, tl.cdiv(tile_count - run, runs), flatten=FLATTEN):
-        tile = run + i * runs
+    for i in tl.range(0, tl.cdiv(count - run, runs), flatten=FLATTEN):
+        entry = first + run + i * runs
+        tile = entry if listed_tiles is None else tl.load(listed_tiles + entry)
         tile_factors = tiles + tile * TILE_STRIDE
         gain, error = gain_and_error(query, tile_factors)
         gap = error_weight * error
@@ -162,7 +189,7 @@ def scan(
             query_start = query_codes + first_query.to(tl.int64) * width
             row_start = row_codes + tile.to(tl.int64) * TILE * width
             raw = _minus_distance(query_start, row_start, width, MEASURE, QUERIES)
-        elif WIDE:
+        elif HELD == 0:
             for column in range(0, width, DEPTH):
                 raw = _multiply(
                     _block(query_codes, first_query, column, width, QUERIES, DEPTH, TMA),
@@ -170,9 +197,9 @@ def scan(
                     raw,
                 )
         else:
-            raw = _multiply(
-                queries, _block(row_codes, tile * TILE, 0, DEPTH, TILE, DEPTH, TMA), raw
-            )
+            for part in tl.static_range(HELD):
+                codes = _block(row_codes, tile * TILE, part * DEPTH, HELD * DEPTH, TILE, DEPTH, TMA)
+                raw = _multiply(held[part], codes, raw)
         if raws is not None:
             places = (rows[:, None].to(tl.int64) * tile_count + tile) * TILE + tl.arange(0, TILE)
             tl.store(
@@ -204,7 +231,7 @@ def scan(
                 scores = tl.where(passing, scores, -INFINITY)
             upper = _group_maxima(scores, QUERIES) + error
             stored = upper
-        tl.store(group_maxima + tile.to(tl.int64) * blocks * (QUERIES * 4) + slots, stored)
+        tl.store(group_maxima + entry.to(tl.int64) * (stride * 4) + slots, stored)
         max_upper = tl.maximum(max_upper, upper)
         max_lower = tl.maximum(max_lower, upper - gap)
 

@@ -16,11 +16,12 @@ from surefoot._backends.triton.constants import (
     MANHATTAN,
     MAX_BIAS,
     NO_INT16,
+    PRODUCT,
     SLACK,
     TILE,
     TILE_STRIDE,
 )
-from surefoot._backends.triton.scan import gain_and_error, passes, query_factors
+from surefoot._backends.triton.scan import entries_of, gain_and_error, passes, query_factors
 
 
 @triton.jit
@@ -141,25 +142,133 @@ def _tighten(
 @triton.jit
 def _raw(
     query: tl.tensor,
-    rows: tl.tensor,
+    codes: tl.tensor,
+    positions: tl.tensor,
     width: tl.tensor,
     MEASURE: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    DP4A: tl.constexpr,
 ) -> tl.tensor:
-    """What the scan computed, for one query and the rows at these addresses."""
+    """What the scan computed, for the query at this address and the rows at these positions."""
     SUM: tl.constexpr = tl.int32 if query.dtype.element_ty.is_int8() else tl.float32
-    raw = tl.zeros((ROWS,), SUM)
-    for first in range(0, width, DEPTH):
-        columns = first + tl.arange(0, DEPTH)[None, :]
-        q, x = tl.load(query + columns).to(SUM), tl.load(rows[:, None] + columns).to(SUM)
-        if MEASURE == MANHATTAN:
-            raw -= tl.sum(tl.abs(q - x), 1)
-        elif MEASURE == CHEBYSHEV:
-            raw = tl.minimum(raw, -tl.max(tl.abs(q - x), 1))
-        else:
-            raw += tl.sum(q * x, 1)
+    if DP4A and SUM.is_int32():
+        words = tl.arange(0, DEPTH // 4)[None, :]
+        query_words = query.to(tl.pointer_type(tl.int32)) + words
+        row_words = codes.to(tl.pointer_type(tl.int32)) + words
+        row_words += positions.to(tl.int64)[:, None] * (width // DEPTH * (DEPTH // 4))
+        sums = tl.zeros((ROWS, DEPTH // 4), tl.int32)
+        for first in range(0, width // DEPTH):
+            at = first * (DEPTH // 4)
+            operands = [tl.load(query_words + at), tl.load(row_words + at), sums]
+            sums = tl.inline_asm_elementwise(
+                "dp4a.s32.s32 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.int32, True, 1
+            )
+        raw = tl.sum(sums, 1)
+    else:
+        raw, rows = tl.zeros((ROWS,), SUM), codes + positions.to(tl.int64) * width
+        for first in range(0, width, DEPTH):
+            columns = first + tl.arange(0, DEPTH)[None, :]
+            q, x = tl.load(query + columns).to(SUM), tl.load(rows[:, None] + columns).to(SUM)
+            if MEASURE == MANHATTAN:
+                raw -= tl.sum(tl.abs(q - x), 1)
+            elif MEASURE == CHEBYSHEV:
+                raw = tl.minimum(raw, -tl.max(tl.abs(q - x), 1))
+            else:
+                raw += tl.sum(q * x, 1)
     return raw.to(tl.float32)
+
+
+@triton.jit
+def _list_groups(
+    query: tl.tuple,
+    scanned: tl.tuple,
+    group_list: tl.tensor,
+    list_size: tl.tensor,
+    threshold: tl.tensor,
+    ceiling: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Those whose upper bounds reach `threshold`, but not any `ceiling`. Returns their count."""
+    run_uppers, runs, group_maxima, entries, listed_tiles, tiles, shift, error_weight = scanned
+    first_entry, entry_count, stride, slot = entries
+    run_list = _entries(run_uppers + runs)  # reuses the lower bounds' memory
+    tl.debug_barrier()
+    run_count = 0
+    for first in range(0, runs, BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        kept = tl.load(run_uppers + at, mask=at < runs, other=-INFINITY) >= threshold
+        slots, run_count = _slots(kept, run_count)
+        tl.store(run_list + slots, at, mask=kept)
+    tl.debug_barrier()
+
+    per_run = tl.cdiv(entry_count, runs)
+    group_count = 0
+    first = 0
+    while (first < run_count * per_run) & (group_count <= list_size):
+        at = first + tl.arange(0, BLOCK // 2)
+        live = at < run_count * per_run
+        run = tl.load(run_list + at // per_run, mask=live, other=0)
+        entry = run + at % per_run * runs
+        live &= entry < entry_count
+        entry = first_entry + tl.where(live, entry, 0)[:, None]
+        tile = entry if listed_tiles is None else tl.load(listed_tiles + entry)
+        lanes = tl.arange(0, 4)[None, :]
+        best = tl.load(group_maxima + (entry.to(tl.int64) * stride + slot) * 4 + lanes)
+        tile_factors = tiles + tile * TILE_STRIDE
+        gain, error = gain_and_error(query, tile_factors)
+        present = live[:, None] & (lanes >= 0)
+        if best.dtype.is_int16():
+            present &= best != NO_INT16
+            gain *= (1 << shift).to(tl.float32)
+            uppers = best.to(tl.float32) * gain + (error + tl.load(tile_factors + MAX_BIAS))
+            # The maximum was rounded up by less than one unit.
+            gap = error_weight * error + tl.load(tile_factors + GROUP_SLACK) + gain
+        else:
+            uppers, gap = best, error_weight * error + tl.load(tile_factors + SLACK)
+        if ceiling is not None:  # a group that reaches it must have been listed, and so its run too
+            uppers = tl.minimum(uppers, tl.load(run_uppers + run)[:, None])
+            present &= uppers < ceiling
+        uppers = tl.where(present, uppers, -INFINITY)
+        group_count = _append(
+            group_list,
+            list_size,
+            group_count,
+            tl.ravel(tile * 4 + lanes),
+            tl.ravel(uppers),
+            tl.ravel(uppers - gap),
+            threshold,
+        )
+        first += BLOCK // 2
+    return group_count
+
+
+@triton.jit
+def _bound_again(
+    whole: tl.tuple,
+    items: tl.tensor,
+    list_size: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    DP4A: tl.constexpr,
+) -> None:
+    """Gives these listed rows the bounds of their whole codes."""
+    own, query, codes, tiles, biases, width, error_weight = whole
+    tl.debug_barrier()  # other threads wrote the list
+    for first in range(start, stop, ROWS):
+        at = first + tl.arange(0, ROWS)
+        position = tl.load(_entries(items) + at, mask=at < stop, other=0)
+        row_factors = tiles + position // TILE * TILE_STRIDE
+        gain, error = gain_and_error(query, row_factors)
+        raw = _raw(own, codes, position, width, PRODUCT, ROWS, DEPTH, DP4A)
+        uppers = raw * gain + (error + tl.load(biases + position))
+        lowers = uppers - (error_weight * error + tl.load(row_factors + SLACK))
+        uppers = tl.minimum(uppers, tl.load(items + list_size + at, mask=at < stop))
+        tl.store(items + list_size + at, uppers, mask=at < stop)
+        tl.store(items + 2 * list_size + at, lowers, mask=at < stop)
+    tl.debug_barrier()
 
 
 @triton.jit(do_not_specialize=["padded", "tile_count", "runs", "shift", "k", "capacity"])
@@ -181,7 +290,16 @@ def select(
     width: tl.tensor,
     shift: tl.tensor,
     error_weight: tl.tensor,
+    list_starts: tl.tensor,
+    listed_tiles: tl.tensor,
     lower_bounds: tl.tensor,
+    slacks: tl.tensor,
+    whole_query_codes: tl.tensor,
+    whole_factors: tl.tensor,
+    whole_codes: tl.tensor,
+    whole_tiles: tl.tensor,
+    whole_biases: tl.tensor,
+    whole_width: tl.tensor,
     scratch: tl.tensor,
     starts: tl.tensor,
     counts: tl.tensor,
@@ -195,98 +313,83 @@ def select(
     DEPTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    DP4A: tl.constexpr,
 ) -> None:
     """Leaves rows and upper bounds as the query's first list in `scratch` [query][2][3][list_size].
 
     Its offset goes to `starts`, and its length to `counts`. `run_bounds` is overwritten.
+
+    A scan of prefixes has `slacks` and the plain int8 scan's `whole` arrays, and takes two turns.
+    The first takes the best groups, whose whole rows set the threshold. The second takes the other
+    groups that reach that.
     """
     me = tl.program_id(0).to(tl.int64)
     query = query_factors(factors, me)
-    request = (k, capacity)
     row_list = scratch + me * 6 * list_size
     group_list = row_list + 3 * list_size
+    run_uppers = run_bounds + me * 2 * runs
+    entries = entries_of(me, padded, tile_count, list_starts)
+    scanned = run_uppers, runs, group_maxima, entries, listed_tiles, tiles, shift, error_weight
     threshold = tl.full((), -2 * HUGE, tl.float32)
     if lower_bounds is not None:
         threshold = tl.maximum(tl.load(lower_bounds + me), threshold)
 
-    run_uppers = run_bounds + me * 2 * runs
-    threshold = _raise_threshold(run_uppers + runs, runs, k, threshold, BLOCK)
-    run_list = _entries(run_uppers + runs)  # reuses the lower bounds' memory
-    tl.debug_barrier()
-    run_count = 0
-    for first in range(0, runs, BLOCK):
-        at = first + tl.arange(0, BLOCK)
-        kept = tl.load(run_uppers + at, mask=at < runs, other=-INFINITY) >= threshold
-        slots, run_count = _slots(kept, run_count)
-        tl.store(run_list + slots, at, mask=kept)
-    tl.debug_barrier()
-
-    per_run = tl.cdiv(tile_count, runs)
-    group_count = 0
-    first = 0
-    while (first < run_count * per_run) & (group_count <= list_size):
-        at = first + tl.arange(0, BLOCK // 2)
-        live = at < run_count * per_run
-        tile = tl.load(run_list + at // per_run, mask=live, other=0) + at % per_run * runs
-        live &= tile < tile_count
-        tile = tl.where(live, tile, 0)[:, None]
-        lanes = tl.arange(0, 4)[None, :]
-        best = tl.load(group_maxima + (tile.to(tl.int64) * padded + me) * 4 + lanes)
-        tile_factors = tiles + tile * TILE_STRIDE
-        gain, error = gain_and_error(query, tile_factors)
-        present = live[:, None] & (lanes >= 0)
-        if best.dtype.is_int16():
-            present &= best != NO_INT16
-            gain *= (1 << shift).to(tl.float32)
-            uppers = best.to(tl.float32) * gain + (error + tl.load(tile_factors + MAX_BIAS))
-            # The maximum was rounded up by less than one unit.
-            gap = error_weight * error + tl.load(tile_factors + GROUP_SLACK) + gain
-        else:
-            uppers, gap = best, error_weight * error + tl.load(tile_factors + SLACK)
-        uppers = tl.where(present, uppers, -INFINITY)
-        group_count = _append(
-            group_list,
-            list_size,
-            group_count,
-            tl.ravel(tile * 4 + lanes),
-            tl.ravel(uppers),
-            tl.ravel(uppers - gap),
-            threshold,
+    row_count, ceiling = 0, tl.full((), INFINITY, tl.float32)
+    for turn in range(1 if slacks is None else 2):
+        best = tl.where(turn == 0, k, 0)
+        least = _raise_threshold(run_uppers + runs, runs, best, threshold, BLOCK)
+        group_count = _list_groups(
+            query, scanned, group_list, list_size, least, None if slacks is None else ceiling, BLOCK
         )
-        first += BLOCK // 2
-    group_count, threshold = _tighten(
-        group_list, list_size, group_count, request, threshold, None, BLOCK
-    )
-
-    row_count = 0
-    for first_row in range(0, group_count * (TILE // 4), ROWS):
-        place = first_row + tl.arange(0, ROWS)
-        listed = place // (TILE // 4) < group_count
-        group = tl.load(_entries(group_list) + place // (TILE // 4), mask=listed, other=0)
-        member = place % (TILE // 4)
-        position = group // 4 * TILE + member // 2 * 8 + group % 4 * 2 + member % 2
-        if allowed is not None:
-            listed &= tl.load(allowed + position) != 0
-        if labels is not None:
-            listed &= passes(tl.load(labels + position), tl.load(named + me), INSIDE)
-        row_factors = tiles + group // 4 * TILE_STRIDE
-        row_gain, row_error = gain_and_error(query, row_factors)
-        row_gap = error_weight * row_error + tl.load(row_factors + SLACK)
-        bias = tl.load(biases + position, mask=listed, other=-INFINITY)
-        if raws is None:
-            codes = row_codes + position.to(tl.int64) * width
-            raw = _raw(query_codes + me * width, codes, width, MEASURE, ROWS, DEPTH)
-        else:
-            raw = tl.load(raws + me * tile_count * TILE + position).to(tl.float32)
-            if raws.dtype.element_ty.is_int16():
-                row_gain *= (1 << shift).to(tl.float32)
-                row_gap += row_gain
-        row_uppers = raw * row_gain + (row_error + bias)
-        row_count = _append(
-            row_list, list_size, row_count, position, row_uppers, row_uppers - row_gap, threshold
+        group_count, ceiling = _tighten(
+            group_list, list_size, group_count, (best, capacity), least, None, BLOCK
         )
+        threshold = tl.maximum(
+            threshold, ceiling - (0.0 if slacks is None else tl.load(slacks + me))
+        )
+
+        known = row_count
+        for first_row in range(0, group_count * (TILE // 4), ROWS):
+            place = first_row + tl.arange(0, ROWS)
+            listed = place // (TILE // 4) < group_count
+            group = tl.load(_entries(group_list) + place // (TILE // 4), mask=listed, other=0)
+            member = place % (TILE // 4)
+            position = group // 4 * TILE + member // 2 * 8 + group % 4 * 2 + member % 2
+            if allowed is not None:
+                listed &= tl.load(allowed + position) != 0
+            if labels is not None:
+                listed &= passes(tl.load(labels + position), tl.load(named + me), INSIDE)
+            row_factors = tiles + group // 4 * TILE_STRIDE
+            gain, error = gain_and_error(query, row_factors)
+            gap = error_weight * error + tl.load(row_factors + SLACK)
+            bias = tl.load(biases + position, mask=listed, other=-INFINITY)
+            if raws is None:
+                own = query_codes + me * width
+                raw = _raw(own, row_codes, position, width, MEASURE, ROWS, DEPTH, DP4A)
+            else:
+                raw = tl.load(raws + me * tile_count * TILE + position).to(tl.float32)
+                if raws.dtype.element_ty.is_int16():
+                    gain *= (1 << shift).to(tl.float32)
+                    gap += gain
+            uppers = raw * gain + (error + bias)
+            row_count = _append(
+                row_list, list_size, row_count, position, uppers, uppers - gap, threshold
+            )
+        if slacks is not None:
+            whole = (
+                whole_query_codes + me * whole_width,
+                query_factors(whole_factors, me),
+                whole_codes,
+                whole_tiles,
+                whole_biases,
+                whole_width,
+                error_weight,
+            )
+            kept = tl.minimum(row_count, list_size)
+            _bound_again(whole, row_list, list_size, known, kept, ROWS, DEPTH, DP4A)
+            threshold = _raise_threshold(row_list + 2 * list_size, kept, best, threshold, BLOCK)
     row_count, threshold = _tighten(
-        row_list, list_size, row_count, request, threshold, order, BLOCK
+        row_list, list_size, row_count, (k, capacity), threshold, order, BLOCK
     )
 
     if labels is not None:  # no row scores this low, so every one that passes is listed

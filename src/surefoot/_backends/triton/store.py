@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -21,8 +21,8 @@ from surefoot._backends.triton.select_in_slices import Values, select_in_slices
 from surefoot._backends.triton.select_of_few import select_of_few
 from surefoot._protocols.bounds import Normalization, Precision, rounding
 from surefoot._protocols.metrics import Measure
-from surefoot._protocols.search import AtOnce, Nearest, Prepared, Request, Shortlist
-from surefoot._util.arrays import HostArray
+from surefoot._protocols.search import AtOnce, Nearest, Prepared, Request, Shortlist, TileLists
+from surefoot._util.arrays import HostArray, dtype_name
 
 _TILE: int = constants.TILE.value
 _NORM_ROWS = 64
@@ -31,7 +31,7 @@ _RECORDED_SHARE, _RECORDED_BYTES = 1 / 160, 32 << 20
 
 
 @dataclass(frozen=True)
-class _PackedRows:
+class PackedRows:
     normalization: torch.Tensor
     codes: torch.Tensor
     biases: torch.Tensor
@@ -46,6 +46,8 @@ class _PackedQueries:
     codes: torch.Tensor
     factors: torch.Tensor
     shape: tuning.ScanShape
+    whole: tuple[Any, ...] = (None,) * 7
+    """For prefixes: the arguments of `select` from `slacks` to `whole_width`."""
 
 
 class _Scanned(NamedTuple):
@@ -62,6 +64,8 @@ class _Scanned(NamedTuple):
     width: int
     shift: int
     error_weight: float
+    list_starts: torch.Tensor | None
+    listed_tiles: torch.Tensor | None
 
 
 class _Repeated(NamedTuple):
@@ -74,13 +78,16 @@ class _Repeated(NamedTuple):
 
 
 class TritonStore(Ranking):
+    _in_cells = False
+    """Whether the rows lie cell by cell, and requests have lists of tiles."""
+
     def __init__(
         self, card: Card, rows: torch.Tensor, ids: HostArray | range, measure: Measure
     ) -> None:
         super().__init__(card, rows, ids, measure)
         self._tile_count = cdiv(self.count, _TILE)
         self._scanned_measure = max(self.measure, int(Measure.PRODUCT))  # products share a kernel
-        self._packed: dict[Precision, _PackedRows] = {}
+        self._packed: dict[Precision, PackedRows] = {}
         self._by_position: dict[str, tuple[HostArray, torch.Tensor]] = {}
         self._repeated: Pool[_Repeated] = card.pool()
 
@@ -89,36 +96,48 @@ class TritonStore(Ranking):
             squares = self.card.empty(len(self.rows), dtype=torch.float64)
             normalization = self._upload_normalization(Normalization(centre, 1.0, 0.0), 0.0)
             pack.compute_norms[(cdiv(len(squares), _NORM_ROWS),)](
-                *_matrix(self.rows), normalization, squares, self.measure, _NORM_ROWS, **EXACT
+                *matrix_of(self.rows), normalization, squares, self.measure, _NORM_ROWS, **EXACT
             )
             leading_bits = squares.view(torch.int32)[1::2]
             self._order = leading_bits.argsort(stable=True).int()
             return float(squares.max())
 
     def pack(self, normalization: Normalization, precision: Precision) -> None:
-        dims, padded = self.rows.shape[1], self._tile_count * _TILE
-        width, depth = tuning.layout(precision, dims)
         with self.card.in_use():
-            packed = _PackedRows(
-                self._upload_normalization(normalization, rounding(precision, dims)),
-                self.card.empty(padded, width, dtype=getattr(torch, precision)),
-                self.card.empty(padded, dtype=torch.float32),
-                self.card.empty(self._tile_count, constants.TILE_STRIDE.value, dtype=torch.float32),
-                depth,
-                normalization.grid > 0,
-            )
-            launch(
-                pack.pack_rows,
-                (self._tile_count,),
-                *_matrix(self.rows),
-                *(packed.normalization, self._order),
-                *(packed.codes, width, packed.biases, packed.tiles),
-                self.measure,
-                num_warps=8,
-                **EXACT,
-            )
+            packed = self._empty(normalization, precision)
+            self._pack_into(packed, self.rows, self._order, self.measure, 0)
             transfer.wait(self.card.device)  # the next search may be on another stream
             self._packed[precision] = packed
+
+    def _empty(self, normalization: Normalization, precision: Precision) -> PackedRows:
+        dims, padded = len(normalization.centre), self._tile_count * _TILE
+        width, depth = tuning.layout(precision, dims)
+        return PackedRows(
+            self._upload_normalization(normalization, rounding(precision, dims)),
+            self.card.empty(padded, width, dtype=getattr(torch, precision)),
+            self.card.empty(padded, dtype=torch.float32),
+            self.card.empty(self._tile_count, constants.TILE_STRIDE.value, dtype=torch.float32),
+            depth,
+            normalization.grid > 0,
+        )
+
+    def _pack_into(
+        self, packed: PackedRows, rows: torch.Tensor, order: torch.Tensor, measure: int, first: int
+    ) -> None:
+        """From the `first` packed position on."""
+        codes, biases, tiles = (
+            packed.codes[first:],
+            packed.biases[first:],
+            packed.tiles[first // _TILE :],
+        )
+        launch(
+            pack.pack_rows,
+            (cdiv(len(rows), _TILE),),
+            *(*matrix_of(rows), packed.normalization, order, codes, codes.shape[1], biases, tiles),
+            measure,
+            num_warps=8,
+            **EXACT,
+        )
 
     @functools.cached_property
     def _few_rows(self) -> FewRows:
@@ -139,12 +158,18 @@ class TritonStore(Ranking):
         self, precision: Precision, k: int, capacity: int, ranked: int = 48
     ) -> int:
         """`ranked` is the bytes for a listed row: 16, and 32 more for sorting in buckets."""
-        value, few = 2 if precision == "int8" else 4, tuning.selects_of_few(self.count, k)
-        raws = _TILE * value * (few or tuning.keeps_every_value(self.count, k))
-        maxima = (raws + 4 * (4 if self._packed[precision].exact else value)) * self._tile_count
+        rows, plain = self._packed[precision], self._is_plain(precision)
+        value = 2 if rows.codes.dtype == torch.int8 else 4
+        few = plain and tuning.selects_of_few(self.count, k)
+        raws = _TILE * value * (few or (plain and tuning.keeps_every_value(self.count, k)))
+        maxima = (raws + 4 * (4 if rows.exact or self._in_cells else value)) * self._tile_count
         runs = tuning.run_count(self._tile_count, k, 1, self.card.processors)
         lists = (8 * capacity if few else 24 * _list_size(capacity)) + ranked * capacity
         return int(maxima + 8 * runs + lists + 4 * self.rows.shape[1])
+
+    def _is_plain(self, precision: Precision) -> bool:
+        """Only such a scan ever keeps every value."""
+        return precision != "prefix" and not self._in_cells
 
     def prepare(self, queries: torch.Tensor, precision: Precision) -> Prepared:
         with self.card.in_use():
@@ -193,13 +218,23 @@ class TritonStore(Ranking):
             return AtOnce(status.kept(answer), certificate)
 
     def _prepare(self, scratch: Scratch, queries: torch.Tensor, precision: Precision) -> Prepared:
-        rows, count = self._packed[precision], queries.shape[0]
+        rows = self._packed[precision]
+        codes, terms = self._encode(scratch, queries, rows, self.measure)
+        return Prepared(queries, precision, terms, codes)
+
+    def _encode(
+        self, scratch: Scratch, queries: torch.Tensor, rows: PackedRows, measure: int
+    ) -> tuple[_PackedQueries, torch.Tensor]:
+        """The queries' codes, and their terms."""
         width = rows.codes.shape[1]
-        measure = Measure(self.measure)
+        count, precision = queries.shape[0], cast(Precision, dtype_name(rows.codes))
         hopper = self.card.hopper and not (
             count > 16 and tuning.is_light(count * self.count * width)
         )
-        shape = tuning.scan_shape(precision, measure, width > rows.depth, count, hopper)
+        products = width // rows.depth
+        shape = tuning.scan_shape(
+            precision, Measure(measure), products, count, hopper, self._in_cells
+        )
         padded = cdiv(count, shape.queries) * shape.queries
         together = tuning.packed_together(padded, queries.shape[1], self.card.processors)
         codes = scratch.empty(padded, width, dtype=rows.codes.dtype)
@@ -208,12 +243,12 @@ class TritonStore(Ranking):
         scratch.launch(
             pack.pack_queries,
             (padded // together,),
-            *(*_matrix(queries), rows.normalization, codes, width, factors, terms),
-            MEASURE=self.measure,
+            *(*matrix_of(queries), rows.normalization, codes, width, factors, terms),
+            MEASURE=measure,
             ROWS=together,
             **EXACT,
         )
-        return Prepared(queries, precision, terms, _PackedQueries(codes, factors, shape))
+        return _PackedQueries(codes, factors, shape), terms
 
     def _shortlist(self, scratch: Scratch, prepared: Prepared, request: Request) -> Shortlist:
         lowers = None  # uploaded first, as a later upload would wait for the scan
@@ -225,18 +260,27 @@ class TritonStore(Ranking):
     def _scan(self, scratch: Scratch, prepared: Prepared, request: Request) -> _Scanned:
         rows, queries, tiles = self._packed[prepared.precision], prepared.codes, self._tile_count
         (padded, width), shape, empty = queries.codes.shape, queries.shape, scratch.empty
-        blocks, integer = padded // shape.queries, prepared.precision == "int8"
-        runs = tuning.run_count(tiles, request.k, blocks, self.card.processors)
+        blocks, integer = padded // shape.queries, rows.codes.dtype == torch.int8
+        processors = self.card.processors
+        runs = tuning.run_count(tiles, request.k, blocks, processors)
+        entries, list_starts, listed_tiles = (tiles, padded), None, None
+        if lists := request.tiles:
+            runs = tuning.listed_run_count(lists.mean_length, request.k, blocks, processors)
+            list_starts, listed_tiles = self._upload_lists(lists)
+            # Room for the longest lists, as the launcher tells sizes only from the arguments.
+            entries = tiles * (len(lists.starts) - 1), min(padded, constants.LISTED_QUERIES.value)
         shift = (width - 1).bit_length()  # a sum is at most 2^14 * width
-        biased = tuning.adds_each_bias(prepared.precision, rows.exact, padded * self.count)
+        # In a cell, a tile's lengths differ too much for one bias.
+        biased = self._in_cells or tuning.adds_each_bias(integer, rows.exact, padded * self.count)
         raws, count = None, prepared.queries.shape[0]
         small = not self.confined and tuning.is_small(
             count, self.count, request.k, self.card.hopper
         )
-        few = tuning.selects_of_few(self.count, request.k)
+        plain = self._is_plain(prepared.precision)
+        few = plain and tuning.selects_of_few(self.count, request.k)
         if few:  # runs serve only to fill the card
-            runs = min(tiles, cdiv(8 * self.card.processors, blocks))
-        if small or few or tuning.keeps_every_value(self.count, request.k):
+            runs = min(tiles, cdiv(8 * processors, blocks))
+        if few or (plain and (small or tuning.keeps_every_value(self.count, request.k))):
             raws = empty(count, tiles * _TILE, dtype=torch.int16 if integer else torch.float32)
         allowed = labels = named = None
         if request.allowed is not None:
@@ -250,9 +294,11 @@ class TritonStore(Ranking):
             labels,
             named,
             raws,
-            empty(tiles, padded, 4, dtype=torch.float32 if biased else torch.int16),
+            empty(*entries, 4, dtype=torch.float32 if biased else torch.int16),
             empty(padded, 2, runs, dtype=torch.float32),
             *(tiles, runs, width, shift, 1.0 + request.caution),
+            list_starts,
+            listed_tiles,
         )
         scratch.launch(
             scan,
@@ -266,7 +312,7 @@ class TritonStore(Ranking):
             INTEGER=integer,
             QUERIES=shape.queries,
             DEPTH=rows.depth,
-            WIDE=width > rows.depth,
+            HELD=shape.held,
             TMA=shape.tma,
             FLATTEN=shape.flatten,
             num_warps=shape.warps,
@@ -303,16 +349,25 @@ class TritonStore(Ranking):
             select,
             (count,),
             *(queries.codes, queries.factors, rows.codes, rows.tiles, rows.biases, self._order),
-            *(*scanned, lowers, lists, starts, counts, thresholds),
+            *(*scanned, lowers, *queries.whole, lists, starts, counts, thresholds),
             *(queries.codes.shape[0], request.k, request.capacity, list_size),
             MEASURE=self._scanned_measure,
             INSIDE=_inside(request),
             DEPTH=rows.depth,
+            DP4A=self.card.has_dp4a,
             enable_fp_fusion=True,
             **tuning.select_options(raws is not None, count, k, processors),
         )
         listed = lists.view(torch.int32), lists[list_size:]
         return Shortlist(starts, counts, *listed, thresholds, request.capacity)
+
+    def _upload_lists(self, lists: TileLists) -> tuple[torch.Tensor, torch.Tensor]:
+        """The starts and the tiles, which the host would take longer to list than a scan does."""
+        ranges = [lists.firsts - lists.counts.cumsum() + lists.counts, lists.counts]
+        offsets, counts = transfer.upload(np.stack(ranges), self.card.device, np.int32)
+        tiles = offsets.repeat_interleave(counts, output_size=lists.entries)
+        tiles += torch.arange(len(tiles), dtype=torch.int32, device=tiles.device)
+        return transfer.upload(lists.starts, self.card.device), tiles
 
     def _upload_normalization(self, normalization: Normalization, error: float) -> torch.Tensor:
         values = np.append([normalization.scale, normalization.grid, error], normalization.centre)
@@ -334,7 +389,7 @@ def _inside(request: Request) -> bool:
     return request.filter is not None and bool(request.filter.inside)
 
 
-def _matrix(matrix: torch.Tensor) -> tuple[torch.Tensor, int, int, int]:
+def matrix_of(matrix: torch.Tensor) -> tuple[torch.Tensor, int, int, int]:
     return matrix, matrix.shape[0], matrix.shape[1], matrix.stride(0)
 
 

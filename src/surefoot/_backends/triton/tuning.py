@@ -27,6 +27,8 @@ class ScanShape:
     tma: bool = False
     """Hopper's copy engine loads the blocks."""
     flatten: bool = False
+    held: int = 1
+    """The products that a row takes, if the queries are loaded only once, and otherwise 0."""
 
 
 @dataclass(frozen=True)
@@ -50,19 +52,25 @@ def layout(precision: Precision, dims: int) -> tuple[int, int]:
 
 
 def scan_shape(
-    precision: Precision, measure: Measure, wide: bool, queries: int, hopper: bool
+    precision: Precision, measure: Measure, products: int, queries: int, hopper: bool, listed: bool
 ) -> ScanShape:
+    """For rows that take so many products. `listed` blocks must not be larger than a list's."""
+    held = int(products == 1)
     if queries <= 16:
-        return ScanShape(16, warps=4, stages=3 if hopper else 2)
+        return ScanShape(16, warps=4, stages=3 if hopper else 2, held=held)
     if precision == "float32":
-        return ScanShape(64 if measure.by_product else 32, warps=4, stages=2)
+        return ScanShape(64 if measure.by_product else 32, warps=4, stages=2, held=held)
     if not hopper:
-        return ScanShape(64, warps=4, stages=2)
+        return ScanShape(64, warps=4, stages=2, held=held)
     if queries <= 128:
-        return ScanShape(64, warps=4, stages=3, tma=True)
-    if wide:
-        return ScanShape(256, warps=8, stages=4, tma=True, flatten=True)
-    return ScanShape(128, warps=4, stages=3, tma=True)
+        return ScanShape(64, warps=4, stages=3, tma=True, held=held)
+    if products == 1 or (products == 2 and precision == "int8"):
+        return ScanShape(128, warps=4, stages=4 - products, tma=True, held=products)
+    if listed:
+        return ScanShape(128, warps=4, stages=3, tma=True, held=0)
+    if products == 3 and precision == "int8":
+        return ScanShape(256, warps=8, stages=2, tma=True, held=products)
+    return ScanShape(256, warps=8, stages=4, tma=True, flatten=True, held=0)
 
 
 def packed_together(padded: int, dims: int, processors: int) -> int:
@@ -83,13 +91,13 @@ def is_small(queries: int, rows: int, k: int, hopper: bool) -> bool:
     return hopper and queries <= 256 and queries * rows <= min(max(k, 8), 64) << 20
 
 
-def adds_each_bias(precision: Precision, exact_codes: bool, pairs: int) -> bool:
+def adds_each_bias(integer: bool, exact_codes: bool, pairs: int) -> bool:
     """Whether the scan takes each row's own bias, and not its tile's highest.
 
     That is nearly free for floats. In int8 it helps only when the codes are exact, as in photo
     patches, and when the scan takes less time than a retry would.
     """
-    return precision != "int8" or (exact_codes and pairs < 1 << 32)
+    return not integer or (exact_codes and pairs < 1 << 32)
 
 
 def select_options(every_value_kept: bool, queries: int, k: int, processors: int) -> dict[str, int]:
@@ -166,6 +174,11 @@ def sort_warps(width: int, queries: int, processors: int) -> int:
 def is_light(products: int) -> bool:
     """Whether a scan is so short that describing its blocks to the copy engine would not pay."""
     return products <= 1 << 34
+
+
+def listed_run_count(tiles: int, k: int, blocks: int, processors: int) -> int:
+    """For lists of about so many tiles. A program needs several, to repay its start."""
+    return min(tiles, max(tiles // 16, 4 * k, 4 * processors // blocks))
 
 
 def run_count(tiles: int, k: int, blocks: int, processors: int) -> int:

@@ -24,8 +24,12 @@ class Centres:
         count: int,
         measure: Measure,
         searcher: Callable[[HostArray], Search],
+        all_keys: Callable[[HostArray], HostArray] | None = None,
     ) -> None:
-        """Up to `count` of them. `measure` is the cells' own, and `searcher` searches under it."""
+        """Up to `count` of them. `measure` is the cells' own, and `searcher` searches under it.
+
+        If that finds only the one nearest, `all_keys` must give the keys between centres.
+        """
         points = widen(sample, measure)
         if measure is Measure.CHORD:
             points = points[points.any(1)]
@@ -38,7 +42,7 @@ class Centres:
             # A mean may be too small to search, where a row of the sample is not.
             means = sums / sizes[:, None]
             centres = np.where(_searchable(means)[:, None], means, centres[distinct(labels)])
-        gaps = _gaps(searcher(centres), centres)
+        gaps = all_keys(centres) if all_keys else _gaps(searcher(centres), centres)
         order = _chain(gaps)
         self._centres, self._gaps = centres[order], gaps[np.ix_(order, order)]
         self._search = searcher(self._centres)
@@ -46,13 +50,15 @@ class Centres:
     def __len__(self) -> int:
         return len(self._centres)
 
-    def divide(self, rows: Array) -> tuple[Cells, Nearest]:
+    def divide(self, rows: Array, at_once: bool = False) -> tuple[Cells, Nearest]:
         """The cells of these rows, and each row's key to its centre with that centre's number."""
         keys, labels = np.empty(len(rows)), np.empty(len(rows), np.int32)
         radii, step = np.zeros(len(self)), max(1, _VALUES_AT_ONCE // rows.shape[1])
-        for start in range(0, len(rows), step):
-            some = slice(start, start + step)
-            keys[some], labels[some] = (each[:, 0] for each in self._search(rows[some], 1))
+        for some in (
+            [slice(None)] if at_once else (slice(i, i + step) for i in range(0, len(rows), step))
+        ):
+            found = self._search(rows if at_once else rows[some], 1)
+            keys[some], labels[some] = (each[:, 0] for each in found)
         np.maximum.at(radii, labels, keys)
         return Cells(self._centres, radii, self._gaps), Nearest(keys, labels)
 

@@ -30,7 +30,7 @@ _WHOLE_ROW, _WHOLE_BYTE, _RANKED_ROW, _RANKED_VALUE = 3000, 12, 4e4, 100
 # While its threshold rises, a query has these hits, and so many times those of the last threshold.
 _FIRST_HITS, _HIT_GROWTH = 150, 1.8
 # As a share of the product of two vectors' lengths.
-_INT8_ERROR = 0.018
+INT8_ERROR = 0.018
 
 
 class Plan(NamedTuple):
@@ -116,7 +116,7 @@ class _ProductModel:
 
             yield _Option(cost(dims) + self._ranking(own), own, 0)
             for width, products in bounds:
-                hits = scanned & (products + _INT8_ERROR * lengths >= self._trial.least_products)
+                hits = scanned & (products + INT8_ERROR * lengths >= self._trial.least_products)
                 following = (_FIRST_HITS + hits.mean(1) * self._count * _HIT_GROWTH) * whole_row
                 following = np.minimum(following, 2 * self._count * dims).mean()
                 yield _Option(cost(width) + width * dims * _PROJECTED_TERM + following, own, width)
@@ -130,6 +130,6 @@ class _ProductModel:
             return 0.0
         trial, (lengths, in_reach) = self._trial, self._about[own_centres]
         shortfall = trial.least_products - trial.products
-        doubtful = ((shortfall > 0) & (shortfall <= 1.5 * _INT8_ERROR * lengths)).mean(1)
+        doubtful = ((shortfall > 0) & (shortfall <= 1.5 * INT8_ERROR * lengths)).mean(1)
         ranking = doubtful * self._count * (_RANKED_ROW + _RANKED_VALUE * self._dims)
         return float(np.minimum(ranking, 2 * self._scanning(in_reach, self._dims)).mean())

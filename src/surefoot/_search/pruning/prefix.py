@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from surefoot._protocols.bounds import Precision
+from surefoot._protocols.metrics import Measure
 from surefoot._protocols.pruning import ORTHOGONALITY, Prefix
-from surefoot._search.pruning.sample import Trial
+from surefoot._search.pruning.sample import Trial, squares
 from surefoot._util.arrays import HostArray
 
 # Widths are multiples of this. A wider prefix than that share of the row saves too little.
@@ -18,19 +19,19 @@ class PrincipalAxes:
         """From normalized rows, about the normalization's centre."""
         self._axes = np.linalg.eigh(rows.T @ rows)[1][:, ::-1]
 
-    def bounds(self, trial: Trial) -> Iterator[tuple[int, HostArray]]:
-        """Each width, with the (queries, rows) products of the trial's prefixes."""
+    def bounds(self, trial: Trial, step: int = _WIDTH_STEP) -> Iterator[tuple[int, HostArray]]:
+        """Widths in such steps, each with the (queries, rows) products of the trial's prefixes."""
         widest = int(_WIDEST_SHARE * len(self._axes))
         axes = self._axes[:, :widest]
-        step = _WIDTH_STEP * -(-widest // (_WIDTH_STEP * _MOST_WIDTHS))
+        step *= -(-widest // (step * _MOST_WIDTHS))
         vectors = trial.normalized_queries, trial.normalized_rows
         queries, rows = (each @ axes for each in vectors)
-        rests = [np.square(each).sum(1) for each in vectors]
+        rests = [squares(each) for each in vectors]
         products, done = np.zeros((len(queries), len(rows))), 0
         for width in range(step, widest + 1, step):
             more = queries[:, done : width - 1], rows[:, done : width - 1]
             products += more[0] @ more[1].T
-            rests = [rest - np.square(part).sum(1) for rest, part in zip(rests, more, strict=True)]
+            rests = [rest - squares(part) for rest, part in zip(rests, more, strict=True)]
             done = width - 1
             yield width, products + np.outer(*(np.sqrt(rest.clip(0)) for rest in rests))
 
@@ -46,3 +47,14 @@ class PrincipalAxes:
         if not max(skew, np.linalg.norm(axes @ tail)) <= ORTHOGONALITY / 2:
             return None
         return Prefix(axes, tail, whole)
+
+
+def with_slack(prefix: Prefix, rows: HostArray, measure: Measure, tails: float) -> Prefix:
+    """Of so many squared tails, from some normalized rows.
+
+    Under a distance, a long tail's neighbours have long ones too.
+    """
+    usual = float(np.sqrt((squares(rows) - squares(rows @ prefix.axes)).clip(0)).mean())
+    return prefix._replace(
+        slack=(tails, tails * usual) if measure.biased else (0.0, tails**2 * usual)
+    )

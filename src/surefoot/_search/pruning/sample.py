@@ -7,9 +7,10 @@ import numpy as np
 
 from surefoot._protocols.bounds import Normalization
 from surefoot._protocols.metrics import Measure, widen
-from surefoot._util.arrays import HostArray
+from surefoot._util.arrays import Array, HostArray, take, to_host
 
-_SCREENED_QUERIES = 32
+TRIAL_ROWS, AXES_ROWS = 4096, 8192
+_SCREENED_QUERIES, _SCREENED_ROWS, _SAMPLE_VALUES = 32, 512, 1 << 22
 # Of uniform rows, the nearest of a sample is this near only in under about 20 dimensions.
 _NEAR_SHARE = 0.3
 _LOW_RANK_SHARE = 0.6
@@ -25,8 +26,10 @@ class Trial:
     """For each query, the key up to which rows are wanted, among all the stored ones."""
 
     def normalized(self, vectors: HostArray) -> HostArray:
-        centre, scale = self.normalization.centre, self.normalization.scale
-        return np.asarray((widen(vectors, self.measure) - centre) * scale)
+        values = widen(vectors, self.measure)  # in place from here, as new pages take longest
+        values -= self.normalization.centre
+        values *= self.normalization.scale
+        return values
 
     @cached_property
     def normalized_rows(self) -> HostArray:
@@ -54,7 +57,7 @@ class Trial:
             offsets = -queries @ self.normalization.centre * self.normalization.scale
             return np.repeat((offsets - self.gains * self.keys)[:, None], len(rows), axis=1)
         offsets = np.square(queries).sum(1) / 2 - self.gains * self.keys
-        return np.asarray(offsets[:, None] + np.square(rows).sum(1) / 2)
+        return np.asarray(offsets[:, None] + squares(rows) / 2)
 
     @cached_property
     def products(self) -> HostArray:
@@ -68,11 +71,11 @@ class Trial:
         out. Any scan skips the others.
         """
         queries, rows = self.normalized_queries, self.normalized_rows - centres
-        moved, squares = queries @ rows.T, np.square(queries).sum(1)[:, None]
+        moved, own = queries @ rows.T, np.square(queries).sum(1)[:, None]
         if self.measure is not Measure.PRODUCT:
             moved -= (centres * rows).sum(1)
-            squares = squares - 2 * queries @ centres.T + np.square(centres).sum(1)
-        lengths = np.sqrt(squares.clip(0) * np.square(rows).sum(1))
+            own = own - 2 * queries @ centres.T + np.square(centres).sum(1)
+        lengths = np.sqrt(own.clip(0) * np.square(rows).sum(1))
         return lengths, self.products + (lengths - moved) >= self.least_products
 
     @cached_property
@@ -81,7 +84,26 @@ class Trial:
         return np.asarray(1 / np.where(lengths > 0, lengths, 1))
 
 
-def screen(rows: HostArray) -> tuple[bool, bool]:
+def squares(vectors: HostArray) -> HostArray:
+    return np.asarray(np.einsum("ij,ij->i", vectors, vectors))
+
+
+class Sampler:
+    """Draws the same rows in each run of a program."""
+
+    def __init__(self, rows: Array, measure: Measure) -> None:
+        self._rows, self._measure, self._random = rows, measure, np.random.default_rng(0)
+
+    def rows(self, size: int) -> HostArray:
+        count, dims = self._rows.shape
+        size = min(size, count, max(_SCREENED_ROWS, _SAMPLE_VALUES // dims))
+        return to_host(take(self._rows, np.sort(self._random.choice(count, size, replace=False))))
+
+    def screen(self) -> tuple[bool, bool]:
+        return _screen(widen(self._random.permutation(self.rows(_SCREENED_ROWS)), self._measure))
+
+
+def _screen(rows: HostArray) -> tuple[bool, bool]:
     """Whether a few hundred widened rows look clustered, and whether they look of low rank.
 
     It takes a millisecond or so, and wakes no BLAS threads. That is all that uniform data pays.

@@ -34,6 +34,30 @@ INLINE float error_of(float4 query, Factors rows) {
 #define PASSES(label, own_label) true
 #endif
 
+// The tiles that a query reads are `count` entries from the `first` on. The maxima of an entry lie
+// `stride` queries after the last one's, and this query's are the `slot`-th of them.
+typedef struct {
+  int first, count, stride, slot;
+} Entries;
+
+#if LISTED
+// After those of the filter: the `TileLists` of _protocols/search.py.
+#define LIST_PARAMETERS , global const int* restrict list_starts, global const int* restrict listed
+#define TILE_OF(entries, i) listed[entries.first + (i)]
+#define ENTRIES_OF(query) listed_entries(list_starts + (query) / LISTED_QUERIES, query, queries)
+
+INLINE Entries listed_entries(global const int* start, int query, int queries) {
+  const Entries entries = {start[0], start[1] - start[0], min(queries, LISTED_QUERIES),
+                           query % LISTED_QUERIES};
+  return entries;
+}
+#else
+#define LIST_PARAMETERS
+#define TILE_OF(entries, i) (i)
+#define ENTRIES_OF(query) {0, tile_count, queries, query}
+#endif
+#define MAXIMA_OF(entries, i) ((size_t)(entries.first + (i)) * entries.stride + entries.slot)
+
 // An integer in the same order as the float.
 INLINE uint ordered(float value) {
   return as_uint(value) ^ (as_uint(as_int(value) >> 31) | 0x80000000u);

@@ -92,17 +92,18 @@ INLINE double4 reduce(double4 own, int summed, local double4* shared) {
   return own;
 }
 
-// A workgroup takes half a tile. Past the last row, the codes are zeros.
+// A workgroup takes half a tile. Past the last row, the codes are zeros. The rows are packed in
+// `order`, or as they lie if that is null, from the `first` position on.
 kernel WORKGROUP_OF(HALF_TILE) void pack_rows(global const uchar* matrix, int type, int dims,
                                               int count, int measure, global const double8* centre,
                                               double scale, double grid, double rounding,
                                               int integer, int chunks, global uint* codes,
-                                              global const int* order, global float* biases,
-                                              global Factors* row_factors) {
+                                              global const int* order, int first,
+                                              global float* biases, global Factors* row_factors) {
   local double4 extents[HALF_TILE], residuals[HALF_TILE];
-  const int position = get_global_id(0);
-  const bool live = position < count;
-  const Vector row = vector_at(matrix, type, live ? dims : 0, live ? order[position] : 0);
+  const int me = get_global_id(0), position = first + me;
+  const bool live = me < count;
+  const Vector row = vector_at(matrix, type, live ? dims : 0, live && order ? order[me] : me);
   const Normalized v = normalized(row, centre, live ? scale : 0);
   const double2 extent = extent_of(v);
   const float bias = (measure <= CHORD ? extent.x * ((MARGIN - 1) / 2) : 0) + TINY;
@@ -122,7 +123,7 @@ kernel WORKGROUP_OF(HALF_TILE) void pack_rows(global const uchar* matrix, int ty
         rounded_up(residual + (measure <= PRODUCT ? rounding * (length + residual) : 0)),
         measure <= PRODUCT ? rounded_up(length) : 1,
         rounded_up(slack),
-        position + HALF_TILE > count ? HUGE_BOUND : rounded_up(slack + (most.z + most.w)),
+        me + HALF_TILE > count ? HUGE_BOUND : rounded_up(slack + (most.z + most.w)),
     };
     row_factors[position / HALF_TILE] = factors;
   }

@@ -74,7 +74,7 @@ INLINE Maximum finish_group(Sum best, bool any_allowed, Factors factors, int shi
   return stored;
 }
 
-// Writes `maxima` [tile][query][GROUPS], and to `run_bounds` [query][run] the run's highest upper
+// Writes `maxima` [entry][query][GROUPS], and to `run_bounds` [query][run] the run's highest upper
 // and lower bound, `ordered`. In int8 the highest bias stands for each row's own.
 //
 // `allowed` has a bit for each row. `across` teams of a workgroup take the same run, and share its
@@ -84,7 +84,8 @@ kernel TEAM_ATTRIBUTE WORKGROUP_OF(THREADS) void scan(
     global const uint* restrict row_codes, global const Factors* restrict row_factors,
     global const float* restrict biases, global const uint* restrict allowed,
     global Maximum* restrict maxima, global uint2* restrict run_bounds, int queries, int tile_count,
-    int runs, int chunks, int shift, float error_weight, int across FILTER_PARAMETERS) {
+    int runs, int chunks, int shift, float error_weight,
+    int across FILTER_PARAMETERS LIST_PARAMETERS) {
   local Slot slots[TEAMS][TEAM_QUERIES];
   const int lane = LANE;
   const int team = get_local_id(0) / LANES, workgroup = get_global_id(0) / THREADS;
@@ -92,7 +93,8 @@ kernel TEAM_ATTRIBUTE WORKGROUP_OF(THREADS) void scan(
   const int first_query = (workgroup % columns * across + team % across) * TEAM_QUERIES;
   const int run = workgroup / columns * (TEAMS / across) + team / across;
   const int own_queries = run < runs ? min(queries - first_query, TEAM_QUERIES) : 0;
-  const bool idle = own_queries <= 0;
+  const Entries entries = ENTRIES_OF(LISTED ? min(first_query, queries - 1) : first_query);
+  const bool idle = own_queries <= 0 || (LISTED && run >= entries.count);
 
   ROLLED for (int i = lane; i < TEAM_QUERIES; i += LANES) {
     slots[team][i].factors = i < own_queries ? query_factors[first_query + i] : 0;
@@ -101,7 +103,8 @@ kernel TEAM_ATTRIBUTE WORKGROUP_OF(THREADS) void scan(
   barrier(CLK_LOCAL_MEM_FENCE);
 
   query_codes += code_offset(idle ? 0 : first_query, chunks);
-  global const uint* rows = row_codes + code_offset(idle ? 0 : run * TILE, chunks);
+  global const uint* rows =
+      row_codes + code_offset(idle ? 0 : TILE_OF(entries, run) * TILE, chunks);
   // Rows are loaded a step ahead of their use, or each load would hold up the matrix unit.
   Rows ahead[CHUNKS_AT_ONCE][ROW_BLOCKS];
   Queries held[CHUNKS_AT_ONCE][QUERY_BLOCKS];
@@ -119,8 +122,9 @@ kernel TEAM_ATTRIBUTE WORKGROUP_OF(THREADS) void scan(
     }
 #endif
 
-  ROLLED for (int tile = idle ? tile_count : run; tile < tile_count; tile += runs) {
-    const int next_tile = tile + runs < tile_count ? tile + runs : tile;
+  ROLLED for (int entry = idle ? entries.count : run; entry < entries.count; entry += runs) {
+    const int tile = TILE_OF(entries, entry);
+    const int next_tile = TILE_OF(entries, entry + runs < entries.count ? entry + runs : entry);
     ROLLED for (int part = 0; part < GROUPS / SHARERS; part++) {
       const int group = tile * GROUPS + sharer_of(lane) * (GROUPS / SHARERS) + part;
       const Factors factors = row_factors[group / (HALF_TILE / GROUP)];
@@ -165,7 +169,7 @@ kernel TEAM_ATTRIBUTE WORKGROUP_OF(THREADS) void scan(
       }
 
       const int lane_query = query_of(lane);
-      global Maximum* out = maxima + ((size_t)tile * queries + first_query + lane_query) * GROUPS;
+      global Maximum* out = maxima + (MAXIMA_OF(entries, entry) + lane_query) * GROUPS;
       EACH(m, QUERY_BLOCKS)
         EACH(i, LANE_QUERIES) {
           const int later = m * BLOCK_QUERIES + i * (BLOCK_QUERIES / LANE_QUERIES);

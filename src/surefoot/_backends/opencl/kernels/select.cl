@@ -47,6 +47,13 @@ INLINE uint kth_highest(global const uint* keys, int stride, int count, int k, l
   return found;
 }
 
+// The threshold that `kth_highest` of these lower bounds gives, less the `slack`.
+INLINE uint raised(uint threshold, float slack, global const uint* lowers, int stride, int count,
+                   int k, local uint* bins) {
+  const uint kth = kth_highest(lowers, stride, count, k, bins);
+  return kth ? max(threshold, ordered(unordered(kth) - slack)) : threshold;
+}
+
 // `count` goes on rising once the list is full.
 INLINE void append(global Candidate* list, int size, local int* count, uint threshold, int entry,
                    float upper, float gap) {
@@ -57,7 +64,8 @@ INLINE void append(global Candidate* list, int size, local int* count, uint thre
 }
 
 // Leaves each query's rows and upper bounds in `entries` and `upper_bounds`, both
-// [query][list_size] like `candidates`. `lower_bounds` may be null. See `Request` and `Shortlist`.
+// [query][list_size] like `candidates`. `lower_bounds` and `slacks` may be null. See `Request` and
+// `Shortlist`.
 kernel WORKGROUP_OF(THREADS) void select_rows(
     global const uint* restrict query_codes, global const float4* restrict query_factors,
     global const uint* restrict row_codes, global const Factors* restrict row_factors,
@@ -65,13 +73,15 @@ kernel WORKGROUP_OF(THREADS) void select_rows(
     global const Maximum* restrict maxima, global const uint2* restrict run_bounds, int queries,
     int tile_count, int runs, int chunks, int shift, float error_weight,
     global const int* restrict order, global const float* restrict lower_bounds,
-    global Candidate* candidates, global int* entries, global float* upper_bounds,
-    global int* counts, global float* thresholds, int k, int capacity,
-    int list_size FILTER_PARAMETERS) {
+    global const float* restrict slacks, global Candidate* candidates, global int* entries,
+    global float* upper_bounds, global int* counts, global float* thresholds, int k, int capacity,
+    int list_size FILTER_PARAMETERS LIST_PARAMETERS) {
   local uint bins[FINE_BINS + COARSE_BINS];
   local int listed_runs, listed_groups, kept_groups, listed_rows, kept_rows;
   const int me = get_global_id(0) / THREADS, thread = get_local_id(0);
   const float4 query = query_factors[me];
+  const float slack = slacks ? slacks[me] : 0;
+  const Entries tiles = ENTRIES_OF(me);
   query_codes += code_offset(me, chunks);
   run_bounds += (size_t)me * runs;
   candidates += (size_t)me * list_size;
@@ -81,7 +91,7 @@ kernel WORKGROUP_OF(THREADS) void select_rows(
   barrier(CLK_LOCAL_MEM_FENCE);
 
   uint threshold = ordered(fmax(lower_bounds ? lower_bounds[me] : -INFINITY, -2 * HUGE_BOUND));
-  threshold = max(threshold, kth_highest((global const uint*)run_bounds + 1, 2, runs, k, bins));
+  threshold = raised(threshold, slack, (global const uint*)run_bounds + 1, 2, runs, k, bins);
   ROLLED for (int run = thread; run < runs; run += THREADS) {
     if (run_bounds[run].x < threshold) continue;
     const int slot = atomic_inc(&listed_runs);
@@ -89,12 +99,13 @@ kernel WORKGROUP_OF(THREADS) void select_rows(
   }
   barrier(BOTH_FENCES);
 
-  const int run_tiles = (tile_count - 1) / runs + 1;
+  const int run_tiles = (tiles.count - 1) / runs + 1;
   const int opened = listed_runs > list_size ? 0 : listed_runs * run_tiles;
   ROLLED for (int i = thread; i < opened; i += THREADS) {
-    const int tile = entries[i / run_tiles] + i % run_tiles * runs;
-    if (tile >= tile_count) continue;
-    const Maxima stored = ((global const Maxima*)maxima)[(size_t)tile * queries + me];
+    const int entry = entries[i / run_tiles] + i % run_tiles * runs;
+    if (entry >= tiles.count) continue;
+    const int tile = TILE_OF(tiles, entry);
+    const Maxima stored = ((global const Maxima*)maxima)[MAXIMA_OF(tiles, entry)];
     const Maximum best[GROUPS] = {stored.x, stored.y, stored.z, stored.w};
     EACH(j, GROUPS) {
       const Factors factors = row_factors[2 * tile + j / (HALF_TILE / GROUP)];
@@ -114,7 +125,7 @@ kernel WORKGROUP_OF(THREADS) void select_rows(
   barrier(BOTH_FENCES);
 
   const int groups = listed_groups > list_size ? 0 : listed_groups;
-  threshold = max(threshold, kth_highest(&candidates->lower, 3, groups, k, bins));
+  threshold = raised(threshold, slack, &candidates->lower, 3, groups, k, bins);
   ROLLED for (int i = thread; i < groups; i += THREADS) {
     if (candidates[i].upper >= threshold) entries[atomic_inc(&kept_groups)] = candidates[i].entry;
   }
@@ -142,7 +153,7 @@ kernel WORKGROUP_OF(THREADS) void select_rows(
   barrier(BOTH_FENCES);
 
   const int rows = listed_rows > list_size ? 0 : listed_rows;
-  threshold = max(threshold, kth_highest(&candidates->lower, 3, rows, k, bins));
+  threshold = raised(threshold, slack, &candidates->lower, 3, rows, k, bins);
   ROLLED for (int i = thread; i < rows; i += THREADS) {
     if (candidates[i].upper < threshold) continue;
     const int slot = atomic_inc(&kept_rows);

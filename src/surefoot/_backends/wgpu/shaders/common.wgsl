@@ -1,6 +1,6 @@
 // What the search's kernels share. int8.wgsl or float32.wgsl supplies the arithmetic.
 //
-// A tile is 64 packed rows, and a group is half of one. Run r holds tiles r, r + runs, and so on.
+// A tile is 64 packed rows, and a group is half of one. Run r holds every `runs`-th of the table's.
 // A slot holds a query or a canary, and a block is the slots that one scan workgroup takes.
 //
 // A loop or branch around a barrier takes its condition from a `let`, never straight from `params`:
@@ -36,6 +36,7 @@ struct Tile {
     slack: f32,
     group_slack: f32,
     allowed: vec2<u32>,  // a bit for each row
+    number: u32,         // the scan's table may hold only some of the tiles
 }
 
 struct Query {
@@ -47,6 +48,7 @@ struct Query {
     canary: u32,  // all ones or zero
     named: u32,   // these two are its filter's, if it has one
     inside: u32,
+    slack: f32,   // lowers every lower bound: see surefoot._protocols.pruning.Prefix
 }
 
 // Matches rows.GROUP.
@@ -109,7 +111,7 @@ fn group_bounds(maximum: u32, query: Query, tile: Tile) -> vec2<u32> {
     let error = error_of(query, tile);
     let upper_bound = decode_maximum(maximum, query) * gain + tile.max_bias + error;
     let gap = (1.0 + params.caution) * error + tile.group_slack + encoding_error(query) * gain;
-    return vec2(key_of(upper_bound), key_of(upper_bound - gap));
+    return vec2(key_of(upper_bound), key_of(upper_bound - gap - query.slack));
 }
 
 // One query's sums with sixteen rows. Named fields stay in registers, where an array may not.

@@ -83,12 +83,12 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
             if at < params.tiles {
                 let pair = unpack_maxima(maxima[at * params.slots + held]);
                 let tile = tiles[at];
-                own.mismatch -= tile_digest(at, pair);
+                own.mismatch -= tile_digest(tile.number, pair);
                 if group_bounds(pair.x, query, tile).x >= threshold {
-                    own.groups += list(slot, 2u * at, pair.x);
+                    own.groups += list(slot, 2u * tile.number, pair.x);
                 }
                 if group_bounds(pair.y, query, tile).x >= threshold {
-                    own.groups += list(slot, 2u * at + 1u, pair.y);
+                    own.groups += list(slot, 2u * tile.number + 1u, pair.y);
                 }
             }
         }
@@ -107,7 +107,7 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
     if thread == 0u {
         let factors = bitcast<vec3<u32>>(vec3(query.step, query.length, query.residual));
         let others = query.shift + query.least + query.canary + query.named + query.inside;
-        let checksum = total(vec4(factors, others));
+        let checksum = total(vec4(factors, others)) + bitcast<u32>(query.slack);
         let a = vec4(atomicLoad(&listed), threshold, atomicLoad(&sums[0]), atomicLoad(&sums[1]));
         let b = vec3(atomicLoad(&sums[2]) + checksum, atomicLoad(&sums[3]), atomicLoad(&sums[4]));
         let tag = fold4(fold4(params.nonce, a), vec4(b, slot));

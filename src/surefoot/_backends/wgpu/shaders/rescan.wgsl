@@ -84,6 +84,6 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     valid = valid && checksum == groups[group].checksum && passing.y == 0u;
     rescanned[item].group = group;
     rescanned[item].maximum = entry.y;
-    rescanned[item].gap = (1.0 + params.caution) * error + tile.slack;
+    rescanned[item].gap = (1.0 + params.caution) * error + tile.slack + query.slack;
     rescanned[item].tag = fold(tag, item) + u32(!valid);
 }

@@ -59,7 +59,8 @@ fn two_words(sums: FourSums, at: vec2<u32>) -> FourSums {
 
 fn tile_checksum(tile: Tile) -> u32 {
     let four = bitcast<vec4<u32>>(vec4(tile.step, tile.max_bias, tile.residual, tile.length));
-    return total(four + vec4(bitcast<vec2<u32>>(vec2(tile.slack, tile.group_slack)), tile.allowed));
+    let rest = vec4(bitcast<vec2<u32>>(vec2(tile.slack, tile.group_slack)), tile.allowed);
+    return total(four + rest) + tile.number;
 }
 
 @compute @workgroup_size(THREADS)
@@ -72,7 +73,6 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
     let lane = member % LANES;
     let quarter = member / LANES;
     let first_in_stripe = (params.first + id.y) * TEAMS;
-    let stripe_runs = params.runs / params.stripes;
     let first_run = first_in_stripe * params.stripes + params.stripe;
     let run = first_run + team * params.stripes;
     let slot = id.x * BLOCK + member;
@@ -94,7 +94,8 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
     for (var turn = 0u; first_run + turn * run_count < tile_count; turn++) {
         let present = run + turn * params.runs < params.tiles;
         let at = select(first_run, run, present) + turn * params.runs;
-        let stripe_tile = first_in_stripe + select(0u, team, present) + turn * stripe_runs;
+        let number = tiles[at].number;
+        let stripe_tile = number / params.stripes;
 
         var read = stage(thread, stripe_tile * params.words, first_staged);
         workgroupBarrier();
@@ -120,7 +121,7 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
         }
 
         let own = block_start + lane * 4u;
-        let row_labels = labels_of(at * 4u + quarter);
+        let row_labels = labels_of(number * 4u + quarter);
         read += select(0u, sum_of(row_labels), lane == 0u);
         sums.x = only_passing(sums.x, row_labels, queries[own]);
         sums.y = only_passing(sums.y, row_labels, queries[own + 1u]);
@@ -152,7 +153,7 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) id:
             maxima[at * params.slots + slot] = pack_maxima(pair);
             bounds = max(bounds, group_bounds(pair.x, query, tile));
             bounds = max(bounds, group_bounds(pair.y, query, tile));
-            digest += tile_digest(at, pair);
+            digest += tile_digest(number, pair);
             seen += read + select(0u, tile_checksum(tile), member == 0u);
         }
     }
