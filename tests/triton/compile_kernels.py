@@ -216,6 +216,8 @@ def main(name):
         scan = search_kernels(name, Measure.SQUARED, precision, dims, 1000, filtered, True)["scan"]
         what = f"matrix instruction in the {precision} scan of {dims} dimensions"
         check(has_matrix_instruction(scan, name), what)
+    with mock.patch("surefoot._backends.triton.tuning.keeps_every_value", lambda *_: True):
+        search_kernels(name, Measure.SQUARED, "float16", 768, 1000, scan_only=True)  # must fit
     scan = search_kernels(name, Measure.PRODUCT, "float32", 100, 1000, scan_only=True)["scan"]
     check(not re.search(r"[._][tx]f32", scan.asm[TARGETS[name][1]]), "no TF32 in the float32 scan")
     search_kernels(name, Measure.MANHATTAN, "float32", 100, 1, scan_only=True)

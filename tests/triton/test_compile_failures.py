@@ -1,5 +1,7 @@
 """A scan that Triton cannot compile costs only that precision."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -39,14 +41,16 @@ class Refusing:
     [
         (store, "scan", 2100, "float16"),
         (store.pack, "pack_rows", 2100, "float16"),
-        (store, "scan", 600, "float64"),  # too few rows for any other scan
+        (store, "scan", 600, "float64"),  # without long lists, too few rows for any other scan
     ],
 )
 def test_the_next_precision_takes_over(monkeypatch, owner, name, rows, precision):
     error = RuntimeError("PassManager::run failed")
     monkeypatch.setattr(owner, name, Refusing(getattr(owner, name), error))
+    limits = (backend := interpreted_backend()).limits
+    backend.limits = lambda *given: replace(limits(*given), long_lists=0)
     with pytest.warns(RuntimeWarning, match="int8 scan .* PassManager"):
-        found = sf.knn(DATA[:rows], DATA[:1], 3, device=Device(INFO, interpreted_backend()))
+        found = sf.knn(DATA[:rows], DATA[:1], 3, device=Device(INFO, backend))
     assert np.array_equal(found.ids, sf.knn(DATA[:rows], DATA[:1], 3, device="cpu").ids)
     assert found.report.precision == precision and len(found.report.fallbacks) == 1
 

@@ -11,7 +11,9 @@ from support.hard_cases import CASES
 import surefoot as sf
 from surefoot._protocols import bounds
 
-INTERPRETER, CARD = (Rig("", "triton", partial(triton_device, gpu)) for gpu in (False, True))
+INTERPRETER, CARD = (
+    Rig("", "triton", partial(triton_device, gpu, tree_rows=0)) for gpu in (False, True)
+)
 RANDOM = np.random.default_rng(0)
 ROWS = {
     "spread": lambda count: RANDOM.normal(size=(count, 20)),

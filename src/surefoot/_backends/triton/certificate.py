@@ -39,7 +39,7 @@ def count_certified(
     tolerance = tl.load(tolerances) * (size + tl.abs(scaled)) + gain * tl.load(tolerances + 1)
     passed = (me < count) & (tl.load(own + 3 * count) < offset - scaled - tolerance)
     passed &= tl.load(own + 5 * count) == 0
-    for i in range(slices):
+    for i in tl.range(slices, loop_unroll_factor=8):
         passed &= tl.load(own + (6 + i) * count) >= offset
     tl.store(status + _LAST + tl.program_id(0), tl.sum(passed.to(tl.int32), 0))
     if tl.program_id(0) == 0:

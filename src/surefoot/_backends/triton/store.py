@@ -161,7 +161,8 @@ class TritonStore(Ranking):
         rows, plain = self._packed[precision], self._is_plain(precision)
         value = 2 if rows.codes.dtype == torch.int8 else 4
         few = plain and tuning.selects_of_few(self.count, k)
-        raws = _TILE * value * (few or (plain and tuning.keeps_every_value(self.count, k)))
+        many = plain and tuning.keeps_every_value(self.count, rows.codes.shape[1], k)
+        raws = _TILE * value * (few or many)
         maxima = (raws + 4 * (4 if rows.exact or self._in_cells else value)) * self._tile_count
         runs = tuning.run_count(self._tile_count, k, 1, self.card.processors)
         lists = (8 * capacity if few else 24 * _list_size(capacity)) + ranked * capacity
@@ -280,7 +281,7 @@ class TritonStore(Ranking):
         few = plain and tuning.selects_of_few(self.count, request.k)
         if few:  # runs serve only to fill the card
             runs = min(tiles, cdiv(8 * processors, blocks))
-        if few or (plain and (small or tuning.keeps_every_value(self.count, request.k))):
+        if few or (plain and (small or tuning.keeps_every_value(self.count, width, request.k))):
             raws = empty(count, tiles * _TILE, dtype=torch.int16 if integer else torch.float32)
         allowed = labels = named = None
         if request.allowed is not None:
@@ -316,7 +317,7 @@ class TritonStore(Ranking):
             TMA=shape.tma,
             FLATTEN=shape.flatten,
             num_warps=shape.warps,
-            num_stages=shape.stages,
+            num_stages=tuning.scan_stages(shape, raws is not None and not integer),
             enable_fp_fusion=True,
         )
         return scanned

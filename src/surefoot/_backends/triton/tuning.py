@@ -75,12 +75,17 @@ def scan_shape(
 
 def packed_together(padded: int, dims: int, processors: int) -> int:
     """Queries to a program. Each gets its own if it is long, or while the card has room."""
-    return 1 if padded <= 2 * processors or dims >= 512 else 16
+    return 1 if padded <= 16 * processors or dims >= 512 else 16
 
 
-def keeps_every_value(rows: int, k: int) -> bool:
+def keeps_every_value(rows: int, width: int, k: int) -> bool:
     """Whether storing the scan's values is cheaper than computing the listed groups' again."""
-    return k >= _LARGE_K and 2048 * k > rows
+    return k > _COUNTED_K and 16 * max(width, 128) * k > rows
+
+
+def scan_stages(shape: ScanShape, stores_floats: bool) -> int:
+    """Storing a block's float32 values takes 64 KB of shared memory, which one stage must give."""
+    return min(shape.stages, 3) if stores_floats else shape.stages
 
 
 def is_small(queries: int, rows: int, k: int, hopper: bool) -> bool:
@@ -137,14 +142,14 @@ def few_rows_options(padded: int, k: int, queries: int, processors: int) -> dict
     many = queries > 4 * processors
     wanted = min(max(4 * k, padded // 32, 128 if many else 1024), padded, _MOST_CLASSES)
     classes = 1 << (wanted - 1).bit_length()
-    warps = min(16, max(1, classes // (256 if many else 128)))
-    return {"CLASSES": classes, "UNROLLED": 2 if many else 4, "num_warps": warps}
+    warps = min(16, max(1, classes // (256 if many and padded <= 2048 else 128)))
+    return {"CLASSES": classes, "UNROLLED": 4 if padded > 2 * classes else 1, "num_warps": warps}
 
 
 def rerank_shape(queries: int, dims: int, k: int, capacity: int, processors: int) -> RerankShape:
     """For lists of a little over k rows. Many queries want small programs, and few large ones."""
     many = queries > 4 * processors
-    if not many or (dims > 256 and queries * k <= 128 * processors):
+    if not many or queries * k <= 128 * processors:
         shape = RerankShape(32, warps=8, unrolled=16 if dims > 128 else 4)
     elif dims > 256:
         shape = RerankShape(8 if k <= 4 else 16, warps=1)
@@ -152,7 +157,7 @@ def rerank_shape(queries: int, dims: int, k: int, capacity: int, processors: int
         shape = RerankShape(8 if k <= 4 else 16 if k <= _COUNTED_K else 32, warps=1, unrolled=1)
     if k <= _COUNTED_K:
         return shape
-    slices = min(64, -(-16 * processors // queries), -(-2 * k // shape.rows))
+    slices = min(64, -(-16 * processors // queries), -(-8 * k // shape.rows))
     if k > (_LARGE_K if many else _SORTED_K):
         return replace(shape, slices=slices, counted=False)
     width = 1 << (min((2 if many else 4) * k, capacity) - 1).bit_length()
