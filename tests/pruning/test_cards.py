@@ -15,7 +15,7 @@ from surefoot._backends.gpu_common.store import GpuStore
 from surefoot._backends.host_pruning import PrunableHostStore
 from surefoot._protocols.backend import CompileError
 from surefoot._search import segment
-from surefoot._search.pruning import card_planner
+from surefoot._search.pruning import card_planner, cell_layout
 
 
 def clustered(count, dims=24, clusters=12):
@@ -68,6 +68,18 @@ def test_answers_keep_every_bit(card, make, prune):
         assert_same_calls(ours, plain, queries * np.float32(1.01), groups, most, kinds)
 
 
+@pytest.mark.parametrize("card", [card for card in CARDS if card.id.startswith("triton")])
+def test_whole_rows_set_a_prefixs_threshold(card):
+    """The best prefixes are not the nearest rows'. The second search repeats the launches."""
+    data = np.random.default_rng(0).normal(size=(3000, 24)) * np.where(np.arange(24) < 15, 1, 0.5)
+    data /= np.linalg.norm(data, axis=1, keepdims=True)
+    ours, plain = with_prefixes(card.index(data), data[::9]), scanned(data)
+    for queries in (-data[:1], -data[2:3]):
+        found = ours.search(queries, 2)
+        assert_identical(found, plain.search(queries, 2))
+        assert (found.report.precision, found.report.retried) == ("prefix", 0)
+
+
 @pytest.fixture(scope="module")
 def device():
     """The logic above the kernels is the same for all, and lavapipe is the quickest to run it."""
@@ -84,6 +96,18 @@ def test_a_wrong_guess_is_tried_again_with_the_cells_that_it_left_out(device):
         assert found.report.precision == "int8"
     assert ours.search(data[:40], 4, np.r_[4000:6000]).report.retried == 40
     assert not len(ours.radius(data[:3] + 100, 1).ids)
+
+
+def test_an_answer_from_too_few_cells_does_not_stand(device, monkeypatch):
+    """The rows lie in a plane, and a query at first reads only its own cell."""
+    monkeypatch.setattr(cell_layout, "_GUESSED_SHARE", 0)
+    data = np.pad(np.random.default_rng(0).random((6000, 2)), ((0, 0), (0, 22)))
+    ours, plain, retried = in_cells(sf.Index(data, device=device), data, 16), scanned(data), 0
+    for query in data[:12, None]:
+        found = ours.search(query, 30)
+        assert_identical(found, plain.search(query, 30))
+        retried += found.report.retried
+    assert 0 < retried < 12
 
 
 def test_a_bad_query_is_named_by_its_own_row():
