@@ -142,6 +142,8 @@ def test_tf32_is_allowed_for_only_where_it_was_asked_for():
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_kernel_that_stays_wrong_is_replaced_by_the_cpu(device):
     a, b = normal(70, 50, device=device), normal(50, 45, device=device)
+    if card := _cards.card_of(a):  # as after its first repair, which its own kernel makes
+        card.may_repair = False
     with (
         faulty_kernel("mm", nan_tile, [0], device),
         faulty_kernel("bmm", nan_tile, range(9), device),
