@@ -232,6 +232,7 @@ Ranked compare_all(const Kernel& kernel, const Stored& stored, const Matrix& que
 
 Ranked compare_ranges(const Kernel& kernel, const Stored& stored, const Matrix& queries,
                       const Ranges& ranges, Wanted wanted, const Table* table, Team& team) {
+  constexpr int64_t kMostFetchedValues = 512;
   const int64_t m = queries.rows, padded = queries.padded();
   const double pairs = std::accumulate(ranges.counts, ranges.counts + m, double(m));
   // A task is consecutive blocks. A later slice of a range has lists of its own, past the first m.
@@ -273,6 +274,14 @@ Ranked compare_ranges(const Kernel& kernel, const Stored& stored, const Matrix& 
       const auto exists = [&](int32_t row) { return row >= 0 && row < stored.rows.rows; };
       if (!std::all_of(rows, rows + job.block.count, exists)) {
         throw std::out_of_range("a range names a row that does not exist");
+      }
+      // A short range is read before its rows' misses could overlap, so the next is fetched now.
+      if (at + 1 < tasks[task + 1] && jobs[at + 1].block.count * padded <= kMostFetchedValues) {
+        const Block& next = jobs[at + 1].block;
+        for (int64_t i = next.start; i < next.start + next.count; ++i) {
+          if (!exists(ranges.rows[i])) continue;
+          prefetch_row(stored.rows, ranges.rows[i]), prefetch(stored.ids + ranges.rows[i]);
+        }
       }
       if (table && job.whole) {
         writer.compare(comparer, job.block, ranges.rows);

@@ -219,7 +219,26 @@ def test_bad_values_are_refused(bad, device):
         sf.Index(data, device=device)
 
 
-def test_auto_starts_no_gpu_for_a_search_that_the_tree_finishes_sooner():
-    work = [selection.search_work(10**8, dims, 10**8, Measure.SQUARED) for dims in (3, 9)]
-    assert work == [0, 9e16]
+@pytest.mark.parametrize(
+    ("cores", "rows", "dims", "queries", "worth"),
+    [
+        (16, 10**6, 3, 10**6, False),
+        (16, 10**8, 3, 10**4, False),
+        (16, 10**8, 3, 10**8, True),
+        (2, 10**7, 3, 10**7, True),
+        (16, 10**6, 8, 10**6, True),
+        (128, 10**8, 2, 10**8, False),
+    ],
+)
+def test_auto_starts_a_gpu_only_if_its_tree_saves_as_long(
+    cores, rows, dims, queries, worth, monkeypatch
+):
+    monkeypatch.setattr(selection.settings, "threads", lambda: cores)
+    monkeypatch.setattr(selection.routes, "start_seconds", lambda _: 0.7)
+    work = selection.search_work(rows, dims, queries, Measure.SQUARED)
+    assert selection.worth_a_gpu(work, None) == worth
+
+
+def test_without_a_tree_the_work_is_that_of_a_scan():
+    assert selection.search_work(10**8, 9, 10**8, Measure.SQUARED) == 9e16
     assert selection.search_work(100, 3, 10**8, Measure.SQUARED) == 3e10

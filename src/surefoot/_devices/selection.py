@@ -36,8 +36,13 @@ CORE_RATE = 5e10
 # 7e11 for random codes, 4e12 for fingerprints). A GPU spends a multiply-add on each.
 _CORE_BIT_RATE = 1.5e12
 # A query in the CPU's k-d tree takes one core this long, times so much for each dimension (Zen 5,
-# 1M uniform rows), and an H100 scans a row in few dimensions in about this time.
-_TREE_SECONDS, _TREE_GROWTH, _GPU_PAIR_SECONDS = 3e-7, 1.7, 5e-13
+# 1M uniform rows). The tree begins at so many rows, doubled for each dimension.
+_TREE_SECONDS, _TREE_GROWTH, _TREE_ROWS = 3e-7, 1.7, 64
+# In a GPU's tree, a query takes this share of a core's time, and its answer then takes this long to
+# come back, and one core this long to write. The host still builds the tree, and uploads each row
+# (benchmarks/gpu_trees.py, through OpenCL on an H200 with 16 cores).
+_GPU_TREE_SHARE, _DOWNLOAD_SECONDS, _WRITE_SECONDS = 0.02, 2e-8, 3e-7
+_ROW_UPLOAD_SECONDS, _GPU_CALL_SECONDS = 1e-8, 0.005
 # No GPU starts sooner, so a job this short asks no driver.
 _LEAST_START_SECONDS = 0.005
 # Rows that are on a GPU go to a faster backend only to save this long, as moving them takes time.
@@ -258,12 +263,13 @@ class Automatic(DeviceSet):
 
 
 def search_work(rows: int, dims: int, queries: int, measure: Measure) -> float:
-    """The `work` of a search: none where the CPU's tree would finish before any GPU's scan."""
-    if dims <= MOST_TREE_DIMS and not measure.on_bits:
-        tree_seconds = _TREE_SECONDS * _TREE_GROWTH**dims / settings.threads()
-        if tree_seconds < rows * _GPU_PAIR_SECONDS:
-            return 0.0
-    return float(rows) * dims * queries
+    """The `work` of a search. In a tree, that of a scan that lasts as long as a GPU would save."""
+    if dims > MOST_TREE_DIMS or measure.on_bits or rows < _TREE_ROWS << dims:
+        return float(rows) * dims * queries
+    cores, walk = settings.threads(), _TREE_SECONDS * _TREE_GROWTH**dims
+    each = (walk - _WRITE_SECONDS) / cores - walk * _GPU_TREE_SHARE - _DOWNLOAD_SECONDS
+    saved = queries * each - rows * _ROW_UPLOAD_SECONDS - _GPU_CALL_SECONDS
+    return max(0.0, saved) * CORE_RATE * cores
 
 
 def worth_a_gpu(work: float, driver: Driver) -> bool:

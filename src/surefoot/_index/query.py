@@ -296,8 +296,8 @@ class Query:
         size = max(1, min(size, most, pairs // k, values // self._dims))
         if asked is None and 0 < limits.tree_rows <= self._snapshot.count:
             size = max(size, min(self._snapshot.count // _ROWS_PER_QUERY, _TREE_PAIRS // k))
-            if limits.tree_step_pairs:
-                size = max(size, pairs // k)
+            if limits.tree_step_pairs:  # a GPU is idle at each end of a chunk
+                size = max(size, pairs // k, min(self._snapshot.count // 4, _TREE_PAIRS // k))
         if on_card and top_1 and self._snapshot.count <= limits.few_rows:
             size = min(pairs, _MOST_QUERIES_OF_FEW_ROWS)
         if given is None:

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from surefoot._backends.cpu.tree import HostTree, HostTreeStore
+from surefoot._backends.cpu.tree import HostTree, HostTreeStore, build_host_tree
 from surefoot._backends.gpu_common.protocol import Buffer
 from surefoot._backends.gpu_common.tree import (
+    WALK_THREADS,
     Counted,
     DeviceTree,
     Walk,
@@ -25,6 +26,7 @@ from surefoot._backends.gpu_common.tree import (
     level_sizes,
     of_children,
 )
+from surefoot._backends.host import choose_kernel
 from surefoot._errors import DeviceFaultError, OutOfMemoryError
 from surefoot._protocols.backend import CompileError
 from surefoot._protocols.hosting import Feed, Host
@@ -41,6 +43,9 @@ FARTHEST, HIGHEST_KEY = 2.0**60, 2.0**127
 """Shaders may assume that no value is infinite."""
 # So many more rows than k nearly always end with one that is clearly farther than the k-th.
 _SPARE_ROWS = 3
+# Threads that walk side by side share their reads. For shorter walks, putting the queries in order
+# takes the host longer than it saves (3 dimensions, H200).
+_STEPS_WORTH_ORDERING = 1000
 _SAMPLE, _MOST_EXPONENT = 255, 500
 _MOST_THREADS, _WORTH_SHARING = 4, 1 << 20
 
@@ -89,20 +94,26 @@ class Job(NamedTuple):
         return block[: self._starts()[0]].view(real).reshape(-1, self.queries)
 
     def asks(self, block: HostArray) -> HostArray:
-        """(3, m) int32: each one's named group, where its list starts, and how long that may be."""
+        """(4, m) int32: named groups, the lists' starts and lengths, and each thread's query."""
         return block[slice(*self._starts()[:2])].view(np.int32).reshape(-1, self.queries)
 
     def words(self, block: HostArray) -> HostArray:
         """uint32: see HEADS. A list's unused places hold zeros. In float64 there are no lists."""
         return block[slice(*self._starts()[1:])].view(np.uint32)
 
-    def write_asks(self, block: HostArray, walk: Walk, sizes: int | HostArray) -> None:
+    def write_asks(
+        self, block: HostArray, walk: Walk, sizes: int | HostArray, measure: Measure
+    ) -> None:
         asks = self.asks(block)
+        asks[3] = np.arange(self.queries, dtype=np.int32)
         asks[0], asks[2] = -1 if walk.named is None else walk.named, sizes
         if isinstance(sizes, int):
-            np.multiply(np.arange(self.queries, dtype=np.int32), sizes, out=asks[1])
+            np.multiply(asks[3], sizes, out=asks[1])
         else:
             asks[1] = np.cumsum(sizes) - sizes
+        if walk.most_steps >= _STEPS_WORTH_ORDERING and self.queries > WALK_THREADS:
+            ids = asks[3].astype(np.int64)
+            asks[3] = build_host_tree(choose_kernel(), walk.queries, ids, measure).stored_rows()
 
     def check(self, block: HostArray) -> None:
         if int(self.words(block).sum(dtype=np.uint32)) != self.queries * self.nonce % (1 << 32):
@@ -110,7 +121,7 @@ class Job(NamedTuple):
 
     def _starts(self) -> tuple[int, int, int]:
         asks = (8 if self.float64 else 4) * (self.dims + 1) * self.queries
-        words = asks + 12 * self.queries
+        words = asks + 16 * self.queries
         return asks, words, words + 4 * (HEADS * self.queries + self.listed * (not self.float64))
 
 
@@ -222,7 +233,7 @@ class Float32Tree(DeviceTree):
 
     def _bytes(self, listed: Any) -> Any:
         """Twice, as a download has a buffer of its own."""
-        return 4 * (self.dims + 4) + 8 * (HEADS + _SPARE_ROWS + listed)
+        return 4 * (self.dims + 5) + 8 * (HEADS + _SPARE_ROWS + listed)
 
     def _nearest(self, walk: Walk, out: Nearest) -> Walked:
         k = out.keys.shape[1]
@@ -259,7 +270,7 @@ class Float32Tree(DeviceTree):
         self._rounding.narrow(queries.T, points[:-1])
         unlimited = isinstance(walk.limits, float) and walk.limits == math.inf
         points[-1] = HIGHEST_KEY if unlimited else self._rounding.reach(walk.limits, points[:-1])
-        job.write_asks(block, walk, sizes)
+        job.write_asks(block, walk, sizes, self._sent.measure)
         sent, apart = self._sent._replace(tags=walk.tags), there is None
         returned = self._host.run(_walk, sent, job, block if apart else there, apart)
         if isinstance(returned, Exception):
@@ -279,7 +290,7 @@ class Float32Tree(DeviceTree):
 
 
 def _checked(job: Job, block: HostArray, stored: int) -> _Listed:
-    words, (_, starts, sizes) = job.words(block), job.asks(block)
+    words, (_, starts, sizes, _) = job.words(block), job.asks(block)
     heads, rows = words[: HEADS * job.queries].reshape(HEADS, -1), words[HEADS * job.queries :]
     job.check(block)
     if job.listed and ((heads[0] > sizes).any() or rows.max() >= stored):

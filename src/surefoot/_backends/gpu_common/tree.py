@@ -36,6 +36,9 @@ NO_ROWS, MIXED = -2, -3
 allowed rows, or one of these. Without groups, all rows are in group 0."""
 STEP_SECONDS = 4e-6
 """For one thread (H200). A smaller card has fewer threads, but hardly slower ones."""
+WORST_CASE = 4
+"""If all its threads gave up, a launch might take so many times as long as a scan's. Usually they
+need under a quarter of their steps, and a launch of fewer threads would leave the card idle."""
 WALK_THREADS = 64
 WALK_CONSTANTS = {
     "THREADS": WALK_THREADS,
@@ -46,8 +49,9 @@ WALK_CONSTANTS = {
     "LIST": TREE_LIST,
 }
 _FEWEST_ROWS = 1024
-# Nearly all queries take under this many times the usual steps. The rest get as much more again.
-_STEP_GROWTH = 8
+# Nearly all queries take under this many times the usual steps, or under twice as many and so many
+# spare ones. The rest get as much more again.
+_STEP_GROWTH, _SPARE_STEPS = 8, 1500
 # A step takes about as long as reading so many rows, since a node comes with each few leaves.
 _ROWS_PER_STEP = 8
 
@@ -228,7 +232,9 @@ class DeviceTree(ABC):
     ) -> HostArray:
         """Returns the queries that are left, once a scan would be quicker than another try."""
         usual, most = tree_steps(self.dims, k), most_tree_steps(self.dims)
-        walk = self._walk(queries, request, min(int(_STEP_GROWTH * usual), most))
+        walk = self._walk(
+            queries, request, int(min(_STEP_GROWTH * usual, 2 * usual + _SPARE_STEPS, most))
+        )
         left, most = attempt(walk, None), min(request.most_rows // _ROWS_PER_STEP, most)
         while len(left) and walk.most_steps < most:
             walk = walk._replace(most_steps=min(_STEP_GROWTH * walk.most_steps, most))

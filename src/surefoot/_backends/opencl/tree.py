@@ -15,6 +15,7 @@ from surefoot._backends.gpu_common.tree import (
     STEP_SECONDS,
     WALK_CONSTANTS,
     WALK_THREADS,
+    WORST_CASE,
     Counted,
     DeviceTree,
     DeviceTreeStore,
@@ -25,6 +26,7 @@ from surefoot._backends.host import choose_kernel
 from surefoot._backends.opencl.card import Card, CardArray, Scratch
 from surefoot._backends.opencl.host_store import HostRankedStore
 from surefoot._backends.opencl.memory import Memory
+from surefoot._backends.opencl.micro_kernels import CDNA, micro_kernel_for, nvidia_capability
 from surefoot._backends.opencl.programs import Program, defining, read_source
 from surefoot._backends.opencl.ranking import FLOAT64_COST
 from surefoot._backends.opencl.scans import Scans
@@ -80,6 +82,8 @@ class OpenCLWalker:
 
     def __init__(self, card: Card, scratch: Scratch) -> None:
         self._card, self._scratch = card, scratch
+        device = card.runtime.device
+        self._float64_cost = _FLOAT32_COST if _has_quick_float64(device) else FLOAT64_COST
         self.buffer, self.write = card.allocate, card.transfers.write
 
     def walk(self, tree: Sent, job: Job, block: HostArray, out: Sequence[HostArray] = ()) -> None:
@@ -93,7 +97,7 @@ class OpenCLWalker:
             *(job.listed > 0, job.inside, job.most_steps, job.nonce, *[*written, None, None][:3]),
         )
         values = job.most_steps * LEAF_ROWS * job.dims
-        cost = values * (FLOAT64_COST if job.float64 else _FLOAT32_COST)
+        cost = values * (self._float64_cost if job.float64 else _FLOAT32_COST) / WORST_CASE
         card.runtime.launch_threads(kernel, job.queries, cost, arguments)
         for memory, array in zip(written, (words, *out), strict=True):
             card.transfers.read(memory, [array])
@@ -128,7 +132,7 @@ class OpenCLTree(DeviceTree):
 
     def _bytes(self, listed: Any) -> Any:
         """With an eighth more, as the pool rounds sizes up."""
-        return 9 * (self.dims + 1) + 5 * (3 + HEADS) + 18 * listed
+        return 9 * (self.dims + 1) + 5 * (4 + HEADS) + 18 * listed
 
     def _nearest(self, walk: Walk, out: Nearest) -> Walked:
         counted = self._run(walk, out.keys.shape[1], out)
@@ -147,7 +151,7 @@ class OpenCLTree(DeviceTree):
             queries = widen(queries, Measure.CHORD)
         points = job.points(block := np.empty(job.size, np.uint8))
         points[:-1], points[-1] = queries.T, walk.limits
-        job.write_asks(block, walk, sizes)
+        job.write_asks(block, walk, sizes, self._sent.measure)
         self._walker.walk(self._sent._replace(tags=walk.tags), job, block, out)
         job.check(block)
         return Counted(*job.words(block).view(np.int32).reshape(HEADS, -1)[:-2])
@@ -155,3 +159,9 @@ class OpenCLTree(DeviceTree):
 
 def step_pairs(card: Card) -> float:
     return card.runtime.rate * STEP_SECONDS / _OPERATIONS_PER_PAIR
+
+
+def _has_quick_float64(device: Any) -> bool:
+    """As NVIDIA's and AMD's cards for data centres have, from the P100 to the B200."""
+    major, minor = nvidia_capability(device)
+    return (6 <= major <= 10 and not minor) or micro_kernel_for(device, lambda: False) is CDNA

@@ -7,7 +7,7 @@ import numpy as np
 from surefoot._backends.gpu_common import submissions
 from surefoot._backends.gpu_common.float32_tree import HEADS, HIGHEST_KEY, Job, Sent
 from surefoot._backends.gpu_common.protocol import Step
-from surefoot._backends.gpu_common.tree import WALK_CONSTANTS, WALK_THREADS
+from surefoot._backends.gpu_common.tree import WALK_CONSTANTS, WALK_THREADS, WORST_CASE
 from surefoot._backends.wgpu.runtime import Pipeline, Runtime, read_wgsl
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.pruning import LEAF_ROWS
@@ -62,7 +62,7 @@ class WgpuWalker:
             "nonce": job.nonce,
         }
         values = WALK_THREADS * job.most_steps * LEAF_ROWS * job.dims
-        cost = _SCANNED_PER_VALUE * values / (self._rate() * _SUBMISSION_SECONDS)
+        cost = _SCANNED_PER_VALUE * values / (self._rate() * _SUBMISSION_SECONDS * WORST_CASE)
         groups, most = -(-count // WALK_THREADS), min(max(1, int(1 / cost)), runtime.limits.grid)
         steps = []
         for first in range(0, groups, most):

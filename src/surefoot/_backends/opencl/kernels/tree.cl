@@ -98,8 +98,8 @@ kernel WORKGROUP_OF(THREADS) void walk(global const Real* leaves, global const R
                                        global const Real* points, global const int* asks, int count,
                                        int listing, int inside, int most_steps, uint nonce,
                                        global uint* words, global Real* keys, global Label* ids) {
-  const int index = get_global_id(0);
-  if (index >= count) return;
+  if (get_global_id(0) >= count) return;
+  const int index = asks[3 * count + get_global_id(0)];
   Query query;
   query.zero = true, query.inside = inside, query.named = asks[index], query.tags = tags;
   EACH(dim, DIMS) {

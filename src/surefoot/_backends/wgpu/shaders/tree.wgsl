@@ -5,7 +5,7 @@
 
 // Matches PARAMS in wgpu/tree.py.
 struct Params {
-    first: u32,  // this dispatch's first query
+    first: u32,  // this dispatch's first thread
     count: u32,
     rows: u32,
     top: u32,
@@ -122,10 +122,10 @@ fn loops_still_run() -> bool {
 @compute @workgroup_size(THREADS)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     let count = params.count;
-    let index = params.first + id.x;
-    if index >= count {
+    if params.first + id.x >= count {
         return;
     }
+    let index = asks[3u * count + params.first + id.x];
     for (var dim = 0u; dim < DIMS; dim++) {
         query[dim] = points[dim * count + index];
     }
