@@ -33,7 +33,7 @@ _SCALING = 0.8
 _FEWEST_QUERIES, _FEWEST_PAIRS = 4, 1 << 17
 # A tree in few dimensions is so quick that its cost is sampled only for a large call.
 _FEWEST_TREE_QUERIES, _FEWEST_SHALLOW_TREE_QUERIES, _SHALLOW_DIMS = 256, 4096, 5
-_TREE_SAMPLE, _FEWEST_TREE_ROWS = 8, 256
+_TREE_SAMPLE, _FEWEST_TREE_ROWS, _FEWEST_GPU_TREE_QUERIES = 8, 256, 4096
 # Only so few bits let a ball tree skip enough of so many rows.
 _SHALLOW_BITS, _MANY_ROWS = 15, 1 << 17
 # Its Hamming, which is quicker than its Jaccard, keeps up with the engine to so many pairs of bits.
@@ -61,7 +61,9 @@ class _Job:
 
     @property
     def in_our_tree(self) -> bool:
-        return self.dims <= MOST_TREE_DIMS and self.rows >= _FEWEST_TREE_ROWS and not self.on_gpu
+        """A GPU's is taken to be as quick as the CPU's, as the host has much of its work."""
+        built = not self.on_gpu or self.queries >= _FEWEST_GPU_TREE_QUERIES
+        return self.dims <= MOST_TREE_DIMS and self.rows >= _FEWEST_TREE_ROWS and built
 
     def brute(self, found: float) -> float:
         """scikit-learn's time without a tree, when each query finds so many rows."""
@@ -88,7 +90,8 @@ class _Job:
         if self.in_our_tree:
             search = self.queries * (min(300 * 1.7**self.dims, 1000 + scan) + 60 * found)
             build = self.rows * (120 + 20 * self.dims)
-            return float(1e6 + serial + self.queries * 100 + (search + build) / cores)
+            start = _GPU_START if self.on_gpu else 1e6
+            return float(start + serial + self.queries * 100 + (search + build) / cores)
         exact = min(max(found, near) * (400 + 3 * self.dims), self.rows * (12 + 0.5 * self.dims))
         search = self.queries * (4000 + 60 * self.dims + scan + exact)
         pack = self.rows * (150 + 7 * self.dims)
