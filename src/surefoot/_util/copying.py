@@ -36,7 +36,7 @@ def download_into(target: HostArray, source: Array) -> None:
         return
     step = max(1, _STAGE_BYTES // (source.shape[1] * source.itemsize))
     shape = min(step, len(source)), source.shape[1]
-    stage = namespace(source).empty(shape, dtype=source.dtype, pin_memory=True)
+    stage = namespace(source).empty(shape, dtype=source.dtype, device="cpu", pin_memory=True)
     for start in range(0, len(source), step):
         part = target[start : start + step]
         copy_into(part, stage[: len(part)].copy_(source[start : start + step]).numpy())
