@@ -16,7 +16,6 @@ from surefoot._backends.opencl import assigner, pruned, sources
 from surefoot._backends.opencl import micro_kernels as kernels
 from surefoot._backends.opencl.programs import BUILD_OPTIONS
 from surefoot._backends.opencl.sources import Extra
-from surefoot._backends.opencl.tree import walking
 from surefoot._protocols.metrics import Measure
 
 AMD = {
@@ -96,7 +95,7 @@ def other_programs(float64):
     yield "selection in cells", sources.selecting("int8", Measure.PRODUCT, False, Extra.LISTED)
     yield "gathering", sources.gathering()
     yield "the product", sources.multiplying(float64, True, False)
-    yield "the tree", walking(3, Measure.CHORD, float64)
+    yield "the tree", sources.walking(3, Measure.CHORD, float64)
     if float64:
         yield "packing", sources.packing(sources.Variant(True, True))
         yield "the rest of k-means", assigner.exact_program(sources.Variant(True, True))

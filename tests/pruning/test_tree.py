@@ -122,7 +122,7 @@ def test_the_rows_that_a_query_reads_hardly_grow_with_skewed_data(kind, device):
 
 @pytest.mark.parametrize("kind", ["surface", "copies", "line"])
 def test_many_threads_share_the_first_splits(kind, monkeypatch):
-    monkeypatch.setattr("surefoot._backends.cpu.tree.threads", lambda: 7)
+    monkeypatch.setattr("surefoot._backends.host_tree.threads", lambda: 7)
     data = _skewed(kind, 300_001, np.random.default_rng(8))
     store = CpuBackend().store(data, range(len(data)), Measure.SQUARED, False)
     store.build_tree()

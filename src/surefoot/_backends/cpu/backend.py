@@ -5,8 +5,8 @@ from surefoot._backends.cpu.assigner import CpuAssigner
 from surefoot._backends.cpu.bits import BitSearch
 from surefoot._backends.cpu.pruned import PrunableStore
 from surefoot._backends.cpu.store import CpuStore, precisions
-from surefoot._backends.cpu.tree import tree_bytes
 from surefoot._backends.host import TILE_ROWS, choose_kernel, packed_bytes
+from surefoot._backends.host_tree import tree_bytes
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.pruning import MOST_TREE_DIMS
 from surefoot._protocols.search import Footprint, Limits, Scan

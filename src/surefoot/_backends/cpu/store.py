@@ -6,8 +6,8 @@ import numpy as np
 
 import surefoot._native as _native
 from surefoot._backends.cpu.shortcut import DenseShortcut
-from surefoot._backends.cpu.tree import HostTreeStore
 from surefoot._backends.host import SHARE_TO_BEAT_SCAN, TILE_ROWS, PackedRows
+from surefoot._backends.host_tree import HostTreeStore
 from surefoot._errors import DeviceFaultError
 from surefoot._protocols.bounds import MOST_DIMS, Normalization, Precision
 from surefoot._protocols.metrics import Measure

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from surefoot._backends.cpu.tree import HostTree, HostTreeStore, build_host_tree
 from surefoot._backends.gpu_common.protocol import Buffer
 from surefoot._backends.gpu_common.tree import (
     WALK_THREADS,
@@ -27,6 +26,7 @@ from surefoot._backends.gpu_common.tree import (
     of_children,
 )
 from surefoot._backends.host import choose_kernel
+from surefoot._backends.host_tree import HostTree, HostTreeStore, build_host_tree
 from surefoot._errors import DeviceFaultError, OutOfMemoryError
 from surefoot._protocols.backend import CompileError
 from surefoot._protocols.hosting import Feed, Host
@@ -317,7 +317,9 @@ class Float32TreeStore(HostTreeStore):
     def rank_into(self, out: Nearest, queries: HostArray, ranges: Ranges) -> None:
         """As `nearest_in_ranges`."""
         stored, k = (self.rows, self._ids, self.measure), out.keys.shape[1]
-        self._kernel.compare_ranges(*stored, queries, *ranges, k, np.inf, *out, threads())
+        self._kernel.compare_ranges(
+            *stored, queries, *ranges, k, np.inf, *out, threads()
+        )
 
     def nearest_in_tree(
         self, queries: HostArray, request: TreeRequest, k: int

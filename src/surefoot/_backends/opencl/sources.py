@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from surefoot._backends.gpu_common import tree
+from surefoot._backends.gpu_common.float32_tree import HEADS
 from surefoot._backends.gpu_common.product import SIDE
 from surefoot._backends.opencl.micro_kernels import MicroKernel, ScanShape
 from surefoot._backends.opencl.programs import Program, defining, read_source
@@ -155,6 +157,23 @@ def narrowing(variant: Variant, measure: Measure) -> Program:
     constants = {**variant.constants(), **sizes, "MEASURE": measure}
     source = defining(constants, read_source("common", "formula", "narrow"))
     return Program(source, {"narrow_ranges": NARROWED_GROUPS})
+
+
+@functools.cache
+def walking(dims: int, measure: Measure, float64: bool) -> Program:
+    """In float32, cosine is Euclidean distance between unit vectors, and zero vectors."""
+    constants = {
+        **tree.WALK_CONSTANTS,
+        **_LAYOUT,
+        "MEASURE": Measure.SQUARED if measure.biased and not float64 else measure,
+        "DIMS": dims,
+        "FLOAT64": float64,
+        "HEADS": HEADS,
+        "NO_ROWS": tree.NO_ROWS,
+        "MIXED": tree.MIXED,
+        "ZERO_VECTOR_KEY": int(ZERO_VECTOR_KEY),
+    }
+    return Program(defining(constants, read_source("common", "tree")), {"walk": tree.WALK_THREADS})
 
 
 @functools.cache

@@ -1,20 +1,14 @@
 """Launches the walk through a k-d tree that the host has built: with the formula, or in float32."""
 
-import functools
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from surefoot._backends.cpu.tree import build_host_tree
 from surefoot._backends.gpu_common.float32_tree import HEADS, Float32TreeStore, Job, Sent
 from surefoot._backends.gpu_common.tree import (
-    MIXED,
-    NO_ROWS,
     STEP_SECONDS,
-    WALK_CONSTANTS,
-    WALK_THREADS,
     WORST_CASE,
     Counted,
     DeviceTree,
@@ -23,16 +17,17 @@ from surefoot._backends.gpu_common.tree import (
     Walked,
 )
 from surefoot._backends.host import choose_kernel
+from surefoot._backends.host_tree import build_host_tree
+from surefoot._backends.opencl import sources
 from surefoot._backends.opencl.card import Card, CardArray, Scratch
 from surefoot._backends.opencl.host_store import HostRankedStore
 from surefoot._backends.opencl.memory import Memory
 from surefoot._backends.opencl.micro_kernels import CDNA, micro_kernel_for, nvidia_capability
-from surefoot._backends.opencl.programs import Program, defining, read_source
 from surefoot._backends.opencl.ranking import FLOAT64_COST
 from surefoot._backends.opencl.scans import Scans
 from surefoot._backends.opencl.store import CardStore
 from surefoot._protocols.hosting import LocalHost
-from surefoot._protocols.metrics import ZERO_VECTOR_KEY, Measure, widen
+from surefoot._protocols.metrics import Measure, widen
 from surefoot._protocols.pruning import LEAF_ROWS
 from surefoot._protocols.search import Nearest, Within
 from surefoot._util.arrays import HostArray, as_positions
@@ -40,23 +35,6 @@ from surefoot._util.arrays import HostArray, as_positions
 # For each value that a step reads, with its share of the list's upkeep.
 _FLOAT32_COST = 8
 _OPERATIONS_PER_PAIR = 4
-
-
-@functools.cache
-def walking(dims: int, measure: Measure, float64: bool) -> Program:
-    """In float32, cosine is Euclidean distance between unit vectors, and zero vectors."""
-    constants = {
-        **WALK_CONSTANTS,
-        **{each.name: each for each in Measure if not each.on_bits},
-        "MEASURE": Measure.SQUARED if measure.biased and not float64 else measure,
-        "DIMS": dims,
-        "FLOAT64": float64,
-        "HEADS": HEADS,
-        "NO_ROWS": NO_ROWS,
-        "MIXED": MIXED,
-        "ZERO_VECTOR_KEY": int(ZERO_VECTOR_KEY),
-    }
-    return Program(defining(constants, read_source("common", "tree")), {"walk": WALK_THREADS})
 
 
 class CardTreeStore(DeviceTreeStore, CardStore):
@@ -89,7 +67,7 @@ class OpenCLWalker:
     def walk(self, tree: Sent, job: Job, block: HostArray, out: Sequence[HostArray] = ()) -> None:
         """A job in float64 writes its lists' keys and ids to `out`."""
         card, scratch, words = self._card, self._scratch, job.words(block)
-        kernel = card.compiler.build(walking(job.dims, tree.measure, job.float64))["walk"]
+        kernel = card.compiler.build(sources.walking(job.dims, tree.measure, job.float64))["walk"]
         written = [scratch.take(each.nbytes) for each in (words, *out)]
         arguments = (
             *(tree.leaves, tree.nodes, tree.tags, *tree.params().values()),

@@ -25,6 +25,7 @@ _SECONDS_BETWEEN_BEATS = 0.05
 # These never wait for a driver, and one call of the native core can legitimately take minutes.
 _HOST_CODE = (
     "surefoot._backends.host",
+    "surefoot._backends.host_tree",
     "surefoot._backends.cpu.assigner",
     "surefoot._backends.cpu.bits",
     "surefoot._cluster.sums",

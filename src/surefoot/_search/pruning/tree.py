@@ -196,7 +196,8 @@ class Tree:
             placed = self._backend.place(queries)
             answer, settled, *_ = store.nearest_in_tree(placed, self._plain_request, k)
             expected = np.take_along_axis(keys, ids, 1), ids
-            if any((to_host(a) != b)[settled].any() for a, b in zip(answer, expected, strict=True)):
+            same = map(np.array_equal, map(to_host, answer), expected)
+            if not (settled.all() and all(same)):
                 return False
             self._record.proven.add(variant)
         return True
