@@ -317,9 +317,7 @@ class Float32TreeStore(HostTreeStore):
     def rank_into(self, out: Nearest, queries: HostArray, ranges: Ranges) -> None:
         """As `nearest_in_ranges`."""
         stored, k = (self.rows, self._ids, self.measure), out.keys.shape[1]
-        self._kernel.compare_ranges(
-            *stored, queries, *ranges, k, np.inf, *out, threads()
-        )
+        self._kernel.compare_ranges(*stored, queries, *ranges, k, np.inf, *out, threads())
 
     def nearest_in_tree(
         self, queries: HostArray, request: TreeRequest, k: int
