@@ -84,6 +84,8 @@ def test_a_repeated_search_of_a_tensor_checks_what_the_first_did(torch, card):
             assert_identical(on_host(index.search(same, 3)), expected)
     for same in (torch._neg_view(-queries), queries.clone().requires_grad_(), queries.double()):
         assert_identical(on_host(index.search(same, 3)), expected)
+    with pytest.raises(ValueError, match="squares underflow"):
+        index.search(queries.double() * 1e-200, 3)
     with pytest.raises(ValueError, match="have 23 dimensions"):
         index.search(queries[:, 1:], 3)
     index.remove(gone := np.unique(expected[1]))

@@ -49,8 +49,9 @@ def test_on_a_card(kind, rows, count):
 def test_hard_cases(name):
     data, queries, k, metric = CASES[name](0, 6000, 150)
     index, expected = CARD.index(data, metric), sf.knn(data, queries, k, metric, "cpu")
-    for _ in range(3):
-        assert_identical(CARD.ran(index.search(queries, k), "rescue"), expected)
+    assert_identical(CARD.ran(index.search(queries, k), "rescue"), expected)
+    for _ in range(2):  # by now so many copies may be masked that the formula takes the rest
+        assert_identical(index.search(queries, k), expected)
 
 
 def test_long_rows_with_a_large_k_go_straight_to_float16():
@@ -59,6 +60,14 @@ def test_long_rows_with_a_large_k_go_straight_to_float16():
     for count, k, precision in [(1, 20, "int8"), (16, 1, "int8"), (16, 5, "float16")]:
         found = index.search(rows[:count], k)
         assert_identical(found, sf.knn(data, rows[:count], k, device="cpu"))
+        assert (found.report.precision, found.report.retried) == (precision, 0)
+
+
+def test_many_rows_in_one_dimension_go_straight_to_float32():
+    data = RANDOM.random((8000, 1))
+    for rows, precision in [(data[:300], "float16"), (data, "float32")]:
+        found = INTERPRETER.index(rows).search([[0.5]], 1)
+        assert_identical(found, sf.knn(rows, [[0.5]], 1, device="cpu"))
         assert (found.report.precision, found.report.retried) == (precision, 0)
 
 

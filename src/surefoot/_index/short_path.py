@@ -14,7 +14,7 @@ from surefoot._search.resident import DeviceFactory
 from surefoot._search.segment import Segment
 from surefoot._util.arrays import Array
 from surefoot._util.failures import device_errors
-from surefoot._util.validation import is_plain_matrix
+from surefoot._util.validation import check_values, holds_float64, is_plain_matrix
 
 
 def search_again(
@@ -32,6 +32,8 @@ def search_again(
         return None
     try:
         with device_errors(factory.device.name):
+            if holds_float64(queries):  # a scan itself finds what can be wrong with narrower types
+                check_values(queries, "queries")
             (keys, ids), stats = segment.search(queries, TopK(k), entries[0].alive)
             arrays = distances_of(metric, keys), ids
     except SurefootError:

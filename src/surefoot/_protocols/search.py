@@ -6,6 +6,7 @@ Arrays marked *own* are in the backend's memory: NumPy arrays, tensors or any `D
 may be called from several threads at once.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -34,6 +35,8 @@ class Scan:
     """The scan is skipped once more than this share of the queries fail to certify after it."""
     rows_per_neighbour: float = 0
     """With fewer, the next scan's shorter lists save a large batch more than that scan costs."""
+    most_rows: float = math.inf
+    """With more, it tells neighbours apart so poorly that it is left out, if memory allows."""
 
 
 @dataclass(frozen=True)

@@ -184,9 +184,8 @@ class QueryBatch(Generic[Answer]):
     def zero_queries(self) -> HostArray:
         """The open queries that are all zeros."""
         remaining = self.remaining()
-        return np.asarray(
-            remaining[~to_host((computable(take(self._queries, remaining)) != 0).any(1))]
-        )
+        queries = computable(take(self._queries, remaining))
+        return np.asarray(remaining[~to_host((queries != 0).any(1))])
 
     def compare(self, positions: HostArray, allowed: HostArray | None, live: int) -> None:
         """Settle queries by the formula alone, over the `live` rows that `allowed` leaves."""

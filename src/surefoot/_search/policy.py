@@ -116,7 +116,6 @@ class ScanPolicy:
                     self._failure_rates.clear()
         if len(remaining := batch.remaining()):
             batch.compare(remaining, batch.allowed, batch.live())
-        batch.stats.fallbacks = self._fallbacks.notes()
         if skipped:  # only for a while, so the finer scan is not one to repeat
             batch.only_scan = None
 

@@ -289,9 +289,9 @@ class _NearestCollector:
             self._answer = blank(self._shape, keys)
         where = span(positions)
         if not isinstance(where, slice):
-            where = beside(where, keys)
-        self._answer.keys[where] = keys
-        self._answer.ids[where] = ids
+            where = beside(where, self._answer.keys)
+        for kept, new in zip(self._answer, (keys, ids), strict=True):
+            kept[where] = beside(new, kept)  # a first try may have come to the host already
 
     def result(self) -> Nearest:
         assert self._answer is not None

@@ -73,10 +73,9 @@ class Scanner:
         self._backend, self._source = backend, replace(source, rows=store.rows)
         self._ids, self._measure, self._groups = source.ids, source.measure, source.groups
         fewest = _FEWEST_ROWS if limits.long_lists else math.inf
+        suited = (s for s in limits.scans if dims <= MOST_DIMS[s.precision])
         self.scans = [
-            s
-            for s in limits.scans
-            if dims <= MOST_DIMS[s.precision] and count > min(s.least, fewest)
+            s for s in suited if min(s.least, fewest) < count <= (count if budget else s.most_rows)
         ]
         """Those that suit its size."""
         self.fallbacks = Fallbacks(backend, self._measure, dims, limits, self.scans)

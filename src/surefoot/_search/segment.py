@@ -64,12 +64,8 @@ class Segment:
         self.shortcut: Shortcut | None = None
         if few := int(limits.trivial_work // (count * dims)):
             self.shortcut = store.shortcut(few)  # type: ignore[attr-defined]
-        if (
-            budget
-            and budget.covers_tree
-            and limits.tree_step_pairs
-            and 0 < limits.tree_rows <= count
-        ):
+        has_tree = 0 < limits.tree_rows <= count
+        if budget and budget.covers_tree and has_tree and limits.tree_step_pairs:
             budget = replace(budget, reserved=budget.footprint.tree)  # beside the scan's copies
         self._scanner = scanner = Scanner(backend, store, source, limits, budget)
         self._lock = Lock()
@@ -78,13 +74,13 @@ class Segment:
         few_rows = count <= limits.few_rows and budget is None
         self._few_rows = FewRowsPath(store) if few_rows else None
         self._host_scan: HostScan | None = None
-        if limits.host_scan_seconds and not (budget or 0 < limits.tree_rows <= count):
+        if limits.host_scan_seconds and not (budget or has_tree):
             self._host_scan = HostScan(replace(source, rows=store.rows), limits, Segment)
 
         # Where the values can be checked without a download, if they can be.
         rows = source.rows if on_host(source.rows) and not is_tensor(store.rows) else store.rows
         self._tree = None
-        if 0 < limits.tree_rows <= count:
+        if has_tree:
             self._tree = Tree(backend, cast(TreeStore, store), measure, limits, budget)
         tree_first = self._tree if self._tree and self._tree.comes_first else None
         packs = not (tree_first or (self._tree and self._tree.is_likely))
@@ -107,25 +103,22 @@ class Segment:
     def search(
         self, queries: Array, reduction: Reduction[Answer], allowed: HostArray | None
     ) -> tuple[Answer, Stats]:
-        for_host = on_host(queries)
-        queries, unchecked = self._backend.place(queries), self._limits.takes_any_queries
-        count, rows, k, fault = queries.shape[0], len(self._ids), reduction.k, None
+        for_host, queries = on_host(queries), self._backend.place(queries)
+        count, k = queries.shape[0], reduction.k
         if self._host_scan and self._host_scan.is_quicker(count, k):
             return self._host_scan.search(queries, reduction, allowed)
+
+        stats, walked = Stats(), None
         tree = self._tree if self._tree and self._tree.is_ready(count, k) else None
-        walked, in_tree = tree and Stats(considered=count * rows), None
-        if tree and walked and reduction.groups is None:
+        if tree and reduction.groups is None:
             # A `QueryBatch` would take longer to set up than a GPU does to search.
-            in_tree = tree.search(queries, reduction, allowed, None, walked)
-            if in_tree and in_tree.settled.all():
-                walked.settled["float64"], walked.skipped = count, count * rows - in_tree.read
-                return in_tree.answer, walked
-        coming = (
-            0 if self._budget else reduction.coming
-        )  # its rows may be dropped before those come
-        if (planner := self._planner) and planner.is_due(count, coming):
-            self._prune(queries, reduction, allowed)
-        scanner = self._scanner.serving(count, k, reduction.limit)
+            walked = tree.search(queries, reduction, allowed, None, stats)
+            if walked and walked.settled.all():
+                stats.settled["float64"], stats.considered = count, count * len(self._ids)
+                stats.skipped = stats.considered - walked.read
+                return walked.answer, stats
+
+        scanner, fault = self._scanner_for(queries, reduction, allowed), None
         plain = type(reduction) is TopK and reduction.known is None and reduction.groups is None
         plain &= tree is None
         try:
@@ -136,42 +129,28 @@ class Segment:
             found, fault = None, DeviceFaultError(*error.args)  # without the frames that it holds
         if found and not isinstance(found, Scanned):
             scanner.policy.note_success(k, count)
-            answer, stats = found
-            stats.fallbacks, stats.considered = scanner.fallbacks.notes(), count * rows
-            stats.skipped += scanner.unread(stats)
-            return answer, stats
+            return found[0], self._completed(found[1], scanner, count)
 
-        groups = None if reduction.groups is None else self._groups
-        kind = functools.partial(CellBatch, scanner.cells) if scanner.cells else QueryBatch
-        batch = kind(
-            scanner.store, queries, reduction, allowed, scanner.canaries, unchecked, groups
-        )
-        batch.stats = walked or batch.stats
-        batch.scanned = found or None
+        batch = self._batch(scanner, queries, reduction, allowed)
+        batch.stats, batch.scanned = stats, found or None
         if fault:
             batch.note_fault(fault)
         if batch.filter:
             self._settle_small_groups(batch, batch.filter)
         if tree:
-            batch.search_tree(tree, in_tree)
+            batch.search_tree(tree, walked)
         elif scanner.marks and not batch.filter:
             self._settle_unmarked(batch, queries, scanner.marks)
         scanner.policy.settle(batch, scanner)
-        batch.stats.considered = count * rows
-        if self._tree:
-            batch.stats.fallbacks += self._tree.notes()
         if plain and batch.only_scan:
             scanner.repeats.remember(count, allowed, *batch.only_scan)
-        batch.stats.skipped += scanner.unread(batch.stats)
-        return batch.result(), batch.stats
+        return batch.result(), self._completed(stats, scanner, count)
 
     def repeats(self, queries: Array, k: int) -> bool:
         """Whether a tensor is beside the rows, and shaped like queries that one scan settled."""
         rows, (count, dims) = self._store.rows, queries.shape
-        beside = self._scanner.serving(count, k, math.inf).repeats.knows(count, k) and is_tensor(
-            rows
-        )
-        return bool(beside and queries.device == rows.device and dims == rows.shape[1])
+        known = self._scanner.serving(count, k, math.inf).repeats.knows(count, k)
+        return known and is_tensor(rows) and queries.device == rows.device and dims == rows.shape[1]
 
     def read(self, positions: HostArray | range) -> Array:
         return take(self._store.rows, positions)
@@ -184,6 +163,33 @@ class Segment:
     def _groups(self) -> Groups:
         assert self._row_groups is not None
         return Groups(self._row_groups)
+
+    def _scanner_for(
+        self, queries: Array, reduction: Reduction[Answer], allowed: HostArray | None
+    ) -> Scanner:
+        count, planner = queries.shape[0], self._planner
+        # Under a budget, the rows may be dropped before the call's other queries come.
+        if planner and planner.is_due(count, 0 if self._budget else reduction.coming):
+            self._prune(queries, reduction, allowed)
+        return self._scanner.serving(count, reduction.k, reduction.limit)
+
+    def _batch(
+        self,
+        scanner: Scanner,
+        queries: Array,
+        reduction: Reduction[Answer],
+        allowed: HostArray | None,
+    ) -> QueryBatch[Answer]:
+        groups = None if reduction.groups is None else self._groups
+        unchecked = self._limits.takes_any_queries
+        given = scanner.store, queries, reduction, allowed, scanner.canaries, unchecked, groups
+        return CellBatch(scanner.cells, *given) if scanner.cells else QueryBatch(*given)
+
+    def _completed(self, stats: Stats, scanner: Scanner, queries: int) -> Stats:
+        stats.considered = queries * len(self._ids)
+        stats.skipped += scanner.unread(stats)
+        stats.fallbacks = scanner.fallbacks.notes() + (self._tree.notes() if self._tree else ())
+        return stats
 
     def _prune(
         self, queries: Array, reduction: Reduction[Answer], allowed: HostArray | None

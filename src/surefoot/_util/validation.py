@@ -26,6 +26,8 @@ from surefoot._util.frames import check_no_times, column_names
 
 _DLPACK_GPUS = (2, 10, 14)  # CUDA, ROCm and oneAPI
 _SMALLEST_PEAK = math.sqrt(sys.float_info.min)
+# So few reach the host sooner than a GPU is asked for their lengths.
+_VALUES_TO_DOWNLOAD = 1 << 15
 _VALUES_PER_CHECK = 1 << 24
 RAGGED_ADVICE = (
     "join problems of different sizes into one matrix, and pass groups= to an Index or batch= to "
@@ -190,11 +192,11 @@ def as_matrix(value: Any, name: str) -> Array:
 
 
 def is_plain_matrix(value: Any) -> bool:
-    """A quick test for a GPU's tensor that `as_matrix` would not change, of no float64."""
+    """A quick test for a GPU's tensor that `as_matrix` would not change."""
     torch = sys.modules.get("torch")
     if torch is None or type(value) is not torch.Tensor or value.is_cpu or value.is_nested:
         return False
-    if value.dtype not in (torch.float32, torch.float16, torch.bfloat16) or value.ndim != 2:
+    if not value.is_floating_point() or value.element_size() == 1 or value.ndim != 2:
         return False
     odd = value.layout is not torch.strided or value.requires_grad or value.is_neg()
     return not (odd or torch._C._functorch.is_functorch_wrapped_tensor(value))
@@ -235,6 +237,8 @@ def peak_range(dims: int) -> tuple[float, float]:
 
 def check_values(matrix: Array, name: str, first_row: int = 0) -> None:
     """Refuse NaN, infinity, and rows whose squared length leaves float64's range."""
+    if is_tensor(matrix) and holds_float64(matrix) and matrix.numel() <= _VALUES_TO_DOWNLOAD:
+        matrix = to_host(matrix)
     xp = namespace(matrix)
     if not (matrix.is_floating_point() if is_tensor(matrix) else matrix.dtype.kind == "f"):
         return

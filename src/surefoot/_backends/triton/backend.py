@@ -32,6 +32,8 @@ _INT8_FROM_DIMS = 17
 # int8 lists about dims / 1,200 more rows for each neighbour than float16, and ranking one takes as
 # long as float16's extra time on 300 (`surefoot bench sweep`, H200).
 _WIDE_FROM_DIMS = 257
+# In few dimensions float16 lists the rows within about 1 / 26 of the data's width, by that sweep.
+_FLOAT16_STEPS, _LONG_LIST = 26, 300
 # An id, a place in the order, and the scratch of sorting the rows, whose room is later taken by a
 # mask and the rows' groups.
 _BYTES_PER_ROW = 48
@@ -52,7 +54,8 @@ class TritonBackend:
         scans: tuple[Scan, ...] = (_FLOAT32,)
         if measure.by_product:
             int8 = replace(_INT8, rows_per_neighbour=dims / 4 * (dims >= _WIDE_FROM_DIMS))
-            scans = (int8, _FLOAT16, _FLOAT32)[dims < _INT8_FROM_DIMS :]
+            float16 = replace(_FLOAT16, most_rows=_LONG_LIST * _FLOAT16_STEPS ** min(dims, 8))
+            scans = (int8, float16, _FLOAT32)[dims < _INT8_FROM_DIMS :]
         pairs = min(max(PAIRS_AT_ONCE, self.card.memory // 1024), 16 * PAIRS_AT_ONCE)
         return Limits(
             scans,
