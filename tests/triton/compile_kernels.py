@@ -150,7 +150,7 @@ def pruning_kernels(name, measure):
         store._order = torch.zeros(256, dtype=torch.int32)
         store.nearest_centres(rows, centres, measure)
         store.least_leads(rows, np.zeros(128, np.int32), np.zeros(256), centres)
-        store.reach(rows, CellTable(centres, np.zeros((449, 32))), np.zeros((3, 256)))
+        store.reach(rows, CellTable(centres, np.zeros((449, 32))), torch.zeros(3, 256).double())
         store = store.in_cells(np.zeros(256, np.int16))
         store.pack(unchanged, "int8")
         store = store.with_prefixes(Prefix(np.zeros((384, 256)), np.zeros(256), "int8"))
