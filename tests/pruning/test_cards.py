@@ -69,14 +69,19 @@ def test_answers_keep_every_bit(card, make, prune):
 
 
 @pytest.mark.parametrize("card", [card for card in CARDS if card.id.startswith("triton")])
-def test_whole_rows_set_a_prefixs_threshold(card):
-    """The best prefixes are not the nearest rows'. The second search repeats the launches."""
+def test_whole_rows_set_a_prefixs_threshold(card, monkeypatch):
+    """The best prefixes are not the nearest rows', so the selection's second turn must find those.
+
+    For k=3 that goes on in another launch. The last search repeats the launches of the one before.
+    """
+    groups = {2: 128, 3: 0}
+    monkeypatch.setattr("surefoot._backends.triton.tuning.second_turn_groups", groups.get)
     data = np.random.default_rng(0).normal(size=(3000, 24)) * np.where(np.arange(24) < 15, 1, 0.5)
     data /= np.linalg.norm(data, axis=1, keepdims=True)
     ours, plain = with_prefixes(card.index(data), data[::9]), scanned(data)
-    for queries in (-data[:1], -data[2:3]):
-        found = ours.search(queries, 2)
-        assert_identical(found, plain.search(queries, 2))
+    for queries, k in ((-data[:1], 2), (-data[2:3], 3), (-data[:1], 3)):
+        found = ours.search(queries, k)
+        assert_identical(found, plain.search(queries, k))
         assert (found.report.precision, found.report.retried) == ("prefix", 0)
 
 

@@ -91,7 +91,7 @@ def search_kernels(name, measure, precision, dims, queries, filtered=False, scan
     with compiling(name) as compiled, contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(module.tuning, "is_light", lambda _: False))
         if scan_only:
-            stack.enter_context(mock.patch.object(module, "pack", mock.MagicMock()))
+            stack.enter_context(mock.patch("surefoot._backends.triton.packing.pack"))
             stack.enter_context(mock.patch.object(module, "select", mock.MagicMock()))
         store = backend.store(torch.zeros(rows, dims), range(rows), measure, False)
         store.compute_norms(np.zeros(dims))
@@ -142,7 +142,7 @@ def pruning_kernels(name, measure):
     lists = TileLists(np.arange(3, dtype=np.int32), np.zeros(2, np.int32), np.ones(2, np.int32))
     with (
         compiling(name) as compiled,
-        mock.patch.object(module, "pack", mock.MagicMock()),
+        mock.patch("surefoot._backends.triton.packing.pack"),
         mock.patch.object(module.tuning, "is_light", lambda _: False),
     ):
         store = backend.store(rows, range(256), measure, False)

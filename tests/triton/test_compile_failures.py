@@ -9,7 +9,7 @@ from support.interpreter import interpreted_backend
 from triton.runtime.errors import OutOfResources
 
 import surefoot as sf
-from surefoot._backends.triton import store
+from surefoot._backends.triton import pack, store
 from surefoot._backends.triton.launcher import launch
 from surefoot._devices.device import Device
 from surefoot._protocols.backend import CompileError, DeviceInfo
@@ -40,7 +40,7 @@ class Refusing:
     ("owner", "name", "rows", "precision"),
     [
         (store, "scan", 2100, "float16"),
-        (store.pack, "pack_rows", 2100, "float16"),
+        (pack, "pack_rows", 2100, "float16"),
         (store, "scan", 600, "float64"),  # without long lists, too few rows for any other scan
     ],
 )

@@ -58,9 +58,8 @@ def centre_columns(centres: HostArray, measure: Measure) -> HostArray:
 
 
 def _in_steps(columns: HostArray) -> HostArray:
-    return np.ascontiguousarray(
-        np.pad(columns, ((0, 0), (0, -columns.shape[1] % CELL_STEP)), "edge")
-    )
+    missing = -columns.shape[1] % CELL_STEP
+    return np.ascontiguousarray(np.pad(columns, ((0, 0), (0, missing)), "edge"))
 
 
 class CardCosts(NamedTuple):

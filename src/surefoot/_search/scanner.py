@@ -147,7 +147,7 @@ class Scanner:
         """On a GPU. It shares this one's copies. None if there is no room for it."""
         store, width = cast(CardPruningStore, self.store), len(prefix.tail)
         scan = replace(self.scans[0], precision="prefix", max_failure_rate=_PREFIX_FAILURES)
-        scans = (scan, *self._limits.scans)
+        scans = (replace(scan, least=2 * scan.least), *self._limits.scans)  # it has more hits
         other = self._beside(lambda: store.with_prefixes(prefix), scans, width, calls)
         if other:
             other.packed += self.packed

@@ -27,9 +27,8 @@ def parts_of(
     worth = _SELECTION_SECONDS * rate / (BLOCK_QUERIES * LISTED_ROWS * rows.words)
     for blocks, listed in _unions(lists, -(-rows.tiles * TILE_ROWS // LISTED_ROWS), worth):
         if len(tiles := _own_tiles(listed, rows)):
-            chosen = np.arange(
-                blocks.start * BLOCK_QUERIES, min(queries, blocks.stop * BLOCK_QUERIES)
-            )
+            stop = min(queries, blocks.stop * BLOCK_QUERIES)
+            chosen = np.arange(blocks.start * BLOCK_QUERIES, stop)
             view = copy.copy(rows)
             view.tiles = len(tiles)
             view.canaries = replace(rows.canaries, answers=rows.canaries.answers[tiles])

@@ -54,9 +54,8 @@ def passes(
         passing = PackedFilter(scratch.holding(labels), scratch.holding(named), inside)
         allowed = allowed & ((labels == named[:, None, None, None]) == inside)
     tiles = np.arange(_TILES, dtype=np.int32)[:: -1 if listed else 1]
-    lists = (
-        TileLists(np.array([0, _TILES], np.int32), tiles, np.ones_like(tiles)) if listed else None
-    )
+    starts = np.array([0, _TILES], np.int32)
+    lists = TileLists(starts, tiles, np.ones_like(tiles)) if listed else None
     own_lists = lists and PackedLists.of(scratch, lists)
     scanned = scan.run(scratch, packed, asked, mask, _RUNS, 0.0, passing, own_lists)
 

@@ -48,9 +48,8 @@ def bounding(variant: Variant) -> Program:
         "CELL_TINY": CELL_TINY,
     }
     source = defining(variant.constants() | constants, read_source("common", "formula", "cells"))
-    return Program(
-        source, dict.fromkeys(("nearest_centres", "least_leads", "reach_cells"), BLOCK_QUERIES)
-    )
+    names = "nearest_centres", "least_leads", "reach_cells"
+    return Program(source, dict.fromkeys(names, BLOCK_QUERIES))
 
 
 @functools.cache
@@ -66,14 +65,12 @@ class PrunableCardStore(CardStore):
 
     def costs(self, work: float) -> CardCosts:
         runtime = self._card.runtime
-        fast = (
-            nvidia_capability(runtime.device) in _FAST_FLOAT64 or self._scans.micro_kernel is CDNA
-        )
+        fast = nvidia_capability(runtime.device) in _FAST_FLOAT64
+        fast |= self._scans.micro_kernel is CDNA
         float64 = (1 if fast else _MULTIPLY_ADD_COST) / runtime.rate
         scanned, finer, fetched, step = self._lists.costs()
-        return CardCosts(
-            scanned, finer, fetched, float64, 4 * fetched + 3 * float64, _QUERY_SECONDS, step
-        )
+        ranked = 4 * fetched + 3 * float64
+        return CardCosts(scanned, finer, fetched, float64, ranked, _QUERY_SECONDS, step)
 
     def in_cells(self, labels: HostArray) -> Self:
         order = self._card.download(self._lists.order, np.int32, len(labels))
@@ -83,20 +80,16 @@ class PrunableCardStore(CardStore):
 
     def with_prefixes(self, prefix: Prefix) -> Self:
         other = self._twin()
-        other._prefix, other._axes = (
-            prefix,
-            self._card.upload(np.vstack([prefix.axes, prefix.tail])),
-        )
+        other._prefix = prefix
+        other._axes = self._card.upload(np.vstack([prefix.axes, prefix.tail]))
         return other
 
     def nearest_centres(
         self, vectors: HostArray | CardArray, centres: HostArray, measure: Measure
     ) -> Nearest:
         count, columns = len(vectors), centre_columns(centres, measure)
-        out = self._scratch.take(16 * count)
-        self._against_cells(
-            "nearest_centres", vectors, measure, columns, (count, len(centres)), out
-        )
+        out, work = self._scratch.take(16 * count), (count, len(centres))
+        self._against_cells("nearest_centres", vectors, measure, columns, work, out)
         keys, homes = self._card.download(out, np.float64, 2 * count).reshape(2, -1)
         return Nearest(keys, homes.astype(np.int16))
 
@@ -118,9 +111,8 @@ class PrunableCardStore(CardStore):
         bits = np.empty((-(-count // BLOCK_QUERIES), cells // 8), np.uint8)
         beyond, flags = take(8 * count), take(bits.nbytes)
         rest = len(table.centres), self._scratch.holding(asked), beyond, flags
-        self._against_cells(
-            "reach_cells", queries, self._measure, table.values, (count, cells), *rest
-        )
+        work = count, cells
+        self._against_cells("reach_cells", queries, self._measure, table.values, work, *rest)
         self._card.transfers.read(flags, [bits])
         reached = np.unpackbits(bits, axis=1, bitorder="little").view(bool)
         return reached, self._card.download(beyond, np.float64, count)
@@ -185,9 +177,8 @@ class PrunableCardStore(CardStore):
         kernel = self._card.compiler.build(bounding(Variant.of(vectors.dtype, measure)))[name]
         cells = self._scratch.holding(table), table.shape[1] // 8
         cost = 2 * work[1] * (vectors.shape[1] + 32) * _MULTIPLY_ADD_COST
-        self._card.runtime.launch_threads(
-            kernel, work[0], cost, (*self._matrix(vectors, measure), *cells, *rest)
-        )
+        arguments = *self._matrix(vectors, measure), *cells, *rest
+        self._card.runtime.launch_threads(kernel, work[0], cost, arguments)
 
     def _twin(self) -> Self:
         other = copy.copy(self)

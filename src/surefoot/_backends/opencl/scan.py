@@ -102,6 +102,11 @@ class PackedLists(NamedTuple):
         return cls(*buffers, lists.entries, lists.mean_length)
 
 
+def extra(passing: PackedFilter | None, lists: PackedLists | None) -> tuple[Any, ...]:
+    """The arguments of a kernel that is compiled for these."""
+    return *(passing or ()), *(lists or ())[:2]
+
+
 def least_runs(tiles: int, k: int) -> int:
     """Balances reading all the runs against opening k of them."""
     return min(tiles, max(math.isqrt(tiles * max(k, 16)), _RUNS_PER_NEIGHBOUR * k))
@@ -152,11 +157,8 @@ class ScanKernel:
         sizes = (count, tiles, runs, rows.chunks, rows.shift, 1.0 + caution)
         scanned = Scanned._make((*inputs, *outputs, *sizes))
         values = rows.words * (4 if rows.precision == "int8" else 1) + _EPILOGUE_VALUES
-        work = (
-            teams * self.team_queries * -(-(lists.mean if lists else tiles) // runs) * TILE * values
-        )
+        run_tiles = -(-(lists.mean if lists else tiles) // runs)
+        work = teams * self.team_queries * run_tiles * TILE * values
         cost = work / self.micro_kernel.speedup
-        scratch.launch(
-            self.kernel, workgroups, cost, (*scanned, across, *(passing or ()), *(lists or ())[:2])
-        )
+        scratch.launch(self.kernel, workgroups, cost, (*scanned, across, *extra(passing, lists)))
         return scanned

@@ -91,9 +91,8 @@ class Scans:
         scan = ScanKernel(card, card.compiler.build(program)["scan"], micro_kernel, shape)
         sides = (True, False) if extras & Extra.FILTERED else (None,)
         listed = bool(extras & Extra.LISTED)
-        if not all(
-            known_answer.passes(scan, precision, measure, inside, listed) for inside in sides
-        ):
+        tests = (known_answer.passes(scan, precision, measure, side, listed) for side in sides)
+        if not all(tests):
             raise CompileError(f"it fails its known-answer test on {card.runtime.name}")
         return scan
 

@@ -14,6 +14,7 @@ from surefoot._backends.opencl.scan import (
     PackedQueries,
     PackedRows,
     ScanKernel,
+    extra,
     least_runs,
 )
 from surefoot._backends.opencl.scans import Scans
@@ -103,9 +104,7 @@ class Shortlister:
         request: Request,
     ) -> Shortlist:
         card, count = self._card, queries.count
-        select = self._scans.selection(rows.precision, self._measure, _extras(request))[
-            "select_rows"
-        ]
+        kernels = self._scans.selection(rows.precision, self._measure, _extras(request))
         listed = request.tiles and PackedLists.of(scratch, request.tiles)
         runs = scan.runs(listed.mean if listed else rows.tile_count, count, request.k)
         scanned = scan.run(scratch, rows, queries, allowed, runs, request.caution, passing, listed)
@@ -114,22 +113,13 @@ class Shortlister:
         candidates = scratch.take(_CANDIDATE_BYTES * count * size)
         entries, upper_bounds = scratch.take(4 * count * size), scratch.take(4 * count * size)
         counts, thresholds = scratch.take(4 * count), scratch.take(4 * count)
-        lists = (
-            self.order,
-            lower_bounds,
-            queries.slacks,
-            candidates,
-            entries,
-            upper_bounds,
-            counts,
-            thresholds,
-        )
+        inputs = (*scanned, self.order, lower_bounds, queries.slacks)
+        lists = (candidates, entries, upper_bounds, counts, thresholds)
         rescanned = min(size * GROUP, rows.count) // _LISTED_PER_CAPACITY
         cost = _FETCH * (rescanned * rows.words + 16 * runs)
         sizes = (request.k, request.capacity, size)
-        scratch.launch(
-            select, count, cost, (*scanned, *lists, *sizes, *(passing or ()), *(listed or ())[:2])
-        )
+        arguments = (*inputs, *lists, *sizes, *extra(passing, listed))
+        scratch.launch(kernels["select_rows"], count, cost, arguments)
         return Shortlist(
             np.arange(0, count * size, size),
             CardArray(card, counts, (count,), np.int32),
@@ -166,9 +156,8 @@ class Shortlister:
 
 
 def _extras(request: Request) -> int:
-    return Extra.FILTERED * (request.filter is not None) | Extra.LISTED * (
-        request.tiles is not None
-    )
+    filtered, listed = request.filter is not None, request.tiles is not None
+    return Extra.FILTERED * filtered | Extra.LISTED * listed
 
 
 def _list_size(rows: PackedRows, capacity: int) -> int:

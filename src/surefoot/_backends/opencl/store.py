@@ -78,12 +78,8 @@ class CardStore:
         """Only the leading bits of the greatest, as its exponent is all that is used."""
         card, (count, dims) = self._card, self.rows.shape
         keys, highest = card.allocate(4 * count), self._scratch.holding(np.zeros(1, np.uint32))
-        arguments = (
-            *self._matrix(self.rows, self._measure),
-            self._upload_centre(centre),
-            keys,
-            highest,
-        )
+        matrix = self._matrix(self.rows, self._measure)
+        arguments = (*matrix, self._upload_centre(centre), keys, highest)
         self._launch("compute_norms", count, FLOAT64_COST * dims, arguments)
         order = self._sort(CardArray(card, keys, (count,), np.uint32))
         self._lists = Shortlister(card, self._scans, self._scratch, self._measure, order)
@@ -111,9 +107,7 @@ class CardStore:
         self._formats[precision], self._lists.packed[precision] = form, packed
 
     def _format(self, normalization: Normalization, precision: Precision, dims: int) -> Format:
-        numbers = map(
-            np.float64, (normalization.scale, normalization.grid, rounding(precision, dims))
-        )
+        numbers = np.array([normalization.scale, normalization.grid, rounding(precision, dims)])
         centre = self._upload_centre(normalization.centre)
         return Format._make((centre, *numbers, precision == "int8", chunks_of(precision, dims)))
 
@@ -169,9 +163,8 @@ class CardStore:
     ) -> tuple[PackedQueries, Widened, CardArray]:
         (count, dims), take = queries.shape, scratch.take
         padded = -(-count // TILE) * TILE
-        codes = take(
-            4 * padded * max(1, form.chunks * CHUNK_WORDS["int8" if form.integer else "float32"])
-        )
+        words = form.chunks * CHUNK_WORDS["int8" if form.integer else "float32"]
+        codes = take(4 * padded * max(1, words))
         factors, terms = take(16 * padded), take(24 * count)
         values = take(count * widened_bytes(dims))
         inputs = (*self._matrix(queries, measure), *form)

@@ -54,10 +54,8 @@ class Card:
             self.has_tf32 = properties.major >= 8 and not torch.version.hip
             self.has_dp4a = properties.major >= 7 and not torch.version.hip
             # NVIDIA's cards for servers, and AMD's, which count as 9.
-            self.has_fast_float64 = properties.major in (9, 10) or (
-                properties.major,
-                properties.minor,
-            ) == (8, 0)
+            is_a100 = (properties.major, properties.minor) == (8, 0)
+            self.has_fast_float64 = is_a100 or properties.major in (9, 10)
             self.processors, self.memory = properties.multi_processor_count, properties.total_memory
         elif self.device.type == "xpu":
             intel = torch.xpu.get_device_properties(self.device)

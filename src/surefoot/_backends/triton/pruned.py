@@ -11,8 +11,9 @@ from surefoot._backends.triton import constants, transfer
 from surefoot._backends.triton import pruning_kernels as kernels
 from surefoot._backends.triton.card import cdiv
 from surefoot._backends.triton.launcher import EXACT, launch
+from surefoot._backends.triton.packing import matrix_of
 from surefoot._backends.triton.recording import Scratch
-from surefoot._backends.triton.store import TritonStore, matrix_of
+from surefoot._backends.triton.store import TritonStore
 from surefoot._protocols.bounds import Normalization, Precision
 from surefoot._protocols.card_pruning import BLOCK_QUERIES, CardCosts, CellTable, centre_columns
 from surefoot._protocols.metrics import Measure
@@ -67,9 +68,8 @@ class PrunableStore(TritonStore):
     def nearest_centres(self, vectors: Array, centres: HostArray, measure: Measure) -> Nearest:
         count, columns = vectors.shape[0], centre_columns(centres, measure)
         with self.card.in_use():
-            found = Nearest(
-                *(self.card.empty(count, dtype=t) for t in (torch.float64, torch.int32))
-            )
+            keys = self.card.empty(count, dtype=torch.float64)
+            found = Nearest(keys, self.card.empty(count, dtype=torch.int32))
             self._in_blocks(kernels.nearest_centres, count, vectors, measure, columns, *found)
         return found
 
@@ -85,10 +85,9 @@ class PrunableStore(TritonStore):
 
     def reach(self, queries: Array, table: CellTable, asked: Array) -> tuple[HostArray, HostArray]:
         count, cells = queries.shape[0], table.values.shape[1]
+        flags = cdiv(count, BLOCK_QUERIES) * cells
         with self.card.in_use():
-            out = self.card.empty(
-                count + cdiv(count, BLOCK_QUERIES) * cells // 8, dtype=torch.float64
-            )
+            out = self.card.empty(count + flags // 8, dtype=torch.float64)
             rest = len(table.centres), asked.contiguous(), out
             self._in_blocks(kernels.reach_cells, count, queries, self.measure, table.values, *rest)
             found = transfer.download(out)
@@ -106,9 +105,8 @@ class PrunableStore(TritonStore):
             as_they_lie = torch.arange(min(step, self.count), device=self.card.device).int()
             for first in range(0, self.count, step):
                 positions = self._order[first : first + step]
-                short = self._project(
-                    self.scratch, self.rows, len(positions), positions, None, None
-                )
+                which = positions, None, None
+                short = self._project(self.scratch, self.rows, len(positions), *which)
                 self._pack_into(packed, short, as_they_lie, measure, first)
                 del short
             transfer.wait(self.card.device)  # the next search may be on another stream
@@ -127,9 +125,8 @@ class PrunableStore(TritonStore):
         short = self._project(scratch, queries, count, None, terms, slacks)
         codes, _ = self._encode(scratch, short, self._packed[precision], int(Measure.SQUARED))
         arrays = slacks, whole.codes, whole.factors, rows.codes, rows.tiles, rows.biases
-        return Prepared(
-            queries, precision, terms, replace(codes, whole=(*arrays, rows.codes.shape[1]))
-        )
+        codes = replace(codes, whole=(*arrays, rows.codes.shape[1]))
+        return Prepared(queries, precision, terms, codes)
 
     def _project(
         self, scratch: Scratch, matrix: torch.Tensor, count: int, *which: torch.Tensor | None

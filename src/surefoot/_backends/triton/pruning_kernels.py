@@ -42,9 +42,9 @@ def _block(
 ) -> tuple[tl.tensor, tl.tuple]:
     """This program's vectors. The last one stands in for those past the end."""
     rows = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
-    rows = (
-        tl.minimum(rows, count - 1) if positions is None else tl.load(positions + rows).to(tl.int64)
-    )
+    if positions is not None:
+        rows = tl.load(positions + rows).to(tl.int64)
+    rows = tl.minimum(rows, count - 1)
     starts, live = matrix + rows * stride, rows >= 0
     return rows, (starts, dims, divisors(starts, live, dims, MEASURE, _BLOCK)[0])
 
@@ -58,9 +58,9 @@ def _keys(
     keys, squares = tl.zeros((_CELLS, _BLOCK), tl.float64), tl.zeros((1, _BLOCK), tl.float64)
     for column in range(dims):
         own = tl.load(starts[None, :] + column)
-        own = (own.to(tl.float32) if own.dtype.is_bf16() or own.dtype.is_fp16() else own).to(
-            tl.float64
-        )
+        if own.dtype.is_bf16() or own.dtype.is_fp16():
+            own = own.to(tl.float32)
+        own = own.to(tl.float64)
         if MEASURE == CHORD:
             own /= divisor[None, :]
         centre = tl.load(centres + column * cells + tl.arange(0, _CELLS)[:, None])
@@ -160,9 +160,8 @@ def reach_cells(
             least *= least * _wide(_DOWN) if MEASURE <= CHORD else _wide(_DOWN)
         least -= _wide(_CELL_TINY)
         reached = tl.max(tl.where(least > wanted, 0, 1), 1)
-        unreached = tl.minimum(
-            unreached, tl.min(tl.where(reached[:, None] == 0, least, INFINITY), 0)
-        )
+        least = tl.where(reached[:, None] == 0, least, INFINITY)
+        unreached = tl.minimum(unreached, tl.min(least, 0))
         tl.store(flags + some, reached.to(tl.uint8))
     tl.store(out + rows, unreached)
 

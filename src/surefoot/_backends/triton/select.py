@@ -271,7 +271,9 @@ def _bound_again(
     tl.debug_barrier()
 
 
-@triton.jit(do_not_specialize=["padded", "tile_count", "runs", "shift", "k", "capacity"])
+@triton.jit(
+    do_not_specialize=["padded", "tile_count", "runs", "shift", "most_groups", "k", "capacity"]
+)
 def select(
     query_codes: tl.tensor,
     factors: tl.tensor,
@@ -300,6 +302,8 @@ def select(
     whole_tiles: tl.tensor,
     whole_biases: tl.tensor,
     whole_width: tl.tensor,
+    first_thresholds: tl.tensor,
+    most_groups: tl.tensor,
     scratch: tl.tensor,
     starts: tl.tensor,
     counts: tl.tensor,
@@ -321,9 +325,15 @@ def select(
 
     A scan of prefixes has `slacks` and the plain int8 scan's `whole` arrays, and takes two turns.
     The first takes the best groups, whose whole rows set the threshold. The second takes the other
-    groups that reach that.
+    groups that reach that, if there are no more than `most_groups`. A few queries have thousands,
+    and would hold up the rest. So a launch of larger programs follows, for those that have
+    overflowed. It gets `first_thresholds` as its `lower_bounds`, and takes only the second turn.
     """
+    RESUMED: tl.constexpr = slacks is not None and first_thresholds is None
     me = tl.program_id(0).to(tl.int64)
+    if RESUMED:  # noqa: SIM102
+        if tl.load(thresholds + me) < INFINITY:
+            return
     query = query_factors(factors, me)
     row_list = scratch + me * 6 * list_size
     group_list = row_list + 3 * list_size
@@ -335,18 +345,17 @@ def select(
         threshold = tl.maximum(tl.load(lower_bounds + me), threshold)
 
     row_count, ceiling = 0, tl.full((), INFINITY, tl.float32)
-    for turn in range(1 if slacks is None else 2):
-        best = tl.where(turn == 0, k, 0)
+    for turn in range(1 if RESUMED else 0, 1 if slacks is None else 2):
+        best, most = tl.where(turn == 0, k, 0), tl.where(turn == 0, capacity, most_groups)
         least = _raise_threshold(run_uppers + runs, runs, best, threshold, BLOCK)
         group_count = _list_groups(
             query, scanned, group_list, list_size, least, None if slacks is None else ceiling, BLOCK
         )
         group_count, ceiling = _tighten(
-            group_list, list_size, group_count, (best, capacity), least, None, BLOCK
+            group_list, list_size, group_count, (best, most), least, None, BLOCK
         )
-        threshold = tl.maximum(
-            threshold, ceiling - (0.0 if slacks is None else tl.load(slacks + me))
-        )
+        slack = 0.0 if slacks is None else tl.load(slacks + me)
+        threshold = tl.maximum(threshold, ceiling - slack)
 
         known = row_count
         for first_row in range(0, group_count * (TILE // 4), ROWS):
@@ -388,6 +397,8 @@ def select(
             kept = tl.minimum(row_count, list_size)
             _bound_again(whole, row_list, list_size, known, kept, ROWS, DEPTH, DP4A)
             threshold = _raise_threshold(row_list + 2 * list_size, kept, best, threshold, BLOCK)
+            if not RESUMED:
+                tl.store(first_thresholds + me, threshold, mask=turn == 0)
     row_count, threshold = _tighten(
         row_list, list_size, row_count, (k, capacity), threshold, order, BLOCK
     )

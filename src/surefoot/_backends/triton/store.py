@@ -1,53 +1,31 @@
-"""Rows on a GPU: allocates for the packing and scanning kernels, and launches them."""
+"""Rows on a GPU: allocates for the scan and the selection, and launches them."""
 
 import functools
-from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from surefoot._backends.leases import Pool
-from surefoot._backends.triton import constants, pack, transfer, tuning
+from surefoot._backends.triton import constants, transfer, tuning
 from surefoot._backends.triton.card import Card, cdiv
 from surefoot._backends.triton.certificate import Status
 from surefoot._backends.triton.few_rows import FewRows
-from surefoot._backends.triton.launcher import EXACT, launch
-from surefoot._backends.triton.ranking import Lists, Ranking
+from surefoot._backends.triton.packing import Packing
+from surefoot._backends.triton.ranking import Lists
 from surefoot._backends.triton.recording import Recording, Scratch
 from surefoot._backends.triton.scan import scan
 from surefoot._backends.triton.select import select
 from surefoot._backends.triton.select_in_slices import Values, select_in_slices
 from surefoot._backends.triton.select_of_few import select_of_few
-from surefoot._protocols.bounds import Normalization, Precision, rounding
+from surefoot._protocols.bounds import Precision
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.search import AtOnce, Nearest, Prepared, Request, Shortlist, TileLists
-from surefoot._util.arrays import HostArray, dtype_name
+from surefoot._util.arrays import HostArray
 
 _TILE: int = constants.TILE.value
-_NORM_ROWS = 64
 # A recording keeps its scratch: up to this share of the card's memory, or this much on any card.
 _RECORDED_SHARE, _RECORDED_BYTES = 1 / 160, 32 << 20
-
-
-@dataclass(frozen=True)
-class PackedRows:
-    normalization: torch.Tensor
-    codes: torch.Tensor
-    biases: torch.Tensor
-    tiles: torch.Tensor
-    depth: int
-    exact: bool
-    """Whether the rows look like bytes, which int8 holds without loss."""
-
-
-@dataclass(frozen=True)
-class _PackedQueries:
-    codes: torch.Tensor
-    factors: torch.Tensor
-    shape: tuning.ScanShape
-    whole: tuple[Any, ...] = (None,) * 7
-    """For prefixes: the arguments of `select` from `slacks` to `whole_width`."""
 
 
 class _Scanned(NamedTuple):
@@ -77,67 +55,13 @@ class _Repeated(NamedTuple):
     """Held so that no other mask takes the identity of its own."""
 
 
-class TritonStore(Ranking):
-    _in_cells = False
-    """Whether the rows lie cell by cell, and requests have lists of tiles."""
-
+class TritonStore(Packing):
     def __init__(
         self, card: Card, rows: torch.Tensor, ids: HostArray | range, measure: Measure
     ) -> None:
         super().__init__(card, rows, ids, measure)
-        self._tile_count = cdiv(self.count, _TILE)
         self._scanned_measure = max(self.measure, int(Measure.PRODUCT))  # products share a kernel
-        self._packed: dict[Precision, PackedRows] = {}
-        self._by_position: dict[str, tuple[HostArray, torch.Tensor]] = {}
         self._repeated: Pool[_Repeated] = card.pool()
-
-    def compute_norms(self, centre: HostArray) -> float:
-        with self.card.in_use():
-            squares = self.card.empty(len(self.rows), dtype=torch.float64)
-            normalization = self._upload_normalization(Normalization(centre, 1.0, 0.0), 0.0)
-            pack.compute_norms[(cdiv(len(squares), _NORM_ROWS),)](
-                *matrix_of(self.rows), normalization, squares, self.measure, _NORM_ROWS, **EXACT
-            )
-            leading_bits = squares.view(torch.int32)[1::2]
-            self._order = leading_bits.argsort(stable=True).int()
-            return float(squares.max())
-
-    def pack(self, normalization: Normalization, precision: Precision) -> None:
-        with self.card.in_use():
-            packed = self._empty(normalization, precision)
-            self._pack_into(packed, self.rows, self._order, self.measure, 0)
-            transfer.wait(self.card.device)  # the next search may be on another stream
-            self._packed[precision] = packed
-
-    def _empty(self, normalization: Normalization, precision: Precision) -> PackedRows:
-        dims, padded = len(normalization.centre), self._tile_count * _TILE
-        width, depth = tuning.layout(precision, dims)
-        return PackedRows(
-            self._upload_normalization(normalization, rounding(precision, dims)),
-            self.card.empty(padded, width, dtype=getattr(torch, precision)),
-            self.card.empty(padded, dtype=torch.float32),
-            self.card.empty(self._tile_count, constants.TILE_STRIDE.value, dtype=torch.float32),
-            depth,
-            normalization.grid > 0,
-        )
-
-    def _pack_into(
-        self, packed: PackedRows, rows: torch.Tensor, order: torch.Tensor, measure: int, first: int
-    ) -> None:
-        """From the `first` packed position on."""
-        codes, biases, tiles = (
-            packed.codes[first:],
-            packed.biases[first:],
-            packed.tiles[first // _TILE :],
-        )
-        launch(
-            pack.pack_rows,
-            (cdiv(len(rows), _TILE),),
-            *(*matrix_of(rows), packed.normalization, order, codes, codes.shape[1], biases, tiles),
-            measure,
-            num_warps=8,
-            **EXACT,
-        )
 
     @functools.cached_property
     def _few_rows(self) -> FewRows:
@@ -217,39 +141,6 @@ class TritonStore(Ranking):
             certificate = self.finish_rerank(lists, answer)
             status.download()
             return AtOnce(status.kept(answer), certificate)
-
-    def _prepare(self, scratch: Scratch, queries: torch.Tensor, precision: Precision) -> Prepared:
-        rows = self._packed[precision]
-        codes, terms = self._encode(scratch, queries, rows, self.measure)
-        return Prepared(queries, precision, terms, codes)
-
-    def _encode(
-        self, scratch: Scratch, queries: torch.Tensor, rows: PackedRows, measure: int
-    ) -> tuple[_PackedQueries, torch.Tensor]:
-        """The queries' codes, and their terms."""
-        width = rows.codes.shape[1]
-        count, precision = queries.shape[0], cast(Precision, dtype_name(rows.codes))
-        hopper = self.card.hopper and not (
-            count > 16 and tuning.is_light(count * self.count * width)
-        )
-        products = width // rows.depth
-        shape = tuning.scan_shape(
-            precision, Measure(measure), products, count, hopper, self._in_cells
-        )
-        padded = cdiv(count, shape.queries) * shape.queries
-        together = tuning.packed_together(padded, queries.shape[1], self.card.processors)
-        codes = scratch.empty(padded, width, dtype=rows.codes.dtype)
-        factors = scratch.empty(padded, 4, dtype=torch.float32)
-        terms = scratch.empty(3, count, dtype=torch.float64)
-        scratch.launch(
-            pack.pack_queries,
-            (padded // together,),
-            *(*matrix_of(queries), rows.normalization, codes, width, factors, terms),
-            MEASURE=measure,
-            ROWS=together,
-            **EXACT,
-        )
-        return _PackedQueries(codes, factors, shape), terms
 
     def _shortlist(self, scratch: Scratch, prepared: Prepared, request: Request) -> Shortlist:
         lowers = None  # uploaded first, as a later upload would wait for the scan
@@ -346,19 +237,32 @@ class TritonStore(Ranking):
         lists = empty(count * 6 * list_size, dtype=torch.float32)
         starts, counts = empty(count, dtype=torch.int64), empty(count, dtype=torch.int64)
         thresholds = empty(count, dtype=torch.float32)
-        scratch.launch(
-            select,
-            (count,),
-            *(queries.codes, queries.factors, rows.codes, rows.tiles, rows.biases, self._order),
-            *(*scanned, lowers, *queries.whole, lists, starts, counts, thresholds),
-            *(queries.codes.shape[0], request.k, request.capacity, list_size),
-            MEASURE=self._scanned_measure,
-            INSIDE=_inside(request),
-            DEPTH=rows.depth,
-            DP4A=self.card.has_dp4a,
-            enable_fp_fusion=True,
-            **tuning.select_options(raws is not None, count, k, processors),
-        )
+
+        def launch_select(
+            lower_bounds: torch.Tensor | None, turns: tuple[Any, int], options: dict[str, int]
+        ) -> None:
+            scratch.launch(
+                select,
+                (count,),
+                *(queries.codes, queries.factors, rows.codes, rows.tiles, rows.biases, self._order),
+                *(*scanned, lower_bounds, *queries.whole, *turns),
+                *(lists, starts, counts, thresholds),
+                *(queries.codes.shape[0], k, request.capacity, list_size),
+                MEASURE=self._scanned_measure,
+                INSIDE=_inside(request),
+                DEPTH=rows.depth,
+                DP4A=self.card.has_dp4a,
+                enable_fp_fusion=True,
+                **options,
+            )
+
+        options = tuning.select_options(raws is not None, count, k, processors)
+        if prepared.precision == "prefix":
+            first = empty(count, dtype=torch.float32)
+            launch_select(lowers, (first, tuning.second_turn_groups(k)), options)
+            launch_select(first, (None, list_size), tuning.RESUMED_SELECT_OPTIONS)
+        else:
+            launch_select(lowers, (None, 0), options)
         listed = lists.view(torch.int32), lists[list_size:]
         return Shortlist(starts, counts, *listed, thresholds, request.capacity)
 
@@ -370,28 +274,9 @@ class TritonStore(Ranking):
         tiles += torch.arange(len(tiles), dtype=torch.int32, device=tiles.device)
         return transfer.upload(lists.starts, self.card.device), tiles
 
-    def _upload_normalization(self, normalization: Normalization, error: float) -> torch.Tensor:
-        values = np.append([normalization.scale, normalization.grid, error], normalization.centre)
-        return transfer.upload(values, self.card.device)
-
-    def _in_packed_order(self, name: str, values: HostArray, dtype: type) -> torch.Tensor:
-        """A value for each row, padded with zeros. The last array of each name is kept."""
-        kept = self._by_position.get(name)
-        if kept is None or kept[0] is not values:
-            stored = transfer.upload(values, self.card.device, dtype)
-            kept = values, stored.new_zeros(self._tile_count * _TILE)
-            kept[1][: len(values)] = stored[self._order]
-            transfer.wait(self.card.device)
-            self._by_position[name] = kept
-        return kept[1]
-
 
 def _inside(request: Request) -> bool:
     return request.filter is not None and bool(request.filter.inside)
-
-
-def matrix_of(matrix: torch.Tensor) -> tuple[torch.Tensor, int, int, int]:
-    return matrix, matrix.shape[0], matrix.shape[1], matrix.stride(0)
 
 
 def _list_size(capacity: int) -> int:

@@ -7,6 +7,7 @@ until the queries could repay it.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -30,7 +31,7 @@ from surefoot._util.blas_threads import blas_threads
 # From `benchmarks/pruning.py --device`, on an H200 and its host. The first is 30 times what the
 # look at a sample takes, and the others are for the host.
 _FIRST_LOOK, _TRIAL, _EIGEN_TERM, _SORTED_ROW = 0.045, 0.025, 3e-10, 4e-8
-_CELL_CALL, _CELL_QUERY, _PREFIX_CALL = 1e-3, 5e-8, 3e-4
+_CELL_CALL, _CELL_QUERY, _PREFIX_CALL = 3e-3, 5e-8, 5e-4
 # A row's share of what follows its products, in values, and the rows that a listed one brings.
 _SCANNED_ROW, _GROUP_ROWS = 32, 32
 # Packing a value, in float64 multiply-adds.
@@ -46,7 +47,9 @@ _ROWS_PER_CELL, _TAIL_ROWS, _CHECKED_K = 2048, 256, 3
 
 
 class CardPlan(NamedTuple):
-    build: Callable[[Scanner], Scanner | None]
+    build: Callable[..., Scanner | None]
+    """From the plain scanner, and `calls`."""
+    calls: Calls
     saving: float
     """For each query."""
     building: float
@@ -64,16 +67,17 @@ class CardPlanner:
         self._scan = self._scanning(self._dims + -self._dims % min(step or 1, self._dims))
         self._least_saving = (1 - _MOST_COST_SHARE) * (self._scan + costs.query)
         self._cells = min(-(-self._count // (_ROWS_PER_CELL * CELL_STEP)) * CELL_STEP, MOST_CELLS)
-        self._queries = self._expected = 0
+        self._queries = self._expected = self._last_call = 0
+        self._fewest = max(_FEWEST_QUERIES, _PREFIX_CALL / self._scan)
         self._due = _FIRST_LOOK / self._scan
         self._plan: CardPlan | None = None
 
     def is_due(self, queries: int, coming: int) -> bool:
         """Counts a call that is about to be scanned. So many more queries are known to follow."""
-        if queries < _FEWEST_QUERIES:
+        if queries < self._fewest:  # no bound would serve it
             return False
         self._queries += queries
-        self._expected = self._queries + coming
+        self._expected, self._last_call = self._queries + coming, queries
         return self._expected >= self._due
 
     def pruned(self, scanner: Scanner, asked: Asked, searcher: Searcher) -> Scanner | None:
@@ -82,7 +86,10 @@ class CardPlanner:
                 self._plan = self._choose(scanner, asked)
         if not (plan := self._plan) or not self._repaid(plan.building / plan.saving):
             return None
-        if not (built := plan.build(scanner)):
+        if self._last_call < plan.calls.fewest_queries:
+            self._fewest = plan.calls.fewest_queries
+            return None
+        if not (built := plan.build(scanner, calls=plan.calls)):
             self.postpone()
             return None
         # Their kernels may never have run on this kind of card.
@@ -146,7 +153,8 @@ class CardPlanner:
                 return None
         calls = Calls(max(_FEWEST_FOR_CELLS, _CELL_CALL / saving))
         building = self._count * self._dims * _PACKED_VALUE * costs.float64
-        return CardPlan(lambda plain: plain.in_cells(cells, tuple(scans), calls), saving, building)
+        build = partial(Scanner.in_cells, cells=cells, scans=tuple(scans))
+        return CardPlan(build, calls, saving, building)
 
     def _listing(self, trial: Trial) -> float:
         """Of the rows that int8 leaves in doubt. They are many where clusters lie far apart."""
@@ -187,16 +195,15 @@ class CardPlanner:
         fewest = max(_FEWEST_QUERIES, _PREFIX_CALL / saving)
         calls = Calls(fewest, _MORE_NEIGHBOURS * max(k, 8), float(trial.keys.max()))
         building = count * dims * (width + _PACKED_VALUE) * costs.float64
-        return CardPlan(lambda plain: plain.with_prefixes(prefix, calls), saving, building)
+        return CardPlan(partial(Scanner.with_prefixes, prefix=prefix), calls, saving, building)
 
     def _scanning(self, width: int) -> float:
         return self._count * (width + _SCANNED_ROW) * self._costs.scanned
 
     def _dividing(self) -> float:
         terms = self._dims * (2 * self._cells + _PACKED_VALUE)
-        return self._count * (
-            terms * self._costs.float64 + self._cells * self._costs.cell / 2 + _SORTED_ROW
-        )
+        each = terms * self._costs.float64 + self._cells * self._costs.cell / 2 + _SORTED_ROW
+        return self._count * each
 
 
 def _nearest_keys(scanner: Scanner, queries: Array) -> HostArray:

@@ -18,8 +18,8 @@ from surefoot._protocols.search import Nearest, TileLists
 from surefoot._search.pruning.cells import Centres, Search
 from surefoot._util.arrays import Array, HostArray, in_order, join, namespace, on_host, to_host
 
-# Of a query's distance to its nearest centre. With 1 in its place, blocks in 40 clusters read 12%
-# of the rows and not 7%, at which under one query in a thousand needs a second try.
+# Of a query's distance to its nearest centre. In 40 clusters, blocks then read 4.8% of the rows,
+# and one query in 400 needs a second try. 0.85 and 0.95 were no quicker (H200).
 _GUESSED_SHARE = 0.9
 _CHECKED_QUERIES, _CHECKED_ROWS = 4, 1 << 16
 _NO_ROWS = np.empty(0, np.intp)
@@ -42,9 +42,8 @@ def card_centres(
         gaps = (points - point for point in points)
         if own.biased:
             return np.array([np.einsum("ij,ij->i", gap, gap) for gap in gaps])
-        return np.array(
-            [(np.sum if own is Measure.MANHATTAN else np.max)(abs(gap), 1) for gap in gaps]
-        )
+        total = np.sum if own is Measure.MANHATTAN else np.max
+        return np.array([total(abs(gap), 1) for gap in gaps])
 
     return Centres(sample, count, own, searcher, all_keys)
 
@@ -70,10 +69,8 @@ class CellLayout:
         self.store, self._measure, self.labels = store, measure, labels.astype(np.int16)
         self._sizes = sizes = np.bincount(labels, minlength=len(centres))
         ends = sizes.cumsum()
-        self._first_tiles, self._last_tiles = (
-            (ends - sizes) // LISTED_ROWS,
-            (ends - 1) // LISTED_ROWS,
-        )
+        self._first_tiles = (ends - sizes) // LISTED_ROWS
+        self._last_tiles = (ends - 1) // LISTED_ROWS
         leads = np.zeros((len(centres), len(centres)))
         if measure is not Measure.PRODUCT:
             leads[:, sizes > 0] = self._leads(rows, raised(keys), cells.centres).T
@@ -83,9 +80,8 @@ class CellLayout:
         """For each cell that has rows. Its last row is repeated, to fill its last block."""
         order, sizes = self.labels.argsort(kind="stable").astype(np.int32), self._sizes
         places = np.repeat(sizes.cumsum(), -sizes % BLOCK_QUERIES)
-        least = self.store.least_leads(
-            rows, np.insert(order, places, order[places - 1]), own, centres
-        )
+        positions = np.insert(order, places, order[places - 1])
+        least = self.store.least_leads(rows, positions, own, centres)
         blocks = -(-sizes[sizes > 0] // BLOCK_QUERIES)
         each = np.split(least[:, : len(centres)], blocks.cumsum()[:-1])
         return np.array([cell.min(0) for cell in each])

@@ -54,9 +54,9 @@ class Centres:
         """The cells of these rows, and each row's key to its centre with that centre's number."""
         keys, labels = np.empty(len(rows)), np.empty(len(rows), np.int32)
         radii, step = np.zeros(len(self)), max(1, _VALUES_AT_ONCE // rows.shape[1])
-        for some in (
-            [slice(None)] if at_once else (slice(i, i + step) for i in range(0, len(rows), step))
-        ):
+        step = len(rows) if at_once else step
+        for start in range(0, len(rows), step):
+            some = slice(start, start + step)
             found = self._search(rows if at_once else rows[some], 1)
             keys[some], labels[some] = (each[:, 0] for each in found)
         np.maximum.at(radii, labels, keys)

@@ -55,6 +55,5 @@ def with_slack(prefix: Prefix, rows: HostArray, measure: Measure, tails: float) 
     Under a distance, a long tail's neighbours have long ones too.
     """
     usual = float(np.sqrt((squares(rows) - squares(rows @ prefix.axes)).clip(0)).mean())
-    return prefix._replace(
-        slack=(tails, tails * usual) if measure.biased else (0.0, tails**2 * usual)
-    )
+    slack = (tails, tails * usual) if measure.biased else (0.0, tails**2 * usual)
+    return prefix._replace(slack=slack)
