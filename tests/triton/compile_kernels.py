@@ -221,6 +221,7 @@ def main(name):
     scan = search_kernels(name, Measure.PRODUCT, "float32", 100, 1000, scan_only=True)["scan"]
     check(not re.search(r"[._][tx]f32", scan.asm[TARGETS[name][1]]), "no TF32 in the float32 scan")
     search_kernels(name, Measure.MANHATTAN, "float32", 100, 1, scan_only=True)
+    search_kernels(name, Measure.SQUARED, "float32", 3, 1, scan_only=True)
     if name in ("sm_90", "gfx942"):
         kernels = tree_kernels(name)
         check(kernels.keys() == {"locate", "walk"}, "compiled the tree's kernels")

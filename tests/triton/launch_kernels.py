@@ -55,6 +55,7 @@ def main():
 
     searches(normal(43), ks=(10, 1001, 20_011))
     searches(normal(43)[:1001], queries=(1, 601), ks=(10, 101, 1001))
+    searches(normal(1), queries=(1, 33))
     searches(normal(150), "cosine", queries=(131,))
     searches(normal(7), "inner_product", queries=(33,))
     searches(normal(21), "manhattan", queries=(33,))

@@ -109,7 +109,7 @@ class Packing(Ranking):
         width = rows.codes.shape[1]
         count, precision = queries.shape[0], cast(Precision, dtype_name(rows.codes))
         light = count > 16 and tuning.is_light(count * self.count * width)
-        problem = precision, Measure(measure), width // rows.depth, count
+        problem = precision, Measure(measure), width, count
         shape = tuning.scan_shape(*problem, self.card.hopper and not light, self._in_cells)
         padded = cdiv(count, shape.queries) * shape.queries
         together = tuning.packed_together(padded, queries.shape[1], self.card.processors)

@@ -86,22 +86,27 @@ def _multiply(queries: tl.tensor, rows: tl.tensor, raw: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _minus_distance(
+def _term_by_term(
     queries: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
     MEASURE: tl.constexpr,
     QUERIES: tl.constexpr,
 ) -> tl.tensor:
-    """Manhattan or Chebyshev between the blocks that begin at these addresses."""
+    """The product, or minus the distance, of the blocks that begin at these addresses."""
     queries += tl.arange(0, QUERIES)[:, None] * width
     rows += tl.arange(0, TILE)[None, :] * width
-    distance = tl.zeros((QUERIES, TILE), tl.float32)
+    total = tl.zeros((QUERIES, TILE), tl.float32)
     for first in range(0, width, 4):
         for i in tl.static_range(4):
-            gap = tl.abs(tl.load(queries + first + i) - tl.load(rows + first + i))
-            distance = distance + gap if MEASURE == MANHATTAN else tl.maximum(distance, gap)
-    return -distance
+            q, x = tl.load(queries + first + i), tl.load(rows + first + i)
+            if MEASURE == PRODUCT:
+                total += q * x
+            elif MEASURE == MANHATTAN:
+                total += tl.abs(q - x)
+            else:
+                total = tl.maximum(total, tl.abs(q - x))
+    return total if MEASURE == PRODUCT else -total
 
 
 @triton.jit
@@ -166,8 +171,9 @@ def scan(
     rows = first_query + tl.arange(0, QUERIES)
     query = query_factors(factors, rows[:, None])
     slots = (slot + tl.arange(0, QUERIES))[:, None] * 4 + tl.arange(0, 4)[None, :]
+    BY_MATRIX: tl.constexpr = MEASURE <= PRODUCT and DEPTH >= 16
     held = ()
-    for part in tl.static_range(HELD if MEASURE <= PRODUCT else 0):
+    for part in tl.static_range(HELD if BY_MATRIX else 0):
         own = _block(query_codes, first_query, part * DEPTH, HELD * DEPTH, QUERIES, DEPTH, TMA)
         held = held + (own,)  # type: ignore[assignment]  # noqa: RUF005
     if labels is not None:
@@ -185,10 +191,10 @@ def scan(
         if biases is None:
             addend = error + tl.load(tile_factors + MAX_BIAS)
         raw = tl.zeros((QUERIES, TILE), tl.int32 if INTEGER else tl.float32)
-        if MEASURE > PRODUCT:
+        if not BY_MATRIX:
             query_start = query_codes + first_query.to(tl.int64) * width
             row_start = row_codes + tile.to(tl.int64) * TILE * width
-            raw = _minus_distance(query_start, row_start, width, MEASURE, QUERIES)
+            raw = _term_by_term(query_start, row_start, width, MEASURE, QUERIES)
         elif HELD == 0:
             for column in range(0, width, DEPTH):
                 raw = _multiply(

@@ -47,17 +47,21 @@ class RerankShape:
 
 def layout(precision: Precision, dims: int) -> tuple[int, int]:
     """(width, depth): the codes to a packed row, and how many of them one product takes."""
+    if precision == "float32" and dims <= 8:  # which the scan takes term by term
+        return (4, 4) if dims <= 4 else (8, 8)
     deepest = {"int8": 128, "float16": 128 if dims <= 128 else 64, "float32": 32}[precision]
     depth = min(deepest, max(32, 1 << (dims - 1).bit_length()))
     return -(-dims // depth) * depth, depth
 
 
 def scan_shape(
-    precision: Precision, measure: Measure, products: int, queries: int, hopper: bool, listed: bool
+    precision: Precision, measure: Measure, dims: int, queries: int, hopper: bool, listed: bool
 ) -> ScanShape:
-    """For rows that take so many products. `listed` blocks must not be larger than a list's."""
+    """For rows of so many packed dimensions. `listed` blocks must not be larger than a list's."""
+    width, depth = layout(precision, dims)
+    products = width // depth
     held = int(products == 1)
-    if queries <= 16:
+    if queries <= 16 or depth < 16:  # a larger block of narrow rows would not fit the registers
         return ScanShape(16, warps=4, stages=3 if hopper else 2, held=held)
     if precision == "float32":
         return ScanShape(64 if measure.by_product else 32, warps=4, stages=2, held=held)
