@@ -23,7 +23,7 @@ from surefoot._util.cache import cache_folder
 from surefoot._util.files import replacing
 from surefoot._util.locks import Lock
 
-BUILD_OPTIONS = "-cl-std=CL1.2"
+BUILD_OPTIONS = "-cl-std=CL1.2 -w"  # NVIDIA's compiler prints its warnings' count on stderr
 _DIGEST_BYTES = 32
 
 
