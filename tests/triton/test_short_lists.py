@@ -7,6 +7,7 @@ import pytest
 from support.answers import assert_identical
 from support.devices import Rig, triton_device
 from support.hard_cases import CASES
+from support.pruning import segment_of
 
 import surefoot as sf
 from surefoot._protocols import bounds
@@ -107,3 +108,18 @@ def test_the_cards_certificate_is_the_hosts(where):
         with card.in_use():
             status.queue(scratch, certificate, certificate)
             assert status.download() == expected
+
+
+@pytest.mark.parametrize("largest", [1, 4, 5])
+@pytest.mark.parametrize(
+    "where", [INTERPRETER, pytest.param(CARD, marks=pytest.mark.gpu)], ids=["interpreter", "card"]
+)
+def test_small_counts_keep_their_sums_low_bits_and_the_largest_sum_fits(where, largest):
+    half = RANDOM.choice([-largest, largest], (100, 128)).astype(np.float32)
+    data = np.vstack([half, -half, np.zeros((250, 128), np.float32)])
+    index = where.index(data, "inner_product")
+    assert segment_of(index)._store._packed["int8"].shift == (largest - 1).bit_length()
+    queries = np.sign(data[[0, 100]]) * 127
+    found = where.ran(index.search(queries, 3))
+    assert_identical(found, sf.knn(data, queries, 3, "inner_product", "cpu"))
+    assert (found.report.precision, found.report.retried) == ("int8", 0)

@@ -1,6 +1,6 @@
 """A store's packed copies, and its queries' codes: allocates for `pack`'s kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -29,6 +29,12 @@ class PackedRows:
     depth: int
     exact: bool
     """Whether the rows look like bytes, which int8 holds without loss."""
+    largest_code: int = 128
+
+    @property
+    def shift(self) -> int:
+        """The bits that an int8 scan's sums drop, to be at most 2^14. A query's codes reach 2^7."""
+        return max(0, (self.largest_code * self.codes.shape[1] - 1).bit_length() - 7)
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,9 @@ class Packing(Ranking):
         with self.card.in_use():
             packed = self._empty(normalization, precision)
             self._pack_into(packed, self.rows, self._order, self.measure, 0)
+            if packed.exact and precision == "int8":  # small counts are not scaled to fill a byte
+                low, high = torch.stack(packed.codes.aminmax()).tolist()
+                packed = replace(packed, largest_code=max(-low, high))
             transfer.wait(self.card.device)  # the next search may be on another stream
             self._packed[precision] = packed
 

@@ -161,7 +161,6 @@ class TritonStore(Packing):
             list_starts, listed_tiles = self._upload_lists(lists)
             # Room for the longest lists, as the launcher tells sizes only from the arguments.
             entries = tiles * (len(lists.starts) - 1), min(padded, constants.LISTED_QUERIES.value)
-        shift = (width - 1).bit_length()  # a sum is at most 2^14 * width
         # In a cell, a tile's lengths differ too much for one bias.
         biased = self._in_cells or tuning.adds_each_bias(integer, rows.exact, padded * self.count)
         raws, count = None, prepared.queries.shape[0]
@@ -188,7 +187,7 @@ class TritonStore(Packing):
             raws,
             empty(*entries, 4, dtype=torch.float32 if biased else torch.int16),
             empty(padded, 2, runs, dtype=torch.float32),
-            *(tiles, runs, width, shift, 1.0 + request.caution),
+            *(tiles, runs, width, rows.shift, 1.0 + request.caution),
             list_starts,
             listed_tiles,
         )
