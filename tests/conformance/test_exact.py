@@ -11,6 +11,7 @@ from support.hard_cases import CASES, wrong_queries
 from support.shared import shared_file
 
 import surefoot as sf
+from surefoot._protocols.metrics import metric_named
 
 METRICS = ["euclidean", "sqeuclidean", "cosine", "inner_product", "manhattan", "chebyshev"]
 
@@ -36,7 +37,10 @@ def check_scan_and_formula(rig, data, queries, metric="euclidean", path="scan"):
 @pytest.mark.parametrize("name", CASES)
 def test_hard_case(name, rig):
     case, expected = _case(name, rig.rows, rig.queries)
-    skips_the_scan = 16 * case[2] >= len(case[0])
+    data, queries, k, metric = case
+    limits = rig.device.backend.limits(metric_named(metric).measure, data.shape[1])
+    repays_long_lists = 0 < limits.long_lists_from <= len(queries) * data.size
+    skips_the_scan = 16 * k >= len(data) and not repays_long_lists
     assert_identical(rig.knn(*case, path="formula" if skips_the_scan else "rescue"), expected)
 
 

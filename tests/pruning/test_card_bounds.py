@@ -1,5 +1,7 @@
 """On every GPU backend, the cell bound and the prefix bound hold for every row."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support.adverse import ADVERSE, QUERIES, ROWS
@@ -18,6 +20,18 @@ pytestmark = pytest.mark.parametrize("card", CARDS)
 
 PRODUCTS = ["euclidean", "cosine", "inner_product"]
 OTHERS = ["manhattan", "chebyshev"]
+
+
+@pytest.fixture(autouse=True)
+def scans_of_few_rows(card, monkeypatch):
+    """A real card would not scan, and so not pack, as few rows as these."""
+    limits = card.device.backend.limits
+
+    def lowered(measure, dims):
+        own = limits(measure, dims)
+        return replace(own, scans=tuple(replace(s, least=min(s.least, 64)) for s in own.scans))
+
+    monkeypatch.setattr(card.device.backend, "limits", lowered)
 
 
 def problems(card, metrics):
