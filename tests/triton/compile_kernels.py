@@ -136,7 +136,7 @@ def pruning_kernels(name, measure):
     from surefoot._protocols.pruning import Prefix
     from surefoot._protocols.search import Request, TileLists
 
-    backend, rows, centres = TritonBackend("cpu"), torch.zeros(256, 384), np.ones((32, 384))
+    backend, rows, centres = TritonBackend("cpu"), torch.zeros(256, 384).half(), np.ones((32, 384))
     backend.card.hopper = backend.card.has_dp4a = name == "sm_90"
     unchanged = Normalization(np.zeros(384), 1.0, 0.0)
     lists = TileLists(np.arange(3, dtype=np.int32), np.zeros(2, np.int32), np.ones(2, np.int32))
@@ -227,6 +227,8 @@ def main(name):
         check(kernels.keys() == {"locate", "walk"}, "compiled the tree's kernels")
         check(not fuses_float64(kernels["walk"]), "no fused multiply-add in the tree")
         check(not kernels["walk"].metadata.shared, "each of its queries stays in one thread")
+    if name == "sm_90":
+        check("project" in pruning_kernels(name, Measure.SQUARED), "compiled narrow rows' prefixes")
     if name == "gfx1100":  # they use nothing that differs between targets, and a card runs them
         forced = dict.fromkeys(("keeps_every_value", "selects_in_slices"), lambda *_: True)
         with mock.patch.multiple("surefoot._backends.triton.tuning", **forced):

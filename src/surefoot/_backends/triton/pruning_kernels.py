@@ -209,6 +209,10 @@ def project(
         for first in range(0, dims, _DEPTH):
             columns = first + tl.arange(0, _DEPTH)
             values = normalized(vectors, columns, MEASURE, CENTRED)
+            if matrix.dtype.element_ty.primitive_bitwidth < 32:
+                # Triton lays out an operand for the type that it was loaded in, and then has no
+                # float64 product for that layout. It does not look back past a sum.
+                values = tl.sum(values[:, :, None], 2)
             present = (columns[:, None] < dims) & (some < width)
             panel = tl.load(axes + columns[:, None] * width + some, mask=present, other=0)
             sums = tl.dot(values, panel, sums, input_precision="ieee", out_dtype=tl.float64)
