@@ -183,7 +183,7 @@ def tree_kernels(name):
     from surefoot._protocols.pruning import TreeRequest
 
     backend, request = TritonBackend("cpu"), TreeRequest(1.0, 0, None, None)
-    backend.card.memory = 1 << 30  # a card's blocks, and not the interpreter's
+    backend.card.memory, backend.card.processors = 1 << 30, 132  # not the interpreter's blocks
     with compiling(name) as compiled:
         store = backend.store(torch.zeros(64, 3), range(64), Measure.SQUARED, False)
         store.build_tree()

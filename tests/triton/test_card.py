@@ -23,7 +23,7 @@ def card(monkeypatch):
             return free, 16 * GIB
 
         sizes = {"gpu_subslice_count": 8, "multi_processor_count": 8, "total_memory": 16 * GIB}
-        described = SimpleNamespace(major=8, **sizes, **properties)
+        described = SimpleNamespace(major=8, minor=6, **sizes, **properties)
         runtime = getattr(torch, kind)
         monkeypatch.setattr(runtime, "get_device_properties", lambda device: described)
         monkeypatch.setattr(runtime, "memory_reserved", lambda device: 4 * GIB)
