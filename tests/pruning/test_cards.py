@@ -1,5 +1,8 @@
 """Searches that skip rows on a GPU: their answers, and when the planner builds for them."""
 
+import contextlib
+import threading
+import time
 from unittest import mock
 
 import numpy as np
@@ -13,9 +16,12 @@ from support.wgpu_devices import wgpu_device
 import surefoot as sf
 from surefoot._backends.gpu_common.store import GpuStore
 from surefoot._backends.host_pruning import PrunableHostStore
+from surefoot._index import query
 from surefoot._protocols.backend import CompileError
 from surefoot._search import segment
 from surefoot._search.pruning import card_planner, cell_layout
+from surefoot._util import progress
+from surefoot._util.arrays import to_host
 
 
 def clustered(count, dims=24, clusters=12):
@@ -85,6 +91,49 @@ def test_whole_rows_set_a_prefixs_threshold(card, monkeypatch):
         assert (found.report.precision, found.report.retried) == ("prefix", 0)
 
 
+@pytest.mark.parametrize("card", [c for c in CARDS if c.id in ("triton-gpu", "opencl-pocl")])
+def test_two_chunks_are_searched_at_once(card, monkeypatch):
+    monkeypatch.setattr(query, "_MOST_QUERIES", 1000)
+    monkeypatch.setattr(query, "_MOST_QUERIES_ON_CARD", 1000)
+    monkeypatch.setattr(query, "overlapped", pairs := mock.Mock(wraps=query.overlapped))
+    data = clustered(40_000 if card.gpu else 6000)
+    ours, queries = in_cells(card.index(data), data[::9], 16), data[:3000] * np.float32(1.01)
+    expected = scanned(data).search(queries, 4)
+    with contextlib.ExitStack() as stack:
+        if card.gpu:
+            import torch
+
+            stack.enter_context(torch.cuda.stream(torch.cuda.Stream()))
+            stack.enter_context(torch.inference_mode())
+            queries = torch.from_numpy(queries).cuda()
+        else:  # only a card's tensors get this by themselves
+            monkeypatch.setattr(query.Query, "_overlaps", lambda *_: True)
+        found = ours.search(queries, 4)
+        assert_identical(list(map(to_host, found)), expected)
+        assert pairs.call_count == (2 if card.gpu else 1) and found.report.scanned < 0.7
+        queries[1100, 0] = np.nan  # in the second chunk
+        with pytest.raises(ValueError, match=r"row 1,?100"):
+            ours.search(queries, 4)
+
+
+def test_an_interrupt_stops_the_second_of_two_jobs():
+    started, steps = threading.Event(), []
+
+    def first():
+        assert started.wait(30)
+        raise KeyboardInterrupt
+
+    def second():
+        started.set()
+        for step in range(3000):
+            progress.advance(step, None)
+            steps.append(time.sleep(0.01))
+
+    with pytest.raises(KeyboardInterrupt):
+        query.overlapped(first, second, np.empty(0))
+    assert len(steps) < 3000
+
+
 @pytest.fixture(scope="module")
 def device():
     """The logic above the kernels is the same for all, and lavapipe is the quickest to run it."""
@@ -108,9 +157,9 @@ def test_an_answer_from_too_few_cells_does_not_stand(device, monkeypatch):
     monkeypatch.setattr(cell_layout, "_GUESSED_SHARE", 0)
     data = np.pad(np.random.default_rng(0).random((6000, 2)), ((0, 0), (0, 22)))
     ours, plain, retried = in_cells(sf.Index(data, device=device), data, 16), scanned(data), 0
-    for query in data[:12, None]:
-        found = ours.search(query, 30)
-        assert_identical(found, plain.search(query, 30))
+    for row in data[:12, None]:
+        found = ours.search(row, 30)
+        assert_identical(found, plain.search(row, 30))
         retried += found.report.retried
     assert 0 < retried < 12
 

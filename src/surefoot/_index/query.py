@@ -1,5 +1,6 @@
 """Runs one call's queries: chunk by chunk, segment by segment, and from keys to distances."""
 
+import copy
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -26,6 +27,7 @@ from surefoot._search.reductions import (
     without_self,
     write_distances,
 )
+from surefoot._search.segment import Segment
 from surefoot._search.source import Source
 from surefoot._search.stats import Stats
 from surefoot._util import progress
@@ -44,6 +46,7 @@ from surefoot._util.arrays import (
 )
 from surefoot._util.copying import download_into
 from surefoot._util.finite import surely_searchable
+from surefoot._util.overlap import overlapped
 from surefoot._util.system import free_memory, free_memory_in_words
 from surefoot._util.validation import check_values, holds_float64
 
@@ -109,15 +112,8 @@ class Query:
         count, wanted = len(only.queries) if only else self.count, k + (self._queries is None)
         check_room(count, k)
         result = None
-        for chunk in [only] if only else self.chunks(wanted, top_1=wanted == 1):
-            groups, exclude = self._filters_of(chunk)
-            with self._portion(chunk):
-                if exclude is None:
-                    reduction = TopK(wanted, None, groups, self.count - chunk.stop)
-                    answer = self._search(self._points(chunk), reduction)
-                else:
-                    search = partial(self._search_some, self._points(chunk), groups)
-                    answer = nearest_not_excluded(search, exclude, wanted, self._limits.pairs)
+        chunks = iter([only]) if only else self.chunks(wanted, top_1=wanted == 1)
+        for chunk, answer in self._nearest_of_each(chunks, wanted):
             progress.advance(chunk.stop, self.count)
             whole = chunk.queries.shape[0] == count
             downloaded = not (is_tensor(self._home) or in_host_memory(answer.ids))
@@ -136,6 +132,32 @@ class Query:
                 download_into(result.ids[where], answer.ids)
             del answer  # the next chunk can use its memory
         return result or blank((0, k), self._home)
+
+    def _nearest_of_each(self, chunks: Iterator[Chunk], k: int) -> Iterator[tuple[Chunk, Nearest]]:
+        for chunk in chunks:
+            if not (self._overlaps(chunk.queries) and (second := next(chunks, None))):
+                yield chunk, self._nearest_of(chunk, k)
+                continue
+            other = copy.copy(self)
+            other.stats = Stats()
+            jobs = partial(self._nearest_of, chunk, k), partial(other._nearest_of, second, k)
+            answers = overlapped(*jobs, chunk.queries)
+            self.stats.add(other.stats)
+            yield from ((each, answers.pop(0)) for each in (chunk, second))
+
+    def _nearest_of(self, chunk: Chunk, k: int) -> Nearest:
+        groups, exclude = self._filters_of(chunk)
+        with self._portion(chunk):
+            if exclude is None:
+                reduction = TopK(k, None, groups, self.count - chunk.stop)
+                return self._search(self._points(chunk), reduction)
+            search = partial(self._search_some, self._points(chunk), groups)
+            return nearest_not_excluded(search, exclude, k, self._limits.pairs)
+
+    def _overlaps(self, queries: Array) -> bool:
+        """Whether to search two chunks at once, as a card that skips rows waits for the host."""
+        segment = self._snapshot.entries[0].segment
+        return is_tensor(queries) and type(segment) is Segment and segment.skips_on_card
 
     def _is_small_and_plain(self, k: int, snapshot: Snapshot) -> bool:
         """Whether there would be one chunk, one segment, and nothing to filter or to merge."""
@@ -300,6 +322,8 @@ class Query:
                 size = max(size, pairs // k, min(self._snapshot.count // 4, _TREE_PAIRS // k))
         if on_card and top_1 and self._snapshot.count <= limits.few_rows:
             size = min(pairs, _MOST_QUERIES_OF_FEW_ROWS)
+        if on_card and self.count > size and self._overlaps(source):  # pairs of equal chunks
+            size = -(-self.count // (2 * -(-self.count // (2 * size))))
         if given is None:
             start = 0
             for rows, ids in self._snapshot.blocks(size):

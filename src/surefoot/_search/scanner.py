@@ -185,6 +185,10 @@ class Scanner:
             other._plain = self, calls
         return other
 
+    @property
+    def has_plain(self) -> bool:
+        return self._plain is not None
+
     def serving(self, queries: int, k: int, limit: float) -> "Scanner":
         """The one for such a call."""
         if self._plain is None:

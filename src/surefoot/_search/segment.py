@@ -152,6 +152,11 @@ class Segment:
         known = self._scanner.serving(count, k, math.inf).repeats.knows(count, k)
         return known and is_tensor(rows) and queries.device == rows.device and dims == rows.shape[1]
 
+    @property
+    def skips_on_card(self) -> bool:
+        """Whether a GPU has its cells or prefixes, and no budget confines it."""
+        return self._scanner.has_plain
+
     def read(self, positions: HostArray | range) -> Array:
         return take(self._store.rows, positions)
 

@@ -94,6 +94,14 @@ def beside(array: Array, other: Array) -> Array:
     return array.to(other.device)
 
 
+def current_stream(array: Array) -> contextlib.AbstractContextManager[Any]:
+    """Gives another thread this one's stream on a tensor's device."""
+    if not is_tensor(array) or array.is_cpu:
+        return contextlib.nullcontext()
+    gpu = getattr(namespace(array), array.device.type)
+    return gpu.stream(gpu.current_stream(array.device))  # type: ignore[no-any-return]
+
+
 def synchronize(array: Array) -> None:
     """Wait for this thread's stream on a tensor's device, before another thread uses the tensor."""
     if is_tensor(array) and not array.is_cpu:

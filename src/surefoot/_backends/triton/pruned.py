@@ -35,6 +35,8 @@ _PRODUCT_CODES = 128
 class PrunableStore(TritonStore):
     _prefix: Prefix
     _axes: torch.Tensor
+    _table: tuple[HostArray, torch.Tensor] | None = None
+    """The last values that `reach` was given, and their copy on the card."""
 
     def costs(self, work: float) -> CardCosts:
         card, integer = self.card, "int8" in self._packed
@@ -89,7 +91,10 @@ class PrunableStore(TritonStore):
         with self.card.in_use():
             out = self.card.empty(count + flags // 8, dtype=torch.float64)
             rest = len(table.centres), asked.contiguous(), out
-            self._in_blocks(kernels.reach_cells, count, queries, self.measure, table.values, *rest)
+            if self._table is None or self._table[0] is not table.values:
+                self._table = table.values, self._upload(table.values)
+            values = self._table[1]
+            self._in_blocks(kernels.reach_cells, count, queries, self.measure, values, *rest)
             found = transfer.download(out)
         return found[count:].view(bool).reshape(-1, cells), found[:count]
 
@@ -146,10 +151,10 @@ class PrunableStore(TritonStore):
         return out
 
     def _in_blocks(
-        self, kernel: Any, count: int, vectors: Array, measure: int, table: HostArray, *rest: Any
+        self, kernel: Any, count: int, vectors: Array, measure: int, table: Array, *rest: Any
     ) -> None:
         """Launches a kernel of the cells for so many vectors."""
-        inputs = *matrix_of(self.card.place(vectors)), self._upload(table), table.shape[1]
+        inputs = *matrix_of(self.card.place(vectors)), self.card.place(table), table.shape[1]
         launch(kernel, (cdiv(count, BLOCK_QUERIES),), *inputs, *rest, int(measure), **EXACT)
 
     def _upload(self, array: HostArray) -> torch.Tensor:

@@ -116,7 +116,7 @@ class CellLayout:
         """From (blocks, cells) flags."""
         if not reached.any():  # not every device has empty buffers
             reached[0] = np.arange(reached.shape[1]) == self.labels[0]
-        blocks, cells = reached.nonzero()
+        blocks, cells = np.divmod(np.flatnonzero(reached), reached.shape[1])
         firsts, lasts = self._first_tiles[cells], self._last_tiles[cells]
         firsts[1:] += (blocks[1:] == blocks[:-1]) & (firsts[1:] == lasts[:-1])
         counts = lasts + 1 - firsts
