@@ -61,6 +61,8 @@ def scan_shape(
     width, depth = layout(precision, dims)
     products = width // depth
     held = int(products == 1)
+    if queries <= 4 and depth < 16:  # term by term, each query of a block costs its share
+        return ScanShape(4, warps=1, stages=2, held=held)
     if queries <= 16 or depth < 16:  # a larger block of narrow rows would not fit the registers
         return ScanShape(16, warps=4, stages=3 if hopper else 2, held=held)
     if precision == "float32":
@@ -150,8 +152,12 @@ def selects_of_few(rows: int, k: int) -> bool:
 
 def few_rows_options(padded: int, k: int, queries: int, processors: int) -> dict[str, int]:
     many = queries > 4 * processors
-    wanted = min(max(4 * k, padded // 32, 128 if many else 1024), padded, _MOST_CLASSES)
-    classes = 1 << (wanted - 1).bit_length()
+    # The threshold of a large k takes many sums over the classes, which more warps make slower.
+    long = many and 2 * k > _MOST_CLASSES // 4
+    wanted = max((2 if long else 4) * k, padded // 32, 128 if many else 1024)
+    classes = 1 << (min(wanted, padded, _MOST_CLASSES) - 1).bit_length()
+    if long and classes == _MOST_CLASSES // 2:
+        return {"CLASSES": classes, "UNROLLED": 1, "num_warps": 4}
     warps = min(16, max(1, classes // (256 if many and padded <= 2048 else 128)))
     return {"CLASSES": classes, "UNROLLED": 4 if padded > 2 * classes else 1, "num_warps": warps}
 
