@@ -9,6 +9,7 @@ from collections.abc import Callable
 from surefoot._devices import registry
 from surefoot._protocols.backend import SearchBackend
 from surefoot._protocols.search import Limits
+from surefoot._search.policy import ROWS_PER_NEIGHBOUR
 from surefoot._search.reductions import Answer, Reduction
 from surefoot._search.searcher import Searcher
 from surefoot._search.source import Source
@@ -20,7 +21,7 @@ FEWEST_QUERIES = 1024
 # So many neighbours double a query's cost through the card. In the host's scan a row costs as much
 # as so many more values (`benchmarks/few_rows.py`, H200).
 _NEIGHBOURS_TO_DOUBLE, _VALUES_PER_ROW = 20, 64
-_MOST_TIMED_K, _ROWS_PER_NEIGHBOUR = 100, 16
+_MOST_TIMED_K = 100
 
 
 class HostScan:
@@ -39,7 +40,7 @@ class HostScan:
         if queries < FEWEST_QUERIES or not k:
             return False
         rows, dims = self._source.rows.shape
-        if rows <= _ROWS_PER_NEIGHBOUR * k:  # the host would otherwise apply the formula to all
+        if rows <= ROWS_PER_NEIGHBOUR * k:  # the host would otherwise apply the formula to all
             return True
         seconds = self._seconds * (1 + min(k, _MOST_TIMED_K) / _NEIGHBOURS_TO_DOUBLE)
         work = self._cpu.limits(self._source.measure, dims).work

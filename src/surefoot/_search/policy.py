@@ -21,7 +21,9 @@ from surefoot._search.duplicates import Duplicates
 from surefoot._search.fallback import Fallbacks
 from surefoot._util.arrays import HostArray
 
-_ROWS_PER_NEIGHBOUR, _FEWEST_LISTED = 16, 64
+ROWS_PER_NEIGHBOUR = 16
+"""A shortlist has room for so many. With no more rows than that, most devices do not scan."""
+_FEWEST_LISTED = 64
 # With fewer, a scan takes as long as reading the rows.
 _QUERIES_TO_FILL_A_SCAN = 128
 # A scan with no record is tried on a sample of the queries before a large batch is spent on it.
@@ -134,7 +136,7 @@ class ScanPolicy:
         count = self._shape[0]
         # A radius search (k is 0) gets more: its counts vary widely, and most are its answer.
         capacity = min(max(int(count * scan.capacity_share), scan.least), scan.most)
-        capacity = max(capacity, _ROWS_PER_NEIGHBOUR * k or min(4 * capacity, scan.most))
+        capacity = max(capacity, ROWS_PER_NEIGHBOUR * k or min(4 * capacity, scan.most))
         return min(capacity, count)
 
     def _beats_the_formula(self, queries: int, k: int, live: int, capacity: int | None) -> bool:
@@ -142,7 +144,7 @@ class ScanPolicy:
         (count, dims), whole = self._shape, self._limits.long_lists
         if queries * live * dims <= self._limits.trivial_work:
             return False
-        many = live > count // _ROWS_PER_NEIGHBOUR
+        many = live > count // ROWS_PER_NEIGHBOUR
         if capacity is None:
             return many and live > k
         long = whole > 0 or self._repays_long_lists(queries, k)
