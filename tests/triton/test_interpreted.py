@@ -39,9 +39,6 @@ def test_forced_path(interpreter, monkeypatch, choice, forced, dims):
 
 
 def test_selection_in_slices(interpreter, monkeypatch):
-    from triton.language import constexpr
-
-    monkeypatch.setattr(f"{BACKEND}.select_in_slices._TRIED", constexpr(16))
     for choice in ("keeps_every_value", "selects_in_slices"):
         monkeypatch.setattr(f"{BACKEND}.tuning.{choice}", lambda *_: True)
     random = np.random.default_rng(0)

@@ -3,10 +3,11 @@
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 _T = TypeVar("_T")
+_TURNS = 5
 
 
 def _finish_gpu_work() -> None:
@@ -31,6 +32,15 @@ def timed(call: Callable[[], _T], budget: float = 1.0, most: int = 25) -> tuple[
         _finish_gpu_work()
         seconds.append(time.perf_counter() - started)
     return statistics.median(seconds), result
+
+
+def timed_in_turns(calls: Sequence[Callable[[], object]], budget: float) -> list[float]:
+    """Each one's median seconds over several turns, so that all meet the same changes in the host.
+
+    A shared machine's speed can halve from one moment to the next.
+    """
+    turns = [[timed(call, budget / _TURNS)[0] for call in calls] for _ in range(_TURNS)]
+    return [statistics.median(seconds) for seconds in zip(*turns, strict=True)]
 
 
 def timed_once(call: Callable[[], _T]) -> tuple[float, _T]:

@@ -9,12 +9,10 @@ from surefoot._devices import idle
 from surefoot._errors import SurefootError
 from surefoot._index.results import SearchResult, report_of_job
 from surefoot._index.segments import SegmentList
-from surefoot._search.reductions import TopK, distances_of
 from surefoot._search.resident import DeviceFactory
 from surefoot._search.segment import Segment
 from surefoot._util.arrays import Array
-from surefoot._util.failures import device_errors
-from surefoot._util.validation import check_values, holds_float64, is_plain_matrix
+from surefoot._util.validation import is_plain_matrix
 
 
 def search_again(
@@ -28,15 +26,11 @@ def search_again(
     segment = entries[0].segment
     if type(segment) is not Segment or not is_plain_matrix(queries) or k > snapshot.count:
         return None
-    if not segment.repeats(queries, k):
-        return None
     try:
-        with device_errors(factory.device.name):
-            if holds_float64(queries):  # a scan itself finds what can be wrong with narrower types
-                check_values(queries, "queries")
-            (keys, ids), stats = segment.search(queries, TopK(k), entries[0].alive)
-            arrays = distances_of(metric, keys), ids
-    except SurefootError:
+        found = segment.search_again(queries, k, entries[0].alive, metric.distances)
+    except (SurefootError, RuntimeError, MemoryError):
+        return None
+    if found is None:
         return None
     idle.note_use(factory.device)
-    return SearchResult(arrays, report_of_job(stats, factory, time.perf_counter() - started))
+    return SearchResult(found[0], report_of_job(found[1], factory, time.perf_counter() - started))

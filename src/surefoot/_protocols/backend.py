@@ -112,10 +112,10 @@ class Filler(Protocol):
 
 @runtime_checkable
 class Appender(Protocol):
-    """A backend that joins canaries to a batch as it uploads it, which spares the host a copy."""
+    """A backend that joins canaries to a batch without a copy on the host."""
 
     def append(self, queries: Array, rows: Array) -> Array:
-        """One own matrix, in which each value reads as the same float64 as before."""
+        """Queries for a scan, in which each value reads as the same float64 as before."""
 
 
 class Driver(Protocol):

@@ -33,7 +33,7 @@ import numpy as np
 
 from surefoot._util.arrays import HostArray
 
-Precision = Literal["prefix", "int8", "int16", "float16", "float32"]
+Precision = Literal["prefix", "int8", "int16", "float16", "float32", "float64"]
 """For "prefix", see `_protocols.pruning`."""
 
 MARGIN = 2.0**-20

@@ -65,6 +65,9 @@ class Limits:
     far. A check beforehand, which would wait for the device, can then be left out."""
     uncompiled: tuple[tuple[Precision, str], ...] = ()
     """Scans that are left out of `scans` because they do not compile, each with the error."""
+    all_pairs_share: float = math.inf
+    """From this share of few rows on, many queries' neighbours are found most quickly by the
+    "float64" scan, which applies the formula to every pair. It takes no mask or filter."""
     few_rows: int = 0
     """A store of up to so many rows is a `FewRowsStore`."""
     long_lists: int = 0
@@ -236,12 +239,20 @@ class AtOnce(NamedTuple):
     evidence: Certificate | HostArray
     """If the device found every query certified, just the best keys of the LAST_QUERIES."""
     read: HostArray | None = None
+    finished: Nearest | None = None
 
 
-NearestAtOnce = Callable[[Array, Precision, Request, bool], AtOnce | None]
+Distances = Callable[[Array], Array]
+"""A metric's step from keys to distances."""
+
+NearestAtOnce = Callable[
+    [Array, Precision, Request, bool, Callable[[Nearest], Nearest]], AtOnce | None
+]
 """A store's optional `nearest_at_once`: `prepare`, `shortlist` and `rerank_nearest` in one call,
-for a request with no filter and no lower bounds that is likely to come again. The last argument is
-whether the answer is wanted on the host in the end. None declines it."""
+for a request with no filter and no lower bounds that is likely to come again. None declines it.
+
+The fourth argument is whether the answer is wanted on the host in the end. The store may apply the
+last to the answer before it waits for the device, and return the result as `finished`."""
 
 Shortcut = Callable[[HostArray, int], tuple[Any, ...] | None]
 """From unchecked queries and k to (keys, ids) over all rows, or None if it declines them.

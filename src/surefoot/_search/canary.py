@@ -11,9 +11,9 @@ import numpy as np
 
 from surefoot._errors import DeviceFaultError
 from surefoot._protocols.backend import Appender, SearchBackend
-from surefoot._protocols.metrics import Measure, exact_keys, widen
+from surefoot._protocols.metrics import ZERO_VECTOR_KEY, Measure, exact_keys, widen
 from surefoot._protocols.search import Nearest, Store, Within
-from surefoot._util.arrays import Array, HostArray, beside, join_exactly, to_host
+from surefoot._util.arrays import Array, HostArray, beside, computable, join_exactly, to_host
 from surefoot._util.locks import Lock
 
 # Canaries would be most of the work in a smaller batch.
@@ -60,9 +60,12 @@ class Canaries:
         positions = np.random.default_rng().integers(len(stored), size=draws * count)
         rows = stored[beside(positions, stored)]
         keys = np.zeros(len(positions))
-        if self._measure in (Measure.PRODUCT, Measure.CHORD):  # else no download is needed
+        if self._measure is Measure.CHORD:
+            keys[~to_host((computable(rows) != 0).any(1))] = ZERO_VECTOR_KEY
+        elif self._measure is Measure.PRODUCT:
             widened = widen(to_host(rows), self._measure)
-            keys = exact_keys(widened, widened, self._measure)
+            with np.errstate(under="ignore"):
+                keys = exact_keys(widened, widened, self._measure)
         parts = (slice(i * count, (i + 1) * count) for i in range(draws))
         return [(positions[part], rows[part], keys[part]) for part in parts]
 

@@ -75,15 +75,14 @@ class QueryBatch(Generic[Answer]):
         `groups` are those of the store's rows, if the reduction filters by them.
         """
         count, self._dims = queries.shape
-        self.allowed = allowed
+        self.count, self.allowed = count, allowed
         self.stats = Stats()
         self.k = reduction.k
         self.answers: Collector[Answer] = reduction.collector(count)
         self._reduction: Reduction[Answer] = reduction
         self.only_scan: tuple[Precision, Request] | None = None
         """The scan that settled nearly every query at the first try, if one did."""
-        self.scanned: Scanned | None = None
-        """One of all the queries that has been made already, and may serve as the first try."""
+        self._scanned: Scanned | None = None
         self._faults_in_a_row = 0
         self._store = store
         self._groups = groups
@@ -96,6 +95,13 @@ class QueryBatch(Generic[Answer]):
         self._tried = np.zeros(count, bool)
         known = reduction.known
         self._key_bounds = np.full(count, reduction.limit if known is None else known)
+
+    def resume(self, tried: Scanned | DeviceFaultError | None) -> None:
+        """After a scan of all the queries, which may serve as the first try, or its fault."""
+        if isinstance(tried, DeviceFaultError):
+            self.note_fault(tried)
+        else:
+            self._scanned = tried
 
     def result(self) -> Answer:
         return self.answers.result()
@@ -260,7 +266,7 @@ class QueryBatch(Generic[Answer]):
         self, batch: HostArray, precision: Precision, capacity: int, caution: float
     ) -> HostArray:
         """Returns the queries that were not certified, and whose lists did not overflow."""
-        made, self.scanned = self.scanned, None
+        made, self._scanned = self._scanned, None
         usable = made and made.precision == precision and made.request.allowed is self.allowed
         if made and usable and self._is_first_of_all(batch):
             return self._note_scan(batch, made)

@@ -43,7 +43,8 @@ class Fallbacks:
 
     def notes(self) -> tuple[str, ...]:
         """For a report."""
-        return tuple(map(_describe, self._reasons.copy().items())) if self._scans else ()
+        noted = self._reasons and self._scans
+        return tuple(map(_describe, self._reasons.copy().items())) if noted else ()
 
     def drop(self, precision: Precision, error: CompileError) -> None:
         """Raises the error if that was the backend's last scan."""

@@ -25,13 +25,16 @@ ROWS_PER_NEIGHBOUR = 16
 """A shortlist has room for so many. With no more rows than that, most devices do not scan."""
 _FEWEST_LISTED = 64
 # With fewer, a scan takes as long as reading the rows.
-_QUERIES_TO_FILL_A_SCAN = 128
+_QUERIES_TO_FILL_A_SCAN = 48
 # A scan with no record is tried on a sample of the queries before a large batch is spent on it.
 _SAMPLE, _LARGE_BATCH, _LONG_SECONDS = 32, 256, 0.01
 # One that left most queries open is skipped for so many calls; the queries may change by then.
 _CALLS_SKIPPED = 16
 # A sparse query that ties costs a scan long lists, so the formula alone is soon the quicker.
 _SPARSE_FAILURE_RATE = 1 / 4
+_ALL_PAIRS = Scan("float64", capacity_share=1, least=0, most=1 << 30)
+# Fewer queries would leave most of a card idle, and more rows take long to sort.
+_FEWEST_PAIRED_QUERIES, _MOST_PAIRED_ROWS = 256, 4096
 
 
 class LazyRows(Protocol):
@@ -75,6 +78,8 @@ class ScanPolicy:
         if not self._fallbacks.scans() and self._repays_long_lists(len(batch.remaining()), k):
             offered = self._fallbacks.scans(self._limits.scans)  # so few rows are packed only now
         scans = offered.copy() or self._in_order(len(batch.remaining()), k)
+        if self._compares_all_pairs(batch):
+            scans.insert(0, _ALL_PAIRS)
         skipped = False
         while scans and len(remaining := batch.remaining()):
             scan = scans.pop(0)
@@ -123,8 +128,17 @@ class ScanPolicy:
 
     def note_success(self, k: int, queries: int) -> None:
         """The first scan has settled so many queries, without `settle`."""
+        if not any(self._failure_rates.values()):
+            return
         for scan in self._fallbacks.scans()[:1]:
             self._note_failures(scan, k, 0, queries)
+
+    def _compares_all_pairs(self, batch: QueryBatch[Any]) -> bool:
+        count, plain = self._shape[0], batch.allowed is None and batch.filter is None
+        if not plain or count > _MOST_PAIRED_ROWS or batch.k < self._limits.all_pairs_share * count:
+            return False
+        many = len(batch.remaining()) >= _FEWEST_PAIRED_QUERIES
+        return many and bool(self._fallbacks.scans([_ALL_PAIRS]))
 
     def _in_order(self, queries: int, k: int) -> list[Scan]:
         scans, share = self._fallbacks.scans(), min(1, queries / _QUERIES_TO_FILL_A_SCAN)

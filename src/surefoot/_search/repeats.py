@@ -4,6 +4,7 @@ Choosing scans and tracking queries would take longer than a small scan does on 
 certified like any other. If that fails for any query, the long path goes on from this scan.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,15 @@ import numpy as np
 from surefoot._errors import OutOfMemoryError
 from surefoot._protocols.backend import CompileError
 from surefoot._protocols.bounds import Precision, all_plainly_certified
-from surefoot._protocols.search import AtOnce, Certificate, Nearest, NearestAtOnce, Request, Store
+from surefoot._protocols.search import (
+    AtOnce,
+    Certificate,
+    Distances,
+    Nearest,
+    NearestAtOnce,
+    Request,
+    Store,
+)
 from surefoot._search.canary import Canaries, check_best_keys
 from surefoot._search.certify import Scanned, certify
 from surefoot._search.stats import Stats
@@ -50,11 +59,17 @@ class Repeats:
         return (count, k) in self._scans
 
     def search(
-        self, queries: Array, k: int, allowed: HostArray | None, for_host: bool
+        self,
+        queries: Array,
+        k: int,
+        allowed: HostArray | None,
+        for_host: bool,
+        distances: Distances | None = None,
     ) -> tuple[Nearest, Stats] | Scanned | None:
         """The answer if every query is settled, or else any scan made. Raises DeviceFaultError.
 
         for_host: whether the answer is wanted on the host in the end.
+        distances: if given, a settled answer has them in the place of its keys.
         """
         count, dims = queries.shape
         scan = self._scans.get((count, k))
@@ -63,34 +78,40 @@ class Repeats:
         _, precision, request = scan
         try:
             queries, canary_keys, _ = self._canaries.join(queries, request.allowed, np.inf)
-            answer, evidence, read = self._scan(queries, precision, request, for_host)
+            wanted = count if len(canary_keys) else None
+            finish = partial(_finished, wanted, distances)
+            found = self._at_once and self._at_once(queries, precision, request, for_host, finish)
+            answer, evidence, read, finished = found or self._scan(queries, precision, request)
         except (CompileError, OutOfMemoryError):  # which the long path gets past
             self._scans.pop((count, k), None)
             return None
         if not isinstance(evidence, Certificate):
-            if len(canary_keys):
+            if wanted:
                 check_best_keys(evidence[-len(canary_keys) :], canary_keys)
         elif count > _FEW_QUERIES or not _is_plainly_certified(evidence, dims):
-            certified = certify(answer, evidence, canary_keys, dims)
+            with np.errstate(all="ignore"):
+                certified = certify(answer, evidence, canary_keys, dims)
             if not certified[:count].all():
                 self._scans.pop((count, k), None)
                 return Scanned(precision, request, answer, evidence, certified, read)
         stats = Stats({precision: count})
         if read is not None:
             stats.skipped = count * self._store.rows.shape[0] - int(read[:count].sum())
-        if len(canary_keys):
-            answer = Nearest(answer.keys[:count], answer.ids[:count])
-        return answer, stats
+        return finished or finish(answer), stats
 
-    def _scan(
-        self, queries: Array, precision: Precision, request: Request, for_host: bool
-    ) -> AtOnce:
-        if self._at_once and (found := self._at_once(queries, precision, request, for_host)):
-            return found
+    def _scan(self, queries: Array, precision: Precision, request: Request) -> AtOnce:
         store = self._store
         prepared = store.prepare(queries, precision)
         shortlist = store.shortlist(prepared, request)
         return AtOnce(*store.rerank_nearest(prepared, shortlist, request.k), shortlist.read)
+
+
+def _finished(count: int | None, distances: Distances | None, answer: Nearest) -> Nearest:
+    """Of the first `count` queries, which leaves out the canaries."""
+    keys, ids = answer
+    if count:
+        keys, ids = keys[:count], ids[:count]
+    return Nearest(distances(keys) if distances else keys, ids)
 
 
 def _is_plainly_certified(certificate: Certificate, dims: int) -> bool:

@@ -80,7 +80,7 @@ class Scanner:
         """Those that suit its size."""
         self.fallbacks = Fallbacks(backend, self._measure, dims, limits, self.scans)
         if budget:  # it has room only for the copy that the first shortlist reads
-            limits = replace(limits, dense=False)
+            limits = replace(limits, dense=False, all_pairs_share=math.inf)
         self.policy = ScanPolicy((count, dims), self._measure, limits, self.fallbacks)
         self.canaries = Canaries(backend, store, self._measure, limits.canaries)
         self.repeats = Repeats(store, self.canaries)

@@ -11,7 +11,7 @@ from surefoot._errors import DeviceFaultError
 from surefoot._protocols.backend import CompileError, SearchBackend
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.pruning import TreeStore
-from surefoot._protocols.search import Filter, Nearest, Shortcut, Store
+from surefoot._protocols.search import Distances, Filter, Nearest, Shortcut, Store
 from surefoot._search.budget import MemoryBudget, fits_on_host
 from surefoot._search.certify import QueryBatch, Scanned
 from surefoot._search.few_rows import FewRowsPath
@@ -27,7 +27,16 @@ from surefoot._search.reductions import Answer, Reduction, TopK
 from surefoot._search.scanner import QUERIES_WORTH_A_PACK, Scanner
 from surefoot._search.source import Source
 from surefoot._search.stats import Stats
-from surefoot._util.arrays import Array, HostArray, is_tensor, on_host, spread_sample, take, to_host
+from surefoot._util.arrays import (
+    Array,
+    HostArray,
+    beside,
+    is_tensor,
+    on_host,
+    spread_sample,
+    take,
+    to_host,
+)
 from surefoot._util.failures import warn
 from surefoot._util.locks import Lock
 from surefoot._util.validation import check_values, holds_float64
@@ -60,6 +69,8 @@ class Segment:
         self._budget = budget
         if budget:
             store.confine(budget.scan_workspace())
+        self._beside = (store.rows.device, dims, 1) if is_tensor(store.rows) else None
+        """The device, width and last stride of a tensor that the store reads as it is."""
         self._limits = limits = backend.limits(measure, dims)
         self.shortcut: Shortcut | None = None
         if few := int(limits.trivial_work // (count * dims)):
@@ -132,25 +143,46 @@ class Segment:
             return found[0], self._completed(found[1], scanner, count)
 
         batch = self._batch(scanner, queries, reduction, allowed)
-        batch.stats, batch.scanned = stats, found or None
-        if fault:
-            batch.note_fault(fault)
+        batch.stats = stats
+        batch.resume(fault or found or None)
         if batch.filter:
             self._settle_small_groups(batch, batch.filter)
         if tree:
             batch.search_tree(tree, walked)
         elif scanner.marks and not batch.filter:
             self._settle_unmarked(batch, queries, scanner.marks)
-        scanner.policy.settle(batch, scanner)
-        if plain and batch.only_scan:
-            scanner.repeats.remember(count, allowed, *batch.only_scan)
-        return batch.result(), self._completed(stats, scanner, count)
+        return self._settle(scanner, batch, allowed, plain)
 
-    def repeats(self, queries: Array, k: int) -> bool:
-        """Whether a tensor is beside the rows, and shaped like queries that one scan settled."""
-        rows, (count, dims) = self._store.rows, queries.shape
-        known = self._scanner.serving(count, k, math.inf).repeats.knows(count, k)
-        return known and is_tensor(rows) and queries.device == rows.device and dims == rows.shape[1]
+    def search_again(
+        self, queries: Array, k: int, allowed: HostArray | None, distances: Distances
+    ) -> tuple[Nearest, Stats] | None:
+        """For an unchecked tensor of floats. The answer holds its keys' `distances`.
+
+        None unless it lies beside the rows, and is shaped like queries that one scan settled.
+        """
+        (count, dims), tree, planner = queries.shape, self._tree, self._planner
+        scanner = self._scanner.serving(count, k, math.inf)
+        alike = self._beside == (queries.device, dims, queries.stride(1))
+        if not (alike and scanner.repeats.knows(count, k)):
+            return None
+        if (tree and tree.is_ready(count, k)) or (planner and planner.is_due(count, 0)):
+            return None
+        if queries.itemsize == 8:  # a scan itself finds what can be wrong with narrower floats
+            check_values(queries, "queries")
+        try:
+            found: Any = scanner.repeats.search(queries, k, allowed, False, distances)
+        except DeviceFaultError as error:
+            found = DeviceFaultError(*error.args)
+        if type(found) is tuple:
+            scanner.policy.note_success(k, count)
+            return found[0], self._completed(found[1], scanner, count)
+        with np.errstate(all="ignore"):
+            batch = self._batch(scanner, queries, TopK(k), allowed)
+            batch.resume(found)
+            if scanner.marks:
+                self._settle_unmarked(batch, queries, scanner.marks)
+            (keys, ids), stats = self._settle(scanner, batch, allowed, True)
+            return Nearest(*(beside(each, queries) for each in (distances(keys), ids))), stats
 
     @property
     def skips_on_card(self) -> bool:
@@ -189,6 +221,14 @@ class Segment:
         unchecked = self._limits.takes_any_queries
         given = scanner.store, queries, reduction, allowed, scanner.canaries, unchecked, groups
         return CellBatch(scanner.cells, *given) if scanner.cells else QueryBatch(*given)
+
+    def _settle(
+        self, scanner: Scanner, batch: QueryBatch[Answer], allowed: HostArray | None, plain: bool
+    ) -> tuple[Answer, Stats]:
+        scanner.policy.settle(batch, scanner)
+        if plain and batch.only_scan:
+            scanner.repeats.remember(batch.count, allowed, *batch.only_scan)
+        return batch.result(), self._completed(batch.stats, scanner, batch.count)
 
     def _completed(self, stats: Stats, scanner: Scanner, queries: int) -> Stats:
         stats.considered = queries * len(self._ids)

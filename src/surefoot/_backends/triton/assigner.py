@@ -119,12 +119,13 @@ class TritonAssignment:
         width = tuning.layout(self.precision, dims)[0]
         codes = self.empty(padded * width, self.precision).view(padded, width)
         factors, terms = self.empty(4 * padded, "float32"), self.empty(3 * count, "float64")
-        matrix = self._matrix if centres is None else (centres, count, dims, dims)
+        matrix, *_, stride = self._matrix if centres is None else (centres, dims)
         block = TILE if self._interpreted else _PACKED_ROWS
         self._launch(
             pack.pack_queries,
             (padded // block,),
-            *(*matrix, normalization, codes, width, factors, terms),
+            *(matrix, matrix, count, stride, count, dims),
+            *(normalization, codes, width, factors, terms),
             MEASURE=self._measure,
             ROWS=block,
             **EXACT,

@@ -10,6 +10,7 @@ from surefoot._backends.triton import tree, tuning
 from surefoot._backends.triton.assigner import TritonAssignment
 from surefoot._backends.triton.card import Card, stored_dtype
 from surefoot._backends.triton.graph import TorchLibrary
+from surefoot._backends.triton.joined import Joined
 from surefoot._backends.triton.launcher import Launcher
 from surefoot._backends.triton.product import TritonMultiplier
 from surefoot._backends.triton.pruned import PrunableStore
@@ -31,7 +32,7 @@ _FLOAT32 = Scan("float32", capacity_share=1 / 16, least=2048, most=1 << 17)
 _INT8_FROM_DIMS = 17
 # int8 lists about dims / 1,200 more rows for each neighbour than float16, and ranking one takes as
 # long as float16's extra time on 300 (`surefoot bench sweep`, H200).
-_WIDE_FROM_DIMS = 257
+_WIDE_FROM_DIMS = 97
 # In few dimensions float16 lists the rows within about 1 / 26 of the data's width, by that sweep.
 _FLOAT16_STEPS, _LONG_LIST = 26, 300
 # An id, a place in the order, and the scratch of sorting the rows, whose room is later taken by a
@@ -61,6 +62,7 @@ class TritonBackend:
             scans,
             rows=1 << 30,
             work=1e14,
+            all_pairs_share=0.45 if self.card.has_fast_float64 else 0.8,
             few_rows=min(_FEW_ROWS, _FEW_VALUES // dims) * (measure.biased and dims <= _FEW_DIMS),
             pairs=pairs,
             sparse=True,
@@ -99,9 +101,9 @@ class TritonBackend:
         with self.card.in_use():
             return self.card.place(array)
 
-    def append(self, queries: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-        alike = queries.dtype is rows.dtype
-        return torch.cat((queries, rows)) if alike else self.place(join_exactly([queries, rows]))
+    def append(self, queries: torch.Tensor, rows: torch.Tensor) -> Array:
+        alike = queries.dtype is rows.dtype and rows.is_contiguous()
+        return Joined(queries, rows) if alike else self.place(join_exactly([queries, rows]))
 
     def store(
         self, rows: Array, ids: HostArray | range, measure: Measure, copy: bool

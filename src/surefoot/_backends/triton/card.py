@@ -1,9 +1,10 @@
 """One GPU: its properties, its workspace budget, and the guard around every use of it."""
 
 import contextlib
+import functools
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,14 @@ import triton
 
 from surefoot._backends.leases import Pool
 from surefoot._backends.triton import transfer
+from surefoot._backends.triton.joined import Joined
 from surefoot._errors import DeviceLostError, OutOfMemoryError
 from surefoot._util import heartbeat, system
 from surefoot._util.arrays import Array, HostArray, dtype_name, is_tensor, to_host
 from surefoot._util.locks import Lock
 from surefoot._util.settings import queues
 
+_NOTHING = contextlib.nullcontext()
 _WORKSPACE_SHARE, _MOST_WORKSPACE = 1 / 3, 16 << 30
 # Kernels are compiled for these types. Others widen to one that holds them as float64 does.
 _WIDER = {"bool": "uint8", "uint16": "int32", "uint32": "int64", "uint64": "float64"}
@@ -43,6 +46,8 @@ class Card:
         """Whether it is one of NVIDIA's cards whose matrix units take TF32."""
         self.has_dp4a = self.has_fast_float64 = False
         self._interpreted = self.device.type == "cpu"
+        self._only = False
+        """Whether torch sees no other card, so that this one is always current."""
         self._process = os.getpid()
         self._lock = Lock()
         self._granted = 64 << 20
@@ -50,6 +55,7 @@ class Card:
         self._pools: weakref.WeakSet[Pool[Any]] = weakref.WeakSet()
         if self.device.type == "cuda":
             properties = torch.cuda.get_device_properties(self.device)
+            self._only = torch.cuda.device_count() == 1
             self.hopper = properties.major == 9 and not torch.version.hip
             self.has_tf32 = properties.major >= 8 and not torch.version.hip
             self.has_dp4a = properties.major >= 7 and not torch.version.hip
@@ -69,13 +75,13 @@ class Card:
                 f"{self.device} was opened before a fork, and a forked child cannot use it; "
                 "start processes with 'spawn'"
             )
-        current = (
-            np.errstate(all="ignore")  # a GPU overflows silently, where NumPy would warn
-            if self._interpreted
-            else torch.accelerator.device_index(self.device.index)
-        )
+        current: Any = _NOTHING
+        if self._interpreted:  # a GPU overflows silently, where NumPy would warn
+            current = np.errstate(all="ignore")
+        elif not self._only:
+            current = torch.accelerator.device_index(self.device.index)
         try:
-            with self._lock if alone else contextlib.nullcontext(), current:
+            with self._lock if alone else _NOTHING, current:
                 yield
         except torch.OutOfMemoryError as error:
             self._granted = 0
@@ -92,6 +98,8 @@ class Card:
 
     def place(self, array: Array, copy: bool = False) -> torch.Tensor:
         """A matrix on this card, with each row contiguous, in a type that kernels read."""
+        if isinstance(array, Joined):
+            return torch.cat((array.head, array.tail))
         wider = _WIDER.get(dtype_name(array))
         if not is_tensor(array):
             return transfer.upload(to_host(array), self.device, wider)
@@ -121,9 +129,11 @@ class Card:
 
     def stream(self) -> int:
         """What tells this thread's current stream from the card's others."""
-        if self._interpreted:
-            return 0
-        return int(triton.runtime.driver.active.get_current_stream(self.device.index))
+        return 0 if self._interpreted else self._current_stream()
+
+    @functools.cached_property
+    def _current_stream(self) -> Callable[[], int]:
+        return functools.partial(triton.runtime.driver.active.get_current_stream, self.device.index)
 
     def pool(self) -> Pool[Any]:
         """One that is emptied when the card is released, or runs out of memory."""

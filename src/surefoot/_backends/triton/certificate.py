@@ -1,5 +1,7 @@
 """Checks a search's certificate on the card, so that only a few numbers go to the host."""
 
+import functools
+
 import numpy as np
 import torch
 import triton
@@ -39,7 +41,7 @@ def count_certified(
     tolerance = tl.load(tolerances) * (size + tl.abs(scaled)) + gain * tl.load(tolerances + 1)
     passed = (me < count) & (tl.load(own + 3 * count) < offset - scaled - tolerance)
     passed &= tl.load(own + 5 * count) == 0
-    for i in tl.range(slices, loop_unroll_factor=8):
+    for i in tl.range(slices, loop_unroll_factor=16):
         passed &= tl.load(own + (6 + i) * count) >= offset
     tl.store(status + _LAST + tl.program_id(0), tl.sum(passed.to(tl.int32), 0))
     if tl.program_id(0) == 0:
@@ -51,7 +53,8 @@ class Status:
     """What one download brings: whether all is certified, and a small answer for the host."""
 
     def __init__(self, card: Card, count: int, dims: int, k: int, for_host: bool) -> None:
-        self._card, self._count, self._programs = card, count, cdiv(count, _QUERIES.value)
+        self._count, self._programs = count, cdiv(count, _QUERIES.value)
+        self._empty = functools.partial(torch.empty, count, k, device=card.device)
         self._tolerances = transfer.upload(np.array(score_tolerance(dims)), card.device)
         head, size = LAST_QUERIES + self._programs, count * k
         start = head + head % 2  # kernels are compiled for addresses that 16 divides
@@ -70,8 +73,7 @@ class Status:
     def new_answer(self) -> Nearest:
         """Where the next search is to write."""
         return self._own or Nearest(
-            self._card.empty(*self._shape, dtype=torch.float64),
-            self._card.empty(*self._shape, dtype=torch.int64),
+            self._empty(dtype=torch.float64), self._empty(dtype=torch.int64)
         )
 
     def queue(self, scratch: Scratch, certificate: torch.Tensor, keys: torch.Tensor) -> None:

@@ -13,13 +13,41 @@ from surefoot._backends.triton.constants import (
 
 
 @triton.jit
-def load_wide(starts: tl.tensor, live: tl.tensor, columns: tl.tensor, dims: tl.tensor) -> tl.tensor:
-    """float64 values of the rows that begin at `starts`; zero outside the matrix."""
+def _load(starts: tl.tensor, live: tl.tensor, columns: tl.tensor, dims: tl.tensor) -> tl.tensor:
     mask = live[:, None] & (columns < dims)[None, :]
-    values = tl.load(starts[:, None] + columns[None, :], mask=mask, other=0)
+    return tl.load(starts[:, None] + columns[None, :], mask=mask, other=0)
+
+
+@triton.jit
+def _wide(values: tl.tensor) -> tl.tensor:
     if values.dtype.is_bf16() or values.dtype.is_fp16():
         values = values.to(tl.float32)
     return values.to(tl.float64)
+
+
+@triton.jit
+def load_wide(starts: tl.tensor, live: tl.tensor, columns: tl.tensor, dims: tl.tensor) -> tl.tensor:
+    """float64 values of the rows that begin at `starts`; zero outside the matrix."""
+    return _wide(_load(starts, live, columns, dims))
+
+
+@triton.jit
+def _load_steps(
+    starts: tl.tensor, live: tl.tensor, first: tl.tensor, dims: tl.tensor, STEPS: tl.constexpr
+) -> tl.tuple:
+    """So many times eight columns. They come before any division, whose branches loads wait for."""
+    steps = ()
+    for i in tl.static_range(STEPS):
+        values = _load(starts, live, first + 8 * i + tl.arange(0, 8), dims)
+        steps = steps + (values,)  # type: ignore[assignment]  # noqa: RUF005
+    return steps
+
+
+@triton.jit
+def _issue_loads(STEPS: tl.constexpr) -> None:
+    """NVIDIA's compiler saves registers by keeping only three in flight, but not past a barrier."""
+    if STEPS > 4:
+        tl.debug_barrier()
 
 
 @triton.jit
@@ -31,14 +59,21 @@ def tree_sum(partial: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def divisors(
-    starts: tl.tensor, live: tl.tensor, dims: tl.tensor, MEASURE: tl.constexpr, ROWS: tl.constexpr
+    starts: tl.tensor,
+    live: tl.tensor,
+    dims: tl.tensor,
+    MEASURE: tl.constexpr,
+    ROWS: tl.constexpr,
+    UNROLLED: tl.constexpr = 4,
 ) -> tuple[tl.tensor, tl.tensor]:
     """What normalises each row under cosine, and which rows are zero vectors there."""
     if MEASURE == CHORD:
         partial = tl.zeros((ROWS, 8), tl.float64)
-        for first in range(0, dims, 32):
-            for i in tl.static_range(4):
-                values = load_wide(starts, live, first + 8 * i + tl.arange(0, 8), dims)
+        for first in range(0, dims, 8 * UNROLLED):
+            steps = _load_steps(starts, live, first, dims, UNROLLED)
+            _issue_loads(UNROLLED)
+            for i in tl.static_range(UNROLLED):
+                values = _wide(steps[i])
                 partial += values * values
         squares = tree_sum(partial, ROWS)
         zero = squares == 0
@@ -47,6 +82,12 @@ def divisors(
         zero = tl.zeros((ROWS,), tl.int1)
         divisor = tl.full((ROWS,), 1, tl.float64)
     return divisor, zero
+
+
+@triton.jit
+def divided(values: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """Each row by its divisor. A zero is kept out, as it sends NVIDIA's division the slow way."""
+    return tl.where(values == 0, values, tl.where(values == 0, 1.0, values) / divisor[:, None])
 
 
 @triton.jit
@@ -75,17 +116,17 @@ def paired_keys(
     UNROLLED: tl.constexpr,
 ) -> tl.tensor:
     """As `exact_keys`, with the address of one query for all rows, or of one for each."""
-    query_divisor, query_zero = divisors(queries, asking, dims, MEASURE, queries.shape[0])
-    divisor, zero = divisors(starts, live, dims, MEASURE, ROWS)
+    query_divisor, query_zero = divisors(queries, asking, dims, MEASURE, queries.shape[0], UNROLLED)
+    divisor, zero = divisors(starts, live, dims, MEASURE, ROWS, UNROLLED)
     partial = tl.zeros((ROWS, 8), tl.float64)
     for first in range(0, dims, 8 * UNROLLED):
-        for i in tl.static_range(UNROLLED):  # to keep several loads in flight
-            columns = first + 8 * i + tl.arange(0, 8)
-            q = load_wide(queries, asking, columns, dims)
-            x = load_wide(starts, live, columns, dims)
+        own = _load_steps(queries, asking, first, dims, UNROLLED)
+        others = _load_steps(starts, live, first, dims, UNROLLED)
+        _issue_loads(UNROLLED)
+        for i in tl.static_range(UNROLLED):
+            q, x = _wide(own[i]), _wide(others[i])
             if MEASURE == CHORD:
-                q = q / query_divisor[:, None]
-                x = x / divisor[:, None]
+                q, x = divided(q, query_divisor), divided(x, divisor)
             partial = with_terms(partial, q, x, MEASURE)
     return keys_of(partial, zero | query_zero, MEASURE, ROWS)
 
@@ -108,7 +149,12 @@ def keys_of(
     partial: tl.tensor, zero: tl.tensor, MEASURE: tl.constexpr, ROWS: tl.constexpr
 ) -> tl.tensor:
     """`zero`: whether either vector is all zeros."""
-    keys = tl.max(partial, 1) if MEASURE == CHEBYSHEV else tree_sum(partial, ROWS)
+    sums = tl.max(partial, 1) if MEASURE == CHEBYSHEV else tree_sum(partial, ROWS)
+    return keys_of_sums(sums, zero, MEASURE)
+
+
+@triton.jit
+def keys_of_sums(keys: tl.tensor, zero: tl.tensor, MEASURE: tl.constexpr) -> tl.tensor:
     if MEASURE == PRODUCT:
         keys = tl.where(keys == 0, 0.0, -keys)
     if MEASURE == CHORD:

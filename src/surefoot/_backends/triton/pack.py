@@ -26,10 +26,11 @@ from surefoot._backends.triton.constants import (
     TILE_STRIDE,
     TINY,
 )
-from surefoot._backends.triton.formula import divisors, load_wide
+from surefoot._backends.triton.formula import divided, divisors, load_wide
+from surefoot._backends.triton.joined import starts_of
 
-# Columns to a turn. Each turn waits for its loads, so a program with one vector takes many.
-_COLUMNS, _LONE_COLUMNS = tl.constexpr(32), tl.constexpr(512)
+# To a turn. Each turn waits for its loads, so a program with few vectors takes many columns.
+_FEWEST_COLUMNS, _VALUES = tl.constexpr(32), tl.constexpr(512)
 
 
 @triton.jit
@@ -45,7 +46,7 @@ def normalized(
     starts, live, dims, normalization, divisor, scale = vectors
     values = load_wide(starts, live, columns, dims)
     if MEASURE == CHORD:
-        values = values / divisor[:, None]
+        values = divided(values, divisor)
     if CENTRED:
         values -= tl.load(normalization + CENTRE + columns, mask=columns < dims, other=0)[None, :]
     return tl.where(live[:, None], values * scale[:, None], 0.0)
@@ -56,7 +57,7 @@ def _extent(
     vectors: tl.tuple, MEASURE: tl.constexpr, CENTRED: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each vector's squared length, and its peak, a negative one counting 127/128 of its size."""
-    COLUMNS: tl.constexpr = _LONE_COLUMNS if ROWS == 1 else _COLUMNS
+    COLUMNS: tl.constexpr = max(_FEWEST_COLUMNS, _VALUES // ROWS)
     squares = tl.zeros((ROWS, COLUMNS), tl.float64)
     peak = tl.zeros((ROWS, COLUMNS), tl.float64)
     for first in range(0, vectors[2], COLUMNS):
@@ -88,7 +89,7 @@ def _encode(
 ) -> tl.tensor:
     """Write `width` codes to each address in `out`, and return each vector's residual."""
     CODE: tl.constexpr = out.dtype.element_ty
-    COLUMNS: tl.constexpr = _LONE_COLUMNS if ROWS == 1 else _COLUMNS
+    COLUMNS: tl.constexpr = max(_FEWEST_COLUMNS, _VALUES // ROWS)
     rounding = tl.load(vectors[3] + ROUNDING)
     wide_step = step.to(tl.float64)[:, None]
     inverse = 1.0 / wide_step
@@ -196,13 +197,16 @@ def pack_rows(
 
 
 @triton.jit(
-    do_not_specialize=["count", "dims", "stride"], do_not_specialize_on_alignment=["matrix"]
+    do_not_specialize=["split", "stride", "count", "dims"],
+    do_not_specialize_on_alignment=["head", "tail"],
 )
 def pack_queries(
-    matrix: tl.tensor,
+    head: tl.tensor,
+    tail: tl.tensor,
+    split: tl.tensor,
+    stride: tl.tensor,
     count: tl.tensor,
     dims: tl.tensor,
-    stride: tl.tensor,
     normalization: tl.tensor,
     codes: tl.tensor,
     width: tl.tensor,
@@ -213,11 +217,11 @@ def pack_queries(
 ) -> None:
     """`codes` and `factors` (step, length, residual, unused) are padded to whole programs."""
     CENTRED: tl.constexpr = MEASURE != PRODUCT
-    COLUMNS: tl.constexpr = _LONE_COLUMNS if ROWS == 1 else _COLUMNS
+    COLUMNS: tl.constexpr = max(_FEWEST_COLUMNS, _VALUES // ROWS)
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     live = rows < count
-    starts = matrix + rows * stride
-    divisor, zero = divisors(starts, live, dims, MEASURE, ROWS)
+    starts = starts_of(head, tail, split, stride, dims, rows)
+    divisor, zero = divisors(starts, live, dims, MEASURE, ROWS, 16 if ROWS == 1 else 4)
     row_scale, grid = tl.load(normalization + SCALE), tl.load(normalization + GRID)
     offset = tl.zeros((ROWS,), tl.float64)
     size = offset

@@ -8,6 +8,7 @@ import torch
 
 from surefoot._backends.triton import constants, pack, transfer, tuning
 from surefoot._backends.triton.card import Card, cdiv
+from surefoot._backends.triton.joined import Queries, parts_of
 from surefoot._backends.triton.launcher import EXACT, launch
 from surefoot._backends.triton.ranking import Ranking
 from surefoot._backends.triton.recording import Scratch
@@ -106,13 +107,13 @@ class Packing(Ranking):
             **EXACT,
         )
 
-    def _prepare(self, scratch: Scratch, queries: torch.Tensor, precision: Precision) -> Prepared:
+    def _prepare(self, scratch: Scratch, queries: Queries, precision: Precision) -> Prepared:
         rows = self._packed[precision]
         codes, terms = self._encode(scratch, queries, rows, self.measure)
         return Prepared(queries, precision, terms, codes)
 
     def _encode(
-        self, scratch: Scratch, queries: torch.Tensor, rows: PackedRows, measure: int
+        self, scratch: Scratch, queries: Queries, rows: PackedRows, measure: int
     ) -> tuple[PackedQueries, torch.Tensor]:
         """The queries' codes, and their terms."""
         width = rows.codes.shape[1]
@@ -121,14 +122,15 @@ class Packing(Ranking):
         problem = precision, Measure(measure), width, count
         shape = tuning.scan_shape(*problem, self.card.hopper and not light, self._in_cells)
         padded = cdiv(count, shape.queries) * shape.queries
-        together = tuning.packed_together(padded, queries.shape[1], self.card.processors)
+        most = tuning.packed_together(padded, queries.shape[1], self.card.processors)
+        together = min(most, shape.queries)
         codes = scratch.empty(padded, width, dtype=rows.codes.dtype)
         factors = scratch.empty(padded, 4, dtype=torch.float32)
         terms = scratch.empty(3, count, dtype=torch.float64)
         scratch.launch(
             pack.pack_queries,
             (padded // together,),
-            *(*matrix_of(queries), rows.normalization, codes, width, factors, terms),
+            *(*parts_of(queries), *queries.shape, rows.normalization, codes, width, factors, terms),
             MEASURE=measure,
             ROWS=together,
             **EXACT,

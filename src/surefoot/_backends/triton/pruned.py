@@ -9,11 +9,12 @@ import torch
 
 from surefoot._backends.triton import constants, transfer
 from surefoot._backends.triton import pruning_kernels as kernels
+from surefoot._backends.triton.all_pairs import AllPairsStore
 from surefoot._backends.triton.card import cdiv
+from surefoot._backends.triton.joined import Queries, parts_of
 from surefoot._backends.triton.launcher import EXACT, launch
 from surefoot._backends.triton.packing import matrix_of
 from surefoot._backends.triton.recording import Scratch
-from surefoot._backends.triton.store import TritonStore
 from surefoot._protocols.bounds import Normalization, Precision
 from surefoot._protocols.card_pruning import BLOCK_QUERIES, CardCosts, CellTable, centre_columns
 from surefoot._protocols.metrics import Measure
@@ -32,7 +33,7 @@ _FLOAT16, _WITHOUT_PRODUCTS = 2, 64
 _PRODUCT_CODES = 128
 
 
-class PrunableStore(TritonStore):
+class PrunableStore(AllPairsStore):
     _prefix: Prefix
     _axes: torch.Tensor
     _table: tuple[HostArray, torch.Tensor] | None = None
@@ -121,7 +122,7 @@ class PrunableStore(TritonStore):
         short = 8 * len(self._prefix.tail) if precision == "prefix" else 0
         return super()._bytes_per_query(precision, *rest) + short
 
-    def _prepare(self, scratch: Scratch, queries: torch.Tensor, precision: Precision) -> Prepared:
+    def _prepare(self, scratch: Scratch, queries: Queries, precision: Precision) -> Prepared:
         if precision != "prefix":
             return super()._prepare(scratch, queries, precision)
         count, rows = queries.shape[0], self._packed["int8"]
@@ -134,7 +135,7 @@ class PrunableStore(TritonStore):
         return Prepared(queries, precision, terms, codes)
 
     def _project(
-        self, scratch: Scratch, matrix: torch.Tensor, count: int, *which: torch.Tensor | None
+        self, scratch: Scratch, matrix: Queries, count: int, *which: torch.Tensor | None
     ) -> torch.Tensor:
         """`which` is the kernel's arguments from `positions` to `slacks`."""
         dims, width = self._prefix.axes.shape
@@ -142,7 +143,7 @@ class PrunableStore(TritonStore):
         scratch.launch(
             kernels.project,
             (cdiv(count, kernels.VECTORS.value),),
-            *(matrix, count, dims, matrix.stride(0), self._packed["int8"].normalization),
+            *(*parts_of(matrix), count, dims, self._packed["int8"].normalization),
             *(self._axes, width, out, *which, *self._prefix.slack),
             MEASURE=self.measure,
             num_warps=8,

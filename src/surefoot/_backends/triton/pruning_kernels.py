@@ -13,6 +13,7 @@ from surefoot._backends.triton.constants import (
     SCALE,
 )
 from surefoot._backends.triton.formula import divisors
+from surefoot._backends.triton.joined import starts_of
 from surefoot._backends.triton.pack import normalized
 from surefoot._protocols import card_pruning, pruning
 
@@ -166,12 +167,14 @@ def reach_cells(
     tl.store(out + rows, unreached)
 
 
-@triton.jit(do_not_specialize=_NUMBERS, do_not_specialize_on_alignment=["matrix"])
+@triton.jit(do_not_specialize=[*_NUMBERS, "split"], do_not_specialize_on_alignment=["head", "tail"])
 def project(
-    matrix: tl.tensor,
+    head: tl.tensor,
+    tail: tl.tensor,
+    split: tl.tensor,
+    stride: tl.tensor,
     count: tl.tensor,
     dims: tl.tensor,
-    stride: tl.tensor,
     normalization: tl.tensor,
     axes: tl.tensor,
     width: tl.tensor,
@@ -191,10 +194,8 @@ def project(
     rows = tl.program_id(0).to(tl.int64) * VECTORS + tl.arange(0, VECTORS)
     live = rows < count
     scale = tl.load(normalization + SCALE) + tl.zeros((VECTORS,), tl.float64)
-    if positions is None:
-        starts = matrix + rows * stride
-    else:
-        starts = matrix + tl.load(positions + rows, mask=live, other=0).to(tl.int64) * stride
+    at = rows if positions is None else tl.load(positions + rows, mask=live, other=0).to(tl.int64)
+    starts = starts_of(head, tail, split, stride, dims, at)
     if not CENTRED:
         scale = tl.load(terms + count + rows, mask=live, other=0) / scale
     divisor, zero = divisors(starts, live, dims, MEASURE, VECTORS)
@@ -209,7 +210,7 @@ def project(
         for first in range(0, dims, _DEPTH):
             columns = first + tl.arange(0, _DEPTH)
             values = normalized(vectors, columns, MEASURE, CENTRED)
-            if matrix.dtype.element_ty.primitive_bitwidth < 32:
+            if head.dtype.element_ty.primitive_bitwidth < 32:
                 # Triton lays out an operand for the type that it was loaded in, and then has no
                 # float64 product for that layout. It does not look back past a sum.
                 values = tl.sum(values[:, :, None], 2)
@@ -226,8 +227,8 @@ def project(
     for first_axis in range(0, width, PANEL):
         some = first_axis + tl.arange(0, PANEL)[None, :]
         present = live[:, None] & (some < width)
-        tail = tl.load(axes + dims * width + some, mask=some < width)
-        tl.store(out + some, tl.load(out + some, mask=present) + rest[:, None] * tail, mask=present)
+        last = tl.load(axes + dims * width + some, mask=some < width)
+        tl.store(out + some, tl.load(out + some, mask=present) + rest[:, None] * last, mask=present)
     if terms is not None:
         # A prefix is a little longer than its query, and so may be the first to be too far.
         near = whole <= FARTHEST * FARTHEST / 2

@@ -9,6 +9,7 @@ import torch
 from surefoot._backends.ranges import RangeSearch, joined_rows
 from surefoot._backends.triton import transfer, tuning
 from surefoot._backends.triton.card import Card, cdiv
+from surefoot._backends.triton.joined import Queries, parts_of
 from surefoot._backends.triton.launcher import EXACT, Launcher
 from surefoot._backends.triton.recording import Scratch
 from surefoot._backends.triton.rerank import compare, rerank
@@ -30,7 +31,7 @@ _BYTES_PER_PAIR = 96
 _COMPARED_ROWS = 128
 # A thread that has slept wakes late and then runs slowly for a while, which cost 10,000 queries on
 # 700,000 x 384 over 0.5 of their 8.3 ms (H200). So a wait of up to some tens of milliseconds spins.
-_SLEEP_FROM_WORK = 1e13
+_SLEEP_FROM_WORK = 2e13
 
 
 class Lists(NamedTuple):
@@ -40,7 +41,7 @@ class Lists(NamedTuple):
     counts: torch.Tensor
     certificate: torch.Tensor
     """As `rerank` describes it."""
-    bucketed: bool
+    bucketed: bool = False
     """Whether `sort_lists` has had its turn."""
 
 
@@ -50,7 +51,7 @@ class Ranking(RangeSearch):
     ) -> None:
         self.card = card
         self.rows = rows
-        self.count = len(rows)
+        self.count, self._values = len(rows), rows.numel()
         self.launch = Launcher()
         self.scratch = Scratch(card, self.launch)
         self.measure = int(measure)
@@ -76,43 +77,52 @@ class Ranking(RangeSearch):
     def rerank_nearest(
         self, prepared: Prepared, shortlist: Shortlist, k: int
     ) -> tuple[Nearest, Certificate]:
-        return self._rerank(prepared.queries, prepared.terms, shortlist, k)
+        with self.card.in_use():
+            nearest = _pairs(self.scratch, prepared.queries.shape[0], k)
+            lists = self._queue_nearest(self.scratch, prepared, shortlist, nearest)
+            return nearest, self._finish_rerank(lists, nearest)
+
+    def _queue_nearest(
+        self, scratch: Scratch, prepared: Prepared, shortlist: Shortlist, nearest: Nearest
+    ) -> Lists:
+        """Fill `nearest`, but for any lists that are left to `_finish_rerank`, without waiting."""
+        (count, dims), k = prepared.queries.shape, nearest.keys.shape[1]
+        shape = tuning.rerank_shape(count, dims, k, shortlist.capacity, self.card.processors)
+        return self._queue_rerank(
+            scratch, prepared.queries, prepared.terms, shortlist, nearest, shape
+        )
 
     def _rerank(
         self,
-        queries: torch.Tensor,
+        queries: Queries,
         terms: torch.Tensor,
         shortlist: Shortlist,
         k: int,
-        shape: tuning.RerankShape | None = None,
+        shape: tuning.RerankShape,
     ) -> tuple[Nearest, Certificate]:
-        with self.card.in_use():
-            nearest = _pairs(self.scratch, queries.shape[0], k)
-            lists = self.queue_rerank(self.scratch, queries, terms, shortlist, nearest, shape)
-            self.sleep_if_long(queries.shape[0])
-            return nearest, self.finish_rerank(lists, nearest)
+        nearest = _pairs(self.scratch, queries.shape[0], k)
+        lists = self._queue_rerank(self.scratch, queries, terms, shortlist, nearest, shape)
+        return nearest, self._finish_rerank(lists, nearest)
 
-    def queue_rerank(
+    def _queue_rerank(
         self,
         scratch: Scratch,
-        queries: torch.Tensor,
+        queries: Queries,
         terms: torch.Tensor,
         shortlist: Shortlist,
         nearest: Nearest,
-        shape: tuning.RerankShape | None = None,
+        shape: tuning.RerankShape,
     ) -> Lists:
-        """Fill `nearest`, but for any lists that are left to `finish_rerank`, without waiting."""
-        (count, dims), k, processors = queries.shape, nearest.keys.shape[1], self.card.processors
+        (count, dims), k = queries.shape, nearest.keys.shape[1]
         capacity = max(k, shortlist.capacity)
-        shape = shape or tuning.rerank_shape(count, dims, k, capacity, processors)
         longest = LONGEST_COUNTED if shape.counted else None
         listed, counts = _pairs(scratch, count, capacity), shortlist.counts
         certificate = scratch.empty(6 + shape.slices, count, dtype=torch.float64)
         scratch.launch(
             rerank,
             (count, shape.slices),
-            *(queries, self.rows, self._ids, *shortlist[:5], terms, *listed, *nearest),
-            *(certificate, dims, queries.stride(0), self.rows.stride(0), capacity, k, longest),
+            *(*parts_of(queries), self.rows, self._ids, *shortlist[:5], terms, *listed, *nearest),
+            *(certificate, dims, self.rows.stride(0), capacity, k, longest),
             MEASURE=self.measure,
             ROWS=shape.rows,
             UNROLLED=shape.unrolled,
@@ -120,24 +130,34 @@ class Ranking(RangeSearch):
             num_stages=1,
             **EXACT,
         )
-        if shape.sorted_width:
-            scratch.launch(
-                sort_short,
-                (count,),
-                *(*listed, counts, *nearest, certificate, capacity, k, LONGEST_COUNTED),
-                WIDTH=shape.sorted_width,
-                num_warps=tuning.sort_warps(shape.sorted_width, count, processors),
-                num_stages=1,
-                **EXACT,
-            )
-        shortest = 0 if longest is None else longest + 1
-        if bucketed := k >= shortest and not shape.sorted_width:
-            sort_lists(scratch, listed, counts, shortest, nearest, certificate[4:6])
-        return Lists(listed, counts, certificate, bucketed)
+        lists = Lists(listed, counts, certificate)
+        if not shape.counted:
+            return self._queue_sort(scratch, lists, nearest, shape.sorted_width)
+        if k > LONGEST_COUNTED:
+            sort_lists(scratch, listed, counts, LONGEST_COUNTED + 1, nearest, certificate[4:6])
+        return lists._replace(bucketed=k > LONGEST_COUNTED)
 
-    def finish_rerank(self, lists: Lists, nearest: Nearest) -> Certificate:
+    def _queue_sort(self, scratch: Scratch, lists: Lists, nearest: Nearest, width: int) -> Lists:
+        """By `sort_short` at this width, or if it is 0 by `sort_lists`."""
+        listed, counts, certificate, _ = lists
+        (count, capacity), k = listed.keys.shape, nearest.keys.shape[1]
+        if not width:
+            sort_lists(scratch, listed, counts, 0, nearest, certificate[4:6])
+            return lists._replace(bucketed=True)
+        scratch.launch(
+            sort_short,
+            (count,),
+            *(*listed, counts, scratch.empty(count, width, dtype=torch.int32), *nearest),
+            *(certificate, capacity, listed.ids.stride(0), k, LONGEST_COUNTED),
+            **tuning.sort_options(width, count, self.card.processors),
+            **EXACT,
+        )
+        return lists
+
+    def _finish_rerank(self, lists: Lists, nearest: Nearest) -> Certificate:
         """Waits, and sorts the lists that the certificate shows unsorted."""
         listed, counts, certificate, bucketed = lists
+        self._sleep_if_long(len(counts))
         host = transfer.download(certificate)
         if host[5].any() and not bucketed:
             sort_lists(self.scratch, listed, counts, LONGEST_COUNTED + 1, nearest, certificate[4:6])
@@ -220,8 +240,8 @@ class Ranking(RangeSearch):
         shape = tuning.rerank_shape_for(count, longest, listed, self.card.processors)
         return self._rerank(queries, terms, shortlist, k, shape)[0]
 
-    def sleep_if_long(self, queries: int) -> None:
-        if queries * self.rows.numel() > _SLEEP_FROM_WORK:
+    def _sleep_if_long(self, queries: int) -> None:
+        if queries * self._values > _SLEEP_FROM_WORK:
             transfer.wait(self.card.device)
 
     def _sort_the_rest(self, listed: Nearest, nearest: Nearest, status: HostArray) -> None:

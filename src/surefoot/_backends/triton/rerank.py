@@ -5,15 +5,19 @@ import triton.language as tl
 
 from surefoot._backends.triton.constants import INFINITY
 from surefoot._backends.triton.formula import exact_keys, paired_keys
+from surefoot._backends.triton.joined import starts_of
 from surefoot._backends.triton.sort_short import pad, place_by_counting
 
 
 @triton.jit(
-    do_not_specialize=["dims", "query_stride", "stride", "capacity", "k", "longest"],
-    do_not_specialize_on_alignment=["queries"],
+    do_not_specialize=["split", "query_stride", "dims", "stride", "capacity", "k", "longest"],
+    do_not_specialize_on_alignment=["head", "tail"],
 )
 def rerank(
-    queries: tl.tensor,
+    head: tl.tensor,
+    tail: tl.tensor,
+    split: tl.tensor,
+    query_stride: tl.tensor,
     matrix: tl.tensor,
     ids: tl.tensor,
     starts: tl.tensor,
@@ -28,7 +32,6 @@ def rerank(
     out_ids: tl.tensor,
     certificate: tl.tensor,
     dims: tl.tensor,
-    query_stride: tl.tensor,
     stride: tl.tensor,
     capacity: tl.tensor,
     k: tl.tensor,
@@ -46,7 +49,7 @@ def rerank(
     me, total = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     start, count = tl.load(starts + me), tl.load(counts + me).to(tl.int32)
     gain = tl.load(terms + total + me)
-    query = queries + me * query_stride + tl.arange(0, 1)
+    query = starts_of(head, tail, split, query_stride, dims, me + tl.arange(0, 1))
     listed_keys += me * capacity
     listed_ids += me * capacity
     lowest = tl.full((ROWS,), INFINITY, tl.float64)

@@ -13,7 +13,6 @@ from surefoot._backends.triton.constants import (
     INFINITY,
     LENGTH,
     LISTED_QUERIES,
-    MANHATTAN,
     MAX_BIAS,
     NO_INT16,
     NO_INT32,
@@ -24,6 +23,7 @@ from surefoot._backends.triton.constants import (
     TILE,
     TILE_STRIDE,
 )
+from surefoot._backends.triton.formula import with_terms
 
 
 @triton.jit
@@ -100,12 +100,7 @@ def _term_by_term(
     for first in range(0, width, 4):
         for i in tl.static_range(4):
             q, x = tl.load(queries + first + i), tl.load(rows + first + i)
-            if MEASURE == PRODUCT:
-                total += q * x
-            elif MEASURE == MANHATTAN:
-                total += tl.abs(q - x)
-            else:
-                total = tl.maximum(total, tl.abs(q - x))
+            total = with_terms(total, q, x, MEASURE)
     return total if MEASURE == PRODUCT else -total
 
 

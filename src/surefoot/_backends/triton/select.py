@@ -23,11 +23,29 @@ from surefoot._backends.triton.constants import (
 )
 from surefoot._backends.triton.scan import entries_of, gain_and_error, passes, query_factors
 
+# Most searches for a threshold take about five. Halving then ends one that has ties or far values.
+_INTERPOLATED_TRIES = tl.constexpr(10)
+
 
 @triton.jit
 def _flip(bits: tl.tensor) -> tl.tensor:
-    """Between a float32's bits and an integer in the same order; its own inverse."""
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@triton.jit
+def _ordered(value: tl.tensor) -> tl.tensor:
+    """An integer for a float32, in the same order."""
+    return _flip(value.to(tl.int32, bitcast=True)).to(tl.int64)
+
+
+@triton.jit
+def _unordered(integer: tl.tensor) -> tl.tensor:
+    return _flip(integer.to(tl.int32)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _logarithm(count: tl.tensor) -> tl.tensor:
+    return tl.log2(count.to(tl.float32) + 0.5)
 
 
 @triton.jit
@@ -39,28 +57,39 @@ def raise_threshold(
     `head` holds the first of `count` lower bounds. Any others are in memory, at `lowers`.
     """
     BLOCK: tl.constexpr = head.shape[0]
-    at, highest = tl.arange(0, BLOCK), head
+    at, least = tl.arange(0, BLOCK), tl.maximum(threshold, -HUGE / 2)
+    highest, lowest = head, tl.where(head >= least, head, INFINITY)
+    reaching = (head >= least).to(tl.int32)
     if lowers is not None:
         for first in range(BLOCK, count, BLOCK):
             more = tl.load(lowers + first + at, mask=first + at < count, other=-INFINITY)
             highest = tl.maximum(highest, more)
-    low = _flip(threshold.to(tl.int32, bitcast=True)).to(tl.int64)
-    high = _flip(tl.max(highest, 0).to(tl.int32, bitcast=True)).to(tl.int64) + 1
-    # The answer is nearly always close to the top, so the first steps down are short ones.
-    stride = tl.full((), 1 << 21, tl.int64)
+            lowest = tl.minimum(lowest, tl.where(more >= least, more, INFINITY))
+            reaching += (more >= least).to(tl.int32)
+    total, most = tl.sum(reaching, 0), k + k // 32
+    low = _ordered(tl.where(total >= k, tl.min(lowest, 0), threshold))
+    high = tl.where(total > most, _ordered(tl.max(highest, 0)) + 1, low)
+    # How many reach each end, as logarithms: near the top, those fall about evenly with the score.
+    at_low, at_high, wanted = _logarithm(total), _logarithm(k * 0), _logarithm((k + most) // 2)
+    tries = 0
     while high - low > 1:
-        middle = tl.maximum((low + high) >> 1, high - stride)
-        value = _flip(middle.to(tl.int32)).to(tl.float32, bitcast=True)
+        share = tl.minimum(tl.maximum((at_low - wanted) / (at_low - at_high), 1 / 16), 15 / 16)
+        guess = _ordered(_unordered(low) * (1 - share) + _unordered(high) * share)
+        middle = tl.where(tries < _INTERPOLATED_TRIES, guess, (low + high) >> 1)
+        middle = tl.minimum(tl.maximum(middle, low + 1), high - 1)
+        value = _unordered(middle)
         reaching = (head >= value).to(tl.int32)
         if lowers is not None:
             for first in range(BLOCK, count, BLOCK):
                 more = tl.load(lowers + first + at, mask=first + at < count, other=-INFINITY)
                 reaching += (more >= value).to(tl.int32)
         total = tl.sum(reaching, 0)
-        low = tl.where(total >= k, middle, low)
-        high = tl.where(total > k + k // 32, high, middle)
-        stride = tl.minimum(4 * stride, 1 << 32)
-    return _flip(low.to(tl.int32)).to(tl.float32, bitcast=True)
+        if total >= k:
+            low, at_low = middle, _logarithm(total)
+        if total <= most:
+            high, at_high = middle, _logarithm(total)
+        tries += 1
+    return _unordered(low)
 
 
 @triton.jit

@@ -2,7 +2,6 @@
 
 It reads the scan's value of every row. A *class* is every `classes`-th row, and there are several
 times k of them, so the k-th best of the classes' highest lower bounds is nearly that of the rows.
-Some of those are tried as the threshold, all at once, and the highest that k reach is taken.
 """
 
 from typing import Any, NamedTuple
@@ -11,17 +10,17 @@ import torch
 import triton
 import triton.language as tl
 
+from surefoot._backends.triton import tuning
 from surefoot._backends.triton.card import cdiv
 from surefoot._backends.triton.constants import HUGE, INFINITY, SLACK, TILE, TILE_STRIDE
 from surefoot._backends.triton.recording import Scratch
 from surefoot._backends.triton.scan import gain_and_error, passes, query_factors
+from surefoot._backends.triton.select import raise_threshold
 from surefoot._protocols.search import Shortlist
 
-# With eight, the k-th best class lets through 7% more than the k-th best row. The nearest of the
-# tried thresholds adds about 6%.
+# With eight, the k-th best class lets through 7% more than the k-th best row.
 _CLASSES_PER_NEIGHBOUR = 8
-_TRIED = tl.constexpr(128)
-SPAN, _MEMBERS, _BLOCK = tl.constexpr(64), tl.constexpr(32), tl.constexpr(2048)
+SPAN, _BLOCK = tl.constexpr(64), tl.constexpr(2048)
 _NUMBERS = ["tile_count", "shift", "classes", "slices", "k", "capacity"]
 
 
@@ -52,7 +51,6 @@ def select_in_slices(
     (count, padded), empty, launch = values.raws.shape, scratch.empty, scratch.launch
     classes = min(cdiv(_CLASSES_PER_NEIGHBOUR * k, TILE.value) * TILE.value, padded)
     maxima = empty(count, classes, dtype=torch.float32)
-    tried = empty(count, _TRIED.value, dtype=torch.float32)
     rows = empty(count * capacity, dtype=torch.int32)
     uppers = empty(count * capacity, dtype=torch.float32)
     starts, counts = empty(count, dtype=torch.int64), empty(count, dtype=torch.int64)
@@ -60,13 +58,14 @@ def select_in_slices(
 
     options: dict[str, Any] = {"enable_fp_fusion": True, "num_stages": 1}
     grid = (count * classes // SPAN.value,)
-    launch(class_maxima, grid, *values, maxima, classes, INSIDE=inside, **options)
-    inputs = (maxima, lower_bounds, tried, counts)
-    launch(try_thresholds, (count * _TRIED.value,), *inputs, classes, k, **options)
+    members = tuning.class_options(padded // classes)
+    launch(class_maxima, grid, *values, maxima, classes, INSIDE=inside, **members, **options)
+    inputs = (maxima, lower_bounds, thresholds, counts)
+    launch(find_thresholds, (count,), *inputs, classes, k, num_warps=16, **options)
     slices = cdiv(padded, _BLOCK.value)
-    lists = (order, tried, rows, uppers, counts, slices, capacity)
+    lists = (order, thresholds, rows, uppers, counts, slices, capacity)
     launch(list_rows, (count * slices,), *values, *lists, INSIDE=inside, **options)
-    launch(close_lists, (count,), tried, starts, counts, thresholds, capacity, **options)
+    launch(close_lists, (count,), starts, counts, thresholds, capacity, **options)
     return Shortlist(starts, counts, rows, uppers, thresholds, capacity)
 
 
@@ -129,15 +128,16 @@ def class_maxima(
     maxima: tl.tensor,
     classes: tl.tensor,
     INSIDE: tl.constexpr,
+    MEMBERS: tl.constexpr,
 ) -> None:
     """The highest lower bound of each class, [query][class]."""
     slices = classes // SPAN
     me, own = (tl.program_id(0) // slices).to(tl.int64), tl.program_id(0) % slices * SPAN
-    highest = tl.full((_MEMBERS, SPAN), -INFINITY, tl.float32)
+    highest = tl.full((MEMBERS, SPAN), -INFINITY, tl.float32)
     members = tl.cdiv(tile_count * TILE - own, classes)
-    for member in range(0, members, _MEMBERS):
+    for member in range(0, members, MEMBERS):
         # Past the last, the last is taken again.
-        first = own + tl.minimum(member + tl.arange(0, _MEMBERS)[:, None], members - 1) * classes
+        first = own + tl.minimum(member + tl.arange(0, MEMBERS)[:, None], members - 1) * classes
         _, lowers = row_bounds(
             me, first, None, factors, tiles, biases, allowed, labels, named, raws,
             tile_count, shift, error_weight, INSIDE,
@@ -147,32 +147,23 @@ def class_maxima(
 
 
 @triton.jit(do_not_specialize=_NUMBERS)
-def try_thresholds(
+def find_thresholds(
     maxima: tl.tensor,
     lower_bounds: tl.tensor,
-    tried: tl.tensor,
+    thresholds: tl.tensor,
     counts: tl.tensor,
     classes: tl.tensor,
     k: tl.tensor,
 ) -> None:
-    """Each program writes a safe threshold: its own class's maximum, if k classes reach it."""
-    me = (tl.program_id(0) // _TRIED).to(tl.int64)
+    """Also empties the lists."""
+    me, at = tl.program_id(0).to(tl.int64), tl.arange(0, 4 * _BLOCK)
     maxima += me * classes
-    own = tl.load(maxima + tl.program_id(0) % _TRIED * (classes // _TRIED))
-    reaching = tl.zeros((_BLOCK,), tl.int32)
-    for first in range(0, classes, _BLOCK):
-        at = first + tl.arange(0, _BLOCK)
-        reaching += (tl.load(maxima + at, mask=at < classes, other=-INFINITY) >= own).to(tl.int32)
-    threshold = tl.maximum(tl.where(tl.sum(reaching, 0) >= k, own, -INFINITY), -2 * HUGE)
+    threshold = tl.full((), -2 * HUGE, tl.float32)
     if lower_bounds is not None:
-        threshold = tl.maximum(threshold, tl.load(lower_bounds + me))
-    tl.store(tried + tl.program_id(0), threshold)
+        threshold = tl.maximum(tl.load(lower_bounds + me), threshold)
+    head = tl.load(maxima + at, mask=at < classes, other=-INFINITY)
+    tl.store(thresholds + me, raise_threshold(head, maxima, classes, k, threshold))
     tl.store(counts + me, 0)
-
-
-@triton.jit
-def _threshold(tried: tl.tensor, me: tl.tensor) -> tl.tensor:
-    return tl.max(tl.load(tried + me * _TRIED + tl.arange(0, _TRIED)), 0)
 
 
 @triton.jit(do_not_specialize=_NUMBERS)
@@ -188,7 +179,7 @@ def list_rows(
     shift: tl.tensor,
     error_weight: tl.tensor,
     order: tl.tensor,
-    tried: tl.tensor,
+    thresholds: tl.tensor,
     rows: tl.tensor,
     upper_bounds: tl.tensor,
     counts: tl.tensor,
@@ -204,7 +195,7 @@ def list_rows(
         tile_count, shift, error_weight, INSIDE,
     )  # fmt: skip
     uppers = tl.reshape(uppers, (_BLOCK,))
-    kept = uppers >= _threshold(tried, me)
+    kept = uppers >= tl.load(thresholds + me)
     ones = kept.to(tl.int32)
     total = tl.sum(ones, 0)
     if total > 0:
@@ -217,16 +208,15 @@ def list_rows(
 
 @triton.jit(do_not_specialize=_NUMBERS)
 def close_lists(
-    tried: tl.tensor,
     starts: tl.tensor,
     counts: tl.tensor,
     thresholds: tl.tensor,
     capacity: tl.tensor,
 ) -> None:
     me = tl.program_id(0).to(tl.int64)
-    count, threshold = tl.load(counts + me), _threshold(tried, me)
+    count, threshold = tl.load(counts + me), tl.load(thresholds + me)
     threshold = tl.where(threshold < -HUGE / 2, -INFINITY, threshold)  # no row scores this low
-    tl.debug_barrier()  # every thread has read the count
+    tl.debug_barrier()  # every thread has read both
     tl.store(starts + me, me * capacity)
     tl.store(counts + me, tl.where(count > capacity, 0, count))
     tl.store(thresholds + me, tl.where(count > capacity, INFINITY, threshold))

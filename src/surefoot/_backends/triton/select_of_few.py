@@ -1,7 +1,7 @@
 """Selection from few rows, whose every value the scan has kept, with one program for each query.
 
-The threshold comes from the classes of `select_in_slices`. Each has at most 32 members, so one word
-says which of them reach it.
+The threshold comes from the two best rows in each of the classes of `select_in_slices`. A class has
+at most 32 members, so one word says which of them reach it.
 """
 
 import torch
@@ -68,6 +68,7 @@ def list_of_few(
     INSIDE: tl.constexpr,
     CLASSES: tl.constexpr,
     UNROLLED: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     me = tl.program_id(0).to(tl.int64)
     values = (factors, tiles, biases, allowed, labels, named, raws, tile_count, shift, error_weight)
@@ -78,10 +79,13 @@ def list_of_few(
         threshold = tl.maximum(tl.load(lower_bounds + me), threshold)
     if k > 0:
         highest = tl.full((CLASSES // SPAN, SPAN), -INFINITY, tl.float32)
+        second = highest
         for member in tl.range(members, loop_unroll_factor=UNROLLED):
             _, lowers = row_bounds(me, first + member * CLASSES, None, *values, INSIDE)
+            second = tl.maximum(second, tl.minimum(highest, lowers))
             highest = tl.maximum(highest, lowers)
-        threshold = raise_threshold(tl.reshape(highest, (CLASSES,)), None, CLASSES, k, threshold)
+        best = tl.reshape(tl.join(highest, second), (2 * CLASSES,))
+        threshold = raise_threshold(best, None, 2 * CLASSES, k, threshold)
 
     hits = tl.zeros((CLASSES // SPAN, SPAN), tl.int32)
     sizes = hits
@@ -93,15 +97,24 @@ def list_of_few(
     count, slots = tl.sum(sizes, 0), tl.cumsum(sizes, 0) - sizes
     rows += me * capacity
     upper_bounds += me * capacity
-    for taken in range(tl.where(count > capacity, 0, tl.max(sizes, 0))):
+    overflowed = count > capacity
+    count = tl.where(overflowed, 0, count)
+    for taken in range(tl.where(overflowed, 0, tl.max(sizes, 0))):
         lowest = hits & -hits
         exponent = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255
-        position = tl.maximum(exponent - 127, 0) * CLASSES + tl.arange(0, CLASSES)
-        upper, _ = row_bounds(me, position, 0, *values, INSIDE)
-        tl.store(rows + slots + taken, tl.load(order + position, mask=hits != 0), mask=hits != 0)
-        tl.store(upper_bounds + slots + taken, upper, mask=hits != 0)
+        position = (exponent - 127) * CLASSES + tl.arange(0, CLASSES)
+        tl.store(rows + slots + taken, position, mask=hits != 0)
         hits ^= lowest
+    tl.debug_barrier()  # other threads wrote the list
+    for listed in range(0, count, BLOCK):
+        at = listed + tl.arange(0, BLOCK)
+        positions = tl.load(rows + at, mask=at < count, other=0)
+        upper, _ = row_bounds(me, positions, 0, *values, INSIDE)
+        found = tl.load(order + positions)
+        tl.debug_barrier()  # every thread has read before any overwrites
+        tl.store(rows + at, found, mask=at < count)
+        tl.store(upper_bounds + at, upper, mask=at < count)
     threshold = tl.where(threshold < -HUGE / 2, -INFINITY, threshold)  # no row scores this low
     tl.store(starts + me, me * capacity)
-    tl.store(counts + me, tl.where(count > capacity, 0, count))
-    tl.store(thresholds + me, tl.where(count > capacity, INFINITY, threshold))
+    tl.store(counts + me, count)
+    tl.store(thresholds + me, tl.where(overflowed, INFINITY, threshold))

@@ -1,13 +1,20 @@
-"""Sorts lists by (key, id) within one program, and keeps the first k of each."""
+"""Sorts lists by (key, id) within one program, and keeps the first k of each.
+
+What is sorted is 32-bit *words*: an entry's bucket in the high bits, and its place in the list in
+the low ones. Buckets are of equal width, and so many that few entries share one. Those that do are
+then ranked by their keys and ids.
+"""
 
 import triton
 import triton.language as tl
 
+from surefoot._backends.triton.bitonic import LANES, lowest_of_both, sorted_words
 from surefoot._backends.triton.constants import INFINITY
 
 LONGEST_COUNTED = 768
 """Counting is quadratic."""
-_FULLEST_BUCKET = tl.constexpr(8)
+FULLEST_BUCKET = tl.constexpr(16)
+_LONGEST = tl.constexpr(1 << 14)
 
 
 @triton.jit
@@ -57,88 +64,149 @@ def place_by_counting(
 
 
 @triton.jit
-def _sorted(words: tl.tensor) -> tl.tensor:
-    """A bitonic sort. As a loop it compiles in a tenth of the time that `tl.sort` takes."""
-    at, size = tl.arange(0, words.shape[0]), 2
-    while size <= words.shape[0]:
-        step = size // 2
-        while step > 0:
-            others = tl.gather(words, at ^ step, 0)
-            lower = ((at & step) == 0) == ((at & size) == 0)
-            words = tl.where(lower, tl.minimum(words, others), tl.maximum(words, others))
-            step //= 2
-        size *= 2
-    return words
+def _extremes(
+    keys: tl.tensor, count: tl.tensor, limit: tl.tensor, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The least key, and the greatest that is within `limit`."""
+    low = tl.full((BLOCK,), INFINITY, tl.float64)
+    high = -low
+    for first in range(0, count, BLOCK):
+        key = tl.load(keys + tl.minimum(first + tl.arange(0, BLOCK), count - 1))
+        low, high = (
+            tl.where(key < low, key, low),
+            tl.where((key > high) & (key <= limit), key, high),
+        )
+    return tl.min(low, 0), tl.max(high, 0)
+
+
+@triton.jit
+def _store_lowest_words(
+    keys: tl.tensor,
+    count: tl.tensor,
+    low: tl.tensor,
+    scale: tl.tensor,
+    bits: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    """The lowest WIDTH, in order. A place takes so many `bits`."""
+    DEPTH: tl.constexpr = WIDTH // LANES
+    depth, lane = tl.arange(0, DEPTH)[:, None], tl.arange(0, LANES)[None, :]
+    lowest, last = tl.zeros((DEPTH, LANES), tl.int32), 0x7FFFFFFF >> bits
+    for first in range(0, count, WIDTH):
+        at = first + depth * LANES + lane
+        position = (tl.load(keys + at, mask=at < count, other=0) - low) * scale
+        position = tl.where(position > 0, position, 0.0)  # in range even for a NaN
+        words = tl.where(position < last, position, last).to(tl.int32) << bits | at
+        words = sorted_words(tl.where(at < count, words, 0x7FFFFFFF), first > 0)
+        if first > 0:
+            words = lowest_of_both(lowest, words)
+        lowest = words
+    tl.debug_barrier()  # every thread has read the words of an earlier try
+    tl.store(out + lane * DEPTH + depth, lowest)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _place_by_buckets(
+    keys: tl.tensor,
+    ids: tl.tensor,
+    words: tl.tensor,
+    count: tl.tensor,
+    bits: tl.tensor,
+    last: tl.tensor,
+    out: tl.tuple,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Of `count` sorted words, those in the buckets up to `last`. False if one is too full."""
+    places, first, shared = (1 << bits) - 1, 0, tl.full((), 0, tl.int1)
+    while (first < count) & (not shared):
+        at = first + tl.arange(0, BLOCK)
+        word = tl.load(words + at, mask=at < count, other=0)
+        live = (at < count) & (word >> bits <= last)
+        key = tl.load(keys + (word & places), mask=live, other=0)
+        own = tl.load(ids + (word & places), mask=live, other=0)
+        rank, step, shared = at, 1, tl.full((), 1, tl.int1)
+        while shared & (step <= FULLEST_BUCKET):
+            sharing = tl.zeros((BLOCK,), tl.int1)
+            for side in tl.static_range(-1, 2, 2):
+                beside = at + side * step
+                same = live & (beside >= 0) & (beside < count)
+                others = tl.load(words + beside, mask=same, other=0)
+                same &= others >> bits == word >> bits
+                other_key = tl.load(keys + (others & places), mask=same, other=0)
+                other = tl.load(ids + (others & places), mask=same, other=0)
+                if side < 0:
+                    rank -= (same & _precedes(key, own, other_key, other)).to(tl.int32)
+                else:
+                    rank += (same & _precedes(other_key, other, key, own)).to(tl.int32)
+                sharing |= same
+            shared = tl.max(sharing.to(tl.int32), 0) > 0
+            step += 1
+        _place(out, rank, live & (not shared), key, own)
+        first += BLOCK
+    return not shared
 
 
 @triton.jit
 def _place_by_sorting(
-    keys: tl.tensor, ids: tl.tensor, count: tl.tensor, out: tl.tuple, WIDTH: tl.constexpr
+    keys: tl.tensor,
+    ids: tl.tensor,
+    words: tl.tensor,
+    count: tl.tensor,
+    out: tl.tuple,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Sorts 32-bit words that hold an entry's bucket and its place, and then ranks in each bucket.
-    Buckets are of equal width between the extremes. Returns False if one is too full.
+    """Returns False, with only some entries placed, if too many share a bucket.
+
+    A far row crowds the others into a few buckets, so a second try spreads just those.
     """
-    BUCKETS: tl.constexpr = 2**30 // WIDTH
-    at = tl.arange(0, WIDTH)
-    live = at < count
-    key = tl.load(keys + tl.maximum(tl.minimum(at, count - 1), 0))
-    low = tl.min(key, 0)
-    position = (key - low) * (BUCKETS / (tl.max(key, 0) - low))
-    position = tl.where(position > 0, position, 0.0)  # in range even for a NaN
-    bucket = tl.where(position < BUCKETS, position, BUCKETS).to(tl.int32)
-    words = _sorted(tl.where(live, bucket, BUCKETS + 1 + at) * WIDTH + at)
-
-    key = tl.load(keys + words % WIDTH, mask=live, other=0)
-    own = tl.load(ids + words % WIDTH, mask=live, other=0)
-    rank, step, shared = at, 1, tl.full((), 1, tl.int1)
-    while shared & (step <= _FULLEST_BUCKET):
-        for side in tl.static_range(-1, 2, 2):
-            beside = at + side * step
-            others = tl.gather(words, beside & (WIDTH - 1), 0)
-            same = (beside >= 0) & (beside < WIDTH) & (others // WIDTH == words // WIDTH)
-            other_key = tl.load(keys + others % WIDTH, mask=same, other=0)
-            other = tl.load(ids + others % WIDTH, mask=same, other=0)
-            if side < 0:
-                rank -= (same & _precedes(key, own, other_key, other)).to(tl.int32)
-            else:
-                rank += (same & _precedes(other_key, other, key, own)).to(tl.int32)
-                shared = tl.max(same.to(tl.int32), 0) > 0
-        step += 1
-    if not shared:
-        _place(out, rank, live, key, own)
-    return not shared
+    bits = (count.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 126
+    limit, tries, done = tl.full((), INFINITY, tl.float64), 0, tl.full((), 0, tl.int1)
+    while (tries < 2) & (not done):
+        low, high = _extremes(keys, count, limit, BLOCK)
+        scale = ((0x7FFFFFFF >> bits) - 1) / (high - low)
+        _store_lowest_words(keys, count, low, scale, bits, words, WIDTH)
+        last = tl.load(words + tl.minimum(count, out[3]) - 1) >> bits
+        wanted = tl.minimum(count, out[3] + FULLEST_BUCKET)
+        done = _place_by_buckets(keys, ids, words, wanted, bits, last, out, BLOCK)
+        limit, tries = low + (last + 2) / scale, tries + 1
+    return done
 
 
-@triton.jit(do_not_specialize=["capacity", "k", "longest"])
+@triton.jit(do_not_specialize=["capacity", "id_stride", "k", "longest"])
 def sort_short(
     keys: tl.tensor,
     ids: tl.tensor,
     counts: tl.tensor,
+    words: tl.tensor,
     out_keys: tl.tensor,
     out_ids: tl.tensor,
     certificate: tl.tensor,
     capacity: tl.tensor,
+    id_stride: tl.tensor,
     k: tl.tensor,
     longest: tl.tensor,
     WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """Follows a `rerank` that sorted nothing, and completes its certificate.
 
-    A list of over WIDTH entries, or with many ties, is left unsorted unless it is within `longest`.
+    WIDTH is at least `capacity`, or k + FULLEST_BUCKET. `words` is scratch, [list][WIDTH]. A very
+    long list is left unsorted, and so is one with many ties unless it is within `longest`.
     """
     me, total = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     count = tl.load(counts + me).to(tl.int32)
     keys += me * capacity
-    ids += me * capacity
+    ids += me * id_stride
     out = (out_keys + me * k, out_ids + me * k, certificate + 4 * total + me, k)
     done = count == 0
-    if (count > 0) & (count <= WIDTH // 2):
-        done = _place_by_sorting(keys, ids, count, out, WIDTH // 2)
-    elif (count > 0) & (count <= WIDTH):
-        done = _place_by_sorting(keys, ids, count, out, WIDTH)
+    if (count > 0) & (count <= _LONGEST):
+        done = _place_by_sorting(keys, ids, words + me * WIDTH, count, out, WIDTH, BLOCK)
     if (not done) & (count <= longest):
-        place_by_counting(keys, ids, count, out, max(16, min(WIDTH // 8, 128)), 16)
+        place_by_counting(keys, ids, count, out, BLOCK // 4, 16)
         done = count > 0
     if done:
-        pad(count, out, 128)
+        pad(count, out, BLOCK)
         tl.store(certificate + 5 * total + me, 0.0)

@@ -1,6 +1,7 @@
 """Rows on a GPU: allocates for the scan and the selection, and launches them."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from surefoot._backends.triton import constants, transfer, tuning
 from surefoot._backends.triton.card import Card, cdiv
 from surefoot._backends.triton.certificate import Status
 from surefoot._backends.triton.few_rows import FewRows
+from surefoot._backends.triton.joined import Queries, parts_of
 from surefoot._backends.triton.packing import Packing
 from surefoot._backends.triton.ranking import Lists
 from surefoot._backends.triton.recording import Recording, Scratch
@@ -68,7 +70,7 @@ class TritonStore(Packing):
         return FewRows(self.card, self.rows, self._ids, Measure(self.measure))
 
     def nearest_of_few(self, queries: torch.Tensor) -> tuple[Nearest, Precision] | None:
-        pays = tuning.scans_as_centres(queries.shape[0], self.count)
+        pays = tuning.scans_as_centres(*queries.shape, self.count)
         return self._few_rows.nearest(queries) if pays else None
 
     def batch(self, precision: Precision, k: int, capacity: int, queries: int) -> int:
@@ -96,7 +98,7 @@ class TritonStore(Packing):
         """Only such a scan ever keeps every value."""
         return precision != "prefix" and not self._in_cells
 
-    def prepare(self, queries: torch.Tensor, precision: Precision) -> Prepared:
+    def prepare(self, queries: Queries, precision: Precision) -> Prepared:
         with self.card.in_use():
             return self._prepare(self.scratch, queries, precision)
 
@@ -105,40 +107,44 @@ class TritonStore(Packing):
             return self._shortlist(self.scratch, prepared, request)
 
     def nearest_at_once(
-        self, queries: torch.Tensor, precision: Precision, request: Request, for_host: bool
+        self,
+        queries: Queries,
+        precision: Precision,
+        request: Request,
+        for_host: bool,
+        finish: Callable[[Nearest], Nearest],
     ) -> AtOnce:
         (count, dims), k, card = queries.shape, request.k, self.card
 
         def prepare() -> _Repeated:
-            size = count * self._bytes_per_query(
-                precision, k, request.capacity, 16 if k < 256 else 48
-            )
-            small = (
-                size <= max(_RECORDED_SHARE * card.memory, _RECORDED_BYTES) and not self.confined
-            )
-            scratch = Recording(card, self.launch) if small else self.scratch
+            ranked = 16 if tuning.sorted_width(k, request.capacity) else 48
+            size = count * self._bytes_per_query(precision, k, request.capacity, ranked)
+            small = size <= max(_RECORDED_SHARE * card.memory, _RECORDED_BYTES)
+            scratch = Recording(card, self.launch) if small and not self.confined else self.scratch
             return _Repeated(scratch, Status(card, count, dims, k, for_host), request)
 
         def queue(scratch: Scratch) -> Lists:
             prepared = self._prepare(scratch, queries, precision)
             shortlist = self._shortlist(scratch, prepared, request)
-            lists = self.queue_rerank(scratch, queries, prepared.terms, shortlist, answer)
+            lists = self._queue_nearest(scratch, prepared, shortlist, answer)
             status.queue(scratch, lists.certificate, answer.keys)
             return lists
 
+        head, tail, *layout = parts_of(queries)
         asked = (precision, k, request.capacity, request.caution, id(request.allowed), for_host)
         with card.in_use():
             # Buffers from inside `torch.inference_mode` cannot be written outside it.
             context = card.stream(), torch.is_inference_mode_enabled()
-            shape = (count, queries.dtype, queries.stride(0), asked, context)
-            lease = self._repeated.lease(shape, prepare)
+            lease = self._repeated.lease((count, head.dtype, *layout, asked, context), prepare)
             scratch, status, _ = lease.value
             answer = status.new_answer()
-            lists = scratch.run((queries, *answer), queue)
-            self.sleep_if_long(count)
+            lists = scratch.run((head, tail, *answer), queue)
+            finished = None if for_host else finish(answer)
+            self._sleep_if_long(count)
             if status.download():
-                return AtOnce(status.kept(answer), status.last_keys())
-            certificate = self.finish_rerank(lists, answer)
+                return AtOnce(status.kept(answer), status.last_keys(), None, finished)
+            del finished
+            certificate = self._finish_rerank(lists, answer)
             status.download()
             return AtOnce(status.kept(answer), certificate)
 

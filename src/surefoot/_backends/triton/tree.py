@@ -16,9 +16,9 @@ from surefoot._backends.gpu_common.tree import (
     of_children,
 )
 from surefoot._backends.triton import transfer, tree_kernels
+from surefoot._backends.triton.all_pairs import AllPairsStore
 from surefoot._backends.triton.card import Card, cdiv
 from surefoot._backends.triton.launcher import EXACT, launch
-from surefoot._backends.triton.store import TritonStore
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.pruning import LEAF_ROWS, TREE_LIST, tree_list
 from surefoot._protocols.search import Nearest, Within
@@ -56,7 +56,7 @@ def tree_bytes(dims: int) -> int:
     return 3 * 8 * dims + 64
 
 
-class TritonTreeStore(DeviceTreeStore, TritonStore):
+class TritonTreeStore(DeviceTreeStore, AllPairsStore):
     def __init__(
         self, card: Card, rows: torch.Tensor, ids: HostArray | range, measure: Measure
     ) -> None:

@@ -7,6 +7,7 @@ which fit any of them; none of those has been timed.
 import math
 from dataclasses import dataclass, replace
 
+from surefoot._backends.triton.sort_short import FULLEST_BUCKET
 from surefoot._protocols.bounds import Precision
 from surefoot._protocols.metrics import Measure
 
@@ -15,8 +16,8 @@ _LARGE_K = 256
 FEW_ROWS = 1 << 14
 """Up to here, keeping every value costs less than selecting from runs and groups."""
 _MOST_CLASSES = 4096
-# Up to the first k, counting sorts more quickly than a second kernel. From the second, buckets do.
-_COUNTED_K, _SORTED_K = 32, 1024
+# Up to this k, counting sorts more quickly than a second kernel.
+_COUNTED_K, _WIDEST_SORT = 32, 2048
 RESUMED_SELECT_OPTIONS = {"ROWS": 256, "BLOCK": 1024, "num_warps": 8, "num_stages": 1}
 
 
@@ -41,7 +42,7 @@ class RerankShape:
     counted: bool = True
     """Whether it sorts short lists itself, which it cannot in slices."""
     sorted_width: int = 0
-    """The longest list for `sort_short`, if that is to follow."""
+    """For `sort_short`, if that is to follow."""
     unrolled: int = 4
 
 
@@ -61,9 +62,9 @@ def scan_shape(
     width, depth = layout(precision, dims)
     products = width // depth
     held = int(products == 1)
-    if queries <= 4 and depth < 16:  # term by term, each query of a block costs its share
-        return ScanShape(4, warps=1, stages=2, held=held)
-    if queries <= 16 or depth < 16:  # a larger block of narrow rows would not fit the registers
+    if depth < 16:  # term by term, each query of a block costs its share
+        return ScanShape(4 if queries <= 4 else 8, warps=1, stages=2, held=held)
+    if queries <= 16:
         return ScanShape(16, warps=4, stages=3 if hopper else 2, held=held)
     if precision == "float32":
         return ScanShape(64 if measure.by_product else 32, warps=4, stages=2, held=held)
@@ -82,7 +83,7 @@ def scan_shape(
 
 def packed_together(padded: int, dims: int, processors: int) -> int:
     """Queries to a program. Each gets its own if it is long, or while the card has room."""
-    return 1 if padded <= 16 * processors or dims >= 512 else 16
+    return 1 if padded <= (64 if dims >= 512 else 16) * processors else 16
 
 
 def keeps_every_value(rows: int, width: int, k: int) -> bool:
@@ -128,6 +129,11 @@ def select_options(every_value_kept: bool, queries: int, k: int, processors: int
     return {"ROWS": 512 if every_value_kept else 64, "BLOCK": 512, "num_warps": 4, "num_stages": 1}
 
 
+def class_options(members: int) -> dict[str, int]:
+    """A program reads so many of its classes' members at once, and waits for each read."""
+    return {"MEMBERS": 256, "num_warps": 16} if members > 256 else {"MEMBERS": 32, "num_warps": 4}
+
+
 def second_turn_groups(k: int) -> int:
     """After a scan of prefixes. Among 707,000 sentences, under one query in 100 has more."""
     return max(128, 8 * k)
@@ -138,8 +144,10 @@ def selects_in_slices(queries: int, rows: int, k: int, processors: int) -> bool:
     return k >= _LARGE_K and queries <= processors // 2 and queries * rows <= 25_000 * (k + 800)
 
 
-def scans_as_centres(queries: int, rows: int) -> bool:
+def scans_as_centres(queries: int, dims: int, rows: int) -> bool:
     """For one neighbour: whether k-means' kernels repay the 3 ms that it takes to start them."""
+    if dims > 512 and rows <= 4096:  # the time goes to reading the queries, which they do more often
+        return False
     return queries >= (1 << 16 if rows > FEW_ROWS else 1 << 19)
 
 
@@ -152,32 +160,42 @@ def selects_of_few(rows: int, k: int) -> bool:
 
 def few_rows_options(padded: int, k: int, queries: int, processors: int) -> dict[str, int]:
     many = queries > 4 * processors
-    # The threshold of a large k takes many sums over the classes, which more warps make slower.
-    long = many and 2 * k > _MOST_CLASSES // 4
-    wanted = max((2 if long else 4) * k, padded // 32, 128 if many else 1024)
+    wanted = max(2 * k, padded // 32, 128 if many else 1024)
     classes = 1 << (min(wanted, padded, _MOST_CLASSES) - 1).bit_length()
-    if long and classes == _MOST_CLASSES // 2:
-        return {"CLASSES": classes, "UNROLLED": 1, "num_warps": 4}
-    warps = min(16, max(1, classes // (256 if many and padded <= 2048 else 128)))
-    return {"CLASSES": classes, "UNROLLED": 4 if padded > 2 * classes else 1, "num_warps": warps}
+    warps = min(
+        16,
+        max(
+            1,
+            classes
+            // (512 if many and classes > 1024 else 256 if many and padded <= 2048 else 128),
+        ),
+    )
+    unrolled = 4 if padded > 2 * classes and not (many and classes > 1024) else 1
+    return {
+        "CLASSES": classes,
+        "UNROLLED": unrolled,
+        "BLOCK": min(classes, 128 * warps),
+        "num_warps": warps,
+    }
 
 
 def rerank_shape(queries: int, dims: int, k: int, capacity: int, processors: int) -> RerankShape:
     """For lists of a little over k rows. Many queries want small programs, and few large ones."""
     many = queries > 4 * processors
-    if not many or queries * k <= 128 * processors:
-        shape = RerankShape(32, warps=8, unrolled=16 if dims > 128 else 4)
+    if not many:
+        warps = 8 if queries * k <= 128 * processors else 4
+        shape = RerankShape(32, warps, unrolled=16 if dims > 128 else 4)
     elif dims > 256:
-        shape = RerankShape(8 if k <= 4 else 16, warps=1)
+        shape = RerankShape(16, 1, unrolled=8)
+        if k <= _COUNTED_K:
+            shape = RerankShape(4, 1, unrolled=16) if k <= 2 else RerankShape(16, 2, unrolled=16)
     else:
-        shape = RerankShape(8 if k <= 4 else 16 if k <= _COUNTED_K else 32, warps=1, unrolled=1)
+        rows = 8 if k <= 4 else 16 if k <= _COUNTED_K else 32
+        shape = RerankShape(rows, warps=1, unrolled=8 if dims > 32 else 1)
     if k <= _COUNTED_K:
         return shape
-    slices = min(64, -(-16 * processors // queries), -(-8 * k // shape.rows))
-    if k > (_LARGE_K if many else _SORTED_K):
-        return replace(shape, slices=slices, counted=False)
-    width = 1 << (min((2 if many else 4) * k, capacity) - 1).bit_length()
-    return replace(shape, slices=slices, counted=False, sorted_width=width)
+    slices = min(128, -(-16 * processors // queries), -(-4 * k // shape.rows))
+    return replace(shape, slices=slices, counted=False, sorted_width=sorted_width(k, capacity))
 
 
 def rerank_shape_for(queries: int, longest: int, listed: int, processors: int) -> RerankShape:
@@ -188,8 +206,16 @@ def rerank_shape_for(queries: int, longest: int, listed: int, processors: int) -
     return RerankShape(slices=slices, counted=slices == 1)
 
 
-def sort_warps(width: int, queries: int, processors: int) -> int:
-    return min(8, max(1, width // (256 if queries > 4 * processors else 64)))
+def sorted_width(k: int, capacity: int) -> int:
+    """How many of a list's entries `sort_short` keeps; 0 if `sort_lists` is the quicker."""
+    width = max(64, 1 << (min(k + FULLEST_BUCKET.value, max(k, capacity)) - 1).bit_length())
+    return width if width <= _WIDEST_SORT else 0
+
+
+def sort_options(width: int, queries: int, processors: int) -> dict[str, int]:
+    """More warps would exchange words through shared memory, which takes ten times as long."""
+    block = min(width, 64 if queries > 4 * processors else 256)
+    return {"WIDTH": width, "BLOCK": block, "num_warps": 1, "num_stages": 1}
 
 
 def is_light(products: int) -> bool:
