@@ -112,7 +112,7 @@ class Query:
         count, wanted = len(only.queries) if only else self.count, k + (self._queries is None)
         check_room(count, k)
         result = None
-        chunks = iter([only]) if only else self.chunks(wanted, top_1=wanted == 1)
+        chunks = iter([only]) if only else self.chunks(wanted, nearest=True)
         for chunk, answer in self._nearest_of_each(chunks, wanted):
             progress.advance(chunk.stop, self.count)
             whole = chunk.queries.shape[0] == count
@@ -304,7 +304,7 @@ class Query:
         if k > rows:
             raise BadValueError(f"k is {k}, but the index has only {rows} rows")
 
-    def chunks(self, k: int, pairs: int | None = None, top_1: bool = False) -> Iterator[Chunk]:
+    def chunks(self, k: int, pairs: int | None = None, nearest: bool = False) -> Iterator[Chunk]:
         """Each is a second or so of work, and has at most so many `pairs` at k to a query."""
         limits, asked = self._limits, pairs
         pairs = min(pairs or limits.pairs, limits.pairs)
@@ -320,8 +320,13 @@ class Query:
             size = max(size, min(self._snapshot.count // _ROWS_PER_QUERY, _TREE_PAIRS // k))
             if limits.tree_step_pairs:  # a GPU is idle at each end of a chunk
                 size = max(size, pairs // k, min(self._snapshot.count // 4, _TREE_PAIRS // k))
-        if on_card and top_1 and self._snapshot.count <= limits.few_rows:
-            size = min(pairs, _MOST_QUERIES_OF_FEW_ROWS)
+        if (
+            on_card
+            and nearest
+            and k <= max(1, limits.block_k)
+            and self._snapshot.count <= limits.few_rows
+        ):
+            size = max(size, min(pairs // k, _MOST_QUERIES_OF_FEW_ROWS))
         if on_card and self.count > size and self._overlaps(source):  # pairs of equal chunks
             size = -(-self.count // (2 * -(-self.count // (2 * size))))
         if given is None:

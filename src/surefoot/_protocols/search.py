@@ -6,6 +6,7 @@ Arrays marked *own* are in the backend's memory: NumPy arrays, tensors or any `D
 may be called from several threads at once.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -72,6 +73,8 @@ class Limits:
     """A store of up to so many rows is a `FewRowsStore`."""
     long_lists: int = 0
     """If not 0, a shortlist pays though it holds half of the rows, or all of up to so many."""
+    block_k: int = 0
+    """Up to this k, many queries on so few rows are searched in blocks, at little cost for each."""
     long_lists_from: float = 0
     """If not 0, one that holds half of them pays only where the formula has so many terms."""
     host_scan_seconds: float = 0
@@ -189,6 +192,14 @@ class Request:
     """For each query, a row that does not pass counts as not allowed."""
     tiles: TileLists | None = None
     """So does a row in no tile of its list. Only for a store from `CardPruningStore.in_cells`."""
+
+    @property
+    def inside(self) -> bool:
+        return self.filter is not None and bool(self.filter.inside)
+
+    @functools.cached_property
+    def has_bounds(self) -> bool:
+        return bool(self.lower_bounds.max() != -np.inf)
 
 
 class Shortlist(NamedTuple):

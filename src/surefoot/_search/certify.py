@@ -124,20 +124,9 @@ class QueryBatch(Generic[Answer]):
     def scan(
         self, positions: HostArray, precision: Precision, capacity: int, few_rows: bool
     ) -> int:
-        """Settle what this precision can, and return how many queries are left open.
-
-        Rounding errors mostly cancel, to about 1/sqrt(dims) of the bound, so the first try counts
-        on that and lists far fewer rows. The certificate still uses the whole bound; the rare
-        query that it refuses is scanned again against its k-th key.
-
-        Where earlier rows have given k-th keys, few rows beat them. The first try then has a
-        smaller capacity, so that more queries fit in a batch. So it has with `few_rows`, where a
-        second scan costs little.
-        """
-        caution, first = min(1.0, 4 / math.sqrt(self._dims)), capacity
-        if self._reduction.known is not None or (few_rows and self.k):
-            each = _CAPACITY_PER_NEIGHBOUR * (2 if self._reduction.known is None else 1)
-            first = min(capacity, max(_LEAST_CAPACITY, each * self.k))
+        """Settle what this precision can, and return how many queries are left open."""
+        known = self._reduction.known is not None
+        first, caution = first_try(self._dims, self.k, capacity, few_rows, known)
         again = self._in_batches(positions, *self._plan(positions, precision, first, caution))
         if first < capacity:
             again = positions[self._open[positions]]
@@ -333,6 +322,22 @@ class QueryBatch(Generic[Answer]):
         self.stats.retried += int(np.count_nonzero(settled & self._tried[where]))
         self._open[where] = ~settled
         self._tried[where] = True
+
+
+def first_try(dims: int, k: int, capacity: int, few_rows: bool, known: bool) -> tuple[int, float]:
+    """Its capacity and its caution.
+
+    Rounding errors mostly cancel, to about 1/sqrt(dims) of the bound, so the first try counts on
+    that and lists far fewer rows. The certificate still uses the whole bound; the rare query that
+    it refuses is scanned again against its k-th key.
+
+    Where k-th keys are `known` from earlier rows, few rows beat them. The capacity is then smaller,
+    so that more queries fit in a batch. So it is with `few_rows`, where a second scan costs little.
+    """
+    if known or (few_rows and k):
+        each = _CAPACITY_PER_NEIGHBOUR * (1 if known else 2)
+        capacity = min(capacity, max(_LEAST_CAPACITY, each * k))
+    return capacity, min(1.0, 4 / math.sqrt(dims))
 
 
 def certify(

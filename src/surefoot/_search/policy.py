@@ -4,6 +4,7 @@ The backend's scans are tried cheapest first. Last comes the float64 formula ove
 settles every query.
 """
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,8 +16,8 @@ import numpy as np
 from surefoot._protocols.backend import CompileError
 from surefoot._protocols.bounds import MOST_DIMS, Precision
 from surefoot._protocols.metrics import Measure
-from surefoot._protocols.search import Limits, Scan
-from surefoot._search.certify import QueryBatch
+from surefoot._protocols.search import LAST_QUERIES, Limits, Request, Scan
+from surefoot._search.certify import QueryBatch, first_try
 from surefoot._search.duplicates import Duplicates
 from surefoot._search.fallback import Fallbacks
 from surefoot._util.arrays import HostArray
@@ -78,7 +79,11 @@ class ScanPolicy:
         if not self._fallbacks.scans() and self._repays_long_lists(len(batch.remaining()), k):
             offered = self._fallbacks.scans(self._limits.scans)  # so few rows are packed only now
         scans = offered.copy() or self._in_order(len(batch.remaining()), k)
-        if self._compares_all_pairs(batch):
+        if (
+            batch.allowed is None
+            and not filtered
+            and self._compares_all_pairs(len(batch.remaining()), k)
+        ):
             scans.insert(0, _ALL_PAIRS)
         skipped = False
         while scans and len(remaining := batch.remaining()):
@@ -126,6 +131,27 @@ class ScanPolicy:
         if skipped:  # only for a while, so the finer scan is not one to repeat
             batch.only_scan = None
 
+    def first_scan(self, queries: int, k: int, rows: LazyRows) -> tuple[Precision, Request] | None:
+        """What `settle` would try on all these queries and all rows; None if it has doubts."""
+        count, dims = self._shape
+        scans = [_ALL_PAIRS] * self._compares_all_pairs(queries, k) + self._in_order(queries, k)
+        if not scans or rows.duplicates(0, False):
+            return None
+        precision, capacity = scans[0].precision, self._capacity(scans[0], k)
+        key = precision, k.bit_length()
+        trusted = key in self._failure_rates or queries <= self._worth_a_sample
+        if self._skipped.get(key) or not trusted:
+            return None
+        if not self._beats_the_formula(queries, k, count, capacity):
+            return None
+        with contextlib.suppress(CompileError):  # which `settle` gets past
+            if rows.ensure_packed(precision, queries):
+                first = first_try(dims, k, capacity, count <= self._limits.long_lists, False)
+                return precision, Request(
+                    k, *first, np.full(queries + LAST_QUERIES, -np.inf, np.float32), None
+                )
+        return None
+
     def note_success(self, k: int, queries: int) -> None:
         """The first scan has settled so many queries, without `settle`."""
         if not any(self._failure_rates.values()):
@@ -133,16 +159,18 @@ class ScanPolicy:
         for scan in self._fallbacks.scans()[:1]:
             self._note_failures(scan, k, 0, queries)
 
-    def _compares_all_pairs(self, batch: QueryBatch[Any]) -> bool:
-        count, plain = self._shape[0], batch.allowed is None and batch.filter is None
-        if not plain or count > _MOST_PAIRED_ROWS or batch.k < self._limits.all_pairs_share * count:
-            return False
-        many = len(batch.remaining()) >= _FEWEST_PAIRED_QUERIES
-        return many and bool(self._fallbacks.scans([_ALL_PAIRS]))
+    def _compares_all_pairs(self, queries: int, k: int) -> bool:
+        count = self._shape[0]
+        suits = count <= _MOST_PAIRED_ROWS and k >= self._limits.all_pairs_share * count
+        return (
+            suits
+            and queries >= _FEWEST_PAIRED_QUERIES
+            and bool(self._fallbacks.scans([_ALL_PAIRS]))
+        )
 
     def _in_order(self, queries: int, k: int) -> list[Scan]:
         scans, share = self._fallbacks.scans(), min(1, queries / _QUERIES_TO_FILL_A_SCAN)
-        if len(scans) > 2 and k * share * scans[0].rows_per_neighbour > self._shape[0]:
+        if len(scans) > 2 and (k + 3) * share * scans[0].rows_per_neighbour > self._shape[0]:
             scans[:2] = scans[1], scans[0]
         return scans
 

@@ -45,6 +45,7 @@ class Repeats:
     def __init__(self, store: Store, canaries: Canaries) -> None:
         self._store, self._canaries = store, canaries
         self._at_once: NearestAtOnce | None = getattr(store, "nearest_at_once", None)
+        self.certifies_on_device = self._at_once is not None
         self._scans: dict[tuple[int, int], _Scan] = {}
 
     def remember(

@@ -45,7 +45,7 @@ _ROWS_FOR_A_CENTRE, _ROWS_FOR_DUPLICATES, _SAMPLE_VALUES = 511, 2047, 1 << 18
 # A query that overflows a prefix has taken about as long as the next scan will.
 _PREFIX_FAILURES = 0.3
 _BYTES_TO_REORDER = 32
-_FEWEST_ROWS = 32
+_FEWEST_ROWS, _QUERIES_SLOW_TO_TRACK = 32, 1 << 14
 
 
 class Calls(NamedTuple):
@@ -196,6 +196,24 @@ class Scanner:
         plain, calls = self._plain
         suits = k <= calls.most_k if k else limit <= calls.greatest_limit
         return self if suits and queries >= calls.fewest_queries else plain
+
+    def plan_first_scan(self, queries: int, k: int) -> int:
+        """Lets very many queries take the short path at once, if their device certifies them.
+
+        Tracking each on the host would take longer than the search of a few rows does. Returns how
+        many to search at a time.
+        """
+        if queries < _QUERIES_SLOW_TO_TRACK or not self.repeats.certifies_on_device:
+            return queries
+        if self.repeats.knows(queries, k) or self.marks or self.cells or self._budget:
+            return queries
+        if not (planned := self.policy.first_scan(queries, k, self)):
+            return queries
+        precision, request = planned
+        fitting = self.store.batch(precision, k, request.capacity, queries)
+        if fitting == queries:
+            self.repeats.remember(queries, None, precision, request)
+        return fitting if fitting >= 2 * _QUERIES_SLOW_TO_TRACK else queries
 
     def unread(self, stats: Stats) -> int:
         """The parts of rows that a GPU's scans of prefixes did not read, in whole rows."""

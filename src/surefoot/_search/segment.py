@@ -32,6 +32,7 @@ from surefoot._util.arrays import (
     HostArray,
     beside,
     is_tensor,
+    join,
     on_host,
     spread_sample,
     take,
@@ -47,6 +48,9 @@ _SEGMENT_SECONDS = 0.002
 _MOST_SHARED_K = 128
 # A query's own copy would make a plain scan look cheap, though that meets it only halfway.
 _TRIAL_SPARE_K = 2
+
+_Tried = tuple[Nearest, Stats] | Scanned | DeviceFaultError | None
+"""An answer from the short path, or what the long one goes on from."""
 
 
 class Segment:
@@ -129,22 +133,16 @@ class Segment:
                 stats.skipped = stats.considered - walked.read
                 return walked.answer, stats
 
-        scanner, fault = self._scanner_for(queries, reduction, allowed), None
+        scanner = self._scanner_for(queries, reduction, allowed)
         plain = type(reduction) is TopK and reduction.known is None and reduction.groups is None
         plain &= tree is None
-        try:
-            few_rows = plain and k == 1 and allowed is None and self._few_rows
-            found: Any = few_rows and few_rows.nearest(queries)
-            found = found or (plain and scanner.repeats.search(queries, k, allowed, for_host))
-        except DeviceFaultError as error:
-            found, fault = None, DeviceFaultError(*error.args)  # without the frames that it holds
-        if found and not isinstance(found, Scanned):
-            scanner.policy.note_success(k, count)
-            return found[0], self._completed(found[1], scanner, count)
+        tried: Any = self._short_path(scanner, queries, k, allowed, for_host) if plain else None
+        if type(tried) is tuple:
+            return tried
 
         batch = self._batch(scanner, queries, reduction, allowed)
         batch.stats = stats
-        batch.resume(fault or found or None)
+        batch.resume(tried)
         if batch.filter:
             self._settle_small_groups(batch, batch.filter)
         if tree:
@@ -169,16 +167,12 @@ class Segment:
             return None
         if queries.itemsize == 8:  # a scan itself finds what can be wrong with narrower floats
             check_values(queries, "queries")
-        try:
-            found: Any = scanner.repeats.search(queries, k, allowed, False, distances)
-        except DeviceFaultError as error:
-            found = DeviceFaultError(*error.args)
-        if type(found) is tuple:
-            scanner.policy.note_success(k, count)
-            return found[0], self._completed(found[1], scanner, count)
+        tried = self._repeat(scanner, queries, k, allowed, False, distances)
+        if type(tried) is tuple:
+            return tried
         with np.errstate(all="ignore"):
             batch = self._batch(scanner, queries, TopK(k), allowed)
-            batch.resume(found)
+            batch.resume(cast(Scanned | DeviceFaultError | None, tried))
             if scanner.marks:
                 self._settle_unmarked(batch, queries, scanner.marks)
             (keys, ids), stats = self._settle(scanner, batch, allowed, True)
@@ -221,6 +215,46 @@ class Segment:
         unchecked = self._limits.takes_any_queries
         given = scanner.store, queries, reduction, allowed, scanner.canaries, unchecked, groups
         return CellBatch(scanner.cells, *given) if scanner.cells else QueryBatch(*given)
+
+    def _short_path(
+        self, scanner: Scanner, queries: Array, k: int, allowed: HostArray | None, for_host: bool
+    ) -> _Tried:
+        count = queries.shape[0]
+        if allowed is None:
+            try:
+                found = k == 1 and self._few_rows and self._few_rows.nearest(queries)
+            except DeviceFaultError as error:
+                return DeviceFaultError(*error.args)  # without the frames that it holds
+            if found:
+                return found[0], self._completed(found[1], scanner, count)
+            if (most := scanner.plan_first_scan(count, k)) < count:
+                return self._in_parts(queries, k, most)
+        return self._repeat(scanner, queries, k, allowed, for_host)
+
+    def _repeat(
+        self,
+        scanner: Scanner,
+        queries: Array,
+        k: int,
+        allowed: HostArray | None,
+        for_host: bool,
+        distances: Distances | None = None,
+    ) -> _Tried:
+        try:
+            found = scanner.repeats.search(queries, k, allowed, for_host, distances)
+        except DeviceFaultError as error:
+            return DeviceFaultError(*error.args)
+        if found is None or isinstance(found, Scanned):
+            return found
+        scanner.policy.note_success(k, count := queries.shape[0])
+        return found[0], self._completed(found[1], scanner, count)
+
+    def _in_parts(self, queries: Array, k: int, most: int) -> tuple[Nearest, Stats]:
+        """Equal ones, of up to so many queries."""
+        size = math.ceil(len(queries) / math.ceil(len(queries) / most))
+        parts = (queries[at : at + size] for at in range(0, len(queries), size))
+        answers, stats = zip(*(self.search(part, TopK(k), None) for part in parts), strict=True)
+        return Nearest(*map(join, zip(*answers, strict=True))), Stats.total(stats)
 
     def _settle(
         self, scanner: Scanner, batch: QueryBatch[Answer], allowed: HostArray | None, plain: bool

@@ -128,6 +128,7 @@ class TritonAssignment:
             *(normalization, codes, width, factors, terms),
             MEASURE=self._measure,
             ROWS=block,
+            COLUMNS=32,
             **EXACT,
         )
         return Packed(codes, factors, terms)

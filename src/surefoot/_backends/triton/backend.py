@@ -62,7 +62,7 @@ class TritonBackend:
             scans,
             rows=1 << 30,
             work=1e14,
-            all_pairs_share=0.45 if self.card.has_fast_float64 else 0.8,
+            all_pairs_share=0.4 if self.card.has_fast_float64 else 0.8,
             few_rows=min(_FEW_ROWS, _FEW_VALUES // dims) * (measure.biased and dims <= _FEW_DIMS),
             pairs=pairs,
             sparse=True,
@@ -71,6 +71,7 @@ class TritonBackend:
             formula_work=3e12,
             prunes_on_card=not tree_rows(dims),
             long_lists=tuning.FEW_ROWS,
+            block_k=tuning.BLOCK_K,
             tree_rows=tree_rows(dims),
             tree_step_pairs=tree.STEP_PAIRS,
         )

@@ -149,12 +149,7 @@ def keys_of(
     partial: tl.tensor, zero: tl.tensor, MEASURE: tl.constexpr, ROWS: tl.constexpr
 ) -> tl.tensor:
     """`zero`: whether either vector is all zeros."""
-    sums = tl.max(partial, 1) if MEASURE == CHEBYSHEV else tree_sum(partial, ROWS)
-    return keys_of_sums(sums, zero, MEASURE)
-
-
-@triton.jit
-def keys_of_sums(keys: tl.tensor, zero: tl.tensor, MEASURE: tl.constexpr) -> tl.tensor:
+    keys = tl.max(partial, 1) if MEASURE == CHEBYSHEV else tree_sum(partial, ROWS)
     if MEASURE == PRODUCT:
         keys = tl.where(keys == 0, 0.0, -keys)
     if MEASURE == CHORD:

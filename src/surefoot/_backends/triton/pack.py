@@ -29,8 +29,7 @@ from surefoot._backends.triton.constants import (
 from surefoot._backends.triton.formula import divided, divisors, load_wide
 from surefoot._backends.triton.joined import starts_of
 
-# To a turn. Each turn waits for its loads, so a program with few vectors takes many columns.
-_FEWEST_COLUMNS, _VALUES = tl.constexpr(32), tl.constexpr(512)
+_COLUMNS = tl.constexpr(32)
 
 
 @triton.jit
@@ -54,12 +53,11 @@ def normalized(
 
 @triton.jit
 def _extent(
-    vectors: tl.tuple, MEASURE: tl.constexpr, CENTRED: tl.constexpr, ROWS: tl.constexpr
+    vectors: tl.tuple, MEASURE: tl.constexpr, CENTRED: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each vector's squared length, and its peak, a negative one counting 127/128 of its size."""
-    COLUMNS: tl.constexpr = max(_FEWEST_COLUMNS, _VALUES // ROWS)
-    squares = tl.zeros((ROWS, COLUMNS), tl.float64)
-    peak = tl.zeros((ROWS, COLUMNS), tl.float64)
+    squares = tl.zeros((vectors[0].shape[0], COLUMNS), tl.float64)
+    peak = squares
     for first in range(0, vectors[2], COLUMNS):
         values = normalized(vectors, first + tl.arange(0, COLUMNS), MEASURE, CENTRED)
         squares += values * values
@@ -85,15 +83,14 @@ def _encode(
     width: tl.tensor,
     MEASURE: tl.constexpr,
     CENTRED: tl.constexpr,
-    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> tl.tensor:
     """Write `width` codes to each address in `out`, and return each vector's residual."""
     CODE: tl.constexpr = out.dtype.element_ty
-    COLUMNS: tl.constexpr = max(_FEWEST_COLUMNS, _VALUES // ROWS)
     rounding = tl.load(vectors[3] + ROUNDING)
     wide_step = step.to(tl.float64)[:, None]
     inverse = 1.0 / wide_step
-    lost = tl.zeros((ROWS, COLUMNS), tl.float64)
+    lost = tl.zeros((step.shape[0], COLUMNS), tl.float64)
     for first in range(0, width, COLUMNS):
         columns = first + tl.arange(0, COLUMNS)
         values = normalized(vectors, columns, MEASURE, CENTRED)
@@ -140,7 +137,7 @@ def compute_norms(
     starts = matrix + rows * stride
     divisor, zero = divisors(starts, live, dims, MEASURE, ROWS)
     vectors = (starts, live, dims, normalization, divisor, tl.full((ROWS,), 1, tl.float64))
-    squares, _ = _extent(vectors, MEASURE, True, ROWS)
+    squares, _ = _extent(vectors, MEASURE, True, _COLUMNS)
     tl.store(out + rows, tl.where(zero, squares + 1, squares), mask=live)
 
 
@@ -166,13 +163,13 @@ def pack_rows(
     divisor, zero = divisors(starts, live, dims, MEASURE, TILE)
     scale = tl.load(normalization + SCALE) + tl.zeros((TILE,), tl.float64)
     vectors = (starts, live, dims, normalization, divisor, scale)
-    squares, peak = _extent(vectors, MEASURE, True, TILE)
+    squares, peak = _extent(vectors, MEASURE, True, _COLUMNS)
     squares = tl.where(zero & live, squares + scale * scale, squares)
 
     step = _step(tl.max(peak, 0), tl.load(normalization + GRID), codes.dtype.element_ty)
     steps = step + tl.zeros((TILE,), tl.float32)
     residual = tl.max(
-        _encode(vectors, steps, codes + positions * width, width, MEASURE, True, TILE)
+        _encode(vectors, steps, codes + positions * width, width, MEASURE, True, _COLUMNS)
     )
 
     length = tl.sqrt(tl.max(squares, 0))
@@ -214,10 +211,10 @@ def pack_queries(
     terms: tl.tensor,
     MEASURE: tl.constexpr,
     ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     """`codes` and `factors` (step, length, residual, unused) are padded to whole programs."""
     CENTRED: tl.constexpr = MEASURE != PRODUCT
-    COLUMNS: tl.constexpr = max(_FEWEST_COLUMNS, _VALUES // ROWS)
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     live = rows < count
     starts = starts_of(head, tail, split, stride, dims, rows)
@@ -230,7 +227,7 @@ def pack_queries(
     if MEASURE == PRODUCT:
         # Scaling a query keeps its order of rows, so each is brought to a peak near 1.
         unscaled = (starts, live, dims, normalization, divisor, offset + 1)
-        _, own = _extent(unscaled, MEASURE, False, ROWS)
+        _, own = _extent(unscaled, MEASURE, False, COLUMNS)
         scale = 1.0 / tl.where(own > 0, own, 1.0)
         gain *= scale
         grid *= 0
@@ -242,7 +239,7 @@ def pack_queries(
             offset -= tl.sum(products, 1)
             size += tl.sum(tl.abs(products), 1)
     scaled = (starts, live, dims, normalization, divisor, scale)
-    squares, peak = _extent(scaled, MEASURE, CENTRED, ROWS)
+    squares, peak = _extent(scaled, MEASURE, CENTRED, COLUMNS)
     squares = tl.where(zero, squares + scale * scale, squares)
     if MEASURE <= CHORD:
         offset = squares / 2
@@ -255,7 +252,7 @@ def pack_queries(
 
     step = _step(tl.where(near, peak, 0.0), grid, codes.dtype.element_ty)
     vectors = (starts, live & near, dims, normalization, divisor, scale)
-    residual = _encode(vectors, step, codes + rows * width, width, MEASURE, CENTRED, ROWS)
+    residual = _encode(vectors, step, codes + rows * width, width, MEASURE, CENTRED, COLUMNS)
     length = _rounded_up(tl.sqrt(tl.where(near, squares, 0.0)) + residual)
     tl.store(factors + 4 * rows, step)
     tl.store(

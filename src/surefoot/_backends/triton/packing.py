@@ -1,7 +1,7 @@
 """A store's packed copies, and its queries' codes: allocates for `pack`'s kernels."""
 
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from surefoot._backends.triton.ranking import Ranking
 from surefoot._backends.triton.recording import Scratch
 from surefoot._protocols.bounds import Normalization, Precision, rounding
 from surefoot._protocols.metrics import Measure
-from surefoot._protocols.search import Prepared
+from surefoot._protocols.search import Prepared, Request
 from surefoot._util.arrays import HostArray, dtype_name
 
 _TILE: int = constants.TILE.value
@@ -45,6 +45,14 @@ class PackedQueries:
     shape: tuning.ScanShape
     whole: tuple[Any, ...] = (None,) * 7
     """For prefixes: the arguments of `select` from `slacks` to `whole_width`."""
+
+
+class Masks(NamedTuple):
+    """A request's mask and its filter's groups in the packed order, and the groups it names."""
+
+    allowed: torch.Tensor | None = None
+    labels: torch.Tensor | None = None
+    named: torch.Tensor | None = None
 
 
 class Packing(Ranking):
@@ -122,17 +130,16 @@ class Packing(Ranking):
         problem = precision, Measure(measure), width, count
         shape = tuning.scan_shape(*problem, self.card.hopper and not light, self._in_cells)
         padded = cdiv(count, shape.queries) * shape.queries
-        most = tuning.packed_together(padded, queries.shape[1], self.card.processors)
-        together = min(most, shape.queries)
+        options = tuning.pack_options(padded, shape, queries.shape[1], self.card.processors)
         codes = scratch.empty(padded, width, dtype=rows.codes.dtype)
         factors = scratch.empty(padded, 4, dtype=torch.float32)
         terms = scratch.empty(3, count, dtype=torch.float64)
         scratch.launch(
             pack.pack_queries,
-            (padded // together,),
+            (padded // options["ROWS"],),
             *(*parts_of(queries), *queries.shape, rows.normalization, codes, width, factors, terms),
             MEASURE=measure,
-            ROWS=together,
+            **options,
             **EXACT,
         )
         return PackedQueries(codes, factors, shape), terms
@@ -140,6 +147,15 @@ class Packing(Ranking):
     def _upload_normalization(self, normalization: Normalization, error: float) -> torch.Tensor:
         values = np.append([normalization.scale, normalization.grid, error], normalization.centre)
         return transfer.upload(values, self.card.device)
+
+    def _masks(self, request: Request, padded: int) -> Masks:
+        """For so many queries, with their padding."""
+        mask, passing = request.allowed, request.filter
+        allowed = None if mask is None else self._in_packed_order("allowed", mask, np.uint8)
+        if passing is None:
+            return Masks(allowed)
+        named = transfer.upload(np.resize(passing.named, padded), self.card.device, np.int32)
+        return Masks(allowed, self._in_packed_order("labels", passing.groups, np.int32), named)
 
     def _in_packed_order(self, name: str, values: HostArray, dtype: type) -> torch.Tensor:
         """A value for each row, padded with zeros. The last array of each name is kept."""

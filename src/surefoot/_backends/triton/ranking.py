@@ -12,7 +12,7 @@ from surefoot._backends.triton.card import Card, cdiv
 from surefoot._backends.triton.joined import Queries, parts_of
 from surefoot._backends.triton.launcher import EXACT, Launcher
 from surefoot._backends.triton.recording import Scratch
-from surefoot._backends.triton.rerank import compare, rerank
+from surefoot._backends.triton.rerank import compare, rerank, rerank_blocks
 from surefoot._backends.triton.small_ranges import SmallRanges
 from surefoot._backends.triton.sort import sort_lists
 from surefoot._backends.triton.sort_short import LONGEST_COUNTED, sort_short
@@ -118,14 +118,16 @@ class Ranking(RangeSearch):
         longest = LONGEST_COUNTED if shape.counted else None
         listed, counts = _pairs(scratch, count, capacity), shortlist.counts
         certificate = scratch.empty(6 + shape.slices, count, dtype=torch.float64)
+        blocks = {"QUERIES": shape.queries} if shape.queries > 1 else {}
         scratch.launch(
-            rerank,
-            (count, shape.slices),
+            rerank_blocks if blocks else rerank,
+            (cdiv(count, shape.queries), shape.slices),
             *(*parts_of(queries), self.rows, self._ids, *shortlist[:5], terms, *listed, *nearest),
-            *(certificate, dims, self.rows.stride(0), capacity, k, longest),
+            *(certificate, dims, self.rows.stride(0), capacity, k, count if blocks else longest),
             MEASURE=self.measure,
             ROWS=shape.rows,
             UNROLLED=shape.unrolled,
+            **blocks,
             num_warps=shape.warps,
             num_stages=1,
             **EXACT,

@@ -6,7 +6,41 @@ import triton.language as tl
 from surefoot._backends.triton.constants import INFINITY
 from surefoot._backends.triton.formula import exact_keys, paired_keys
 from surefoot._backends.triton.joined import starts_of
-from surefoot._backends.triton.sort_short import pad, place_by_counting
+from surefoot._backends.triton.sort_short import pad, place_by_counting, place_each
+
+
+@triton.jit
+def _apply_formula(
+    queries: tl.tensor,
+    asking: tl.tensor,
+    gain: tl.tensor,
+    stored: tl.tuple,
+    shortlist: tl.tuple,
+    listed: tl.tuple,
+    dims: tl.tensor,
+    MEASURE: tl.constexpr,
+    UNROLLED: tl.constexpr,
+) -> tl.tensor:
+    """Stores some entries' keys and ids, and returns gain * key + upper bound."""
+    matrix, stride, ids = stored
+    rows, upper_bounds, live = shortlist
+    row = tl.load(rows, mask=live, other=0).to(tl.int64)
+    starts = matrix + row * stride
+    keys = paired_keys(queries, asking, starts, live, dims, MEASURE, live.shape[0], UNROLLED)
+    tl.store(listed[0], keys, mask=live)
+    tl.store(listed[1], tl.load(ids + row), mask=live)
+    implied = gain * keys + tl.load(upper_bounds, mask=live, other=0)
+    implied = tl.where(implied == implied, implied, -INFINITY)  # a NaN must show as a fault
+    return tl.where(live, implied, INFINITY)
+
+
+@triton.jit
+def _copy_terms(
+    certificate: tl.tensor, terms: tl.tensor, thresholds: tl.tensor, me: tl.tensor, total: tl.tensor
+) -> None:
+    for i in tl.static_range(3):
+        tl.store(certificate + i * total + me, tl.load(terms + i * total + me))
+    tl.store(certificate + 3 * total + me, tl.load(thresholds + me))
 
 
 @triton.jit(
@@ -55,27 +89,15 @@ def rerank(
     lowest = tl.full((ROWS,), INFINITY, tl.float64)
     for first in range(tl.program_id(1) * ROWS, count, tl.num_programs(1) * ROWS):
         at = first + tl.arange(0, ROWS)
-        live = at < count
-        row = tl.load(rows + start + at, mask=live, other=0).to(tl.int64)
-        keys = paired_keys(
-            query,
-            tl.full((1,), 1, tl.int1),
-            matrix + row * stride,
-            live,
-            dims,
-            MEASURE,
-            ROWS,
-            UNROLLED,
+        shortlist = rows + start + at, upper_bounds + start + at, at < count
+        listed, always = (listed_keys + at, listed_ids + at), tl.full((1,), 1, tl.int1)
+        stored = matrix, stride, ids
+        implied = _apply_formula(
+            query, always, gain, stored, shortlist, listed, dims, MEASURE, UNROLLED
         )
-        tl.store(listed_keys + at, keys, mask=live)
-        tl.store(listed_ids + at, tl.load(ids + row), mask=live)
-        implied = gain * keys + tl.load(upper_bounds + start + at, mask=live, other=0)
-        implied = tl.where(implied == implied, implied, -INFINITY)  # a NaN must show as a fault
-        lowest = tl.minimum(lowest, tl.where(live, implied, INFINITY))
+        lowest = tl.minimum(lowest, implied)
 
-    for i in tl.static_range(3):
-        tl.store(certificate + i * total + me, tl.load(terms + i * total + me))
-    tl.store(certificate + 3 * total + me, tl.load(thresholds + me))
+    _copy_terms(certificate, terms, thresholds, me, total)
     tl.store(certificate + 4 * total + me, INFINITY)
     tl.store(certificate + (6 + tl.program_id(1)) * total + me, tl.min(lowest, 0))
     tl.store(certificate + 5 * total + me, count)
@@ -86,6 +108,73 @@ def rerank(
             place_by_counting(listed_keys, listed_ids, count, out, ROWS, min(ROWS, 32))
             pad(count, out, ROWS)
             tl.store(certificate + 5 * total + me, 0.0)
+
+
+@triton.jit(
+    do_not_specialize=["split", "query_stride", "dims", "stride", "capacity", "k", "total"],
+    do_not_specialize_on_alignment=["head", "tail"],
+)
+def rerank_blocks(
+    head: tl.tensor,
+    tail: tl.tensor,
+    split: tl.tensor,
+    query_stride: tl.tensor,
+    matrix: tl.tensor,
+    ids: tl.tensor,
+    starts: tl.tensor,
+    counts: tl.tensor,
+    rows: tl.tensor,
+    upper_bounds: tl.tensor,
+    thresholds: tl.tensor,
+    terms: tl.tensor,
+    listed_keys: tl.tensor,
+    listed_ids: tl.tensor,
+    out_keys: tl.tensor,
+    out_ids: tl.tensor,
+    certificate: tl.tensor,
+    dims: tl.tensor,
+    stride: tl.tensor,
+    capacity: tl.tensor,
+    k: tl.tensor,
+    total: tl.tensor,
+    MEASURE: tl.constexpr,
+    ROWS: tl.constexpr,
+    UNROLLED: tl.constexpr,
+    QUERIES: tl.constexpr,
+) -> None:
+    """As `rerank`, for so many of `total` queries in each program. It sorts every list."""
+    PAIRS: tl.constexpr = QUERIES * ROWS
+    first_query, slot = tl.program_id(0).to(tl.int64) * QUERIES, tl.arange(0, PAIRS) % ROWS
+    # The last query stands in for any past the end, which read and write nothing.
+    asking = first_query + tl.arange(0, PAIRS) // ROWS < total
+    me = tl.minimum(first_query + tl.arange(0, PAIRS) // ROWS, total - 1)
+    start, count = tl.load(starts + me), tl.load(counts + me, mask=asking, other=0).to(tl.int32)
+    gain, longest = tl.load(terms + total + me), tl.max(count, 0)
+    query = starts_of(head, tail, split, query_stride, dims, me)
+    # One after another, as lists that lay far apart would each cost an access to memory.
+    own = first_query * capacity + (tl.cumsum(tl.where(slot == 0, count, 0), 0) - count)
+    listed_keys += own
+    listed_ids += own
+    lowest = tl.full((PAIRS,), INFINITY, tl.float64)
+    for first in range(0, longest, ROWS):
+        at = first + slot
+        shortlist = rows + start + at, upper_bounds + start + at, at < count
+        listed = listed_keys + at, listed_ids + at
+        stored = matrix, stride, ids
+        implied = _apply_formula(
+            query, at < count, gain, stored, shortlist, listed, dims, MEASURE, UNROLLED
+        )
+        lowest = tl.minimum(lowest, implied)
+
+    each = first_query + tl.arange(0, QUERIES)
+    _copy_terms(certificate, terms, thresholds, tl.minimum(each, total - 1), total)
+    lowest = tl.min(tl.reshape(lowest, (QUERIES, ROWS)), 1)
+    tl.store(certificate + 5 * total + each, 0.0, mask=each < total)
+    tl.store(certificate + 6 * total + each, lowest, mask=each < total)
+    tl.debug_barrier()  # other threads wrote the keys
+    out = (out_keys + me * k, out_ids + me * k, certificate + 4 * total + me, k)
+    for first in range(0, tl.maximum(longest, k), ROWS):
+        place_each(listed_keys, listed_ids, first + slot, asking, count, longest, out)
 
 
 @triton.jit(do_not_specialize=["dims", "query_stride", "stride", "query_count", "count"])

@@ -63,7 +63,7 @@ def entries_of(
 
 
 @triton.jit
-def _block(
+def load_block(
     codes: tl.tensor,
     first: tl.tensor,
     column: tl.tensor,
@@ -76,12 +76,12 @@ def _block(
         block = codes.load([first, column])
     else:
         within = tl.arange(0, ROWS)[:, None] * width + tl.arange(0, DEPTH)[None, :]
-        block = tl.load(codes + first.to(tl.int64) * width + column + within)
+        block = tl.load(codes + tl.cast(first, tl.int64) * width + column + within)
     return block
 
 
 @triton.jit
-def _multiply(queries: tl.tensor, rows: tl.tensor, raw: tl.tensor) -> tl.tensor:
+def multiply(queries: tl.tensor, rows: tl.tensor, raw: tl.tensor) -> tl.tensor:
     return tl.dot(queries, rows.T, raw, input_precision="ieee", out_dtype=raw.dtype)
 
 
@@ -169,7 +169,7 @@ def scan(
     BY_MATRIX: tl.constexpr = MEASURE <= PRODUCT and DEPTH >= 16
     held = ()
     for part in tl.static_range(HELD if BY_MATRIX else 0):
-        own = _block(query_codes, first_query, part * DEPTH, HELD * DEPTH, QUERIES, DEPTH, TMA)
+        own = load_block(query_codes, first_query, part * DEPTH, HELD * DEPTH, QUERIES, DEPTH, TMA)
         held = held + (own,)  # type: ignore[assignment]  # noqa: RUF005
     if labels is not None:
         own_label = tl.load(named + rows[:, None])
@@ -192,15 +192,17 @@ def scan(
             raw = _term_by_term(query_start, row_start, width, MEASURE, QUERIES)
         elif HELD == 0:
             for column in range(0, width, DEPTH):
-                raw = _multiply(
-                    _block(query_codes, first_query, column, width, QUERIES, DEPTH, TMA),
-                    _block(row_codes, tile * TILE, column, width, TILE, DEPTH, TMA),
+                raw = multiply(
+                    load_block(query_codes, first_query, column, width, QUERIES, DEPTH, TMA),
+                    load_block(row_codes, tile * TILE, column, width, TILE, DEPTH, TMA),
                     raw,
                 )
         else:
             for part in tl.static_range(HELD):
-                codes = _block(row_codes, tile * TILE, part * DEPTH, HELD * DEPTH, TILE, DEPTH, TMA)
-                raw = _multiply(held[part], codes, raw)
+                codes = load_block(
+                    row_codes, tile * TILE, part * DEPTH, HELD * DEPTH, TILE, DEPTH, TMA
+                )
+                raw = multiply(held[part], codes, raw)
         if raws is not None:
             places = (rows[:, None].to(tl.int64) * tile_count + tile) * TILE + tl.arange(0, TILE)
             tl.store(

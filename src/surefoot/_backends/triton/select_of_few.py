@@ -44,6 +44,14 @@ def select_of_few(
     return Shortlist(starts, counts, rows, uppers, thresholds, capacity)
 
 
+@triton.jit
+def lowest_bit(words: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Its place, if there is one, and the words without it."""
+    lowest = words & -words
+    exponent = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255
+    return exponent - 127, words ^ lowest
+
+
 @triton.jit(do_not_specialize=["tile_count", "shift", "k", "capacity"])
 def list_of_few(
     factors: tl.tensor,
@@ -100,11 +108,8 @@ def list_of_few(
     overflowed = count > capacity
     count = tl.where(overflowed, 0, count)
     for taken in range(tl.where(overflowed, 0, tl.max(sizes, 0))):
-        lowest = hits & -hits
-        exponent = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255
-        position = (exponent - 127) * CLASSES + tl.arange(0, CLASSES)
-        tl.store(rows + slots + taken, position, mask=hits != 0)
-        hits ^= lowest
+        lowest, hits = lowest_bit(hits)
+        tl.store(rows + slots + taken, lowest * CLASSES + tl.arange(0, CLASSES), mask=taken < sizes)
     tl.debug_barrier()  # other threads wrote the list
     for listed in range(0, count, BLOCK):
         at = listed + tl.arange(0, BLOCK)

@@ -64,6 +64,27 @@ def place_by_counting(
 
 
 @triton.jit
+def place_each(
+    keys: tl.tensor,
+    ids: tl.tensor,
+    at: tl.tensor,
+    live: tl.tensor,
+    counts: tl.tensor,
+    longest: tl.tensor,
+    out: tl.tuple,
+) -> None:
+    """By counting, for entries of different lists. Those past a list's end are its padding."""
+    key = tl.load(keys + at, mask=at < counts, other=INFINITY)
+    own = tl.load(ids + at, mask=at < counts, other=-1)
+    rank = tl.zeros_like(at)
+    for others in tl.range(longest, loop_unroll_factor=2):
+        other_key = tl.load(keys + others, mask=others < counts, other=INFINITY)
+        other = tl.load(ids + others, mask=others < counts, other=0)
+        rank += _precedes(other_key, other, key, own).to(tl.int32)
+    _place(out, tl.where(at < counts, rank, at), live, key, own)
+
+
+@triton.jit
 def _extremes(
     keys: tl.tensor, count: tl.tensor, limit: tl.tensor, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:

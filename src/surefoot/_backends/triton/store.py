@@ -13,6 +13,7 @@ from surefoot._backends.triton.card import Card, cdiv
 from surefoot._backends.triton.certificate import Status
 from surefoot._backends.triton.few_rows import FewRows
 from surefoot._backends.triton.joined import Queries, parts_of
+from surefoot._backends.triton.listing_scan import scan_and_list
 from surefoot._backends.triton.packing import Packing
 from surefoot._backends.triton.ranking import Lists
 from surefoot._backends.triton.recording import Recording, Scratch
@@ -70,21 +71,26 @@ class TritonStore(Packing):
         return FewRows(self.card, self.rows, self._ids, Measure(self.measure))
 
     def nearest_of_few(self, queries: torch.Tensor) -> tuple[Nearest, Precision] | None:
-        pays = tuning.scans_as_centres(*queries.shape, self.count)
+        pays = tuning.scans_as_centres(len(queries), queries.shape[1], self.count)
         return self._few_rows.nearest(queries) if pays else None
 
     def batch(self, precision: Precision, k: int, capacity: int, queries: int) -> int:
-        each = self._bytes_per_query(precision, k, capacity)
-        fitting = self.workspace(each * queries) // each
-        if fitting < queries:  # a batch is padded to whole blocks, after its canaries have joined
-            fitting = fitting // 128 * 128 - 16 if fitting >= 128 else min(fitting // 2, 16)
-        return max(1, fitting)
+        each = self._bytes_per_query(precision, k, capacity, queries)
+        room = self.workspace(each * queries)
+        if room >= each * queries:
+            return queries
+        # Equal batches may be half as large, and then too small for the kernels of blocks.
+        fitting = room // self._bytes_per_query(precision, k, capacity, room // each // 2)
+        # A batch is padded to whole blocks, after its canaries have joined.
+        return max(1, fitting // 128 * 128 - 16 if fitting >= 128 else min(fitting // 2, 16))
 
     def _bytes_per_query(
-        self, precision: Precision, k: int, capacity: int, ranked: int = 48
+        self, precision: Precision, k: int, capacity: int, queries: int, ranked: int = 48
     ) -> int:
         """`ranked` is the bytes for a listed row: 16, and 32 more for sorting in buckets."""
         rows, plain = self._packed[precision], self._is_plain(precision)
+        if self._lists_in_scan(precision, k, capacity, queries):
+            return 32 * self._tile_count + 24 * capacity + 2 * rows.codes.shape[1] + 512
         value = 2 if rows.codes.dtype == torch.int8 else 4
         few = plain and tuning.selects_of_few(self.count, k)
         many = plain and tuning.keeps_every_value(self.count, rows.codes.shape[1], k)
@@ -97,6 +103,12 @@ class TritonStore(Packing):
     def _is_plain(self, precision: Precision) -> bool:
         """Only such a scan ever keeps every value."""
         return precision != "prefix" and not self._in_cells
+
+    def _lists_in_scan(self, precision: Precision, k: int, capacity: int, queries: int) -> bool:
+        if precision not in ("int8", "float16") or self._in_cells:
+            return False
+        blocks = tuning.takes_blocks(queries, k, capacity, self.card.processors)
+        return blocks and tuning.lists_in_scan(self.count, self.rows.shape[1])
 
     def prepare(self, queries: Queries, precision: Precision) -> Prepared:
         with self.card.in_use():
@@ -118,7 +130,7 @@ class TritonStore(Packing):
 
         def prepare() -> _Repeated:
             ranked = 16 if tuning.sorted_width(k, request.capacity) else 48
-            size = count * self._bytes_per_query(precision, k, request.capacity, ranked)
+            size = count * self._bytes_per_query(precision, k, request.capacity, count, ranked)
             small = size <= max(_RECORDED_SHARE * card.memory, _RECORDED_BYTES)
             scratch = Recording(card, self.launch) if small and not self.confined else self.scratch
             return _Repeated(scratch, Status(card, count, dims, k, for_host), request)
@@ -150,8 +162,12 @@ class TritonStore(Packing):
 
     def _shortlist(self, scratch: Scratch, prepared: Prepared, request: Request) -> Shortlist:
         lowers = None  # uploaded first, as a later upload would wait for the scan
-        if request.lower_bounds.max() != -np.inf:
+        if request.has_bounds:
             lowers = transfer.upload(request.lower_bounds, self.card.device)
+        count, precision, codes = len(prepared.queries), prepared.precision, prepared.codes
+        if self._lists_in_scan(precision, request.k, request.capacity, count):
+            rows = self._packed[precision], self._order, self._masks(request, len(codes.codes))
+            return scan_and_list(scratch, codes, count, *rows, lowers, request, self.card.hopper)
         scanned = self._scan(scratch, prepared, request)
         return self._select(scratch, prepared, request, lowers, scanned)
 
@@ -179,13 +195,7 @@ class TritonStore(Packing):
             runs = min(tiles, cdiv(8 * processors, blocks))
         if few or (plain and (small or tuning.keeps_every_value(self.count, width, request.k))):
             raws = empty(count, tiles * _TILE, dtype=torch.int16 if integer else torch.float32)
-        allowed = labels = named = None
-        if request.allowed is not None:
-            allowed = self._in_packed_order("allowed", request.allowed, np.uint8)
-        if request.filter is not None:
-            labels = self._in_packed_order("labels", request.filter.groups, np.int32)
-            whole_blocks = np.resize(request.filter.named, padded)
-            named = transfer.upload(whole_blocks, self.card.device, np.int32)
+        allowed, labels, named = self._masks(request, padded)
         scanned = _Scanned(
             allowed,
             labels,
@@ -205,7 +215,7 @@ class TritonStore(Packing):
             _operand(rows.codes, _TILE, rows.depth, shape.tma),
             *(rows.tiles, rows.biases if biased else None, *scanned, count),
             MEASURE=self._scanned_measure,
-            INSIDE=_inside(request),
+            INSIDE=request.inside,
             INTEGER=integer,
             QUERIES=shape.queries,
             DEPTH=rows.depth,
@@ -236,9 +246,9 @@ class TritonStore(Packing):
             asked = (lowers, k, request.capacity)
             if few:
                 return select_of_few(
-                    scratch, values, _inside(request), self._order, *asked, processors
+                    scratch, values, request.inside, self._order, *asked, processors
                 )
-            return select_in_slices(scratch, values, _inside(request), self._order, *asked)
+            return select_in_slices(scratch, values, request.inside, self._order, *asked)
         lists = empty(count * 6 * list_size, dtype=torch.float32)
         starts, counts = empty(count, dtype=torch.int64), empty(count, dtype=torch.int64)
         thresholds = empty(count, dtype=torch.float32)
@@ -254,7 +264,7 @@ class TritonStore(Packing):
                 *(lists, starts, counts, thresholds),
                 *(queries.codes.shape[0], k, request.capacity, list_size),
                 MEASURE=self._scanned_measure,
-                INSIDE=_inside(request),
+                INSIDE=request.inside,
                 DEPTH=rows.depth,
                 DP4A=self.card.has_dp4a,
                 enable_fp_fusion=True,
@@ -278,10 +288,6 @@ class TritonStore(Packing):
         tiles = offsets.repeat_interleave(counts, output_size=lists.entries)
         tiles += torch.arange(len(tiles), dtype=torch.int32, device=tiles.device)
         return transfer.upload(lists.starts, self.card.device), tiles
-
-
-def _inside(request: Request) -> bool:
-    return request.filter is not None and bool(request.filter.inside)
 
 
 def _list_size(capacity: int) -> int:

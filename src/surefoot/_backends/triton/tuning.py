@@ -15,6 +15,8 @@ CODE_BYTES: dict[Precision, int] = {"int8": 1, "float16": 2, "float32": 4}
 _LARGE_K = 256
 FEW_ROWS = 1 << 14
 """Up to here, keeping every value costs less than selecting from runs and groups."""
+BLOCK_K = 16
+"""Up to here, a program can take many queries."""
 _MOST_CLASSES = 4096
 # Up to this k, counting sorts more quickly than a second kernel.
 _COUNTED_K, _WIDEST_SORT = 32, 2048
@@ -44,6 +46,8 @@ class RerankShape:
     sorted_width: int = 0
     """For `sort_short`, if that is to follow."""
     unrolled: int = 4
+    queries: int = 1
+    """To a program. If several, `rerank_blocks` takes them, and sorts every list."""
 
 
 def layout(precision: Precision, dims: int) -> tuple[int, int]:
@@ -81,9 +85,11 @@ def scan_shape(
     return ScanShape(256, warps=8, stages=4, tma=True, flatten=True, held=0)
 
 
-def packed_together(padded: int, dims: int, processors: int) -> int:
-    """Queries to a program. Each gets its own if it is long, or while the card has room."""
-    return 1 if padded <= (64 if dims >= 512 else 16) * processors else 16
+def pack_options(padded: int, shape: ScanShape, dims: int, processors: int) -> dict[str, int]:
+    """Each query gets a program while the card has room. A turn of columns waits for its loads."""
+    together = 4 if dims >= 512 else 16 if dims > 128 else 32 if dims > 16 else 64
+    rows = 1 if padded <= 16 * processors else min(together, shape.queries)
+    return {"ROWS": rows, "COLUMNS": 512 // rows, "num_warps": 4}
 
 
 def keeps_every_value(rows: int, width: int, k: int) -> bool:
@@ -146,7 +152,8 @@ def selects_in_slices(queries: int, rows: int, k: int, processors: int) -> bool:
 
 def scans_as_centres(queries: int, dims: int, rows: int) -> bool:
     """For one neighbour: whether k-means' kernels repay the 3 ms that it takes to start them."""
-    if dims > 512 and rows <= 4096:  # the time goes to reading the queries, which they do more often
+    # With long rows the time goes to reading the queries, which those kernels do more often.
+    if lists_in_scan(rows, dims) or (dims > 512 and rows <= 4096):
         return False
     return queries >= (1 << 16 if rows > FEW_ROWS else 1 << 19)
 
@@ -156,6 +163,20 @@ def selects_of_few(rows: int, k: int) -> bool:
     return (
         rows <= FEW_ROWS * (8 if k >= _LARGE_K else 1) and 2 * k <= _MOST_CLASSES
     ) or rows <= min(FEW_ROWS, _MOST_CLASSES)
+
+
+def takes_blocks(queries: int, k: int, capacity: int, processors: int) -> bool:
+    """Whether a program should take many queries, as starting one for each would take longer."""
+    return 0 < k <= BLOCK_K and capacity <= 256 and queries >= 64 * processors
+
+
+def lists_in_scan(rows: int, dims: int) -> bool:
+    """Where programs take blocks of queries: whether two scans cost less than storing values."""
+    return rows <= FEW_ROWS and dims <= 128
+
+
+def listing_options(k: int, hopper: bool) -> dict[str, int]:
+    return {"QUERIES": 64, "CLASSES": 8 if k <= 2 else 32, "num_warps": 4, "num_stages": 2 + hopper}
 
 
 def few_rows_options(padded: int, k: int, queries: int, processors: int) -> dict[str, int]:
@@ -182,6 +203,12 @@ def few_rows_options(padded: int, k: int, queries: int, processors: int) -> dict
 def rerank_shape(queries: int, dims: int, k: int, capacity: int, processors: int) -> RerankShape:
     """For lists of a little over k rows. Many queries want small programs, and few large ones."""
     many = queries > 4 * processors
+    if takes_blocks(queries, k, capacity, processors):
+        if dims <= 32:
+            rows = 1 if k == 1 else 4
+            return RerankShape(rows, warps=1, unrolled=2, queries=32 // rows)
+        if k == 1:
+            return RerankShape(1, warps=1, unrolled=16, queries=4)
     if not many:
         warps = 8 if queries * k <= 128 * processors else 4
         shape = RerankShape(32, warps, unrolled=16 if dims > 128 else 4)

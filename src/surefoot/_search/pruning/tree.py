@@ -51,6 +51,7 @@ _SHARE_IN_VAIN, _FEWEST_ROWS_IN_VAIN = 1 / 8, 1 << 14
 # long as so many values. A call's launches and checks take as long as so many steps of one thread
 # (1M rows in 3 and 8 dimensions, Triton on an H200).
 _ROWS_PER_SELECTION, _VALUES_PER_STEP, _STEPS_PER_CALL = 100_000, 110, 300
+_GAIN_OF_BLOCKS = 20
 # From so many rows, a copy for a scan that may never run takes too long to make in advance.
 _ROWS_PACKED_LATE = 1 << 17
 _TRIES, _TRIAL_ROWS, _TRIAL_QUERIES = 3, 512, 4
@@ -162,7 +163,9 @@ class Tree:
 
     def _beats_a_scan(self, count: int, k: int) -> bool:
         """A GPU's thread is slow, so a few queries are scanned sooner than they walk."""
-        steps, scanned = tree_steps(self._dims, k or TREE_LIST), self._rows + _ROWS_PER_SELECTION
+        in_blocks = 0 < k <= self._limits.block_k and self._rows <= self._limits.long_lists
+        scanned = self._rows + _ROWS_PER_SELECTION / (_GAIN_OF_BLOCKS if in_blocks else 1)
+        steps = tree_steps(self._dims, k or TREE_LIST)
         latency = (steps + _STEPS_PER_CALL) * self._limits.tree_step_pairs
         walked = max(steps * _VALUES_PER_STEP * self._dims, latency / count)
         return steps <= most_tree_steps(self._dims) / 2 and walked <= scanned
