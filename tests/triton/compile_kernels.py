@@ -103,12 +103,12 @@ def search_kernels(name, measure, precision, dims, queries, filtered=False, scan
         request = Request(10, 512, 1.0, lowest, allowed, groups if filtered else None)
         shortlist = store.shortlist(prepared, request)
         if not scan_only:
-            store.rerank_nearest(prepared, shortlist, 1000)
+            store.rerank_nearest(prepared, shortlist, 3000)
             store.compare_within(prepared.queries[:1], None, 0.0)
     return {binary.name: binary for binary in compiled}
 
 
-def few_rows_kernels(name):
+def few_rows_kernels(name, precision, k):
     import torch
 
     from surefoot._backends.triton.backend import TritonBackend
@@ -116,12 +116,14 @@ def few_rows_kernels(name):
     from surefoot._protocols.metrics import Measure
     from surefoot._protocols.search import Request
 
-    rows, request = torch.zeros(300, 100), Request(50, 256, 1.0, np.full(300, -np.inf), None)
+    rows, request = torch.zeros(300, 100), Request(k, 256, 1.0, np.full(300, -np.inf), None)
     with compiling(name) as compiled:
-        store = TritonBackend("cpu").store(rows, range(300), Measure.SQUARED, False)
+        backend = TritonBackend("cpu")
+        backend.card.hopper = name == "sm_90"
+        store = backend.store(rows, range(300), Measure.SQUARED, False)
         store.compute_norms(np.zeros(100))
-        store.pack(Normalization(np.zeros(100), 1.0, 0.0), "int8")
-        store.nearest_at_once(rows, "int8", request, False)
+        store.pack(Normalization(np.zeros(100), 1.0, 0.0), precision)
+        store.nearest_at_once(rows, precision, request, False, lambda answer: answer)
     return {binary.name: binary for binary in compiled}
 
 
@@ -222,6 +224,14 @@ def main(name):
     check(not re.search(r"[._][tx]f32", scan.asm[TARGETS[name][1]]), "no TF32 in the float32 scan")
     search_kernels(name, Measure.MANHATTAN, "float32", 100, 1, scan_only=True)
     search_kernels(name, Measure.SQUARED, "float32", 3, 1, scan_only=True)
+    if not scan_only:
+        kernels = few_rows_kernels(name, "float16", 1)
+        check(
+            has_matrix_instruction(kernels["list_in_blocks"], name), "matrix instruction for blocks"
+        )
+        check(not fuses_float64(kernels["rerank_blocks"]), "no fused multiply-add for blocks")
+        kernels = few_rows_kernels(name, "float64", 200)
+        check(not fuses_float64(kernels["compare_blocks"]), "no fused multiply-add for all pairs")
     if name in ("sm_90", "gfx942"):
         kernels = tree_kernels(name)
         check(kernels.keys() == {"locate", "walk"}, "compiled the tree's kernels")
@@ -237,7 +247,7 @@ def main(name):
         kernels = pruning_kernels(name, Measure.CHORD)
         check({"reach_cells", "project", "select"} < kernels.keys(), "compiled cells and prefixes")
         check(has_matrix_instruction(kernels["scan"], name), "matrix instruction in a listed scan")
-        kernels = few_rows_kernels(name)
+        kernels = few_rows_kernels(name, "int8", 50)
         check({"list_of_few", "sort_short"} < kernels.keys(), "compiled the search of few rows")
         check(not fuses_float64(kernels["count_certified"]), "the certificate rounds as the host's")
         check(not fuses_float64(batch_kernel(name, 3)), "no fused multiply-add for small problems")

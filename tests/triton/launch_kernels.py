@@ -15,12 +15,12 @@ def same(ours, cpu):
     assert all(map(np.array_equal, ours, cpu))
 
 
-def searches(rows, metric="euclidean", queries=(1, 131), ks=(10,)):
+def searches(rows, metric="euclidean", queries=(1, 131), ks=(10,), repeated=1):
     indexes = [sf.Index(rows, metric, device) for device in ("gpu", "cpu")]
     mask = RANDOM.random(len(rows)) < 0.9
     for count in queries:
         for k in ks:
-            same(*(index.search(rows[:count], k) for index in indexes))
+            same(*(index.search(rows.repeat(repeated, 0)[:count], k) for index in indexes))
     same(*(index.search(rows[:3], 10, allow=mask) for index in indexes))
     r = float(indexes[1].search(rows[:1], 900).distances[0, -1])
     same(*(index.radius(rows[:3], r) for index in indexes))
@@ -55,6 +55,8 @@ def main():
 
     searches(normal(43), ks=(10, 1001, 20_011))
     searches(normal(43)[:1001], queries=(1, 601), ks=(10, 101, 1001))
+    searches(normal(21)[:1001], queries=(9001,), ks=(1, 11), repeated=9)
+    searches(normal(43)[:1001], "cosine", queries=(9001,), ks=(1,), repeated=9)
     searches(normal(1), queries=(1, 33))
     searches(normal(150), "cosine", queries=(131,))
     searches(normal(7), "inner_product", queries=(33,))

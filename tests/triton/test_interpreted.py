@@ -23,13 +23,13 @@ def interpreter():
         ("rerank_shape", {"slices": 3, "counted": False}, 20),
         ("rerank_shape", {}, 20),
         ("selects_of_few", True, 20),
-        ("packed_together", 1, 20),
+        ("pack_options", {"ROWS": 1, "COLUMNS": 512}, 20),
     ],
 )
 def test_forced_path(interpreter, monkeypatch, choice, forced, dims):
     from surefoot._backends.triton.tuning import RerankShape
 
-    forced = RerankShape(**forced) if isinstance(forced, dict) else forced
+    forced = RerankShape(**forced) if choice == "rerank_shape" else forced
     monkeypatch.setattr(f"{BACKEND}.tuning.{choice}", lambda *_: forced)
     rows = np.random.default_rng(0).normal(size=(1402, dims))
     result = interpreter.knn(rows[2:], rows[:2], 70)

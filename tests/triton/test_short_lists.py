@@ -56,7 +56,7 @@ def test_hard_cases(name):
 
 
 def test_long_rows_with_a_large_k_go_straight_to_float16():
-    data = RANDOM.normal(size=(40, 300))
+    data = RANDOM.normal(size=(150, 300))
     index, rows = INTERPRETER.index(data), data[:16] + 1
     for count, k, precision in [(1, 20, "int8"), (16, 1, "int8"), (16, 5, "float16")]:
         found = index.search(rows[:count], k)

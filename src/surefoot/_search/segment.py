@@ -73,8 +73,8 @@ class Segment:
         self._budget = budget
         if budget:
             store.confine(budget.scan_workspace())
-        self._beside = (store.rows.device, dims, 1) if is_tensor(store.rows) else None
-        """The device, width and last stride of a tensor that the store reads as it is."""
+        self._beside = (store.rows.device, dims) if is_tensor(store.rows) else None
+        """The device and the width of a tensor that lies beside the rows."""
         self._limits = limits = backend.limits(measure, dims)
         self.shortcut: Shortcut | None = None
         if few := int(limits.trivial_work // (count * dims)):
@@ -160,19 +160,20 @@ class Segment:
         """
         (count, dims), tree, planner = queries.shape, self._tree, self._planner
         scanner = self._scanner.serving(count, k, math.inf)
-        alike = self._beside == (queries.device, dims, queries.stride(1))
-        if not (alike and scanner.repeats.knows(count, k)):
+        if self._beside != (queries.device, dims) or not scanner.repeats.knows(count, k):
             return None
         if (tree and tree.is_ready(count, k)) or (planner and planner.is_due(count, 0)):
             return None
         if queries.itemsize == 8:  # a scan itself finds what can be wrong with narrower floats
             check_values(queries, "queries")
-        tried = self._repeat(scanner, queries, k, allowed, False, distances)
+        if queries.stride(1) != 1:
+            queries = self._backend.place(queries)
+        tried: Any = self._repeat(scanner, queries, k, allowed, False, distances)
         if type(tried) is tuple:
             return tried
         with np.errstate(all="ignore"):
             batch = self._batch(scanner, queries, TopK(k), allowed)
-            batch.resume(cast(Scanned | DeviceFaultError | None, tried))
+            batch.resume(tried)
             if scanner.marks:
                 self._settle_unmarked(batch, queries, scanner.marks)
             (keys, ids), stats = self._settle(scanner, batch, allowed, True)

@@ -41,4 +41,10 @@ def starts_of(
     at: tl.tensor,
 ) -> tl.tensor:
     """The addresses of the vectors at these int64 places."""
-    return tl.where(at < split, head + at * stride, tail + (at - split) * dims)
+    # As integers, since AMD's compiler cannot choose between two arrays' pointers.
+    size = head.dtype.element_ty.primitive_bitwidth // 8
+    own, joined = (
+        head.to(tl.int64) + at * stride * size,
+        tail.to(tl.int64) + (at - split) * dims * size,
+    )
+    return tl.where(at < split, own, joined).to(head.dtype)

@@ -21,8 +21,8 @@ class Scratch:
     def __init__(self, card: Card, launcher: Launcher) -> None:
         self._card, self._launcher = card, launcher
 
-    def run(self, changing: Sequence[torch.Tensor], queue: Callable[["Scratch"], _T]) -> _T:
-        return queue(self)
+    def run(self, changing: Sequence[torch.Tensor], queue: Callable[..., _T]) -> _T:
+        return queue(self, *changing)
 
     def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
         return self._card.empty(*shape, dtype=dtype)
@@ -54,16 +54,18 @@ class Recording(Scratch):
         self._result: Any = None
         self._by_address = True
 
-    def run(self, changing: Sequence[torch.Tensor], queue: Callable[[Scratch], _T]) -> _T:
-        """Returns `queue(self)` the first time. Later it repeats that, with other such tensors.
+    def run(self, changing: Sequence[torch.Tensor], queue: Callable[..., _T]) -> _T:
+        """Returns `queue(self, *changing)` at first. Later it repeats that, with other tensors.
 
         Only kernels may take those, and whole. A kernel must not rely on more alignment than all
         will have.
         """
         if self._result is None:
-            self._steps, self._held, self._places, self._changing = [], [], [], changing
+            self._steps, self._held, self._places = [], [], []
+            # They are told by identity, and the queries may be the very tensor that holds the rows.
+            self._changing = [each.detach() for each in changing]
             try:
-                self._result = queue(self)
+                self._result = queue(self, *self._changing)
             finally:
                 self._changing = ()
             return cast(_T, self._result)

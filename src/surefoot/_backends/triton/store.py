@@ -12,7 +12,7 @@ from surefoot._backends.triton import constants, transfer, tuning
 from surefoot._backends.triton.card import Card, cdiv
 from surefoot._backends.triton.certificate import Status
 from surefoot._backends.triton.few_rows import FewRows
-from surefoot._backends.triton.joined import Queries, parts_of
+from surefoot._backends.triton.joined import Joined, Queries, parts_of
 from surefoot._backends.triton.listing_scan import scan_and_list
 from surefoot._backends.triton.packing import Packing
 from surefoot._backends.triton.ranking import Lists
@@ -135,11 +135,12 @@ class TritonStore(Packing):
             scratch = Recording(card, self.launch) if small and not self.confined else self.scratch
             return _Repeated(scratch, Status(card, count, dims, k, for_host), request)
 
-        def queue(scratch: Scratch) -> Lists:
-            prepared = self._prepare(scratch, queries, precision)
+        def queue(scratch: Scratch, *tensors: torch.Tensor) -> Lists:
+            asking = Joined(*tensors[:2]) if isinstance(queries, Joined) else tensors[0]
+            prepared, nearest = self._prepare(scratch, asking, precision), Nearest(*tensors[2:])
             shortlist = self._shortlist(scratch, prepared, request)
-            lists = self._queue_nearest(scratch, prepared, shortlist, answer)
-            status.queue(scratch, lists.certificate, answer.keys)
+            lists = self._queue_nearest(scratch, prepared, shortlist, nearest)
+            status.queue(scratch, lists.certificate, nearest.keys)
             return lists
 
         head, tail, *layout = parts_of(queries)

@@ -183,18 +183,12 @@ def few_rows_options(padded: int, k: int, queries: int, processors: int) -> dict
     many = queries > 4 * processors
     wanted = max(2 * k, padded // 32, 128 if many else 1024)
     classes = 1 << (min(wanted, padded, _MOST_CLASSES) - 1).bit_length()
-    warps = min(
-        16,
-        max(
-            1,
-            classes
-            // (512 if many and classes > 1024 else 256 if many and padded <= 2048 else 128),
-        ),
-    )
-    unrolled = 4 if padded > 2 * classes and not (many and classes > 1024) else 1
+    # The threshold takes several sums over the classes, which more warps make slower.
+    long = many and classes > 1024
+    warps = min(16, max(1, classes // (512 if long else 256 if many else 128)))
     return {
         "CLASSES": classes,
-        "UNROLLED": unrolled,
+        "UNROLLED": 4 if padded > 2 * classes and not long else 1,
         "BLOCK": min(classes, 128 * warps),
         "num_warps": warps,
     }
@@ -202,23 +196,21 @@ def few_rows_options(padded: int, k: int, queries: int, processors: int) -> dict
 
 def rerank_shape(queries: int, dims: int, k: int, capacity: int, processors: int) -> RerankShape:
     """For lists of a little over k rows. Many queries want small programs, and few large ones."""
-    many = queries > 4 * processors
     if takes_blocks(queries, k, capacity, processors):
         if dims <= 32:
             rows = 1 if k == 1 else 4
             return RerankShape(rows, warps=1, unrolled=2, queries=32 // rows)
         if k == 1:
             return RerankShape(1, warps=1, unrolled=16, queries=4)
-    if not many:
-        warps = 8 if queries * k <= 128 * processors else 4
+    if queries <= (16 if k <= _COUNTED_K else 4) * processors:
+        warps = 8 if queries <= processors and queries * k <= 128 * processors else 4
         shape = RerankShape(32, warps, unrolled=16 if dims > 128 else 4)
     elif dims > 256:
-        shape = RerankShape(16, 1, unrolled=8)
-        if k <= _COUNTED_K:
-            shape = RerankShape(4, 1, unrolled=16) if k <= 2 else RerankShape(16, 2, unrolled=16)
+        shape = RerankShape(4, 1, unrolled=16) if k <= 2 else RerankShape(16, 1, unrolled=8)
+    elif k <= _COUNTED_K:
+        shape = RerankShape(8 if k <= 4 else 16, warps=1, unrolled=4 if dims > 32 else 1)
     else:
-        rows = 8 if k <= 4 else 16 if k <= _COUNTED_K else 32
-        shape = RerankShape(rows, warps=1, unrolled=8 if dims > 32 else 1)
+        shape = RerankShape(32, warps=1, unrolled=8 if dims > 64 else 1)
     if k <= _COUNTED_K:
         return shape
     slices = min(128, -(-16 * processors // queries), -(-4 * k // shape.rows))

@@ -1,0 +1,28 @@
+from functools import partial
+
+import pytest
+from support.devices import Rig, triton_device
+
+
+@pytest.fixture(
+    params=[False, pytest.param(True, marks=pytest.mark.gpu)], ids=["interpreter", "card"]
+)
+def anywhere(request):
+    """The interpreter, and then a card, each with the limits that users get but for trees."""
+    gpu = request.param
+    return Rig("", "triton", partial(triton_device, gpu, tree_rows=0), gpu=gpu)
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The names of the kernels that searches have launched, other than from a recording."""
+    from surefoot._backends.triton.launcher import Launcher
+
+    names, real = [], Launcher.__call__
+
+    def launch(launcher, kernel, *arguments, **options):
+        names.append(kernel.__name__)
+        return real(launcher, kernel, *arguments, **options)
+
+    monkeypatch.setattr(Launcher, "__call__", launch)
+    return names
