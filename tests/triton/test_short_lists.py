@@ -13,7 +13,8 @@ import surefoot as sf
 from surefoot._protocols import bounds
 
 INTERPRETER, CARD = (
-    Rig("", "triton", partial(triton_device, gpu, tree_rows=0)) for gpu in (False, True)
+    Rig("", "triton", partial(triton_device, gpu, tree_rows=0, all_pairs_share=np.inf))
+    for gpu in (False, True)
 )
 RANDOM = np.random.default_rng(0)
 ROWS = {
@@ -62,6 +63,13 @@ def test_long_rows_with_a_large_k_go_straight_to_float16():
         found = index.search(rows[:count], k)
         assert_identical(found, sf.knn(data, rows[:count], k, device="cpu"))
         assert (found.report.precision, found.report.retried) == (precision, 0)
+
+
+def test_bytes_stay_in_int8_which_holds_them_exactly():
+    data = RANDOM.integers(256, size=(40, 300), dtype=np.uint8)
+    found = INTERPRETER.index(data).search(data[:16], 5)
+    assert_identical(found, sf.knn(data, data[:16], 5, device="cpu"))
+    assert found.report.precision == "int8"
 
 
 def test_many_rows_in_one_dimension_go_straight_to_float32():

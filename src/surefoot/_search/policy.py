@@ -27,6 +27,8 @@ ROWS_PER_NEIGHBOUR = 16
 _FEWEST_LISTED = 64
 # With fewer, a scan takes as long as reading the rows.
 _QUERIES_TO_FILL_A_SCAN = 48
+# A coarse scan's lists are as much longer as if so many more neighbours were wanted.
+_COARSE_EXTRA = 3
 # A scan with no record is tried on a sample of the queries before a large batch is spent on it.
 _SAMPLE, _LARGE_BATCH, _LONG_SECONDS = 32, 256, 0.01
 # One that left most queries open is skipped for so many calls; the queries may change by then.
@@ -66,6 +68,8 @@ class ScanPolicy:
         self._worth_a_sample = max(_LARGE_BATCH, _LONG_SECONDS * limits.work / math.prod(shape))
         # Under these a zero query ties with every row, which no scan can sort out.
         self._zero_ties = measure in (Measure.CHORD, Measure.PRODUCT)
+        self.exact_codes = False
+        """Whether the rows look like bytes, so that a finer scan would list no fewer."""
         self._failure_rates: dict[tuple[Precision, int], float] = {}
         self._skipped: dict[tuple[Precision, int], int] = {}
 
@@ -170,7 +174,8 @@ class ScanPolicy:
 
     def _in_order(self, queries: int, k: int) -> list[Scan]:
         scans, share = self._fallbacks.scans(), min(1, queries / _QUERIES_TO_FILL_A_SCAN)
-        if len(scans) > 2 and (k + 3) * share * scans[0].rows_per_neighbour > self._shape[0]:
+        coarse = len(scans) > 2 and not self.exact_codes
+        if coarse and (k + _COARSE_EXTRA) * share * scans[0].rows_per_neighbour > self._shape[0]:
             scans[:2] = scans[1], scans[0]
         return scans
 

@@ -110,6 +110,7 @@ class Scanner:
             if self._measure is not Measure.CHORD and not self._budget:
                 self.marks = find_marks(sample, centre, longest)
         self.normalization = choose_normalization(centre, integers, longest)
+        self.policy.exact_codes = self.normalization.grid > 0
         return math.isfinite(longest)
 
     def pack_first(self) -> None:
