@@ -118,7 +118,8 @@ class _Sweep:
         if not registry.driver_of(self._device).torch_device(self._device):
             data, queries = to_host(data), to_host(queries)
         time.sleep(REST_SECONDS)
-        cells = []
+        cells: list[dict[str, Any]] = []
+        answers = []
         with Index(data, device=self._device.name, copy=False) as index:
             for shape in shapes:
                 times = [(self._seconds.get((name, shape), math.inf), name) for name in self._peers]
@@ -132,9 +133,12 @@ class _Sweep:
                     other = self._peers[peer](theirs[0], theirs[1][: shape.queries], shape.k)
                     peer_seconds, seconds = timed_in_turns([other, search], _CELL_SECONDS)
                 self._seconds["surefoot", shape] = seconds
-                wrong = Oracle(data, asked[:_CHECKED_QUERIES], shape.k).wrong_share(found.ids)
-                ours = {"seconds": seconds, "precision": found.report.precision, "wrong": wrong}
+                answers.append(found.ids[:_CHECKED_QUERIES] + 0)  # a copy, so that the rest can go
+                ours = {"seconds": seconds, "precision": found.report.precision}
                 cells.append({**asdict(shape), **ours, "peer": peer, "peer_seconds": peer_seconds})
+                del found
+        for cell, ids in zip(cells, answers, strict=True):  # only now, as BLAS's threads then spin
+            cell["wrong"] = Oracle(data, queries[: len(ids)], cell["k"]).wrong_share(ids)
         return {"cells": cells, "notes": notes}
 
     def _time(self, peer: str, shapes: list[Shape], data: Array, queries: Array) -> Iterator[str]:

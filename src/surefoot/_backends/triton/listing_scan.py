@@ -39,7 +39,7 @@ def scan_and_list(
 ) -> Shortlist:
     """One product must take a whole row."""
     padded, tiles, capacity = len(queries.codes), len(rows.tiles), request.capacity
-    options, empty = tuning.listing_options(request.k, hopper), scratch.empty
+    options, empty = tuning.listing_options(request.k, tiles, hopper), scratch.empty
     listed = empty(count * capacity, dtype=torch.int32)
     uppers = empty(count * capacity, dtype=torch.float32)
     starts, counts = empty(count, dtype=torch.int64), empty(count, dtype=torch.int64)

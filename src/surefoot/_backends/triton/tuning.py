@@ -175,8 +175,9 @@ def lists_in_scan(rows: int, dims: int) -> bool:
     return rows <= FEW_ROWS and dims <= 128
 
 
-def listing_options(k: int, hopper: bool) -> dict[str, int]:
-    return {"QUERIES": 64, "CLASSES": 8 if k <= 2 else 32, "num_warps": 4, "num_stages": 2 + hopper}
+def listing_options(k: int, tiles: int, hopper: bool) -> dict[str, int]:
+    stages = 1 if tiles == 1 else 3 if hopper else 2
+    return {"QUERIES": 64, "CLASSES": 8 if k <= 2 else 32, "num_warps": 4, "num_stages": stages}
 
 
 def few_rows_options(padded: int, k: int, queries: int, processors: int) -> dict[str, int]:
