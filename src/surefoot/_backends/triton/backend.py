@@ -28,7 +28,7 @@ from surefoot._util.background import begin_early
 _INT8 = Scan("int8", capacity_share=1 / 2048, least=512, most=1 << 13)
 _FLOAT16 = Scan("float16", capacity_share=1 / 256, least=2048, most=1 << 15)
 _FLOAT32 = Scan("float32", capacity_share=1 / 16, least=2048, most=1 << 17)
-# Narrower rows are padded to 32 codes, so int8 would be no quicker.
+# int8 pads narrower rows to 32 codes, and so would be no quicker than float16.
 _INT8_FROM_DIMS = 17
 # int8 lists about dims / 1,200 more rows for each neighbour than float16, and ranking one takes as
 # long as float16's extra time on 300 (`surefoot bench sweep`, H200).

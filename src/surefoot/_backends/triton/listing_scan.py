@@ -98,13 +98,24 @@ def _kth_highest(values: tl.tensor, k: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _group_words(hits: tl.tensor) -> tl.tensor:
-    """[query][4]. Bit i is a group's member i."""
+def _group_words(scores: tl.tensor, least: tl.tensor) -> tl.tensor:
+    """[query][4]. Bit i is whether a group's member i reaches `least`."""
     members = (
         tl.arange(0, TILE // 8)[None, :, None, None] * 2 + tl.arange(0, 2)[None, None, None, :]
     )
-    bits = tl.where(tl.reshape(hits, (hits.shape[0], TILE // 8, 4, 2)), 1 << members, 0)
+    groups = tl.reshape(scores, (scores.shape[0], TILE // 8, 4, 2))
+    bits = tl.where(groups >= least[:, :, None, None], 1 << members, 0)
     return tl.sum(tl.sum(bits, 3), 1)
+
+
+@triton.jit
+def _as_stored(values: tl.tensor) -> tl.tensor:
+    """Flat, with the queries so ordered that NVIDIA's threads store what a product left them.
+
+    Any other order gives the same lists, after an exchange through shared memory.
+    """
+    parts = tl.reshape(values, (values.shape[0] // 16, 2, 8, values.shape[1]))
+    return tl.reshape(tl.permute(parts, (1, 0, 2, 3)), (values.numel,))
 
 
 @triton.jit
@@ -145,7 +156,7 @@ def list_in_blocks(
 ) -> None:
     """`notes` is scratch, [program][note][query][4]: a tile, and its word if that is not 0."""
     first = tl.program_id(0) * QUERIES
-    me, lanes = first + tl.arange(0, QUERIES)[:, None], tl.arange(0, 4)[None, :]
+    me = first + tl.arange(0, QUERIES)[:, None]
     held = load_block(query_codes, first, 0, DEPTH, QUERIES, DEPTH, False)
     query, rows = query_factors(factors, me), (row_codes, tiles, biases)
     group = 0 if named is None else tl.load(named + me)
@@ -162,24 +173,27 @@ def list_in_blocks(
     if lower_bounds is not None:
         threshold = tl.maximum(threshold, tl.load(lower_bounds + me, mask=me < count, other=0))
 
-    notes += first.to(tl.int64) * tile_count * 4 + (me - first) * 4 + lanes
-    sizes = tl.zeros((QUERIES, 4), tl.int32)
+    notes += first.to(tl.int64) * tile_count * 4 + tl.arange(0, 4 * QUERIES)
+    sizes = tl.zeros((4 * QUERIES,), tl.int32)
     noted = sizes
     for tile in range(tile_count):
         scores, error = _scores(held, query, rows, allowed, labels, group, tile, INSIDE)
         least = threshold - error
-        words = _group_words(scores >= least - tl.abs(least) * 2.0**-22 - TINY)
+        words = _as_stored(_group_words(scores, least - tl.abs(least) * 2.0**-22 - TINY))
         note = words.to(tl.int64) << 32 | tile
         tl.store(notes + noted * (QUERIES * 4), note, mask=words != 0)
         noted, sizes = noted + (words != 0).to(tl.int32), sizes + _bit_count(words)
     tl.debug_barrier()  # other threads may have written a query's notes
 
-    overflowed = tl.sum(sizes, 1, keep_dims=True) > capacity
-    sizes = tl.where(overflowed | (me >= count), 0, sizes)
+    me, threshold = _as_stored(me), _as_stored(threshold)
+    highest = _as_stored(tl.broadcast_to(highest, (QUERIES, 4)))
+    sizes = tl.reshape(sizes, (QUERIES, 4))
+    overflowed = tl.sum(sizes, 1) > capacity
+    sizes = tl.where((overflowed | (me >= count))[:, None], 0, sizes)
+    lengths, sizes = tl.sum(sizes, 1), tl.reshape(sizes, (4 * QUERIES,))
     # A program's lists follow one another: far apart, each would cost an access to memory.
-    lengths = tl.sum(sizes, 1, keep_dims=True)
-    start = first.to(tl.int64) * capacity + (tl.cumsum(lengths, 0) - lengths)
-    slots = start + (tl.cumsum(sizes, 1) - sizes)
+    base = first.to(tl.int64) * capacity
+    slots, lanes = base + (tl.cumsum(sizes, 0) - sizes), tl.arange(0, 4 * QUERIES) % 4
     left, own_tile = tl.zeros_like(sizes), tl.zeros_like(sizes)
     for taken in range(tl.max(sizes)):
         live = taken < sizes
@@ -192,6 +206,6 @@ def list_in_blocks(
         tl.store(listed + slots + taken, tl.load(order + position, mask=live), mask=live)
         tl.store(upper_bounds + slots + taken, highest, mask=live)
     threshold = tl.where(threshold < -HUGE / 2, -INFINITY, threshold)  # no row scores this low
-    tl.store(starts + me, start, mask=me < count)
+    tl.store(starts + me, base + (tl.cumsum(lengths, 0) - lengths), mask=me < count)
     tl.store(counts + me, lengths, mask=me < count)
     tl.store(thresholds + me, tl.where(overflowed, INFINITY, threshold), mask=me < count)

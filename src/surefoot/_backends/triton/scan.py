@@ -92,13 +92,14 @@ def _term_by_term(
     width: tl.tensor,
     MEASURE: tl.constexpr,
     QUERIES: tl.constexpr,
+    UNROLLED: tl.constexpr,
 ) -> tl.tensor:
     """The product, or minus the distance, of the blocks that begin at these addresses."""
     queries += tl.arange(0, QUERIES)[:, None] * width
     rows += tl.arange(0, TILE)[None, :] * width
     total = tl.zeros((QUERIES, TILE), tl.float32)
-    for first in range(0, width, 4):
-        for i in tl.static_range(4):
+    for first in range(0, width, UNROLLED):
+        for i in tl.static_range(UNROLLED):
             q, x = tl.load(queries + first + i), tl.load(rows + first + i)
             total = with_terms(total, q, x, MEASURE)
     return total if MEASURE == PRODUCT else -total
@@ -189,7 +190,10 @@ def scan(
         if not BY_MATRIX:
             query_start = query_codes + first_query.to(tl.int64) * width
             row_start = row_codes + tile.to(tl.int64) * TILE * width
-            raw = _term_by_term(query_start, row_start, width, MEASURE, QUERIES)
+            known = (
+                DEPTH if HELD == 1 else width
+            )  # as a constant, it spares arithmetic on addresses
+            raw = _term_by_term(query_start, row_start, known, MEASURE, QUERIES, min(4, DEPTH))
         elif HELD == 0:
             for column in range(0, width, DEPTH):
                 raw = multiply(

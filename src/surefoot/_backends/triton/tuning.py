@@ -53,9 +53,10 @@ class RerankShape:
 def layout(precision: Precision, dims: int) -> tuple[int, int]:
     """(width, depth): the codes to a packed row, and how many of them one product takes."""
     if precision == "float32" and dims <= 8:  # which the scan takes term by term
-        return (4, 4) if dims <= 4 else (8, 8)
+        width = 2 if dims <= 2 else 4 if dims <= 4 else 8
+        return width, width
     deepest = {"int8": 128, "float16": 128 if dims <= 128 else 64, "float32": 32}[precision]
-    depth = min(deepest, max(32, 1 << (dims - 1).bit_length()))
+    depth = min(deepest, max(16 if precision == "float16" else 32, 1 << (dims - 1).bit_length()))
     return -(-dims // depth) * depth, depth
 
 
