@@ -52,6 +52,13 @@ def test_a_bad_query_is_named_though_a_maximum_would_hide_it(anywhere, count, va
             index.search(queries, 40)
 
 
+def test_rows_too_few_for_any_other_scan(anywhere, count, launched):
+    rows, queries = RANDOM.random((2, 5)), RANDOM.random((count, 5))
+    found = anywhere.knn(rows, queries, 2, path="formula")
+    assert_identical(found, sf.knn(rows, queries, 2, device="cpu"))
+    assert "compare_blocks" in launched
+
+
 def test_removed_rows_stay_out(anywhere, count):
     rows, queries = RANDOM.random((60, 5)), RANDOM.random((count, 5))
     ours, cpu = anywhere.index(rows), sf.Index(rows, device="cpu")

@@ -34,7 +34,7 @@ import numpy as np
 from surefoot._util.arrays import HostArray
 
 Precision = Literal["prefix", "int8", "int16", "float16", "float32", "float64"]
-"""For "prefix", see `_protocols.pruning`."""
+"""For "prefix", see `_protocols.pruning`, and for "float64", `Limits.all_pairs_share`."""
 
 MARGIN = 2.0**-20
 """Covers evaluating an upper bound in float32, in any order, fused or not."""

@@ -36,8 +36,8 @@ _CALLS_SKIPPED = 16
 # A sparse query that ties costs a scan long lists, so the formula alone is soon the quicker.
 _SPARSE_FAILURE_RATE = 1 / 4
 _ALL_PAIRS = Scan("float64", capacity_share=1, least=0, most=1 << 30)
-# Fewer queries would leave most of a card idle, and more rows take long to sort.
-_FEWEST_PAIRED_QUERIES, _MOST_PAIRED_ROWS = 256, 4096
+# Fewer queries would leave most of a card idle. More rows take long to sort, and it keeps a copy.
+_FEWEST_PAIRED_QUERIES, _MOST_PAIRED_ROWS, _MOST_PAIRED_VALUES = 256, 4096, 1 << 24
 
 
 class LazyRows(Protocol):
@@ -164,8 +164,9 @@ class ScanPolicy:
             self._note_failures(scan, k, 0, queries)
 
     def _compares_all_pairs(self, queries: int, k: int) -> bool:
-        count = self._shape[0]
-        suits = count <= _MOST_PAIRED_ROWS and k >= self._limits.all_pairs_share * count
+        count, dims = self._shape
+        few = count <= min(_MOST_PAIRED_ROWS, _MOST_PAIRED_VALUES // dims)
+        suits = few and k >= self._limits.all_pairs_share * count
         return (
             suits
             and queries >= _FEWEST_PAIRED_QUERIES

@@ -1,8 +1,8 @@
 """The float64 "scan": the formula for every pair of a block of queries and a block of rows.
 
 A value that is loaded serves several pairs, so it takes a third of the re-rank's time for each
-pair. That wins where the rows are few, or a large share of them is wanted. Every row is listed, and
-so the certificate of any finite query holds.
+pair. That wins where a large share of the rows is wanted. Every row is listed, and so the
+certificate of any finite query holds.
 
 Queries and rows are first *widened*: to float64 [block][step][vector][8], with cosine's division
 done. A step holds one term of each partial sum. One more step begins with 1 for a zero vector.

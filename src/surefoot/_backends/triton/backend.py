@@ -34,7 +34,7 @@ _INT8_FROM_DIMS = 17
 # long as float16's extra time on 300 (`surefoot bench sweep`, H200).
 _WIDE_FROM_DIMS = 97
 # In few dimensions float16 lists the rows within about 1 / 26 of the data's width, by that sweep.
-_FLOAT16_STEPS, _LONG_LIST = 26, 300
+_FLOAT16_STEPS, _LONG_LIST = 26, 100
 # An id, a place in the order, and the scratch of sorting the rows, whose room is later taken by a
 # mask and the rows' groups.
 _BYTES_PER_ROW = 48

@@ -1,6 +1,6 @@
 """Queries with canaries after them, which kernels read where they lie.
 
-Copying them together would take a small search a tenth of its time, and long queries more.
+Copying them together would take a small search a tenth of its time, and one of long queries more.
 """
 
 from typing import TypeAlias

@@ -106,8 +106,10 @@ def _term_by_term(
 
 
 @triton.jit
-def _group_maxima(values: tl.tensor, QUERIES: tl.constexpr) -> tl.tensor:
-    return tl.max(tl.max(tl.reshape(values, (QUERIES, TILE // 8, 4, 2)), 3), 1)
+def _group_maxima(values: tl.tensor, BY_MATRIX: tl.constexpr) -> tl.tensor:
+    """Term by term, neighbouring rows lie in different threads, and so are joined last."""
+    groups = tl.reshape(values, (values.shape[0], TILE // 8, 4, 2))
+    return tl.max(tl.max(groups, 3), 1) if BY_MATRIX else tl.max(tl.max(groups, 1), 2)
 
 
 @triton.jit
@@ -224,7 +226,7 @@ def scan(
                 raw = tl.where(kept[None, :], raw, NO_INT32)
             if labels is not None:
                 raw = tl.where(passing, raw, NO_INT32)
-            best = _group_maxima(raw, QUERIES)
+            best = _group_maxima(raw, BY_MATRIX)
             upper, stored = best.to(tl.float32) * gain + addend, _narrow(best, shift)
             if allowed is not None or labels is not None:
                 upper = tl.where(best == NO_INT32, -INFINITY, upper)
@@ -236,7 +238,7 @@ def scan(
             scores = raw.to(tl.float32) * gain + bias[None, :]
             if labels is not None:
                 scores = tl.where(passing, scores, -INFINITY)
-            upper = _group_maxima(scores, QUERIES) + error
+            upper = _group_maxima(scores, BY_MATRIX) + error
             stored = upper
         tl.store(group_maxima + entry.to(tl.int64) * (stride * 4) + slots, stored)
         max_upper = tl.maximum(max_upper, upper)
