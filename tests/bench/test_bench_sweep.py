@@ -70,3 +70,25 @@ def test_a_wrong_answer_fails(run, monkeypatch):
     monkeypatch.setattr(sweep.Index, "search", lambda self, q, k: search(self, q[:, ::-1] + 1, k))
     code, cells = run(2e-4)
     assert code == 1 and any(cell["wrong"] for cell in cells)
+
+
+def test_cells_that_are_left_out_are_counted(run, capsys):
+    run(2e-4)
+    assert "2 of 10 cells were too large" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["-k", "500"], "no cell was timed"),
+        (["--no-peers", "--chart", "chart.svg"], "--no-peers leaves out"),
+        (["--no-peers", "--peers", "FAISS"], "rule each other out"),
+        (["--chart", "chart.png"], "must end in .svg"),
+        (["--json", "nowhere/out.json"], "there is no folder"),
+    ],
+)
+def test_what_cannot_work_is_refused(options, words, capsys):
+    grid = ["--device", "cpu", "--rows", "10", "--dims", "2", "--queries", "1"]
+    assert main(["bench", "sweep", *grid, *options]) != 0
+    out, error = capsys.readouterr()
+    assert words in error and not out

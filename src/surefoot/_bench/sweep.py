@@ -7,6 +7,7 @@ surefoot has a wrong query, or is the slower in a cell that takes the peer over 
 import argparse
 import itertools
 import math
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -51,9 +52,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="by default the best one")
     for axis, sizes in AXES.items():
         default = " ".join(map(str, sizes))
-        parser.add_argument(f"--{axis}", type=int, nargs="+", default=sizes, help=default)
+        flags = [f"--{axis}", *["-k"] * (axis == "k")]
+        parser.add_argument(*flags, type=int, nargs="+", default=sizes, help=default)
     parser.add_argument("--peers", nargs="+", metavar="NAME", help="by default all that are there")
-    parser.add_argument("--seconds", type=float, default=1.0, help="the longest cell to expect")
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        default=1.0,
+        help="leave out a cell if a smaller one shows that it would take longer; by default 1",
+    )
     parser.add_argument("--chart", metavar="FILE", help="draw the ratios in this SVG file")
 
 
@@ -61,16 +68,29 @@ def run(args: argparse.Namespace) -> int:
     axes = {axis: sorted(set(getattr(args, axis))) for axis in AXES}
     if min(sizes[0] for sizes in axes.values()) < 1 or not args.seconds > 0:
         raise BadValueError("the sizes and --seconds must be above 0")
+    if args.chart and args.no_peers:
+        raise BadValueError("--chart draws ratios to the peers, which --no-peers leaves out")
     opened = registry.open_device(args.device) if args.device else registry.open_best()
     device = (opened or registry.open_device("cpu")).info
     peers = knn_peers.GPU_PEERS if registry.torch_device(device) else knn_peers.CPU_PEERS
     if unknown := set(args.peers or ()) - peers.keys():
-        raise BadValueError(f"{min(unknown)} is no peer on {device.name}: {', '.join(peers)} are")
+        names = ", ".join(peers)
+        raise BadValueError(f"{min(unknown)} is no peer on {device.name}; choose from {names}")
     chosen = {} if args.no_peers else {name: peers[name] for name in args.peers or peers}
     sweep = _Sweep(axes, device, chosen, args.seconds)
     facts = {"threads": threads(), "device": asdict(device)}
     results = publish(sweep.results(), _describe, args.json, knn_peers.PACKAGES, **facts)
     cells = [cell for result in results for cell in result["cells"]]
+    asked = sum(k <= rows for rows, _, _, k in itertools.product(*axes.values()))
+    if not cells:
+        raise BadValueError(
+            "no cell was timed: each has a k above its rows, or does not fit memory"
+        )
+    if left_out := asked - len(cells):
+        print(
+            f"{left_out} of {asked} cells were too large for --seconds or for memory",
+            file=sys.stderr,
+        )
     if args.chart:
         Path(args.chart).write_text(chart(cells, axes, device.model, _JUDGED_SECONDS), "utf-8")
     return int(any(cell["wrong"] or _is_lost(cell) for cell in cells))

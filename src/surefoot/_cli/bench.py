@@ -3,6 +3,9 @@
 import argparse
 import importlib
 
+from surefoot._cli.destinations import check_folder
+from surefoot._errors import BadValueError
+
 BENCHMARKS = {
     "knn": "exact search of shapes or of a file, beside exact and approximate peers",
     "sweep": "a grid of shapes, each beside its fastest peer",
@@ -27,4 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    chart = getattr(args, "chart", None)
+    if getattr(args, "peers", None) and args.no_peers:
+        raise BadValueError("--peers and --no-peers rule each other out")
+    if chart is not None and not chart.lower().endswith(".svg"):
+        raise BadValueError(f"{chart}: the chart is SVG, so its name must end in .svg")
+    for path in filter(None, (chart, args.json)):
+        check_folder(path)
     return int(args._benchmark(args))

@@ -70,10 +70,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     choices = Choices(args.scale, args.query_count, args.k)
-    if args.peers and args.no_peers:
-        raise BadValueError("--peers and --no-peers rule each other out")
-    if args.chart is not None and not args.chart.lower().endswith(".svg"):
-        raise BadValueError(f"{args.chart}: the chart is SVG, so its name must end in .svg")
     shapes = {name: shape for name in args.shapes if (shape := shape_named(name))}
     files = [name for name in args.shapes if name not in shapes]
     _check_files(files, bool(shapes))

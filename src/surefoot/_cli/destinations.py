@@ -56,11 +56,15 @@ def _same_file(one: str, other: str) -> bool:
     return os.path.realpath(one) == os.path.realpath(other)
 
 
+def check_folder(path: str) -> None:
+    if not (folder := Path(os.path.realpath(path)).parent).is_dir():
+        raise BadValueError(f"{path}: there is no folder {folder}")
+
+
 def _check_writable(path: str) -> None:
     """Find out now, not after a long search, that `path` cannot be written."""
+    check_folder(path)
     target = Path(os.path.realpath(path))
-    if not target.parent.is_dir():
-        raise BadValueError(f"{path}: there is no folder {target.parent}")
     if target.exists() and not target.is_file():
         raise BadValueError(f"{path} is a folder or a device, not a file")
     if not all(os.access(it, os.W_OK) for it in (target.parent, target) if it.exists()):
