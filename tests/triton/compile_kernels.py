@@ -225,6 +225,8 @@ def main(name):
     search_kernels(name, Measure.MANHATTAN, "float32", 100, 1, scan_only=True)
     search_kernels(name, Measure.SQUARED, "float32", 3, 1, scan_only=True)
     if not scan_only:
+        select = search_kernels(name, Measure.SQUARED, "float32", 3, 1000)["select"]
+        check(not select.metadata.enable_fp_fusion, "the threads that share a row sum it alike")
         kernels = few_rows_kernels(name, "float16", 1)
         check(
             has_matrix_instruction(kernels["list_in_blocks"], name), "matrix instruction for blocks"

@@ -131,3 +131,16 @@ def test_small_counts_keep_their_sums_low_bits_and_the_largest_sum_fits(where, l
     found = where.ran(index.search(queries, 3))
     assert_identical(found, sf.knn(data, queries, 3, "inner_product", "cpu"))
     assert (found.report.precision, found.report.retried) == ("int8", 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dims", [2, 3, 5])
+def test_rows_within_a_rounding_of_the_threshold_leave_the_lists_whole(dims, monkeypatch):
+    """In a thin slab, so that neighbours' float32 scores differ only in their last bits."""
+    monkeypatch.setattr("surefoot._backends.triton.backend._LONG_LIST", 0)
+    data = RANDOM.standard_normal((1_004_000, dims), np.float32)
+    data[:, 2:] = 1 + data[:, 2:] / 1e5
+    index = sf.Index(data[4000:], device=triton_device(True, tree_rows=0, prunes_on_card=False))
+    found = index.search(data[:4000], 10)
+    assert_identical(found, sf.knn(data[4000:], data[:4000], 10, device="cpu"))
+    assert (found.report.precision, found.report.faults) == ("float32", 0)

@@ -179,7 +179,11 @@ def _raw(
     DEPTH: tl.constexpr,
     DP4A: tl.constexpr,
 ) -> tl.tensor:
-    """What the scan computed, for the query at this address and the rows at these positions."""
+    """What the scan computed, for the query at this address and the rows at these positions.
+
+    Inexact products must not be fused into the sum. Each thread that shares a row would fuse its
+    own, and those threads could then disagree on whether the row is listed.
+    """
     SUM: tl.constexpr = tl.int32 if query.dtype.element_ty.is_int8() else tl.float32
     if DP4A and SUM.is_int32():
         words = tl.arange(0, DEPTH // 4)[None, :]

@@ -268,7 +268,7 @@ class TritonStore(Packing):
                 INSIDE=request.inside,
                 DEPTH=rows.depth,
                 DP4A=self.card.has_dp4a,
-                enable_fp_fusion=True,
+                enable_fp_fusion=rows.codes.dtype != torch.float32,  # see `select._raw`
                 **options,
             )
 
