@@ -40,23 +40,20 @@ def scan_and_list(
     """One product must take a whole row."""
     padded, tiles, capacity = len(queries.codes), len(rows.tiles), request.capacity
     options, empty = tuning.listing_options(request.k, tiles, hopper), scratch.empty
-    listed = empty(count * capacity, dtype=torch.int32)
-    uppers = empty(count * capacity, dtype=torch.float32)
-    starts, counts = empty(count, dtype=torch.int64), empty(count, dtype=torch.int64)
-    thresholds = empty(count, dtype=torch.float32)
+    shortlist = scratch.empty_shortlist(count, capacity)
     scratch.launch(
         list_in_blocks,
         (padded // options["QUERIES"],),
         *(queries.codes, queries.factors, rows.codes, rows.tiles, rows.biases, *masks, order),
         *(lower_bounds, empty(padded * tiles * 4, dtype=torch.int64)),
-        *(starts, counts, listed, uppers, thresholds),
+        *shortlist[:5],
         *(tiles, 1.0 + request.caution, count, request.k, capacity),
         INSIDE=request.inside,
         DEPTH=rows.depth,
         **options,
         enable_fp_fusion=True,
     )
-    return Shortlist(starts, counts, listed, uppers, thresholds, capacity)
+    return shortlist
 
 
 @triton.jit

@@ -11,6 +11,7 @@ import torch
 
 from surefoot._backends.triton.card import Card
 from surefoot._backends.triton.launcher import Launcher, launch
+from surefoot._protocols.search import Shortlist
 
 _T = TypeVar("_T")
 
@@ -26,6 +27,14 @@ class Scratch:
 
     def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
         return self._card.empty(*shape, dtype=dtype)
+
+    def empty_shortlist(self, queries: int, capacity: int) -> Shortlist:
+        """With room for every query's list to be full."""
+        starts, counts = (self.empty(queries, dtype=torch.int64) for _ in range(2))
+        rows = self.empty(queries * capacity, dtype=torch.int32)
+        uppers = self.empty(queries * capacity, dtype=torch.float32)
+        thresholds = self.empty(queries, dtype=torch.float32)
+        return Shortlist(starts, counts, rows, uppers, thresholds, capacity)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         self._launcher(kernel, grid, *arguments, **options)

@@ -170,6 +170,7 @@ def scan(
     query = query_factors(factors, rows[:, None])
     slots = (slot + tl.arange(0, QUERIES))[:, None] * 4 + tl.arange(0, 4)[None, :]
     BY_MATRIX: tl.constexpr = MEASURE <= PRODUCT and DEPTH >= 16
+    UNROLLED: tl.constexpr = 2 if DEPTH == 2 else 4
     held = ()
     for part in tl.static_range(HELD if BY_MATRIX else 0):
         own = load_block(query_codes, first_query, part * DEPTH, HELD * DEPTH, QUERIES, DEPTH, TMA)
@@ -195,7 +196,7 @@ def scan(
             known = (
                 DEPTH if HELD == 1 else width
             )  # as a constant, it spares arithmetic on addresses
-            raw = _term_by_term(query_start, row_start, known, MEASURE, QUERIES, min(4, DEPTH))
+            raw = _term_by_term(query_start, row_start, known, MEASURE, QUERIES, UNROLLED)
         elif HELD == 0:
             for column in range(0, width, DEPTH):
                 raw = multiply(

@@ -51,10 +51,8 @@ def select_in_slices(
     (count, padded), empty, launch = values.raws.shape, scratch.empty, scratch.launch
     classes = min(cdiv(_CLASSES_PER_NEIGHBOUR * k, TILE.value) * TILE.value, padded)
     maxima = empty(count, classes, dtype=torch.float32)
-    rows = empty(count * capacity, dtype=torch.int32)
-    uppers = empty(count * capacity, dtype=torch.float32)
-    starts, counts = empty(count, dtype=torch.int64), empty(count, dtype=torch.int64)
-    thresholds = empty(count, dtype=torch.float32)
+    shortlist = scratch.empty_shortlist(count, capacity)
+    starts, counts, rows, uppers, thresholds = shortlist[:5]
 
     options: dict[str, Any] = {"enable_fp_fusion": True, "num_stages": 1}
     grid = (count * classes // SPAN.value,)
@@ -66,7 +64,7 @@ def select_in_slices(
     lists = (order, thresholds, rows, uppers, counts, slices, capacity)
     launch(list_rows, (count * slices,), *values, *lists, INSIDE=inside, **options)
     launch(close_lists, (count,), starts, counts, thresholds, capacity, **options)
-    return Shortlist(starts, counts, rows, uppers, thresholds, capacity)
+    return shortlist
 
 
 @triton.jit

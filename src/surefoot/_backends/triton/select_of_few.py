@@ -26,22 +26,19 @@ def select_of_few(
     capacity: int,
     processors: int,
 ) -> Shortlist:
-    (count, padded), empty = values.raws.shape, scratch.empty
-    rows = empty(count * capacity, dtype=torch.int32)
-    uppers = empty(count * capacity, dtype=torch.float32)
-    starts, counts = empty(count, dtype=torch.int64), empty(count, dtype=torch.int64)
-    thresholds = empty(count, dtype=torch.float32)
+    count, padded = values.raws.shape
+    shortlist = scratch.empty_shortlist(count, capacity)
     scratch.launch(
         list_of_few,
         (count,),
-        *(*values, order, lower_bounds, starts, counts, rows, uppers, thresholds),
+        *(*values, order, lower_bounds, *shortlist[:5]),
         *(k if k < len(order) else 0, capacity),
         INSIDE=inside,
         **tuning.few_rows_options(padded, k, count, processors),
         num_stages=1,
         enable_fp_fusion=True,
     )
-    return Shortlist(starts, counts, rows, uppers, thresholds, capacity)
+    return shortlist
 
 
 @triton.jit
