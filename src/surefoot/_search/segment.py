@@ -149,7 +149,8 @@ class Segment:
             batch.search_tree(tree, walked)
         elif scanner.marks and not batch.filter:
             self._settle_unmarked(batch, queries, scanner.marks)
-        return self._settle(scanner, batch, allowed, plain)
+        scanner.policy.settle(batch, scanner)
+        return self._result(scanner, batch, allowed, plain)
 
     def search_again(
         self, queries: Array, k: int, allowed: HostArray | None, distances: Distances
@@ -176,7 +177,8 @@ class Segment:
             batch.resume(tried)
             if scanner.marks:
                 self._settle_unmarked(batch, queries, scanner.marks)
-            (keys, ids), stats = self._settle(scanner, batch, allowed, True)
+            scanner.policy.settle(batch, scanner)
+            (keys, ids), stats = self._result(scanner, batch, allowed, True)
             return Nearest(*(beside(each, queries) for each in (distances(keys), ids))), stats
 
     @property
@@ -257,10 +259,10 @@ class Segment:
         answers, stats = zip(*(self.search(part, TopK(k), None) for part in parts), strict=True)
         return Nearest(*map(join, zip(*answers, strict=True))), Stats.total(stats)
 
-    def _settle(
+    def _result(
         self, scanner: Scanner, batch: QueryBatch[Answer], allowed: HostArray | None, plain: bool
     ) -> tuple[Answer, Stats]:
-        scanner.policy.settle(batch, scanner)
+        """Of a settled batch, whose scan the next search of its shape may repeat."""
         if plain and batch.only_scan:
             scanner.repeats.remember(batch.count, allowed, *batch.only_scan)
         return batch.result(), self._completed(batch.stats, scanner, batch.count)
