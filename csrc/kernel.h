@@ -199,8 +199,11 @@ struct Kernel {
   Extent (*centre)(double* row, const double* centre, double scale, int64_t padded);
   // The greatest length of the values that share a narrow sum.
   double (*narrow_length)(const double* row, int64_t padded);
-  // These three write the codes, leave the rounding residual in `row`, and return the sum of its
-  // squares. The first two meanwhile prefetch as many floats from `next` on.
+  // The greatest magnitude of row[0] + row[1], row[2] + row[3] ...
+  double (*pair_peak)(const double* row, int64_t padded);
+  // These three write the codes and return the sum of the squares of what rounding lost. The first
+  // two need a step at which every code fits, overwrite `row`, and meanwhile prefetch as many
+  // floats from `next` on. The third leaves what was lost in `row`.
   double (*round_int8)(double* row, int64_t padded, double step, int offset, uint8_t* out,
                        const char* next);
   double (*round_int16)(double* row, int64_t padded, double step, int16_t* out, const char* next);

@@ -186,18 +186,6 @@ void pack_tile(Encoder& encoder, const Matrix& rows, const Normalization& normal
   }
 }
 
-// vpmaddubsw saturates. A row's code is at most 255, so two neighbouring codes of a query may add
-// up to 128, of which rounding takes 1.
-double pair_peak(const double* values, int64_t padded) {
-  double most[4] = {};
-  for (int64_t j = 0; j < padded; j += 8) {
-    for (int pair = 0; pair < 4; ++pair) {
-      most[pair] = std::max(most[pair], std::fabs(values[j + 2 * pair] + values[j + 2 * pair + 1]));
-    }
-  }
-  return std::max({most[0], most[1], most[2], most[3]});
-}
-
 // What a query's int8 sums start from, to cancel the rows' offset.
 void write_starts(const int8_t* codes, int64_t words, const Format& format, int32_t* out) {
   const int32_t factor = -format.layout.row_offset;
@@ -211,10 +199,16 @@ void write_starts(const int8_t* codes, int64_t words, const Format& format, int3
     return;
   }
   for (int64_t first = 0; first < words; first += kNarrowWords) {
-    int32_t low = 0, high = 0;
-    for (int64_t j = 4 * first; j < 4 * std::min(words, first + kNarrowWords); j += 4) {
-      low += codes[j] + codes[j + 1], high += codes[j + 2] + codes[j + 3];
+    const int count = int(std::min<int64_t>(kNarrowWords, words - first));
+    uint32_t halves = 0;  // both sums at once, of codes that are 128 too high
+    for (int i = 0; i < count; ++i) {
+      uint32_t word;
+      std::memcpy(&word, codes + 4 * (first + i), sizeof word);
+      word ^= 0x80808080;
+      halves += (word & 0x00ff00ff) + (word >> 8 & 0x00ff00ff);
     }
+    const int32_t low = int32_t(halves & 0xffff) - 256 * count;
+    const int32_t high = int32_t(halves >> 16) - 256 * count;
     *out++ = int32_t(uint16_t(factor * low) | uint32_t(factor * high) << 16);
   }
 }
@@ -247,7 +241,9 @@ void pack_query(Encoder& encoder, const Kernel& kernel, const Matrix& queries,
     offset = std::numeric_limits<double>::quiet_NaN();
   }
   encoder.fit_narrow_sums(values, extent);
-  if (format.narrow()) extent.highest = std::max(extent.highest, pair_peak(values, padded));
+  // vpmaddubsw saturates. A row's code is at most 255, so two neighbouring codes of a query may add
+  // up to 128, of which rounding takes 1.
+  if (format.narrow()) extent.highest = std::max(extent.highest, kernel.pair_peak(values, padded));
   const float step = encoder.step(extent, grid);
   const double residual = encoder.encode(values, step, 0, std::min(i + 1, out.count - 1));
   std::memcpy(out.codes + i * words, encoder.codes(), 4 * words);

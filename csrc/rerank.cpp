@@ -38,7 +38,10 @@ struct Block {
 
 Split split_block(int64_t queries, int64_t rows, int64_t padded, Wanted wanted, int threads) {
   const int64_t most = std::clamp<int64_t>(kQueryBlockValues / padded, 1, 128);
-  return Split(queries, 4, most, rows / (2 * std::min(wanted.k, int64_t{1} << 16)), threads);
+  // A slice's k neighbours are sorted twice, which its rows' values must repay.
+  const int64_t weighted = rows * std::max<int64_t>(padded / kValuesPerNeighbour, 1);
+  const int64_t slices = weighted / (2 * std::min(wanted.k, int64_t{1} << 16));
+  return Split(queries, 4, most, std::min(slices, rows), threads);
 }
 
 Block block_of(const Split& split, int64_t task, int64_t queries, int64_t rows) {

@@ -269,55 +269,60 @@ double narrow_length(const double* row, int64_t padded) {
   return sqrt(most);
 }
 
-// Writes whole numbers that fit in a Code, which may be unsigned.
-template <class Code>
-inline void write_codes(Code* out, Doubles whole) {
-#if defined(__GNUC__) && defined(__AVX2__)
-#if defined(__AVX512F__)
-  const __m128i shorts = _mm256_cvtepi32_epi16(_mm512_cvttpd_epi32(whole));
-#else
-  const __m128i ints = _mm256_cvttpd_epi32(whole), shorts = _mm_packs_epi32(ints, ints);
-#endif
-  const __m128i low_bytes = _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 0, 0, 0, 0, 0, 0, 0, 0);
-  const __m128i codes = sizeof(Code) == 1 ? _mm_shuffle_epi8(shorts, low_bytes) : shorts;
-  memcpy(out, &codes, kDoubles * sizeof(Code));
-#else
-  double values[kDoubles];
-  write(values, whole);
-  for (int l = 0; l < kDoubles; ++l) out[l] = Code(int32_t(values[l]));
-#endif
+// The odd lanes add values of different pairs, and are ignored. The last pairs go one at a time, as
+// their vectors would reach past the row.
+double pair_peak(const double* row, int64_t padded) {
+  const int64_t last = padded - kPartials;
+  Partials above, below;
+  for (int64_t j = 0; j < last; j += kPartials) {
+    for (int v = 0; v < Partials::kVectors; ++v) {
+      const Doubles sums = read(row + j + v * kDoubles) + read(row + j + v * kDoubles + 1);
+      above.part[v] = larger(sums, above.part[v]);
+      below.part[v] = smaller(sums, below.part[v]);
+    }
+  }
+  double highest[kPartials], lowest[kPartials], peak = 0;
+  memcpy(highest, above.part, sizeof highest), memcpy(lowest, below.part, sizeof lowest);
+  for (int j = 0; j < kPartials; j += 2) {
+    const double own = fabs(row[last + j] + row[last + j + 1]);
+    peak = larger(larger(highest[j], -lowest[j]), larger(own, peak));
+  }
+  return peak;
 }
 
-// Codes lie in [-high - 1, high] before the offset.
+inline int64_t bits_of(double value) {
+  int64_t word;
+  memcpy(&word, &value, sizeof word);
+  return word;
+}
+
 template <class Code>
-inline double round_codes(double* __restrict row, int64_t padded, double step, double high,
-                          int offset, Code* __restrict out, const char* next) {
-  constexpr double kRound = 0x1.8p52;  // adding this leaves no bits for a fraction
-  const double inverse = 1 / step, low = -high - 1;
+inline double round_codes(double* __restrict row, int64_t padded, double step, int offset,
+                          Code* __restrict out, const char* next) {
+  // Adding this leaves no bits for a fraction, and the code in the lowest ones.
+  const double shift = 0x1.8p52 + offset, inverse = 1 / step;
   Partials squares;
   for (int64_t j = 0; j < padded; j += kPartials) {
     SUREFOOT_PREFETCH(next + j * sizeof(float));
     for (int v = 0; v < Partials::kVectors; ++v) {
       const int64_t at = j + v * kDoubles;
-      const Doubles x = read(row + at);
-      const Doubles code =
-          (smaller(larger(x * inverse, Doubles{} + low), Doubles{} + high) + kRound) - kRound;
-      const Doubles rest = x - code * step;
-      write_codes(out + at, code + double(offset));
-      write(row + at, rest);
+      const Doubles x = read(row + at), shifted = x * inverse + shift;
+      const Doubles rest = x - (shifted - shift) * step;
+      write(row + at, shifted);
       squares.part[v] += rest * rest;
     }
   }
+  for (int64_t j = 0; j < padded; ++j) out[j] = Code(bits_of(row[j]));
   return squares.sum();
 }
 
 double round_int8(double* row, int64_t padded, double step, int offset, uint8_t* out,
                   const char* next) {
-  return round_codes(row, padded, step, 127, offset, out, next);
+  return round_codes(row, padded, step, offset, out, next);
 }
 
 double round_int16(double* row, int64_t padded, double step, int16_t* out, const char* next) {
-  return round_codes(row, padded, step, 32767, 0, out, next);
+  return round_codes(row, padded, step, 0, out, next);
 }
 
 double round_float(double* __restrict row, int64_t padded, float* __restrict out) {
@@ -331,17 +336,12 @@ double round_float(double* __restrict row, int64_t padded, float* __restrict out
 }
 
 bool add_digits(double* __restrict terms, int64_t count, double shift, int64_t* __restrict digits) {
-  const auto bits = [](double value) {
-    int64_t word;
-    memcpy(&word, &value, sizeof word);
-    return word;
-  };
   int64_t left = 0;
   for (int64_t j = 0; j < count; ++j) {
     const double shifted = terms[j] + shift, rest = terms[j] - (shifted - shift);
-    digits[j] += bits(shifted) - bits(shift);
+    digits[j] += bits_of(shifted) - bits_of(shift);
     terms[j] = rest;
-    left |= bits(rest);
+    left |= bits_of(rest);
   }
   return uint64_t(left) << 1 != 0;  // whatever the sign of zero
 }

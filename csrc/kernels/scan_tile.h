@@ -212,11 +212,13 @@ struct Strips {
   }
 
   // The words from `word` to `end`, at least one, of the strip whose rows begin at `x`. Where
-  // registers are few, half a strip for many queries reads fewer rows than all of it for two.
-  SUREFOOT_INLINE void add(const uint32_t* x, const uint32_t* const* q, int64_t word, int64_t end) {
+  // registers are few, half a strip for many queries reads fewer rows than all of it for two. The
+  // second half is then left out unless it has rows, as `both_halves` says.
+  SUREFOOT_INLINE void add(const uint32_t* x, const uint32_t* const* q, int64_t word, int64_t end,
+                           bool both_halves = true) {
     if constexpr (N > Isa::kWholeStrips) {
       add<true, false>(x, q, word, end);
-      add<false, true>(x, q, word, end);
+      if (both_halves) add<false, true>(x, q, word, end);
     } else {
       add<true, true>(x, q, word, end);
     }
@@ -276,6 +278,7 @@ SUREFOOT_NOINLINE Hit* scan_queries(const TileJob& job, const int32_t* listed, H
   for (int lane = 0; lane < (kDense ? job.lanes : kTileRows); lane += 4 * Isa::kLanes) {
     Strips<Isa, Scan, N, kAhead> sums{};
     if constexpr (kAhead) sums.ahead = job.next_rows - job.rows;
+    const bool both_halves = !kDense || job.lanes > lane + 2 * Isa::kLanes;
     if constexpr (Scan::kNarrowSums) {
       int64_t piece = 0;
       do {
@@ -283,12 +286,13 @@ SUREFOOT_NOINLINE Hit* scan_queries(const TileJob& job, const int32_t* listed, H
         Strips<Isa, NarrowProduct<Isa>, N, kAhead> narrow;
         narrow.ahead = sums.ahead;
         narrow.start(starts, piece);
-        narrow.add(job.rows + lane, q, first, ++piece < pieces ? first + kNarrowWords : words);
+        const int64_t end = ++piece < pieces ? first + kNarrowWords : words;
+        narrow.add(job.rows + lane, q, first, end, both_halves);
         sums.add_widened(narrow);
       } while (piece < pieces);
     } else {
       sums.start(starts, 0);
-      sums.add(job.rows + lane, q, 0, words);
+      sums.add(job.rows + lane, q, 0, words, both_halves);
     }
     hits = sums.template finish<kDense>(job, listed, lane, hits);
   }
@@ -454,6 +458,7 @@ constexpr Kernel make_kernel(const char* name, ScanTile int8 = scan_tile<Isa, In
           sparse_keys,
           centre,
           narrow_length,
+          pair_peak,
           round_int8,
           round_int16,
           round_float,

@@ -8,8 +8,9 @@
 namespace surefoot {
 namespace {
 
-// So many queries' sums for kFormulaRows rows fit in registers.
-constexpr int kFormulaQueries = kDoubles == kPartials ? 4 : 1;
+// So many queries share the reading of a row, and their sums for so many rows fit in registers.
+constexpr int kFormulaQueries = kDoubles >= 4 ? 4 : 1;
+constexpr int kSharedRows = kDoubles == kPartials ? kFormulaRows : 1;
 
 // Of the lanes of `a` and then `b`: the first joined with the second, the third with the fourth ...
 template <Measure M>
@@ -117,7 +118,10 @@ SUREFOOT_INLINE void keys_of_rows(const WidenedQueries& queries, const T* const*
                 stride = queries.out_stride;
   int i = 0;
   for (; Q > 1 && i + Q <= queries.count; i += Q) {
-    block_keys<M, Q, R>(queries.values + i * padded, rows, dims, out + i * stride, stride);
+    const double* const some = queries.values + i * padded;
+    for (int r = 0; r < R; r += kSharedRows) {
+      block_keys<M, Q, kSharedRows>(some, rows + r, dims, out + i * stride + r, stride);
+    }
   }
   for (; i < queries.count; ++i) {
     block_keys<M, 1, R>(queries.values + i * padded, rows, dims, out + i * stride, stride,

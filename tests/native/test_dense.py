@@ -7,9 +7,11 @@ from support.hard_cases import CASES
 
 import surefoot as sf
 from surefoot._backends.cpu.backend import CpuBackend
+from surefoot._backends.cpu.store import precisions
 from surefoot._backends.host import kernel_names
 from surefoot._devices import registry
 from surefoot._devices.device import Device
+from surefoot._protocols.bounds import choose_normalization
 from surefoot._protocols.metrics import METRICS, Measure
 from surefoot._search.reductions import TopK
 from surefoot._search.segment import Segment
@@ -111,24 +113,34 @@ def test_hard_data(kernel):
                 search(kernel, rows[:100], np.concatenate([queries, rows]), Measure.SQUARED, 1)
 
 
-@pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner_product", "manhattan"])
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_a_small_search_of_packed_rows_takes_the_shortcut(monkeypatch, metric, dtype):
-    random = np.random.default_rng(0)
-    rows, queries = (random.normal(size=(count, 40)).astype(dtype) for count in (200, 60))
-    index = sf.Index(rows, metric, "cpu")
-    first = index.search(queries, 3)
-    with monkeypatch.context() as patch:
-        patch.setattr(Segment, "search", None)
-        again = index.search(queries, 3)
-    assert_identical(again, nearest(rows, queries, 3, metric))
-    assert again.report.precision == first.report.precision != "float64"
-    for bad in [np.nan, np.inf] + [1e-200] * (dtype == "float64"):
-        index, spoiled = sf.Index(rows, metric, "cpu"), queries.copy()
-        index.search(queries, 3)
-        spoiled[7] = bad
-        with pytest.raises(ValueError, match="row 7 of queries"):
-            index.search(spoiled, 3)
+@kernels
+@pytest.mark.parametrize("dims", [40, 300])
+def test_the_last_row_is_scanned_wherever_in_a_tile_it_lies(kernel, dims):
+    random = np.random.default_rng(dims)
+    for count in range(65, 130, 4):
+        rows = random.standard_normal((count, dims), np.float32)
+        for k in (2, 20):
+            stats = search(kernel, rows, np.tile(rows, (2, 1)), Measure.SQUARED, k)
+            assert "float64" not in stats.settled
+
+
+@kernels
+@pytest.mark.parametrize("measure", [Measure.SQUARED, Measure.PRODUCT])
+@pytest.mark.parametrize("dims", [72, 131])
+def test_the_largest_codes_fit_their_sums(kernel, measure, dims):
+    """Each vector is one run of equal values, so that a row meets its own copy at full size."""
+    runs = [np.eye(dims), np.eye(dims) + np.eye(dims, k=1), np.tri(dims)]
+    rows = np.concatenate([sign * each for each in runs for sign in (1.5, -1.5)])
+    noise = np.random.default_rng(0).normal(size=rows.shape) / 1000
+    store = CpuBackend(kernel).store(rows + noise, range(len(rows)), measure, False)
+    origin = np.zeros(dims)
+    normalization = choose_normalization(origin, False, store.compute_norms(origin))
+    for precision in precisions(CpuBackend(kernel).kernel, measure, dims):
+        store.pack(normalization, precision)
+        for query in rows[:, None]:
+            found, settled = store.scan_dense(query, precision, None, 2)
+            assert settled.all()
+            assert_identical(found, store.compare_nearest(query, None, 2))
 
 
 def test_a_wrong_upper_bound_is_a_fault(monkeypatch):
