@@ -62,6 +62,6 @@ def test_canaries_catch_rows_that_the_scan_never_saw(search):
     data = np.random.default_rng(0).normal(size=(5000, 24))
     device = faulty(registry.open_cpu(), shortlist=blind_to_most)
     limits = device.backend.limits
-    device.backend.limits = lambda *arguments: replace(limits(*arguments), canaries=16)
+    device.backend.limits = lambda *arguments: replace(limits(*arguments), canaries=16, dense=False)
     with pytest.raises(sf.SurefootError, match="did not find itself"):
         search(sf.Index(data, device=device), data[:40] + 0.1)

@@ -11,7 +11,7 @@ from support.answers import assert_identical, nearest
 import surefoot as sf
 from surefoot._search.segment import Segment
 
-DATA = np.random.default_rng(0).random((8000, 32), np.float32)
+DATA = np.random.default_rng(0).random((20_000, 32), np.float32)
 
 
 def search_behind_a_pass(monkeypatch, calls, failure=None):

@@ -52,7 +52,8 @@ class Limits:
     """The most neighbours to ask for in one call, over all its queries."""
     trivial_work: float = 0
     """Multiply-adds below which the float64 formula alone is quicker than any scan. A backend
-    that sets it gives its stores a `shortcut(most_queries)` that returns a `Shortcut`."""
+    that sets it gives its stores a `shortcut(most_queries, dense)` that returns a `Shortcut`: by
+    the formula for up to so many queries, and with `dense` for other small searches too."""
     exact_bytes: bool = True
     """Whether the int8 scan uses its codes' whole range, so that it is exact for bytes."""
     dense: bool = False

@@ -77,9 +77,12 @@ class Segment:
         """The device and the width of a tensor that lies beside the rows."""
         self._limits = limits = backend.limits(measure, dims)
         self.shortcut: Shortcut | None = None
-        if few := int(limits.trivial_work // (count * dims)):
-            self.shortcut = store.shortcut(few)  # type: ignore[attr-defined]
         has_tree = 0 < limits.tree_rows <= count
+        few = int(limits.trivial_work // (count * dims))
+        # A shortcut's queries would not count toward building a tree or cells.
+        dense = limits.dense and count < FEWEST_ROWS and not (has_tree or budget)
+        if few or (dense and limits.trivial_work):
+            self.shortcut = store.shortcut(few, dense)  # type: ignore[attr-defined]
         if budget and budget.covers_tree and has_tree and limits.tree_step_pairs:
             budget = replace(budget, reserved=budget.footprint.tree)  # beside the scan's copies
         self._scanner = scanner = Scanner(backend, store, source, limits, budget)

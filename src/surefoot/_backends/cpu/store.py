@@ -33,6 +33,8 @@ _BYTES_PER_CANDIDATE = 24
 _DENSE_ROWS, _DENSE_ROWS_PER_NEIGHBOUR, _DENSE_QUERIES, _DENSE_BYTES = 4096, 64, 16, 64
 # Up to this, what int8 leaves in doubt costs a dense scan more than int16's longer rows do.
 _DENSE_INT16_DIMS = 24
+# In terms of the formula, the time of another scan's Python steps, and of listing a row.
+_TERMS_PER_CALL, _TERMS_PER_ROW = 1 << 20, 64
 
 
 def precisions(kernel: Any, measure: Measure, dims: int) -> list[Precision]:
@@ -69,11 +71,11 @@ class CpuStore(HostTreeStore):
         per_query = _BYTES_PER_CANDIDATE * capacity + 8 * self.rows.shape[1]
         return max(1, self._scratch // per_query)
 
-    def shortcut(self, most_queries: int) -> Shortcut:
+    def shortcut(self, most_queries: int, dense: bool) -> Shortcut:
         stored = (self._kernel, self.rows, self._ids, self.measure)
         peaks = peak_range(self.rows.shape[1])
         search: Shortcut = _native.Shortcut(*stored, most_queries, *peaks).search
-        return search if self._confined else DenseShortcut(self, search, self._packed.__contains__)
+        return DenseShortcut(self, search, self._packed.keys()) if dense else search
 
     def shortlist(self, prepared: Prepared, request: Request) -> Shortlist:
         rows, visit = self._packed[prepared.precision]
@@ -108,6 +110,7 @@ class CpuStore(HostTreeStore):
         (count, dims), rows = self.rows.shape, self._packed[precision][0]
         # The formula over all rows reads them in blocks, which is several times quicker for each.
         spare = 2 * spare_keys(count, dims) if precision != "float32" else count / 4
+        spare += _TERMS_PER_CALL / (len(queries) * (dims + _TERMS_PER_ROW))
         nearest = Nearest(np.empty((len(queries), k)), np.empty((len(queries), k), np.int64))
         settled = np.empty(len(queries), bool)
         try:
