@@ -143,6 +143,23 @@ def test_the_largest_codes_fit_their_sums(kernel, measure, dims):
             assert_identical(found, store.compare_nearest(query, None, 2))
 
 
+@kernels
+def test_long_rows_get_lists_long_enough_for_int8(kernel):
+    """Narrow sums leave about nine times k of these in doubt."""
+    values = np.random.default_rng(0).random((30_012, 1536), np.float32)
+    stats = search(kernel, values[12:], values[:12], Measure.SQUARED, 30)
+    assert (stats.settled, stats.retried) == ({"int8": 12}, 0)
+
+
+def test_a_few_queries_share_long_rows_among_threads(monkeypatch):
+    monkeypatch.setattr("surefoot._backends.host.threads", lambda: 7)
+    random = np.random.default_rng(0)
+    for count, dims, k in [(3, 200_000, 1), (301, 1536, 301), (301, 1536, 150)]:
+        rows, ids = random.integers(2, size=(count, dims)), random.permutation(count)
+        found = by_formula(None, rows, rows[:2], Measure.SQUARED, k, ids=ids)
+        assert_identical(found, nearest(rows, rows[:2], k, "sqeuclidean", ids))
+
+
 def test_a_wrong_upper_bound_is_a_fault(monkeypatch):
     monkeypatch.setattr("surefoot._backends.host.rounding", lambda precision, dims: -1.0)
     rows = np.random.default_rng(0).normal(size=(200, 8))

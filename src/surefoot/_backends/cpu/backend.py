@@ -1,5 +1,7 @@
 """The CPU backend: integer and float32 scans in the native core."""
 
+from dataclasses import replace
+
 from surefoot._backends.blas import DriverlessBackend
 from surefoot._backends.cpu.assigner import CpuAssigner
 from surefoot._backends.cpu.bits import BitSearch
@@ -7,6 +9,7 @@ from surefoot._backends.cpu.pruned import PrunableStore
 from surefoot._backends.cpu.store import CpuStore, precisions
 from surefoot._backends.host import TILE_ROWS, choose_kernel, packed_bytes
 from surefoot._backends.host_tree import tree_bytes
+from surefoot._protocols.bounds import Precision
 from surefoot._protocols.metrics import Measure
 from surefoot._protocols.pruning import MOST_TREE_DIMS
 from surefoot._protocols.search import Footprint, Limits, Scan
@@ -28,9 +31,20 @@ _SCANS = {
     "int16": Scan("int16", capacity_share=1 / 64, least=256, most=1 << 14, max_failure_rate=0.5),
     "float32": Scan("float32", capacity_share=1 / 8, least=256, most=1 << 17, max_failure_rate=0.9),
 }
+# Beside a scan, longer rows are cheaper to re-rank, and int8 leaves more of them in doubt. So lists
+# grow with the rows' length between these two (Zen 3).
+_SHORT_DIMS, _LONG_DIMS = 256, 1024
 # From so many rows, doubled for each dimension, a k-d tree beats the scans on uniform data, for k
 # from 1 to 1,000 (Zen 5 with AVX-512).
 _TREE_ROWS = 64
+
+
+def _scan(precision: Precision, dims: int) -> Scan:
+    scan = _SCANS[precision]
+    if precision == "float32":
+        return scan
+    growth = min(max(dims, _SHORT_DIMS), _LONG_DIMS) / _SHORT_DIMS
+    return replace(scan, capacity_share=scan.capacity_share * growth, most=int(scan.most * growth))
 
 
 class CpuBackend(BitSearch, DriverlessBackend):
@@ -38,7 +52,7 @@ class CpuBackend(BitSearch, DriverlessBackend):
         self.kernel = choose_kernel(kernel)
 
     def limits(self, measure: Measure, dims: int) -> Limits:
-        scans = tuple(_SCANS[precision] for precision in precisions(self.kernel, measure, dims))
+        scans = tuple(_scan(each, dims) for each in precisions(self.kernel, measure, dims))
         work = 2e11 * threads()
         return Limits(
             scans,

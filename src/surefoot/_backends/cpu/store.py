@@ -99,10 +99,12 @@ class CpuStore(HostTreeStore):
             return ()
         if k == 1 and _native.suits_nearest_row(self.measure, count, dims, queries):
             return ("float32",)
-        # int8 leaves the formula two or three times k rows more than the other scans do.
+        # int8 leaves the formula two or three times k rows more than the other scans do. With the
+        # coarser codes of narrow sums, that grows to six times in 1,536 dimensions (Zen 3).
+        further = k * max(3, dims / 256 if self._kernel.narrow_sums else 0)
         offered = dense_precisions(self._kernel, self.measure, dims)
         spare = spare_keys(count, dims)
-        return tuple(each for each in offered if each != "int8" or spare > 3 * k)
+        return tuple(each for each in offered if each != "int8" or spare > further)
 
     def scan_dense(
         self, queries: HostArray, precision: Precision, allowed: HostArray | None, k: int
