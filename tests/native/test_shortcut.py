@@ -75,6 +75,20 @@ def test_a_bad_query_is_named(metric, dtype, count, k):
             index.search(queries, k)
 
 
+def test_a_fault_is_reported_and_the_search_done_again():
+    rows, queries = normal(3000, 100), normal(2, 100)
+    index, fault = (
+        sf.Index(rows, device="cpu"),
+        IndexError("a row scored above its own upper bound"),
+    )
+    with (
+        mock.patch("surefoot._native.dense_search", side_effect=fault),
+        pytest.warns(RuntimeWarning, match="cpu got a scan wrong, as a row scored above"),
+    ):
+        found = index.search(queries, 3)
+    assert_identical(found, nearest(rows, queries, 3))
+
+
 def test_hard_data():
     for name, make in CASES.items():
         rows, queries, k, metric = make(0, 2500, 4)

@@ -9,6 +9,7 @@ from surefoot._errors import BadValueError, DeviceFaultError
 from surefoot._protocols.bounds import Precision
 from surefoot._protocols.search import DenseStore, Shortcut
 from surefoot._util.arrays import HostArray
+from surefoot._util.failures import warn
 from surefoot._util.validation import check_values
 
 # Products, terms of the formula, and neighbours in the answer, that take about a millisecond
@@ -57,8 +58,10 @@ class DenseShortcut:
             nearest, settled = self._store.scan_dense(queries, precision, None, k)
             if settled.all():
                 return *nearest, 1.0, precision
-        except (BadValueError, DeviceFaultError):
+        except BadValueError:
             pass
+        except DeviceFaultError as error:
+            warn(f"cpu got a scan wrong, as {error}; it was done again")
         self._skipped = _CALLS_SKIPPED
         return None
 
