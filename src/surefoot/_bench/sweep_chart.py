@@ -1,5 +1,6 @@
 """Draws a sweep as SVG: a panel for each width and k, with rows down and queries across."""
 
+import colorsys
 import math
 from typing import Any
 
@@ -52,5 +53,8 @@ def chart(
 
 
 def _colour(ratio: float) -> str:
+    """In hexadecimal, as some converters of SVG paint CSS's hsl() black."""
     depth = min(1.0, abs(math.log(ratio, _DEEPEST)))
-    return f"hsl({_FASTER_HUE if ratio >= 1 else _SLOWER_HUE}, 85%, {86 - 30 * depth:.0f}%)"
+    hue = _FASTER_HUE if ratio >= 1 else _SLOWER_HUE
+    shares = colorsys.hls_to_rgb(hue / 360, round(86 - 30 * depth) / 100, 0.85)
+    return "#" + bytes(round(255 * share) for share in shares).hex()
