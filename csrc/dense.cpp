@@ -18,7 +18,7 @@ DenseScan::DenseScan(const Kernel& kernel, const Format& format, const PackedRow
       values_(aligned(memory_.get())),
       maxima_(values_ + most_queries * stride_) {}
 
-void DenseScan::run(const PackedQueries& queries, int64_t first, int rows) {
+void DenseScan::run(const PackedQueries& queries, int64_t first, int rows, Team* team) {
   float gain[kDenseQueries], error[kDenseQueries], addend[kDenseQueries];
   int32_t listed[kDenseQueries];
   std::iota(listed, listed + kDenseQueries, 0);
@@ -37,7 +37,7 @@ void DenseScan::run(const PackedQueries& queries, int64_t first, int rows) {
   job.stride = stride_;
   rows_here_ = rows;
   const bool cached = 4 * rows * rows_.words <= kCachedBytes;
-  for (int at = 0; at < rows; at += kTileRows) {
+  for (int at = 0; at < rows && !(team && team->stopped()); at += kTileRows) {
     job.rows = rows_.codes + (first + at) * rows_.words;
     job.next_rows =
         !cached && at + kTileRows < rows ? job.rows + kTileRows * rows_.words : job.rows;

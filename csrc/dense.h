@@ -99,8 +99,9 @@ class DenseScan {
  public:
   DenseScan(const Kernel&, const Format&, const PackedRows&, int most_queries, int64_t most_rows);
 
-  // Against `rows` rows from the packed position `first` on, which begins a tile.
-  void run(const PackedQueries&, int64_t first, int rows);
+  // Against `rows` rows from the packed position `first` on, which begins a tile. It ends early,
+  // with bounds that mean nothing, if `team` is given and has stopped.
+  void run(const PackedQueries&, int64_t first, int rows, Team* team = nullptr);
 
   UpperBounds operator[](int query) const {
     return {values_ + query * stride_, maxima_ + query * stride_ / 4, rows_here_};

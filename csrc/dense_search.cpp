@@ -134,6 +134,9 @@ void dense_search(const Kernel& kernel, const Format& format, const Normalizatio
   }
   const int step = few ? kTileRows : block;
   const int64_t piece = step * std::clamp<int64_t>(m / (16 * tasks * step), 1, 8);
+  // A piece of such queries could take seconds, so each tile and each query looks for Ctrl-C.
+  Team* const watched = products > kProductsPerTask ? &team : nullptr;
+  const auto stopped = [watched] { return watched && watched->stopped(); };
   std::atomic<int64_t> next{0};
   team.run(tasks, [&](int64_t) {
     QueryBlock packed(block, format, rows.words);
@@ -147,9 +150,10 @@ void dense_search(const Kernel& kernel, const Format& format, const Normalizatio
       some.data += first * queries.row_stride;
       some.rows = packed.packed.count = count;
       pack_queries(kernel, some, normalization, format, packed.packed, terms, alone);
-      scan.run(packed.packed, 0, int(n));
+      scan.run(packed.packed, 0, int(n), watched);
+      if (stopped()) return;
       if (std::min(k, n) == 1) scan.top_two(count, tops);
-      for (int i = 0; i < count; ++i) {
+      for (int i = 0; i < count && !stopped(); ++i) {
         const ScoreScale scale(terms, count, i, queries.dims);
         const int64_t query = first + i;
         if (query + block < m) prefetch_row(queries, query + block);

@@ -42,20 +42,26 @@ def test_importing_and_a_small_search_load_no_gpu_library():
 
 
 @pytest.mark.parametrize("threads", [1, 4])
-@pytest.mark.parametrize("k", [1, 30_000], ids=["scan", "formula-alone"])
-def test_ctrl_c_stops_a_native_call_and_the_index_lives_on(threads, k):
+@pytest.mark.parametrize(
+    ("queries", "k"),
+    [(256, 1), (2000, 30_000), (400, 100_000)],
+    ids=["scan", "dense-scan", "formula-alone"],
+)
+def test_ctrl_c_stops_a_native_call_and_the_index_lives_on(threads, queries, k):
     # The portable kernel, in one native call that would take minutes.
     code = f"""
         os.environ["SUREFOOT_CPU_KERNEL"] = "portable"
         sf.configure(threads={threads})
         rows = random.integers(256, size=(100_000, 2000), dtype=np.uint8)
         index = sf.Index(rows, device="cpu", copy=False)
+        precision = index.search(rows[:16], {k}).report.precision  # this packs what the scan needs
+        assert (precision == "float64") == ({k} == len(rows))
         if sys.platform == "win32":  # where Ctrl-C cannot be sent to one process
             import signal, threading
             threading.Timer(0.7, signal.raise_signal, [signal.SIGINT]).start()
         try:
             print("searching", flush=True)
-            index.search(rows[:256 if {k} == 1 else 2000], {k})
+            index.search(rows[:{queries}], {k})
         except KeyboardInterrupt:
             print("stopped", flush=True)
         print(index.search(rows[7:8], 1).ids.item())
