@@ -10,7 +10,8 @@ import triton.language as tl
 from surefoot._backends.gpu_common.assigner import Number, Status
 from surefoot._backends.triton.constants import CHORD, HUGE, INFINITY, MARGIN, TILE, TINY
 from surefoot._backends.triton.formula import divisors, load_wide, tree_sum
-from surefoot._backends.triton.scan import query_factors
+from surefoot._backends.triton.scan import position_of, query_factors
+from surefoot._backends.triton.words import place_of
 
 MOVED, FAULT, DOUBTFUL, UNCERTIFIED, RESIDUAL_RATIO, LENGTH_RATIO, EMPTY = (
     tl.constexpr(int(place)) for place in Status
@@ -383,8 +384,7 @@ def compare_candidates(
             while tl.min(tile, 0) < tiles:
                 word = tl.sum(tl.where(own == tile[None, :], words, 0), 0)
                 bit = word & -word
-                member = (bit.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255) - 127
-                centre = tile * TILE + member // 2 * 8 + 2 * groups + member % 2
+                centre = position_of(tile, groups, place_of(bit))
                 live = (word != 0) & (centre < k)
                 key = _keys(source, row + 0 * groups, widened, centre, live)
                 nearer = live & ((key < best) | ((key == best) & (centre < label)))

@@ -20,9 +20,10 @@ from surefoot._backends.triton.scan import (
     load_block,
     multiply,
     passes,
+    position_of,
     query_factors,
 )
-from surefoot._backends.triton.select_of_few import lowest_bit
+from surefoot._backends.triton.words import bit_count, lowest_bit
 from surefoot._protocols.search import Request, Shortlist
 
 
@@ -115,14 +116,6 @@ def _as_stored(values: tl.tensor) -> tl.tensor:
     return tl.reshape(tl.permute(parts, (1, 0, 2, 3)), (values.numel,))
 
 
-@triton.jit
-def _bit_count(words: tl.tensor) -> tl.tensor:
-    bits = words.to(tl.uint32, bitcast=True)
-    bits -= (bits >> 1) & 0x55555555
-    bits = (bits & 0x33333333) + ((bits >> 2) & 0x33333333)
-    return (((bits + (bits >> 4)) & 0x0F0F0F0F) * 0x01010101 >> 24).to(tl.int32)
-
-
 @triton.jit(do_not_specialize=["tile_count", "count", "k", "capacity"])
 def list_in_blocks(
     query_codes: tl.tensor,
@@ -179,7 +172,7 @@ def list_in_blocks(
         words = _as_stored(_group_words(scores, least - tl.abs(least) * 2.0**-22 - TINY))
         note = words.to(tl.int64) << 32 | tile
         tl.store(notes + noted * (QUERIES * 4), note, mask=words != 0)
-        noted, sizes = noted + (words != 0).to(tl.int32), sizes + _bit_count(words)
+        noted, sizes = noted + (words != 0).to(tl.int32), sizes + bit_count(words)
     tl.debug_barrier()  # other threads may have written a query's notes
 
     me, threshold = _as_stored(me), _as_stored(threshold)
@@ -199,7 +192,7 @@ def list_in_blocks(
         notes += tl.where(spent, QUERIES * 4, 0)
         own_tile = tl.where(spent, next_note.to(tl.int32), own_tile)
         member, left = lowest_bit(left | (next_note >> 32).to(tl.int32))
-        position = own_tile * TILE + member // 2 * 8 + lanes * 2 + member % 2
+        position = position_of(own_tile, lanes, member)
         tl.store(listed + slots + taken, tl.load(order + position, mask=live), mask=live)
         tl.store(upper_bounds + slots + taken, highest, mask=live)
     threshold = tl.where(threshold < -HUGE / 2, -INFINITY, threshold)  # no row scores this low

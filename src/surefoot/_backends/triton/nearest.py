@@ -18,6 +18,7 @@ from surefoot._backends.triton.approximate import (
 )
 from surefoot._backends.triton.constants import INFINITY
 from surefoot._backends.triton.formula import paired_keys
+from surefoot._backends.triton.words import place_of
 
 UNSETTLED = tl.constexpr(-2)
 """In place of a query's first id: float32 cannot hold the squares, or a check has failed."""
@@ -80,8 +81,7 @@ def _append(
     COLUMNS: tl.constexpr = hits.shape[1]
     while (tl.max((hits != 0).to(tl.int32)) > 0) & (tl.max(lengths) <= CAPACITY - COLUMNS):
         lowest = hits & -hits
-        exponent = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255
-        place = _place(first_tile + exponent - 127, tl.arange(0, COLUMNS)[None, :], COLUMNS)
+        place = _place(first_tile + place_of(lowest), tl.arange(0, COLUMNS)[None, :], COLUMNS)
         taken = ((hits != 0) & (place != own[:, None])).to(tl.int32)
         slot = lengths[:, None] + tl.cumsum(taken, 1) - 1
         tl.store(lists[:, None] + slot, place, mask=taken != 0)

@@ -106,6 +106,12 @@ def _term_by_term(
 
 
 @triton.jit
+def position_of(tile: tl.tensor, group: tl.tensor, member: tl.tensor) -> tl.tensor:
+    """The packed position of a member of one of a tile's four groups."""
+    return tile * TILE + member // 2 * 8 + group * 2 + member % 2
+
+
+@triton.jit
 def _group_maxima(values: tl.tensor, BY_MATRIX: tl.constexpr) -> tl.tensor:
     """Term by term, neighbouring rows lie in different threads, and so are joined last."""
     groups = tl.reshape(values, (values.shape[0], TILE // 8, 4, 2))
@@ -193,9 +199,8 @@ def scan(
         if not BY_MATRIX:
             query_start = query_codes + first_query.to(tl.int64) * width
             row_start = row_codes + tile.to(tl.int64) * TILE * width
-            known = (
-                DEPTH if HELD == 1 else width
-            )  # as a constant, it spares arithmetic on addresses
+            # As a constant, it spares arithmetic on addresses.
+            known = DEPTH if HELD == 1 else width
             raw = _term_by_term(query_start, row_start, known, MEASURE, QUERIES, UNROLLED)
         elif HELD == 0:
             for column in range(0, width, DEPTH):

@@ -21,7 +21,13 @@ from surefoot._backends.triton.constants import (
     TILE,
     TILE_STRIDE,
 )
-from surefoot._backends.triton.scan import entries_of, gain_and_error, passes, query_factors
+from surefoot._backends.triton.scan import (
+    entries_of,
+    gain_and_error,
+    passes,
+    position_of,
+    query_factors,
+)
 
 # Most searches for a threshold take about five. Halving then ends one that has ties or far values.
 _INTERPOLATED_TRIES = tl.constexpr(10)
@@ -395,8 +401,7 @@ def select(
             place = first_row + tl.arange(0, ROWS)
             listed = place // (TILE // 4) < group_count
             group = tl.load(_entries(group_list) + place // (TILE // 4), mask=listed, other=0)
-            member = place % (TILE // 4)
-            position = group // 4 * TILE + member // 2 * 8 + group % 4 * 2 + member % 2
+            position = position_of(group // 4, group % 4, place % (TILE // 4))
             if allowed is not None:
                 listed &= tl.load(allowed + position) != 0
             if labels is not None:

@@ -13,6 +13,7 @@ from surefoot._backends.triton.constants import HUGE, INFINITY, TILE
 from surefoot._backends.triton.recording import Scratch
 from surefoot._backends.triton.select import raise_threshold
 from surefoot._backends.triton.select_in_slices import SPAN, Values, row_bounds
+from surefoot._backends.triton.words import lowest_bit
 from surefoot._protocols.search import Shortlist
 
 
@@ -39,14 +40,6 @@ def select_of_few(
         enable_fp_fusion=True,
     )
     return shortlist
-
-
-@triton.jit
-def lowest_bit(words: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Its place, if there is one, and the words without it."""
-    lowest = words & -words
-    exponent = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255
-    return exponent - 127, words ^ lowest
 
 
 @triton.jit(do_not_specialize=["tile_count", "shift", "k", "capacity"])

@@ -24,6 +24,7 @@ from surefoot._backends.triton.constants import (
     ZERO_VECTOR_KEY,
 )
 from surefoot._backends.triton.formula import divisors, load_wide
+from surefoot._backends.triton.words import place_of
 from surefoot._protocols import pruning
 
 _LEAF, _FANOUT = tl.constexpr(pruning.LEAF_ROWS), tl.constexpr(pruning.FANOUT)
@@ -155,8 +156,7 @@ def _any(flags: tl.tensor) -> tl.tensor:
 @triton.jit
 def _lowest_bit(bits: tl.tensor) -> tl.tensor:
     """0 if none is set."""
-    exponent = ((bits & -bits).to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 0xFF
-    return tl.maximum(exponent - 127, 0)
+    return tl.maximum(place_of(bits & -bits), 0)
 
 
 @triton.jit
