@@ -1,5 +1,6 @@
 """A backend that fails in one way, at search, products and loops alike, while a file exists."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from support.stand_ins import misbehave
@@ -23,6 +24,10 @@ class FailingBackend(CpuBackend):
         if failure == "RuntimeError":
             raise RuntimeError("CUDA error: unspecified launch failure")
         return failure == "wrong"
+
+    def limits(self, measure, dims):
+        """Like a GPU it has no dense scan, whose shortcut would pass by the failures."""
+        return replace(super().limits(measure, dims), dense=False)
 
     def place(self, array):
         self._is_wrong()

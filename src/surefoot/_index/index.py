@@ -150,7 +150,7 @@ class Index:
             width = segments.width
             # Angles, and the spare bits of a last byte, have checks of their own.
             shortcut = None if metric.on_sphere or (width and width.bits % 8) else snapshot.shortcut
-            if shortcut and (found := shortcut(queries, k)):
+            if shortcut and not segments.awaits_device and (found := shortcut(queries, k)):
                 device, reason, _ = snapshot.factory.describe(_NO_SCAN)
                 arrays = metric.distances(found[0]), found[1]
                 seconds, precision = time.perf_counter() - started, "bits" if width else "float64"

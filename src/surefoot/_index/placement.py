@@ -46,6 +46,10 @@ class _OnOneDevice(SegmentList):
         self._devices, self._device, self.workload = devices, devices.available()[0], workload
         super().__init__(self._factory(self._device, False), metric, dims, workload)
 
+    @property
+    def awaits_device(self) -> bool:
+        return bool(self._devices.failures)
+
     def run(self, job: Callable[[Snapshot], _T], work: float, searching: bool) -> _T:
         self._devices.begin(work)
         while True:

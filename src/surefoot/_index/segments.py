@@ -129,6 +129,11 @@ class SegmentList:
         self.passes = SharedPasses()
         self._shared_among = devices
 
+    @property
+    def awaits_device(self) -> bool:
+        """Whether a device has failed, which only a search through `run` would try again."""
+        return False
+
     def run(self, job: Callable[[Snapshot], _T], work: float, searching: bool) -> _T:
         """Run a job of about so many multiply-adds. It may be repeated after a failure."""
         if self._shared_among is not None:
