@@ -1,6 +1,5 @@
 """Small searches on the CPU that go straight from an index to the native core."""
 
-import contextlib
 from unittest import mock
 
 import numpy as np
@@ -21,10 +20,8 @@ def normal(count, dims, dtype="float32"):
     return np.random.default_rng(count).normal(size=(count, dims)).astype(dtype)
 
 
-@contextlib.contextmanager
 def counting_long_searches():
-    with mock.patch.object(Segment, "search", autospec=True, side_effect=Segment.search) as search:
-        yield search
+    return mock.patch.object(Segment, "search", autospec=True, side_effect=Segment.search)
 
 
 @metrics
@@ -77,10 +74,8 @@ def test_a_bad_query_is_named(metric, dtype, count, k):
 
 def test_a_fault_is_reported_and_the_search_done_again():
     rows, queries = normal(3000, 100), normal(2, 100)
-    index, fault = (
-        sf.Index(rows, device="cpu"),
-        IndexError("a row scored above its own upper bound"),
-    )
+    index = sf.Index(rows, device="cpu")
+    fault = IndexError("a row scored above its own upper bound")
     with (
         mock.patch("surefoot._native.dense_search", side_effect=fault),
         pytest.warns(RuntimeWarning, match="cpu got a scan wrong, as a row scored above"),

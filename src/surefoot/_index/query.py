@@ -320,8 +320,9 @@ class Query:
             size = max(size, min(self._snapshot.count // _ROWS_PER_QUERY, _TREE_PAIRS // k))
             if limits.tree_step_pairs:  # a GPU is idle at each end of a chunk
                 size = max(size, pairs // k, min(self._snapshot.count // 4, _TREE_PAIRS // k))
-        few = limits.few_rows if k == 1 else limits.long_lists * (k <= limits.block_k)
-        if on_card and nearest and self._snapshot.count <= few:
+        rows = self._snapshot.count
+        few = rows <= limits.few_rows if k == 1 else limits.takes_blocks(rows, k)
+        if on_card and nearest and few:
             size = max(size, min(pairs // k, _MOST_QUERIES_OF_FEW_ROWS))
         if on_card and self.count > size and self._overlaps(source):  # pairs of equal chunks
             size = -(-self.count // (2 * -(-self.count // (2 * size))))

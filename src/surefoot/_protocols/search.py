@@ -92,6 +92,10 @@ class Limits:
     prunes_on_card: bool = False
     """Whether they are `CardPruningStore`s."""
 
+    def takes_blocks(self, rows: int, k: int) -> bool:
+        """Whether many queries would be searched in blocks: see `block_k`."""
+        return 0 < k <= self.block_k and rows <= self.long_lists
+
 
 @dataclass(frozen=True)
 class Footprint:

@@ -82,7 +82,7 @@ class Shortlister:
         self._scans.warn_of_fallback()
         allowed = self._mask(rows, request.allowed, extras)
         lower_bounds = passing = None  # these differ each time, so with either nothing is recorded
-        if request.lower_bounds.max() != -np.inf:
+        if request.has_bounds:
             scratch, lower_bounds = self._scratch, self._scratch.holding(request.lower_bounds)
         if request.filter is not None:
             scratch, passing = self._scratch, self._filter(rows, request.filter, extras)

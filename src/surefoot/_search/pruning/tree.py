@@ -163,7 +163,7 @@ class Tree:
 
     def _beats_a_scan(self, count: int, k: int) -> bool:
         """A GPU's thread is slow, so a few queries are scanned sooner than they walk."""
-        in_blocks = 0 < k <= self._limits.block_k and self._rows <= self._limits.long_lists
+        in_blocks = self._limits.takes_blocks(self._rows, k)
         scanned = self._rows + _ROWS_PER_SELECTION / (_GAIN_OF_BLOCKS if in_blocks else 1)
         steps = tree_steps(self._dims, k or TREE_LIST)
         latency = (steps + _STEPS_PER_CALL) * self._limits.tree_step_pairs
